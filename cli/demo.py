@@ -1,0 +1,94 @@
+"""`robofeed demo`: record, train and run in closed loop, with no download."""
+
+import argparse
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer, seed_everything
+from tqdm.auto import trange
+
+from ..datamodules import FormatDataModule, create
+from ..demo import Policy
+from ..demo.record import write_aloha
+from ..demo.rollouts import Controller, roll_out, save_picture
+from ..demo.task import demonstrate
+from ..episodes import ACTION, STATE
+from ..episodes.errors import check_at_least
+from ..storage.files import expand
+from ..transforms.frames import as_tensor
+from .errors import UsageError
+from .quiet import quiet_lightning
+
+_MARKER = ".robofeed-demo"
+
+
+def run(command: str, arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        f"robofeed {command}",
+        description=__doc__,
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    parser.add_argument("--out", default="robofeed-demo", help="the folder for all that it writes")
+    parser.add_argument("--episodes", type=int, default=400, help="demonstrations to record")
+    parser.add_argument("--epochs", type=int, default=10, help="passes over them")
+    parser.add_argument("--trials", type=int, default=50, help="closed-loop trials of each policy")
+    parser.add_argument("--seed", type=int, default=0, help="for the scenes and the training")
+    options = parser.parse_args(arguments)
+    check_at_least(1, episodes=options.episodes, epochs=options.epochs, trials=options.trials)
+    check_at_least(0, seed=options.seed)
+    out = _fresh_folder(expand(options.out))
+    quiet_lightning()
+    seed_everything(options.seed, verbose=False)
+
+    scenes = np.random.default_rng([options.seed, 0])
+    write_aloha(
+        out / "data", [demonstrate(scenes) for _ in trange(options.episodes, desc="Recording")]
+    )
+    data = create("aloha", root=out / "data", batch_size=64, cache_dir=out / "cache")
+
+    untrained, policy = Policy().size_for(data), Policy(lr=3e-3).size_for(data)
+    trainer = Trainer(
+        max_epochs=options.epochs, devices=1, logger=False, enable_checkpointing=False
+    )
+    trainer.fit(policy, data)
+    trainer.save_checkpoint(out / "policy.ckpt", weights_only=False)
+
+    results = {
+        name: roll_out(
+            _controller(model, data), options.trials, np.random.default_rng([options.seed, 1])
+        )
+        for name, model in (("untrained", untrained), ("trained", policy))
+    }
+    save_picture(dict(results), out / "rollouts.png")
+    print(f"\nSuccess in {options.trials} closed-loop trials on new scenes:")
+    for name, rollouts in results.items():
+        solved = sum(rollout.task.solved for rollout in rollouts)
+        print(
+            f"  {name + ' policy':<17}{solved / options.trials:>5.0%}  ({solved}/{options.trials})"
+        )
+    print(f"Picture:    {out / 'rollouts.png'}\nCheckpoint: {out / 'policy.ckpt'}")
+    print(f"Data:       {out / 'data'}")
+
+
+def _fresh_folder(out: Path) -> Path:
+    """Clear an earlier demo's data, but never write among files that are not ours."""
+    if out.exists() and any(out.iterdir()) and not (out / _MARKER).exists():
+        raise UsageError(f"--out: expected a new or empty folder, found files in {out}.")
+    for name in ("data", "cache"):
+        shutil.rmtree(out / name, ignore_errors=True)
+    (out / "data").mkdir(parents=True)
+    (out / _MARKER).touch()
+    return out
+
+
+def _controller(policy: Policy, data: FormatDataModule) -> Controller:
+    policy = policy.cpu().eval()
+
+    @torch.no_grad()
+    def control(frames: np.ndarray, states: np.ndarray) -> np.ndarray:
+        chunks = policy([as_tensor(frames)], [data.normalizer.normalize(STATE, states)])
+        return data.normalizer.unnormalize(ACTION, chunks[:, 0]).numpy()
+
+    return control

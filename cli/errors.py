@@ -1,0 +1,39 @@
+"""Which exceptions are a user's mistake, and their one-line wording."""
+
+import re
+from argparse import ArgumentError
+
+from ..episodes import DatasetError
+
+
+class UsageError(Exception):
+    """The command line or a config asks for something that cannot be done."""
+
+
+USER_MISTAKES = (
+    DatasetError,
+    UsageError,
+    ArgumentError,
+    FileNotFoundError,
+    FileExistsError,
+    IsADirectoryError,
+    NotADirectoryError,
+    PermissionError,
+)
+
+
+# What the config parser says about the alternatives that it tried, around the real complaint.
+_PARSER_NOISE = re.compile(
+    r"Does not validate against|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>"
+    r"|Expected a path but|Problem with given class_path '[^']*':$|Parser key \"(data|model)\":$"
+)
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, ArgumentError | UsageError):
+        lines = [line.strip(" -") for line in str(error).splitlines()]
+        kept = dict.fromkeys(line for line in lines if line and not _PARSER_NOISE.match(line))
+        message = " ".join(kept) or str(error)
+        return re.sub(r"required: \w+\.data$", "required: --data FORMAT --data.root PATH", message)
+    # An error from a loader worker arrives with that worker's traceback before its message.
+    return str(error).rpartition(f"{DatasetError.__name__}: ")[2].strip()

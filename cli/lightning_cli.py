@@ -1,0 +1,130 @@
+"""`robofeed fit | validate | test | predict`: LightningCLI with short names and a default model."""
+
+import logging
+import pickle
+import warnings
+from importlib.resources import files
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.rank_zero import rank_zero_info
+
+from ..datamodules import RobotDataModule, detect
+from ..datamodules.registry import DATAMODULES
+from ..demo import Policy
+from ..episodes.errors import check_choice
+from .errors import UsageError
+from .final_checkpoint import FinalCheckpoint
+from .names import register_short_names
+from .quiet import quiet_lightning
+
+
+class RobofeedCLI(LightningCLI):
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.set_defaults({"model": {"class_path": "robofeed.demo.Policy"}})
+
+    def _parse_ckpt_path(self) -> None:
+        try:
+            super()._parse_ckpt_path()
+        except (pickle.UnpicklingError, RuntimeError, EOFError, IndexError, KeyError) as error:
+            path = self.config[self.config.subcommand].ckpt_path
+            found = str(error).partition("\n")[0]
+            raise UsageError(f"{path}: expected a checkpoint of plain data. {found}") from error
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except (ValueError, MisconfigurationException) as error:
+            raise UsageError(str(error)) from error
+
+    def after_instantiate_classes(self) -> None:
+        if isinstance(self.model, Policy):
+            self.model.size_for(self.datamodule)
+
+    def validate(self, **options: Any) -> None:
+        self._require_episodes("val")
+        self.trainer.validate(**options)
+
+    def test(self, **options: Any) -> None:
+        self._require_episodes("test")
+        self.trainer.test(**options)
+
+    def predict(self, **options: Any) -> None:
+        predictions = self.trainer.predict(**options)
+        suffix = f"_rank{self.trainer.global_rank}" if self.trainer.world_size > 1 else ""
+        path = Path(self.trainer.log_dir or ".", f"predictions{suffix}.pt")
+        if predictions is not None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.save(predictions, path)
+            rank_zero_info(f"Predictions, one entry for each batch, are in {path}")
+
+    def _require_episodes(self, split: str) -> None:
+        if not getattr(self.datamodule, f"{split}_episodes"):
+            raise UsageError(f"Expected {split} episodes, found none. Set --data.{split}_fraction.")
+
+
+def run(command: str, arguments: list[str]) -> None:
+    quiet_lightning()
+    register_short_names()
+    # The arguments come from the command line, but are completed first.
+    warnings.filterwarnings("ignore", "LightningCLI's args parameter is intended")
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("robofeed").setLevel(logging.INFO)
+    try:
+        RobofeedCLI(
+            LightningModule,
+            RobotDataModule,
+            subclass_mode_model=True,
+            subclass_mode_data=True,
+            seed_everything_default=42,
+            trainer_defaults={"callbacks": [FinalCheckpoint()]},
+            parser_kwargs={"prog": "robofeed", "exit_on_error": False},
+            args=[command, *_completed(arguments)],
+        )
+    except MisconfigurationException as error:
+        raise UsageError(str(error)) from error
+
+
+def _completed(arguments: list[str]) -> list[str]:
+    """Spell out shipped configs and format names, and detect the format if none is named."""
+    words = [w for a in arguments for w in (a.split("=", 1) if a.startswith("--") else [a])]
+    given = dict(pairwise(words))
+    completed = list(arguments)
+    for position, argument in enumerate(arguments):
+        before = arguments[position - 1] if position else ""
+        option, value = (
+            argument.split("=", 1)
+            if argument.startswith("--") and "=" in argument
+            else (before, argument)
+        )
+        if option in _SPELLERS:
+            completed[position] = argument.removesuffix(value) + _SPELLERS[option](value)
+    if "--data.root" in given and not given.keys() & {
+        "--data",
+        "--config",
+        "-c",
+        "--data.class_path",
+    }:
+        return ["--data", _format_class(detect(given["--data.root"])), *completed]
+    return completed
+
+
+def _config_path(value: str) -> str:
+    shipped = files("robofeed.configs") / f"{value.removesuffix('.yaml')}.yaml"
+    return str(shipped) if not Path(value).is_file() and shipped.is_file() else value
+
+
+def _format_class(value: str) -> str:
+    """The class path, since a file that is called `aloha` would be read as a config."""
+    if value.isidentifier() and value.islower():
+        check_choice("--data", value, sorted(DATAMODULES))
+        return f"robofeed.datamodules.{DATAMODULES[value].__name__}"
+    return value
+
+
+_SPELLERS = {"--config": _config_path, "-c": _config_path, "--data": _format_class}

@@ -1,0 +1,23 @@
+"""Lightning's advice that is wrong for robofeed's loaders, or that a user cannot act on."""
+
+import logging
+import warnings
+
+_IGNORED = (
+    ".*does not have many workers",
+    ".*Couldn't infer the batch indices",
+    ".*`tensorboardX` has been removed",
+    ".*is smaller than the logging interval",
+    ".*LeafSpec",
+    "No seed found",
+    "Total length of `BatchLoader` across ranks is zero",
+    "(?s).*(was deprecated in v4|JSONARGPARSE_DEPRECATION_WARNINGS)",
+)
+
+
+def quiet_lightning() -> None:
+    for message in _IGNORED:
+        warnings.filterwarnings("ignore", message)
+    for package in ("lightning", "pytorch_lightning"):
+        for handler in logging.getLogger(package).handlers:
+            handler.addFilter(lambda record: "Tip:" not in record.getMessage())

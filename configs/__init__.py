@@ -1,0 +1,1 @@
+"""Commented configs: one per format, and the papers' data recipes. `--config NAME` finds them."""

@@ -1,0 +1,162 @@
+"""The images of a batch: read, resized and transformed a few samples at a time, on threads."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..episodes import Anchors
+from ..episodes.errors import mismatch
+from ..storage.buffers import BufferPool
+from ..transforms.frames import as_tensor, convert_into
+from ..transforms.images import ImagePipeline
+from .plan import SamplePlan
+
+# Small enough that frames are still in the CPU's cache when they are converted.
+_TASK_BYTES = 2**21
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """One window's images. Shapes are of one step, channels last."""
+
+    cameras: list[str]
+    is_stacked: bool
+    read_shapes: list[tuple[int, ...]]
+    shape: tuple[int, ...]
+    channels_first: bool
+
+
+class ImageBatcher:
+    """Gathers a plan's image windows. Building it checks that their frames can be stacked."""
+
+    def __init__(self, plan: SamplePlan, pipeline: ImagePipeline, threads: int = 1) -> None:
+        self._data, self._pipeline, self._threads = plan.data, pipeline, threads
+        self._buffers = BufferPool()
+        planned = {key: window for key, window in plan.windows.items() if window.is_image}
+        self._layouts = {
+            key: self._lay_out(window.features, not isinstance(window.window.feature, str))
+            for key, window in planned.items()
+        }
+        sample_bytes = sum(
+            len(planned[key].offsets) * sum(map(math.prod, layout.read_shapes))
+            for key, layout in self._layouts.items()
+        )
+        self._samples_per_task = max(1, _TASK_BYTES // max(1, sample_bytes))
+
+    def gather(self, anchors: Anchors, steps: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
+        """Each window's images, as (batch, steps, [cameras,] 3, height, width)."""
+        pipeline, size = self._pipeline, len(anchors.steps)
+        generators = anchors.draws.per_sample("frames") if pipeline.on_frames else []
+        settings = [pipeline.draw(generator) for generator in generators]
+        outputs = {
+            key: self._empty(
+                (*steps[key].shape, len(layout.cameras), *layout.shape), pipeline.dtype, layout
+            )
+            for key, layout in self._layouts.items()
+        }
+
+        def fill(start: int) -> None:
+            part = slice(start, start + self._samples_per_task)
+            for key, layout in self._layouts.items():
+                self._fill(
+                    layout,
+                    anchors.episodes[part],
+                    steps[key][part],
+                    settings[part],
+                    outputs[key][part],
+                )
+
+        _run_all(fill, range(0, size, self._samples_per_task), self._threads)
+        tensors = {key: as_tensor(frames) for key, frames in outputs.items()}
+        if pipeline.on_tensors:
+            tensors = self._finish_tensors(tensors, anchors)
+        return {
+            key: images if self._layouts[key].is_stacked else images[:, :, 0]
+            for key, images in tensors.items()
+        }
+
+    def _fill(
+        self,
+        layout: _Layout,
+        episodes: np.ndarray,
+        steps: np.ndarray,
+        settings: list[Any],
+        out: np.ndarray,
+    ) -> None:
+        for position, camera in enumerate(layout.cameras):
+            target = out[:, :, position]
+            if out.dtype == np.uint8 and not settings:
+                self._data.gather(camera, episodes, steps, target)
+                continue
+            frames = self._empty(steps.shape + layout.read_shapes[position], "uint8", layout)
+            self._data.gather(camera, episodes, steps, frames)
+            if not settings:
+                convert_into(frames, target)
+            for sample, drawn in enumerate(settings):
+                self._pipeline.finish_frames(frames[sample], drawn, camera, target[sample])
+
+    def _finish_tensors(
+        self, tensors: dict[str, torch.Tensor], anchors: Anchors
+    ) -> dict[str, torch.Tensor]:
+        cameras = {
+            (key, position): camera
+            for key, layout in self._layouts.items()
+            for position, camera in enumerate(layout.cameras)
+        }
+        apart = {(key, position): tensors[key][:, :, position] for key, position in cameras}
+        done = self._pipeline.finish_tensors(apart, cameras, anchors.draws.seeds("tensors"))
+        return {
+            key: torch.stack([images for (owner, _), images in done.items() if owner == key], dim=2)
+            for key in tensors
+        }
+
+    def _empty(self, shape: tuple[int, ...], dtype: str, layout: _Layout) -> np.ndarray:
+        if layout.channels_first:
+            return np.moveaxis(self._buffers.empty((*shape[:-3], 3, *shape[-3:-1]), dtype), -3, -1)
+        return self._buffers.empty(shape, dtype)
+
+    def _lay_out(self, cameras: list[str], is_stacked: bool) -> _Layout:
+        data, pipeline = self._data, self._pipeline
+        views = data.features[cameras[0]].shape[:-3]
+        read_shapes, found = [], {}
+        for camera in cameras:
+            sizes = data.frame_sizes(camera)
+            resized = {pipeline.size: "every episode"} if pipeline.size else sizes
+            for size, episode in resized.items():
+                found.setdefault(pipeline.frame_size(size, camera), f"{camera!r} in {episode}")
+            read_shapes.append((*views, *next(iter(resized)), 3))
+        if len(found) > 1:
+            sizes = ", ".join(f"{size} ({where})" for size, where in found.items())
+            raise mismatch(
+                data.where, "frames", "one size", sizes, "Set `image_size` or `cameras`."
+            )
+        is_copied = not (pipeline.on_frames or pipeline.size)
+        channels_first = is_copied and data.column(cameras[0]).channels_first
+        return _Layout(
+            cameras, is_stacked, read_shapes, (*views, *next(iter(found)), 3), channels_first
+        )
+
+
+@cache
+def _pool(process_id: int, threads: int) -> ThreadPoolExecutor:
+    """Threads do not survive a fork, so each process has its own."""
+    return ThreadPoolExecutor(threads, "robofeed")
+
+
+def _run_all(task: Callable[[int], None], items: Iterable[int], threads: int) -> None:
+    items = list(items)
+    if threads == 1 or len(items) == 1:
+        for item in items:
+            task(item)
+        return
+    futures = [_pool(os.getpid(), threads).submit(task, item) for item in items]
+    wait(futures)
+    for future in futures:
+        future.result()

@@ -1,0 +1,132 @@
+"""Where statistics come from, and which features they normalize."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..episodes import ACTION, STATE, DatasetError
+from ..episodes.errors import mismatch
+from ..episodes.selection import Selection
+from ..transforms import Normalizer
+from ..transforms.normalizer import Mode, check_modes
+from ..transforms.statistics import Statistics, describe, first_difference, from_plain, to_plain
+from ..transforms.stats_files import is_act_file, load_stats, write_act_stats, write_stats_json
+from .base import FormatDataModule, Roots
+
+
+class NormalizationMixin(FormatDataModule):
+    """Normalizes with statistics of the training episodes, unless others are named or restored.
+
+    Args:
+        normalize: For each feature to normalize, `mean_std`, `min_max` or `quantile`; `{}` for
+            none. It replaces the default, which is the collator's convention.
+        stats_dir: Take statistics from all episodes of these datasets, of the same format.
+        stats_file: Take them from a file of `save_stats`, or from ACT's `dataset_stats.pkl`.
+    """
+
+    def __init__(
+        self,
+        *,
+        normalize: dict[str, Mode] | None = None,
+        stats_dir: Roots | None = None,
+        stats_file: str | Path | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if not isinstance(normalize, Mapping | None):
+            raise DatasetError(
+                f"normalize: expected a dict of feature to mode, found {normalize!r}."
+            )
+        check_modes(normalize or {})
+        if stats_dir is not None and stats_file is not None:
+            raise DatasetError("Expected `stats_dir` or `stats_file`, found both. Drop one.")
+        self.normalize, self.stats_dir, self.stats_file = normalize, stats_dir, stats_file
+        self._stats: dict[str, Statistics] | None = None
+        self._normalizer: Normalizer | None = None
+
+    @property
+    def stats(self) -> dict[str, Statistics]:
+        """`stats[feature][kind]` as float64: the state, the action, and others when asked for."""
+        if self._stats is None:
+            self._stats = self._own_stats()
+        return self._stats
+
+    @property
+    def normalizer(self) -> Normalizer:
+        """What the loaders normalize with. Its `unnormalize` takes predictions back."""
+        if self._normalizer is None:
+            self._normalizer = Normalizer(self.stats, self._modes(), self.collate.floors)
+        return self._normalizer
+
+    def save_stats(self, path: str | Path) -> None:
+        """Write the statistics as JSON or, if `path` ends in .pkl, as ACT's `dataset_stats.pkl`."""
+        if not is_act_file(path):
+            write_stats_json(path, {"stats": to_plain(self.stats)})
+            return
+        for name in (STATE, ACTION):
+            self.data.feature(name, "ACT's statistics file")
+        write_act_stats(path, self.stats, self.data.read(STATE, int(self._indices("train")[-1])))
+
+    def setup(self, stage: str | None = None) -> None:
+        super().setup(stage)
+        self._modes()
+        # Computed statistics wait, since a checkpoint that replaces them is loaded after `setup`.
+        if self.stats_file is not None or self.stats_dir is not None:
+            self._check_shapes()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"stats": to_plain(self.stats)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        restored = from_plain(state_dict["stats"])
+        named = self.stats_file or self.stats_dir
+        if named and (difference := first_difference(restored, self._own_stats())):
+            fix = "Drop the option to go on with the checkpoint's, or start a new run."
+            raise mismatch(named, "statistics", "those of the checkpoint", difference, fix)
+        self._stats, self._normalizer = restored, None
+
+    def _batches(self, stage: Any, threads: int) -> Any:
+        self._check_shapes()
+        return super()._batches(stage, threads)
+
+    def _modes(self) -> dict[str, str]:
+        modes = self.collate.normalization(self.data) if self.normalize is None else self.normalize
+        for name in modes:
+            if not self.data.feature(name, "`normalize`").is_numeric:
+                fix = "For images, put torchvision's Normalize in `transforms`."
+                raise mismatch("normalize", repr(name), "numbers", "images or text", fix)
+        return dict(modes)
+
+    def _check_shapes(self) -> None:
+        for name, stats in self.normalizer.stats.items():
+            shape, found = self.data.features[name].shape, next(iter(stats.values())).shape
+            if shape != found:
+                source = self.stats_file or self.stats_dir or "checkpoint"
+                fix = "They are of other data, or of other `keys` or `base_action`."
+                raise mismatch(source, f"statistics of {name!r}", f"shape {shape}", found, fix)
+
+    def _own_stats(self) -> dict[str, Statistics]:
+        if self.stats_file is not None:
+            return load_stats(self.stats_file)
+        if self.stats_dir is not None:
+            data = self._open(self.stats_dir, "stats_dir", Selection(), cameras=[])
+            episodes = np.arange(len(data.ids))
+        else:
+            data, episodes = self.data, self._indices("train")
+        stats = _OnDemand(partial(describe, data, episodes))
+        for name in [*filter(data.features.__contains__, (STATE, ACTION)), *self._modes()]:
+            _ = stats[name]
+        return stats
+
+
+class _OnDemand(dict[str, Statistics]):
+    def __init__(self, compute: Callable[[str], Statistics]) -> None:
+        super().__init__()
+        self._compute = compute
+
+    def __missing__(self, name: str) -> Statistics:
+        return self.setdefault(name, self._compute(name))

@@ -1,0 +1,95 @@
+"""A collator's wishes, checked against one dataset."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..collate import Collator
+from ..episodes import AnchorRanges, Anchors, DatasetError, Feature, Window
+from ..episodes.errors import listing, mismatch
+from ..storage import EpisodeStore
+from ..storage.columns import TableColumn
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PlannedWindow:
+    """A window with what can be worked out about it once."""
+
+    window: Window
+    features: list[str]
+    offsets: np.ndarray
+    is_image: bool
+    stays_inside: bool
+
+    def steps(self, anchors: Anchors) -> np.ndarray:
+        origin = self.window.origin(anchors) if self.window.origin else anchors.steps
+        return origin[:, None] + self.offsets
+
+    def held_to_episode(self, steps: np.ndarray, anchors: Anchors) -> np.ndarray:
+        if self.stays_inside:
+            return steps
+        return np.maximum(np.minimum(steps, anchors.lengths[:, None] - 1), 0)
+
+
+class SamplePlan:
+    """Which anchors are valid and what each reads. Building it readies every feature it needs."""
+
+    def __init__(self, data: EpisodeStore, collator: Collator) -> None:
+        self.data, self.collator = data, collator
+        windows = collator.windows(data)
+        self._derived = {
+            name: (values, TableColumn([values] * len(data.ids), data.starts))
+            for name, values in collator.derive(data).items()
+        }
+        for name, (values, _) in self._derived.items():
+            if len(values) != data.lengths.sum():
+                expected, fix = f"{data.lengths.sum()} rows", "Give one row for each step."
+                raise mismatch(collator, f"derived {name!r}", expected, len(values), fix)
+        for window in windows.values():
+            for name in window.features:
+                if name not in self._derived:
+                    data.feature(name, type(collator).__name__)
+                    data.column(name)
+        self.anchors = collator.anchors(data)
+        if not self.anchors.keep_inside(data.lengths, [0]):
+            raise DatasetError(f"{collator}: expected anchors inside their episodes, found others.")
+        self.windows = {key: self._plan(key, window) for key, window in windows.items()}
+        if unused := sorted(set(range(len(data.ids))) - set(self.anchors.episodes.tolist())):
+            names = listing(data.ids[index] for index in unused)
+            log.warning("%d episodes are too short for %s: %s", len(unused), collator, names)
+
+    def anchors_of(self, episodes: np.ndarray, must_exist: bool = False) -> AnchorRanges:
+        anchors = self.anchors.of(episodes)
+        if must_exist and not len(anchors):
+            found = (
+                f"none: the longest training episode has {self.data.lengths[episodes].max()} steps"
+            )
+            fix = "Use a shorter window, or padding."
+            raise mismatch(self.data.where, repr(self.collator), "a training sample", found, fix)
+        return anchors
+
+    def feature(self, name: str) -> Feature:
+        if name in self._derived:
+            values = self._derived[name][0]
+            return Feature(values.shape[1:], values.dtype.name)
+        return self.data.features[name]
+
+    def gather(self, name: str, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
+        if name in self._derived:
+            self._derived[name][1].gather(episodes, steps, out)
+        else:
+            self.data.gather(name, episodes, steps, out)
+
+    def _plan(self, key: str, window: Window) -> PlannedWindow:
+        features = [self.feature(name) for name in window.features]
+        kinds = {(f.shape[:-3],) if f.is_image else (f.shape, f.dtype) for f in features}
+        if len(kinds) != 1 or not len(window.offsets):
+            found = f"{listing(window.features)} at {list(window.offsets)}"
+            expected = "features of one shape and at least one offset"
+            raise mismatch(self.collator, f"window {key!r}", expected, found, "Correct `windows`.")
+        inside = not window.origin and self.anchors.keep_inside(self.data.lengths, window.offsets)
+        offsets = np.array(window.offsets, np.int64)
+        return PlannedWindow(window, window.features, offsets, features[0].is_image, inside)

@@ -1,0 +1,197 @@
+"""What every robofeed DataModule shares: the four loaders and the place in the stream."""
+
+import multiprocessing
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningDataModule
+
+from ..episodes.errors import DatasetError, check_at_least, mismatch
+from .loader import BatchLoader, TrainLoader, start_worker, unchanged, usable_cores
+from .samplers import EvalSampler, TrainSampler
+from .stream import Mark, Order, Progress, Shuffled
+
+if TYPE_CHECKING or find_spec("pytorch_lightning") is None:
+    _EitherLightning = LightningDataModule
+else:
+    import pytorch_lightning
+
+    class _EitherLightning(LightningDataModule, pytorch_lightning.LightningDataModule):
+        """The Trainer of the old package accepts only its own DataModule class."""
+
+
+Stage = Literal["train", "val", "test", "predict"]
+Loader = TypeVar("Loader", bound=BatchLoader)
+
+STATE_MARKER, STATE_VERSION = "robofeed_state", 1
+_MOST_THREADS = 16
+
+
+class RobotDataModule(_EitherLightning, ABC):
+    """Turns samples into loaders of finished batches.
+
+    Args:
+        batch_size: Samples in a training batch, per rank.
+        val_batch_size: The same for validation, test and prediction. Default: `batch_size`.
+        batches_per_epoch: A fixed length for an epoch. Default: one pass over the data.
+        seed: Decides the order and every other random choice, except the split.
+        num_workers: Loader processes. Default: none, since threads are faster, unless transforms
+            other than robofeed's have to run and there are cores to spare.
+        num_threads: Threads that read and decode images. Default: this rank's cores, up to 16;
+            one in each worker process.
+        pin_memory: As in torch. Default: on for images, when training on CUDA.
+        prefetch_factor: As in torch, when there are workers.
+        persistent_workers: As in torch, when there are workers.
+    """
+
+    def __init__(
+        self,
+        *,
+        batch_size: int = 32,
+        val_batch_size: int | None = None,
+        batches_per_epoch: int | None = None,
+        seed: int = 42,
+        num_workers: int | None = None,
+        num_threads: int | None = None,
+        pin_memory: bool | None = None,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = True,
+    ) -> None:
+        super().__init__()
+        check_at_least(1, batch_size=batch_size, val_batch_size=val_batch_size)
+        check_at_least(1, batches_per_epoch=batches_per_epoch)
+        check_at_least(1, num_threads=num_threads, prefetch_factor=prefetch_factor)
+        check_at_least(0, seed=seed, num_workers=num_workers)
+        self.batch_size = batch_size
+        self.val_batch_size = val_batch_size
+        self.batches_per_epoch = batches_per_epoch
+        self.seed = seed
+        self.num_workers = num_workers
+        self.num_threads = num_threads
+        self.pin_memory = pin_memory
+        self.prefetch_factor = prefetch_factor
+        self.persistent_workers = persistent_workers
+        self._progress = Progress()
+        self._trainer_count: Any = None
+
+    @abstractmethod
+    def _batches(self, stage: Stage, threads: int) -> Any:
+        """A stage's samples: it has a length, and gives a batch for a `Request`."""
+
+    @abstractmethod
+    def _image_work(self, stage: Stage) -> Literal["none", "threaded", "serial"]:
+        """Whether batches hold images, and whether threads can do all the work on them."""
+
+    def _order(self, batches: Any) -> Order:
+        return Shuffled(len(batches), self.seed)
+
+    def train_dataloader(self) -> TrainLoader:
+        """Shuffled, augmented batches. Every iteration goes on where the last one stopped."""
+        batches = self._batches("train", self._threads("train"))
+        order = self._order(batches)
+        sampler = TrainSampler(order, self.batch_size, self._placement, self.batches_per_epoch)
+        loader = self._loader(TrainLoader, "train", batches, sampler)
+        loader.progress = self._begin_iteration
+        return loader
+
+    def val_dataloader(self) -> Any:
+        """Every validation sample once, the same each time."""
+        return self._eval_loader("val")
+
+    def test_dataloader(self) -> Any:
+        """Every test sample once, the same each time."""
+        loader = self._eval_loader("test")
+        if not len(loader):
+            warnings.warn("There are no test samples. Set `test_fraction`.", stacklevel=2)
+        return loader
+
+    def predict_dataloader(self) -> Any:
+        """Every sample of every episode once, in order, without augmentation."""
+        return self._eval_loader("predict")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain, versioned data, which loads under `weights_only=True`."""
+        trained = self._trainer_count.total.processed if self._trainer_count else None
+        return {STATE_MARKER: STATE_VERSION, "stream": self._progress.after(trained)._asdict()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if (version := state_dict.get(STATE_MARKER)) is None:
+            raise DatasetError(f"Expected a robofeed DataModule's state, found {list(state_dict)}.")
+        if version != STATE_VERSION:
+            raise mismatch(
+                "checkpoint", "state version", STATE_VERSION, version, "Upgrade robofeed."
+            )
+        self._progress, self._trainer_count = Progress(Mark(**state_dict["stream"])), None
+
+    @property
+    def _running_trainer(self) -> Any:
+        trainer = self.trainer
+        return trainer if trainer is not None and not trainer.state.stopped else None
+
+    def _placement(self) -> tuple[int, int]:
+        if self._running_trainer and (shard := self._running_trainer.distributed_sampler_kwargs):
+            return shard["rank"], shard["num_replicas"]
+        if dist.is_available() and dist.is_initialized():
+            return dist.get_rank(), dist.get_world_size()
+        return 0, 1
+
+    def _begin_iteration(self, sampler: TrainSampler) -> Progress:
+        trainer = self._running_trainer
+        self._trainer_count = None
+        if trainer is not None and trainer.state.fn == "fit":
+            self._trainer_count = trainer.fit_loop.epoch_loop.batch_progress
+        trained = self._trainer_count.total.processed if self._trainer_count else None
+        sampler.start = self._progress.begin(sampler.pace, trained)
+        return self._progress
+
+    def _eval_loader(self, stage: Stage, batches: Any = None) -> BatchLoader:
+        batches = self._batches(stage, self._threads(stage)) if batches is None else batches
+        sampler = EvalSampler(len(batches), self.val_batch_size or self.batch_size, self._placement)
+        return self._loader(BatchLoader, stage, batches, sampler)
+
+    def _loader(self, kind: type[Loader], stage: Stage, batches: Any, sampler: Any) -> Loader:
+        workers, pins = self._workers(stage), self.pin_memory
+        if pins is None:
+            trainer = self._running_trainer
+            on_cuda = (
+                trainer.strategy.root_device.type == "cuda"
+                if trainer
+                else torch.cuda.is_available()
+            )
+            pins = on_cuda and self._image_work(stage) != "none"
+        return kind(
+            batches,
+            batch_size=None,
+            sampler=sampler,
+            collate_fn=unchanged,
+            num_workers=workers,
+            worker_init_fn=start_worker,
+            pin_memory=pins,
+            prefetch_factor=self.prefetch_factor if workers else None,
+            persistent_workers=self.persistent_workers and workers > 0,
+            # Without its own generator, each new iterator would move the global one.
+            generator=torch.Generator().manual_seed(self.seed),
+        )
+
+    def _cores(self) -> int:
+        trainer = self._running_trainer
+        return usable_cores(trainer.num_devices if trainer else None)
+
+    def _workers(self, stage: Stage) -> int:
+        if self.num_workers is not None:
+            return self.num_workers
+        # Only a fork is sure to work with transforms that do not pickle.
+        method = multiprocessing.get_start_method(allow_none=True)
+        forks = (method or multiprocessing.get_all_start_methods()[0]) == "fork"
+        is_worth_it = forks and self._cores() > 2 and self._image_work(stage) == "serial"
+        return min(8, self._cores() - 1) if is_worth_it else 0
+
+    def _threads(self, stage: Stage) -> int:
+        return self.num_threads or (
+            1 if self._workers(stage) else min(_MOST_THREADS, self._cores())
+        )

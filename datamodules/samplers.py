@@ -1,0 +1,104 @@
+"""Which samples each rank gets in each batch."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import DistributedSampler
+
+from ..episodes import DatasetError
+from .stream import Mark, Order, Pace
+
+Placement = Callable[[], tuple[int, int]]
+"""Gives (rank, world size). It is asked late, since a loader may be built before DDP starts."""
+
+
+class Request(NamedTuple):
+    """One rank's batch: the samples' indices, and their and the batch's numbers in the stream."""
+
+    indices: np.ndarray
+    numbers: np.ndarray
+    batch_number: int
+
+
+class _ShardingSampler(DistributedSampler[Any]):
+    """Lightning and Fabric leave a `DistributedSampler` alone; any other they would shard again."""
+
+    def __init__(self, batch_size: int, placement: Placement) -> None:
+        self.batch_size, self._placement = batch_size, placement
+        self.shuffle = False
+
+    def set_epoch(self, epoch: int) -> None:
+        """The order does not depend on the epoch, which Lightning sets too late on resuming."""
+
+
+class TrainSampler(_ShardingSampler):
+    """An epoch's worth of the stream from `start`, running on into the next pass if need be."""
+
+    def __init__(
+        self, order: Order, batch_size: int, placement: Placement, batches_per_epoch: int | None
+    ) -> None:
+        super().__init__(batch_size, placement)
+        self._order, self._batches_per_epoch = order, batches_per_epoch
+        self._current: tuple[tuple[int, int], np.ndarray] | None = None
+        self.start = Mark()
+
+    @property
+    def pace(self) -> Pace:
+        size, world_size = len(self._order), self._placement()[1]
+        if size < world_size:
+            raise DatasetError(
+                f"Expected a training sample for each of {world_size} ranks, found {size}. "
+                "Use more data or fewer devices."
+            )
+        return Pace(size, min(self.batch_size, size // world_size) * world_size)
+
+    def __len__(self) -> int:
+        return self._batches_per_epoch or self.pace.pass_size // self.pace.batch_size
+
+    def __iter__(self) -> Iterator[Request]:
+        pace, mark = self.pace, self.start
+        rank, world_size = self._placement()
+        own = np.arange(rank, pace.batch_size, world_size)
+        for _ in range(len(self)):
+            number, offset = divmod(mark.sample, pace.pass_size)
+            indices = self._pass(number, pace)[
+                offset + rank : offset + pace.batch_size : world_size
+            ]
+            yield Request(indices.astype(np.int64), own + mark.sample, mark.sample)
+            mark = pace.advance(mark, 1)
+
+    def _pass(self, number: int, pace: Pace) -> np.ndarray:
+        if self._current is None or self._current[0] != (number, pace.batch_size):
+            self._current = None  # Two orders at once would double the index's memory.
+            self._current = (number, pace.batch_size), self._order.of_pass(number, pace.batch_size)
+        return self._current[1]
+
+
+class EvalSampler(_ShardingSampler):
+    """Every sample once, in order. Ranks get equally many batches, of nearly equal size."""
+
+    def __init__(self, size: int, batch_size: int, placement: Placement) -> None:
+        super().__init__(batch_size, placement)
+        self._size = size
+
+    def __len__(self) -> int:
+        world_size = self._placement()[1]
+        batches = math.ceil(self._size / (self.batch_size * world_size))
+        return min(batches, max(1, self._size // world_size))
+
+    def __iter__(self) -> Iterator[Request]:
+        (rank, world_size), size, batches = self._placement(), self._size, len(self)
+        if 0 < size < world_size:
+            message = f"{size} samples cannot be shared by {world_size} ranks, so some count twice."
+            warnings.warn(message, stacklevel=2)
+        for batch in range(batches):
+            if world_size == 1:
+                start, stop = batch * self.batch_size, min(size, (batch + 1) * self.batch_size)
+            else:
+                start, stop = batch * size // batches, (batch + 1) * size // batches
+            # Most models fail on an empty batch, and the other ranks would wait for ever.
+            indices = np.arange(start + rank % size, stop, world_size)
+            yield Request(indices, indices, start)

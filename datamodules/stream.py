@@ -1,0 +1,87 @@
+"""The training stream: an endless order of samples, and how far training has come in it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ..episodes.draws import seeded
+
+
+class Order(Protocol):
+    """The samples of each pass over the data. Every pass is equally long."""
+
+    def __len__(self) -> int: ...
+
+    def of_pass(self, number: int, batch_size: int) -> np.ndarray:
+        """Sample indices, to be cut into batches of `batch_size` over all ranks."""
+        ...
+
+
+@dataclass(frozen=True)
+class Shuffled:
+    """Every sample once in each pass."""
+
+    size: int
+    seed: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def of_pass(self, number: int, batch_size: int = 1) -> np.ndarray:
+        order = np.arange(self.size, dtype=np.int32 if self.size < 2**31 else np.int64)
+        seeded(self.seed, "order", number).shuffle(order)
+        return order
+
+
+class Mark(NamedTuple):
+    """A place in the stream: the batches trained so far, and the number of the next sample."""
+
+    batches: int = 0
+    sample: int = 0
+
+
+class Pace(NamedTuple):
+    """How the stream is cut. What is left of a pass after its last whole batch is dropped."""
+
+    pass_size: int
+    batch_size: int
+
+    def advance(self, mark: Mark, batches: int) -> Mark:
+        passes, offset = divmod(mark.sample, self.pass_size)
+        left = (self.pass_size - offset) // self.batch_size
+        if batches < left:
+            return Mark(mark.batches + batches, mark.sample + batches * self.batch_size)
+        whole, rest = divmod(batches - left, self.pass_size // self.batch_size)
+        sample = (passes + 1 + whole) * self.pass_size + rest * self.batch_size
+        return Mark(mark.batches + batches, sample)
+
+
+class Progress:
+    """Where the stream goes on.
+
+    A Trainer's count of trained batches decides, since a loader runs ahead of training and
+    Lightning restores a loader's own state only from some checkpoints. Without a Trainer, the
+    count of delivered batches does.
+    """
+
+    def __init__(self, restored: Mark | None = None) -> None:
+        self._restored = self._start = self.delivered = restored or Mark()
+        self._pace: Pace | None = None
+
+    def begin(self, pace: Pace, trained: int | None) -> Mark:
+        """Start an iteration, after `trained` batches if a Trainer is counting."""
+        self._pace = self._pace or pace
+        self._start = self.delivered = pace.advance(self.after(trained), 0)
+        self._pace = pace
+        return self._start
+
+    def after(self, trained: int | None) -> Mark:
+        if trained is None:
+            return self.delivered
+        for known in (self.delivered, self._restored):
+            if known.batches == trained:
+                return known
+        # A Trainer that is behind us started afresh, as in fine-tuning.
+        start = self._start if self._start.batches <= trained else Mark()
+        return self._pace.advance(start, trained - start.batches) if self._pace else start

@@ -1,0 +1,40 @@
+"""Diffusion Policy replay buffers."""
+
+from pathlib import Path
+from typing import Any, get_args
+
+from ..episodes.errors import check_choice
+from ..formats.zarr import MissingChunks, ZarrReader
+from .base import FormatDataModule, Roots
+from .normalization_mixin import NormalizationMixin
+from .transform_mixin import TransformMixin
+
+
+class ZarrDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
+    """A Diffusion Policy replay buffer. Needs the `zarr` extra.
+
+    Args:
+        root: A .zarr folder, or a list of them.
+        float_image_max: The value of white in images that are stored as floats. Default: 1 or
+            255, by the values.
+        missing_chunks: A needed chunk that has no file is an `error`. Choose `fill` for a store
+            whose writer leaves out chunks that hold only the fill value.
+    """
+
+    reader_class = ZarrReader
+
+    def __init__(
+        self,
+        root: Roots,
+        *,
+        float_image_max: float | None = None,
+        missing_chunks: MissingChunks = "error",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(root=root, **kwargs)
+        check_choice("missing_chunks", missing_chunks, get_args(MissingChunks))
+        self.float_image_max = float_image_max
+        self.missing_chunks: MissingChunks = missing_chunks
+
+    def open_reader(self, root: Path) -> ZarrReader:
+        return ZarrReader(root, self.float_image_max, self.missing_chunks)

@@ -1,0 +1,5 @@
+"""A small simulated task and a small policy, so that everything runs offline."""
+
+from .policy import Policy
+
+__all__ = ["Policy"]

@@ -1,0 +1,47 @@
+"""Any collator's batch as the inputs and targets of the built-in policy."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ..episodes import ACTION, LATENT, STATE, DatasetError
+from ..episodes.features import CAMERA_PREFIX
+
+
+class Examples(NamedTuple):
+    """Images that end in (3, height, width), other inputs, and (batch, steps, width) actions."""
+
+    images: list[torch.Tensor]
+    vectors: list[torch.Tensor]
+    actions: torch.Tensor
+    is_pad: torch.Tensor | None = None
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """What a network has to know to take these."""
+        return {
+            "frames": sum(images[0].shape[:-3].numel() for images in self.images),
+            "inputs": sum(vector[0].numel() for vector in self.vectors),
+            "action_steps": self.actions.shape[1],
+            "action_dim": self.actions.shape[2],
+        }
+
+
+def inputs_of(features: Mapping[str, Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """The images and the other inputs in a dict of features."""
+    cameras = [n for n in features if n.startswith(CAMERA_PREFIX) and not n.endswith("_is_pad")]
+    return [features[n] for n in cameras], [features[n] for n in (STATE, LATENT) if n in features]
+
+
+def as_examples(batch: Any) -> Examples:
+    if isinstance(batch, Mapping) and ACTION in batch:
+        return Examples(*inputs_of(batch), batch[ACTION], batch.get(f"{ACTION}_is_pad"))
+    if isinstance(batch, tuple | list) and len(batch) == 4:
+        images, qpos, actions, is_pad = batch
+        return Examples([images] if images.numel() else [], [qpos], actions, is_pad)
+    found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
+    raise DatasetError(
+        f"The built-in policy expected a batch with actions from one of robofeed's collators, "
+        f"found {found}. Give a model of your own with --model."
+    )

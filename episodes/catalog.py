@@ -1,0 +1,125 @@
+"""A dataset as every layer above the readers sees it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from .errors import DatasetError, listing, mismatch, suggestion
+from .features import CAMERA_PREFIX, Feature
+from .naming import Cameras, Keys, joined_feature, name_features
+from .reader import Reader
+from .selection import Entry, Selection
+
+
+class Catalog:
+    """The chosen episodes of one or more readers, under our feature names.
+
+    Attributes:
+        ids: Episode ids in natural order. An episode's index is its place here.
+        lengths: Steps in each episode, int64.
+        features: Everything that can be read, by name.
+        cameras: The feature names of the chosen cameras, in order.
+        name: The dataset's name.
+        fps: Steps per second, if the format stores it.
+    """
+
+    def __init__(
+        self,
+        readers: Sequence[Reader],
+        selection: Selection | None = None,
+        keys: Keys | None = None,
+        cameras: Cameras | None = None,
+    ) -> None:
+        self.readers = list(readers)
+        self.where = ", ".join(str(reader.root) for reader in readers)
+        self.entries = (selection or Selection()).choose(readers)
+        self.ids = [entry.id for entry in self.entries]
+        self.lengths = np.array([entry.episode.length for entry in self.entries], np.int64)
+        self.name, self.fps = readers[0].name, readers[0].fps
+
+        stored: dict[str, Feature] = {}
+        for entry in self._representatives:
+            for key, feature in entry.episode.arrays.items():
+                stored.setdefault(key, feature)
+        self.keys = name_features(readers[0], stored, keys, cameras)
+        self.features = {
+            name: joined_feature(self.where, name, {key: stored[key] for key in parts})
+            for name, parts in self.keys.items()
+        }
+        self.cameras = [name for name in self.features if name.startswith(CAMERA_PREFIX)]
+        self._stored = stored
+
+    @cached_property
+    def real_robot(self) -> np.ndarray:
+        """For each episode, whether its format marks it as a real robot's."""
+        return np.array([entry.episode.real_robot for entry in self.entries])
+
+    @cached_property
+    def _representatives(self) -> list[Entry]:
+        """The first episode of each kind: the others hold the same arrays."""
+        kinds: dict[int, Entry] = {}
+        for entry in self.entries:
+            episode = entry.episode
+            kinds.setdefault(id(episode if episode.unreadable else episode.arrays), entry)
+        return list(kinds.values())
+
+    def feature(self, name: str, needed_by: str = "This") -> Feature:
+        """Look a feature up, with an error that lists the others if it is absent."""
+        if name not in self.features:
+            raise DatasetError(
+                f"{self.where}: {needed_by} needs the feature {name!r}, but the data has "
+                f"{listing(self.features)}.{suggestion(name, self.features)} "
+                f"If it is stored under another key, name that in `keys`."
+            )
+        return self.features[name]
+
+    def check(self, name: str) -> None:
+        """Make sure that every episode can serve a feature. Frames may differ in size."""
+        self.feature(name)
+        for entry in self._representatives:
+            episode, fix = entry.episode, f"Do without {name!r}, or exclude {entry.id!r}."
+            for key in self.keys[name]:
+                if key in episode.unreadable:
+                    raise DatasetError(f"{episode.unreadable[key]} Or exclude {entry.id!r}.")
+                if key not in episode.arrays:
+                    expected, found = "an array, as in other episodes", listing(episode.arrays)
+                    raise mismatch(episode.path, repr(key), expected, f"only {found}", fix)
+                first, this = self._stored[key], episode.arrays[key]
+                if not _alike(first, this):
+                    expected = f"{first}, as in the first episode that has it"
+                    raise mismatch(episode.path, repr(key), expected, this, fix)
+
+    def frame_sizes(self, name: str) -> dict[tuple[int, ...], str]:
+        """Each (height, width) that an image feature has, with an episode that has it."""
+        (key,) = self.keys[name]
+        return {e.episode.arrays[key].shape[-3:-1]: e.id for e in reversed(self._representatives)}
+
+    def read(self, name: str, episode: int, steps: np.ndarray | None = None) -> np.ndarray:
+        """Steps of one episode (by default all), straight from its reader."""
+        _, _, reader, stored = self.entries[episode]
+        if steps is None:
+            steps = np.arange(stored.length)
+        parts = []
+        for key in self.keys[name]:
+            part = stored.arrays[key]
+            parts.append(np.empty((len(steps), *part.shape), part.dtype))
+            reader.read(stored, key, steps, parts[-1])
+        feature = self.features[name]
+        if not feature.is_numeric:
+            return parts[0]
+        # A value too large for float32 becomes infinite, and is reported as such.
+        with np.errstate(over="ignore"):
+            columns = [part.reshape(len(steps), -1).astype(feature.dtype) for part in parts]
+        return np.hstack(columns).reshape(len(steps), *feature.shape)
+
+    def close(self) -> None:
+        for reader in self.readers:
+            reader.close()
+
+
+def _alike(first: Feature, other: Feature) -> bool:
+    if first.is_image or other.is_image:
+        return first.is_image == other.is_image and first.shape[:-3] == other.shape[:-3]
+    both_floats = np.dtype(first.dtype).kind == np.dtype(other.dtype).kind == "f"
+    return first.shape == other.shape and (both_floats or np.can_cast(other.dtype, first.dtype))

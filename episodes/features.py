@@ -1,0 +1,55 @@
+"""The names that every format gives its arrays, and what is known about each."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+STATE = "observation.state"
+LATENT = "observation.latent"
+ACTION = "action"
+REWARD = "next.reward"
+DONE = "next.done"
+TASK = "task"
+GOAL = "goal"
+CAMERA_PREFIX = "observation.images."
+
+TEXT = "object"
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One array of an episode.
+
+    Attributes:
+        shape: The shape of one step. An image's ends in (height, width, 3).
+        dtype: A NumPy dtype name. Text is `"object"`, images are `"uint8"`.
+        is_image: Whether it holds RGB frames.
+        per_step: False for one value that holds for the whole episode.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str
+    is_image: bool = False
+    per_step: bool = True
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def step_bytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether it holds numbers that statistics can describe."""
+        return not self.is_image and self.dtype != TEXT
+
+    def __str__(self) -> str:
+        return "text" if self.dtype == TEXT else f"{self.dtype} {self.shape}"
+
+
+def camera_feature(camera: str | int) -> str:
+    """The feature name of a camera that is given by its short or its full name."""
+    return CAMERA_PREFIX + str(camera).removeprefix(CAMERA_PREFIX)

@@ -1,0 +1,100 @@
+"""The protocol that a format implements: files in, episodes out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from .features import Feature
+
+Split = Literal["train", "val", "test"]
+KeyMap = dict[str, list[str]]
+"""Feature names, each with the stored keys that are joined to form it."""
+
+
+@dataclass(slots=True)
+class Episode:
+    """What a reader knows about an episode without reading its steps.
+
+    Attributes:
+        id: Its path under the root, with its name or number inside a shared file.
+        path: The file or folder that holds it, for messages.
+        length: Its number of steps.
+        arrays: What it holds, by stored key. Episodes that are alike should share one mapping.
+        start: Its first row, where episodes lie end to end in shared arrays.
+        source: The id of the episode that it is a copy of, whose split it must share.
+        real_robot: Whether the format marks it as recorded on a real robot.
+        unreadable: By stored key, an error message to raise only if that array is used.
+    """
+
+    id: str
+    path: Path
+    length: int
+    arrays: Mapping[str, Feature]
+    start: int = 0
+    source: str | None = None
+    real_robot: bool = False
+    unreadable: Mapping[str, str] = field(default_factory=dict)
+
+
+class Reader(ABC):
+    """Reads one root of one format. It must pickle, and `read` may run on several threads."""
+
+    key_prefixes: ClassVar[tuple[str, ...]] = ()
+    """Parts of stored keys that users may leave out."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    @property
+    def name(self) -> str:
+        """The dataset's name."""
+        return self.root.stem
+
+    @property
+    def fps(self) -> float | None:
+        """Steps per second, if the format stores it."""
+        return None
+
+    @classmethod
+    @abstractmethod
+    def recognizes(cls, root: Path) -> bool:
+        """Whether `root` looks like this format, by a quick look."""
+
+    @abstractmethod
+    def list_episodes(self) -> Mapping[str, Split | None]:
+        """Every episode id with its stored split, without opening an episode's own file."""
+
+    @abstractmethod
+    def describe(self, episode_id: str) -> Episode | None:
+        """Open a listed episode. None if it turns out to be something else."""
+
+    @abstractmethod
+    def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
+        """Give stored keys our names, by the format's convention.
+
+        `chosen` holds the user's choices, which the result must include. A key that is left out
+        is served under its own name.
+        """
+
+    @abstractmethod
+    def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
+        """Fill `out[i]` with step `steps[i]`. Steps lie inside the episode, and may repeat."""
+
+    @abstractmethod
+    def fingerprint(self, episodes: Sequence[Episode]) -> object:
+        """JSON data that changes whenever what `read` gives for these episodes does."""
+
+    def seekable(self, episode: Episode, key: str) -> bool:
+        """Whether to `read` this array batch by batch. If not, it is unpacked once, in order."""
+        return False
+
+    def flat(self, episode: Episode, key: str) -> np.ndarray | None:
+        """A mapped or loaded array that holds the episode from row `episode.start`, if any."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of open files. Reading on reopens them."""

@@ -1,0 +1,124 @@
+"""Which episodes of which roots make up a dataset, and their order."""
+
+import logging
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+from .errors import DatasetError, check_at_least, listing, suggestion
+from .reader import Episode, Reader, Split
+
+log = logging.getLogger(__name__)
+
+Patterns = str | int | Sequence[str | int]
+_NUMBER = re.compile(r"([0-9]+)")
+
+
+class Entry(NamedTuple):
+    """A chosen episode, under the id that it has in the whole dataset."""
+
+    id: str
+    split: Split | None
+    reader: Reader
+    episode: Episode
+
+
+def natural_key(name: str) -> tuple[list[str | int], str]:
+    """Sort key that puts `episode_2` before `episode_10`."""
+    parts: list[str | int] = list(_NUMBER.split(name))
+    parts[1::2] = map(int, parts[1::2])
+    return parts, name
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Chooses episodes by id, so that one that is left out is never opened."""
+
+    include: Patterns | Callable[[str], bool] | None = None
+    exclude: Patterns | None = None
+    max_episodes: int | None = None
+
+    def __post_init__(self) -> None:
+        check_at_least(1, max_episodes=self.max_episodes)
+
+    def choose(self, readers: Sequence[Reader]) -> list[Entry]:
+        """The chosen episodes, in natural order."""
+        listed: dict[str, tuple[Split | None, Reader, str]] = {
+            prefix + local_id: (split, reader, local_id)
+            for reader, prefix in zip(readers, _prefixes([r.root for r in readers]), strict=True)
+            for local_id, split in reader.list_episodes().items()
+        }
+        ids = self._filter(sorted(listed, key=natural_key))
+        queue = _interleave(ids, [listed[i][0] for i in ids]) if self.max_episodes else ids
+        chosen: dict[str, Entry] = {}
+        skipped = []
+        for episode_id in queue:
+            split, reader, local_id = listed[episode_id]
+            episode = reader.describe(local_id)
+            if episode is None or episode.length == 0:
+                skipped.append(episode_id)
+                continue
+            chosen[episode_id] = Entry(episode_id, split, reader, episode)
+            if len(chosen) == self.max_episodes:
+                break
+        if skipped:
+            log.warning("Skipped %d that hold no steps: %s", len(skipped), listing(skipped))
+        if not chosen:
+            raise DatasetError(
+                f"{', '.join(str(reader.root) for reader in readers)}: expected at least one "
+                f"episode with steps, found none among {listing(listed)} with "
+                f"include={self.include!r} and exclude={self.exclude!r}. Check those and the root."
+            )
+        return [chosen[episode_id] for episode_id in ids if episode_id in chosen]
+
+    def _filter(self, ids: list[str]) -> list[str]:
+        excluded = _matching("exclude", self.exclude, ids) if self.exclude is not None else ()
+        if callable(self.include):
+            ids = list(filter(self.include, ids))
+        elif self.include is not None:
+            ids = list(filter(_matching("include", self.include, ids).__contains__, ids))
+        return [episode_id for episode_id in ids if episode_id not in excluded]
+
+
+def _matching(option: str, patterns: Patterns, ids: list[str]) -> set[str]:
+    known, matched = set(ids), set()
+    for pattern in map(str, [patterns] if isinstance(patterns, str | int) else patterns):
+        # An id with brackets in it is not a glob.
+        found = [pattern] if pattern in known else [i for i in ids if fnmatchcase(i, pattern)]
+        if not found:
+            message = f"{option}: {pattern!r} matches no episode id.{suggestion(pattern, ids)}"
+            warnings.warn(message, stacklevel=2)
+        matched.update(found)
+    return matched
+
+
+def _interleave(ids: list[str], splits: list[Split | None]) -> list[str]:
+    """Order ids so that any first few hold each stored split in proportion."""
+    totals, seen, rank = Counter(splits), Counter(), {}
+    for episode_id, split in zip(ids, splits, strict=True):
+        rank[episode_id] = (seen[split] / totals[split], split != "train", split != "val")
+        seen[split] += 1
+    return sorted(ids, key=rank.__getitem__)
+
+
+def _prefixes(roots: list[Path]) -> list[str]:
+    """The shortest ends of the roots' paths that tell them apart."""
+    if len(roots) == 1:
+        return [""]
+    resolved = [root.resolve() for root in roots]
+    for position, root in enumerate(resolved):
+        for other in resolved[:position] + resolved[position + 1 :]:
+            if root.is_relative_to(other):
+                raise DatasetError(
+                    f"root: expected separate datasets, found that {other} already holds {root}. "
+                    "Its episodes would count twice and could leak across splits: list it once."
+                )
+    depth = 1
+    while len({root.parts[-depth:] for root in roots}) < len(roots):
+        depth += 1
+    return ["/".join(root.parts[1:][-depth:]) + "/" for root in roots]

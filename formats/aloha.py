@@ -1,0 +1,183 @@
+"""ALOHA and ACT recordings: one HDF5 file per episode."""
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import h5py
+import numpy as np
+
+from ..episodes.errors import DatasetError, mismatch
+from ..episodes.features import ACTION, STATE, Feature, camera_feature
+from ..episodes.reader import Episode, KeyMap, Reader, Split
+from ..storage.files import find_files, stamps
+from ..storage.hdf5 import Hdf5Rows, datasets_under, open_hdf5
+from ..storage.images import decode, swap_red_and_blue
+from . import aloha_layout as layout
+from .aloha_layout import ACTION_KEY, BASE_KEY, STATE_KEY
+from .base_action import Smoothing, preprocess_base_action
+from .stored_splits import splits_by_folder
+
+BaseAction = Literal["auto", "always", "never"]
+ChannelOrder = Literal["rgb", "bgr"]
+
+_SUFFIXES = (".hdf5", ".h5")
+_MIRROR_PREFIX = "mirror_"
+_NAMES = {
+    STATE_KEY: STATE,
+    ACTION_KEY: ACTION,
+    "observations/qvel": "observation.velocity",
+    "observations/effort": "observation.effort",
+}
+
+
+class AlohaReader(Reader):
+    """Reads every episode file under a folder. `AlohaDataModule` explains the options."""
+
+    key_prefixes = ("observations/", "images/")
+
+    def __init__(
+        self,
+        root: Path,
+        base_action: BaseAction = "auto",
+        base_smoothing: Smoothing = "zero_padded",
+        base_calibration: float = 0.0,
+        channel_order: ChannelOrder = "rgb",
+        skip_mirrored_data: bool = False,
+    ) -> None:
+        super().__init__(root)
+        self._base_action = base_action
+        self._smoothing: Smoothing = base_smoothing
+        self._calibration = base_calibration
+        self._is_bgr = channel_order == "bgr"
+        self._skips_mirrored = skip_mirrored_data
+        self._folder = root if root.is_dir() else root.parent
+        self._layouts: dict[tuple[object, ...], dict[str, Feature]] = {}
+        self._languages: dict[str, str | Path | None] = {}
+        self._rows: dict[tuple[str, str], Hdf5Rows] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_rows": {}}
+
+    @classmethod
+    def recognizes(cls, root: Path) -> bool:
+        for path in islice(find_files(root, _SUFFIXES), 50):
+            try:
+                with open_hdf5(path) as file:
+                    if "features" not in file or len(file) > 1:
+                        return isinstance(file.get("observations"), h5py.Group)
+            except DatasetError:
+                continue
+        return False
+
+    def list_episodes(self) -> Mapping[str, Split | None]:
+        paths = list(find_files(self.root, _SUFFIXES))
+        if not paths:
+            fix = "Point `root` at the folder that holds the episode files."
+            raise mismatch(self.root, "ALOHA episodes", ".hdf5 or .h5 files", "none", fix)
+        return splits_by_folder(
+            path.relative_to(self._folder).as_posix()
+            for path in paths
+            if not (self._skips_mirrored and _MIRROR_PREFIX in path.name)
+        )
+
+    def describe(self, episode_id: str) -> Episode | None:
+        path = self._folder / episode_id
+        with open_hdf5(path) as file:
+            if list(file) == ["features"]:
+                return None
+            if "observations" not in file and ACTION_KEY not in file:
+                fix = f"If it is not an episode, exclude {episode_id!r}."
+                raise mismatch(path, "ALOHA episode", "'action' or 'observations'", list(file), fix)
+            datasets = datasets_under(file)
+            if not (length := layout.episode_length(datasets)):
+                return None
+            arrays, faults = layout.describe_arrays(path, datasets, length)
+            self._languages[episode_id] = layout.find_language(path, datasets)
+            is_sim = str(file.attrs.get("sim")).strip("[]b'").lower() in ("true", "1", "1.0")
+        if BASE_KEY in arrays and arrays[BASE_KEY].shape != (2,):
+            fix = "Set base_action='never'."
+            faults[BASE_KEY] = str(
+                mismatch(path, repr(BASE_KEY), "2 columns", arrays[BASE_KEY], fix)
+            )
+        elif BASE_KEY in arrays or self._base_action == "always":
+            arrays[BASE_KEY] = Feature((2,), "float32")
+        else:
+            fix = "Set base_action='always' to put zeros there, or 'never' to drop the base."
+            faults[BASE_KEY] = str(
+                mismatch(path, repr(BASE_KEY), "it, as in other files", "none", fix)
+            )
+        folder, slash, name = episode_id.rpartition("/")
+        source = folder + slash + name.replace(_MIRROR_PREFIX, "")
+        return Episode(
+            episode_id,
+            path,
+            length,
+            self._layouts.setdefault(tuple(arrays.items()), arrays),
+            source=source if source != episode_id else None,
+            real_robot=not is_sim,
+            unreadable=faults,
+        )
+
+    def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
+        named = {name: [key] for key, name in _NAMES.items() if key in stored}
+        for key in stored:
+            camera = key.rpartition("/")[2]
+            if layout.is_camera(key):
+                named[camera_feature(camera)] = [key]
+            elif layout.is_depth(key):
+                named[f"observation.depth.{camera.replace('_depth', '')}"] = [key]
+        named |= chosen
+        wants_base = self._base_action != "never" and BASE_KEY in stored
+        if wants_base and ACTION in named and BASE_KEY not in named[ACTION]:
+            named[ACTION] = [*named[ACTION], BASE_KEY]
+        return named
+
+    def seekable(self, episode: Episode, key: str) -> bool:
+        return len(episode.arrays[key].shape) > 1
+
+    def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
+        if not episode.arrays[key].is_numeric and key == "task":
+            language = self._languages[episode.id]
+            out[:] = layout.read_instruction(language) if isinstance(language, Path) else language
+        elif self.seekable(episode, key) and episode.arrays[key].per_step:
+            self._read_frames(episode, key, steps, out)
+        else:
+            values = self._read_whole(episode, key)
+            out[:] = values[steps] if episode.arrays[key].per_step else values
+
+    def fingerprint(self, episodes: Sequence[Episode]) -> object:
+        options = [self._base_action, self._smoothing, self._calibration, self._is_bgr]
+        return [options, stamps(episode.path for episode in episodes)]
+
+    def close(self) -> None:
+        self._rows.clear()
+
+    def _read_whole(self, episode: Episode, key: str) -> np.ndarray:
+        with open_hdf5(episode.path) as file:
+            if key == BASE_KEY and key not in file:
+                return np.zeros((episode.length, 2), np.float32)
+            values = cast(h5py.Dataset, file[key])[()]
+        # Smoothing would spread a NaN, and hide the step that the error has to name.
+        if key == BASE_KEY and np.isfinite(values).all():
+            return preprocess_base_action(values, self._smoothing, self._calibration)
+        return values
+
+    def _read_frames(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
+        rows = self._rows.get((episode.id, key))
+        if rows is None:
+            rows = self._rows[episode.id, key] = Hdf5Rows(episode.path, key)
+        swaps = self._is_bgr and episode.arrays[key].is_image
+        if len(rows.row_shape) > 1:
+            rows.read_into(steps, out)
+            for frame in out if swaps else ():
+                frame[...] = swap_red_and_blue(frame)
+            return
+        for step, encoded, frame in zip(steps, rows.read_bytes(steps), out, strict=True):
+            try:
+                decode(encoded, frame, swaps)
+            except ValueError as found:
+                what, expected = f"{key!r}, step {step}", f"an encoded image of shape {frame.shape}"
+                fix = f"Repair the file, or exclude {episode.id!r}."
+                raise mismatch(episode.path, what, expected, found, fix) from None

@@ -1,0 +1,40 @@
+"""Reuse of large buffers, since fresh memory costs more than the read that fills it."""
+
+import math
+import weakref
+from collections import defaultdict, deque
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+_WORTH_REUSING_BYTES = 2**20
+_MOST_KEPT_PER_SIZE = 8
+
+
+class BufferPool:
+    """Hands out arrays whose memory comes back once no array, tensor or view refers to it."""
+
+    def __init__(self) -> None:
+        self._free: defaultdict[int, deque[np.ndarray]] = defaultdict(
+            lambda: deque(maxlen=_MOST_KEPT_PER_SIZE)
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BufferPool, ()
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        dtype = np.dtype(dtype)
+        size = math.prod(shape) * dtype.itemsize
+        if size < _WORTH_REUSING_BYTES or dtype.hasobject:
+            return np.empty(shape, dtype)
+        free = self._free[size]
+        try:
+            memory = free.pop()
+        except IndexError:
+            memory = np.empty(size, np.uint8)
+        # NumPy makes every view point at the last array in its chain of bases. The memoryview
+        # ends that chain at `lease`, which therefore lives exactly as long as any view does.
+        lease = np.frombuffer(memory.data, dtype)
+        weakref.finalize(lease, free.append, memory).atexit = False
+        return lease.reshape(shape)

@@ -1,0 +1,101 @@
+"""Derived files: built once under a lock, and never seen half written."""
+
+import hashlib
+import json
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import numpy as np
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from ..episodes.errors import DatasetError, mismatch
+from .files import PathLike, atomic_write, expand
+
+FORMAT_VERSION = 1
+_IN_MEMORY_BYTES = 16 * 2**20
+_FIX = "Free some space, or point `cache_dir` or ROBOFEED_CACHE at another folder."
+
+Loaded = TypeVar("Loaded")
+
+
+def digest(facts: object) -> str:
+    """A short name for any JSON data."""
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+class Cache:
+    """A folder of entries, each named by the facts that its content follows from."""
+
+    def __init__(self, folder: PathLike | None = None) -> None:
+        folder = folder or os.environ.get("ROBOFEED_CACHE") or user_cache_path("robofeed")
+        self.folder = expand(folder) / f"v{FORMAT_VERSION}"
+
+    def json(self, facts: object, compute: Callable[[], Any]) -> Any:
+        """JSON data, computed if it is not stored yet."""
+
+        def write(file: BinaryIO) -> None:
+            content = compute()
+            file.write(json.dumps({"digest": digest(content), "content": content}).encode())
+
+        def load(path: Path) -> Any:
+            stored = json.loads(path.read_bytes())
+            if stored["digest"] != digest(stored["content"]):
+                raise ValueError("damaged")
+            return stored["content"]
+
+        return self._entry(f"{digest(facts)}.json", write, load)
+
+    def array(
+        self,
+        facts: object,
+        shape: tuple[int, ...],
+        dtype: str,
+        blocks: Callable[[], Iterable[np.ndarray]],
+    ) -> np.ndarray:
+        """An array that is written block by block. It is mapped unless it is small."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+
+        def write(file: BinaryIO) -> None:
+            if size > (free := shutil.disk_usage(self.folder).free):
+                needed = f"{size / 1e9:.1f} GB free"
+                raise mismatch(self.folder, "cache", needed, f"{free / 1e9:.1f} GB", _FIX)
+            for block in blocks():
+                file.write(np.ascontiguousarray(block, dtype).data)
+
+        def load(path: Path) -> np.ndarray:
+            if path.stat().st_size != size:
+                raise ValueError(f"{path} is not {size} bytes long")
+            if size <= _IN_MEMORY_BYTES:
+                return np.fromfile(path, dtype).reshape(shape)
+            return np.asarray(np.memmap(path, dtype, "r", shape=shape))
+
+        return self._entry(f"{digest([facts, shape, dtype])}.bin", write, load)
+
+    def _entry(
+        self, name: str, write: Callable[[BinaryIO], None], load: Callable[[Path], Loaded]
+    ) -> Loaded:
+        path = self.folder / name
+        absent_or_damaged = (OSError, ValueError, KeyError, TypeError)
+        try:
+            return load(path)
+        except absent_or_damaged:
+            pass
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{path}.lock"):
+                try:
+                    return load(path)  # Another process built it while we waited.
+                except absent_or_damaged:
+                    pass
+                for left_by_a_kill in self.folder.glob(f"{name}.*.partial"):
+                    left_by_a_kill.unlink(missing_ok=True)
+                with atomic_write(path) as file:
+                    write(file)
+                return load(path)
+        except OSError as error:
+            raise DatasetError(f"{path}: cannot build this cache file ({error}). {_FIX}") from error

@@ -1,0 +1,96 @@
+"""Finding, identifying, reading and safely writing plain files."""
+
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ..episodes.errors import DatasetError, mismatch, suggestion
+
+PathLike = str | Path
+_LFS_HEADER = b"version https://git-lfs"
+
+
+def expand(path: PathLike) -> Path:
+    """An absolute path, with `~` and `$VARS` expanded and symbolic links kept."""
+    return Path(os.path.abspath(Path(os.path.expandvars(path)).expanduser()))  # noqa: PTH100
+
+
+def existing(path: PathLike, option: str) -> Path:
+    """Expand a path that the user gave, and make sure that something is there."""
+    expanded = expand(path)
+    if expanded.exists():
+        return expanded
+    if variable := re.search(r"\$\{?(\w+)", str(expanded)):
+        fix = f"Set the environment variable {variable[1]}."
+    else:
+        siblings = expanded.parent.glob("*") if expanded.parent.is_dir() else []
+        fix = "Check the path." + suggestion(expanded.name, (other.name for other in siblings))
+    raise mismatch(expanded, option, "a file or folder", "nothing", fix)
+
+
+def find_files(root: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
+    """Files under `root`, through links, with a suffix in any case. Hidden ones are litter."""
+    if root.is_file():
+        yield from [root] if root.suffix.lower() in suffixes else []
+        return
+    visited = set()
+    for folder, subfolders, names in os.walk(root, followlinks=True, onerror=_unlistable):
+        real = Path(folder).resolve()
+        if real in visited:
+            subfolders.clear()
+            continue
+        visited.add(real)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        for name in sorted(names):
+            if name.lower().endswith(suffixes) and not name.startswith("."):
+                yield Path(folder, name)
+
+
+def _unlistable(error: OSError) -> None:
+    raise mismatch(error.filename, "folder", "to list it", error.strerror, "Check its permissions.")
+
+
+def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
+    """Each file's path, size and modification time: what changes when its content does."""
+    return [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in paths]
+
+
+def unreadable(path: Path, expected: str, cause: object) -> DatasetError:
+    """The error for a file that its library rejects."""
+    try:
+        with path.open("rb") as file:
+            is_pointer = file.read(len(_LFS_HEADER)) == _LFS_HEADER
+    except OSError as error:
+        return mismatch(path, "file", expected, error.strerror, "Check the path and permissions.")
+    if is_pointer:
+        return mismatch(path, "file", expected, "a Git LFS pointer", "Run `git lfs pull`.")
+    found = f"one that cannot be read ({cause})"
+    return mismatch(path, "file", expected, found, "Copy it again, or leave it out.")
+
+
+def read_json(path: Path) -> Any:
+    """Parse JSON in UTF-8 or UTF-16, with or without a byte order mark."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise unreadable(path, "JSON", error) from error
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,148 @@
+"""Rows of HDF5 datasets, read by file offset wherever they are stored unfiltered."""
+
+import errno
+import math
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import h5py
+import numpy as np
+
+from ..episodes.errors import mismatch
+from .files import unreadable
+
+# Reads by offset hold one more file per thread, which keeps a process within 64.
+MOST_OPEN_FILES = 32
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+
+
+def _open(path: Path) -> h5py.File:
+    try:
+        return h5py.File(path, "r")
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        return h5py.File(path, "r", locking=False)
+
+
+@contextmanager
+def _naming_the_file(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, KeyError) as error:
+        raise unreadable(path, "a whole HDF5 file", error) from error
+
+
+@contextmanager
+def open_hdf5(path: Path) -> Iterator[h5py.File]:
+    """Open a file for a moment. Whatever HDF5 rejects in it becomes a `DatasetError`."""
+    with _naming_the_file(path), _open(path) as file:
+        yield file
+
+
+def datasets_under(group: h5py.Group) -> dict[str, h5py.Dataset]:
+    """Every dataset at any depth, by its path. Links to other files are not followed."""
+    found = {}
+
+    def collect(key: str, item: object) -> None:
+        if isinstance(item, h5py.Dataset) and item.shape is not None:
+            found[key] = item
+
+    group.visititems(collect)
+    return found
+
+
+# The files that this process keeps open, the most recently used last. Dropping an entry closes
+# its file as soon as no thread is reading from it.
+_kept_open: dict[Path, tuple[h5py.File, dict[str, h5py.Dataset]]] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_kept_open.clear)
+
+
+@contextmanager
+def _kept_dataset(path: Path, key: str) -> Iterator[h5py.Dataset]:
+    with _naming_the_file(path):
+        file, datasets = _kept_open[path] = _kept_open.pop(path, None) or (_open(path), {})
+        for oldest in list(_kept_open)[:-MOST_OPEN_FILES]:
+            _kept_open.pop(oldest, None)
+        if key not in datasets:
+            datasets[key] = cast(h5py.Dataset, file[key])
+        yield datasets[key]
+
+
+class Hdf5Rows:
+    """Random access to the rows of one dataset, safe across threads and processes."""
+
+    def __init__(self, path: Path, key: str) -> None:
+        self.path, self.key = path, key
+        _kept_open.pop(path, None)  # The file may have been replaced since it was opened.
+        weakref.finalize(self, _kept_open.pop, path, None)
+        with open_hdf5(path) as file:
+            dataset = cast(h5py.Dataset, file[key])
+            self._check_written(dataset)
+            self.dtype: np.dtype = dataset.dtype
+            self.row_shape: tuple[int, ...] = dataset.shape[1:]
+            self._row_bytes = math.prod(self.row_shape) * self.dtype.itemsize
+            self._offsets = self._find_offsets(dataset)
+
+    def read_into(self, steps: np.ndarray, out: np.ndarray) -> None:
+        """Fill `out[i]` with row `steps[i]`."""
+        if self._offsets is None:
+            with _kept_dataset(self.path, self.key) as dataset:
+                for position, step in enumerate(steps.tolist()):
+                    out[position] = dataset[step]
+        elif out.dtype == self.dtype and out[:1].flags.c_contiguous:
+            self._read_at(self._offsets[steps], [out[i : i + 1].data for i in range(len(out))])
+        else:
+            stored = np.empty(out.shape, self.dtype)
+            self.read_into(steps, stored)
+            out[...] = stored
+
+    def read_bytes(self, steps: np.ndarray) -> list[bytearray]:
+        """Rows that each hold one encoded file."""
+        if self._offsets is None:
+            with _kept_dataset(self.path, self.key) as dataset:
+                return [bytearray(dataset[step]) for step in steps.tolist()]
+        rows = [bytearray(self._row_bytes) for _ in steps]
+        self._read_at(self._offsets[steps], rows)
+        return rows
+
+    def _read_at(self, offsets: np.ndarray, targets: list[Any]) -> None:
+        with _naming_the_file(self.path), self.path.open("rb", buffering=0) as file:
+            for offset, target in zip(offsets.tolist(), targets, strict=True):
+                file.seek(offset)
+                if file.readinto(target) != self._row_bytes:
+                    raise OSError(f"it ends inside {self.key!r}")
+
+    def _check_written(self, dataset: h5py.Dataset) -> None:
+        """HDF5 serves zeros for what a recorder never wrote."""
+        if dataset.chunks:
+            expected = math.prod(
+                -(-n // c) for n, c in zip(dataset.shape, dataset.chunks, strict=True)
+            )
+            written = dataset.id.get_num_chunks()
+        else:
+            expected, written = 1, int(dataset.is_virtual or dataset.id.get_storage_size() > 0)
+        if written < expected:
+            fix = "The recording stopped early: exclude this episode."
+            raise mismatch(self.path, repr(self.key), f"{expected} written chunks", written, fix)
+
+    def _find_offsets(self, dataset: h5py.Dataset) -> np.ndarray | None:
+        """Where each row starts in the file, if rows are stored as they are."""
+        is_filtered = dataset.id.get_create_plist().get_nfilters() > 0
+        if is_filtered or self.dtype.hasobject or dataset.file.userblock_size:
+            return None
+        rows = np.arange(len(dataset))
+        if dataset.chunks is None:
+            start = dataset.id.get_offset()
+            return None if start is None else start + rows * self._row_bytes
+        if dataset.chunks[1:] != self.row_shape or not hasattr(dataset.id, "chunk_iter"):
+            return None
+        rows_per_chunk, starts = dataset.chunks[0], {}
+        dataset.id.chunk_iter(lambda c: starts.__setitem__(c.chunk_offset[0], c.byte_offset))
+        in_order = np.array([starts[row] for row in range(0, len(rows), rows_per_chunk)])
+        return in_order[rows // rows_per_chunk] + rows % rows_per_chunk * self._row_bytes

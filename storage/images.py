@@ -1,0 +1,51 @@
+"""Decoding and resizing of single frames."""
+
+import io
+
+import cv2
+import numpy as np
+from PIL import Image
+
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_DECODED_BY_MODE = {"L": ((), "uint8"), "I;16": ((), "uint16"), "I": ((), "uint16")}
+
+Encoded = bytes | bytearray
+
+
+def peek(encoded: Encoded) -> tuple[tuple[int, ...], str]:
+    """The shape and dtype of an encoded image, from its header alone."""
+    try:
+        with Image.open(io.BytesIO(encoded)) as image:
+            channels, dtype = _DECODED_BY_MODE.get(image.mode, ((3,), "uint8"))
+            return (image.height, image.width, *channels), dtype
+    except (OSError, Image.DecompressionBombError) as error:
+        raise ValueError(f"bytes that start with {bytes(encoded[:8])!r}") from error
+
+
+def decode(encoded: Encoded, out: np.ndarray, swap_channels: bool = False) -> None:
+    """Decode into `out`, in OpenCV's channel order unless swapped. Padding after it is ignored."""
+    # The decoder would paint the missing part of a cut JPEG grey.
+    if encoded.startswith(_JPEG_START) and encoded.rfind(_JPEG_END) < 0:
+        raise ValueError("a JPEG that is cut short")
+    flags = cv2.IMREAD_COLOR if out.ndim == 3 else cv2.IMREAD_ANYDEPTH
+    flags |= cv2.IMREAD_IGNORE_ORIENTATION
+    frame = cv2.imdecode(np.frombuffer(encoded, np.uint8), flags) if encoded else None
+    if frame is None:
+        raise ValueError("bytes that do not decode")
+    if frame.shape != out.shape:
+        raise ValueError(f"an image of shape {frame.shape}")
+    out[...] = swap_red_and_blue(frame) if swap_channels else frame
+
+
+def swap_red_and_blue(frame: np.ndarray) -> np.ndarray:
+    return cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
+
+
+def resize(frame: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """Resize to (height, width): by area when shrinking, so that nothing aliases."""
+    height, width = size
+    if frame.shape[:2] == (height, width):
+        return frame
+    shrinks = height < frame.shape[0] or width < frame.shape[1]
+    method = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
+    return cv2.resize(frame, (width, height), interpolation=method)

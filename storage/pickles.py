@@ -1,0 +1,79 @@
+"""Unpickling that admits arrays and plain data, and so cannot run a file's code."""
+
+import pickle
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..episodes.errors import DatasetError, mismatch
+from .files import unreadable
+
+
+def _latin1(text: str, encoding: str) -> bytes:
+    """How protocols before 3 spell bytes. The real function would import any named codec."""
+    return text.encode("latin1")
+
+
+def _reducer(value: Any, protocol: int) -> Any:
+    """The function that NumPy pickles a value with, whose module depends on its version."""
+    return value.__reduce_ex__(protocol)[0]
+
+
+NUMPY_GLOBALS: dict[tuple[str, str], Any] = {
+    ("numpy", "ndarray"): np.ndarray,
+    ("numpy", "dtype"): np.dtype,
+    **{
+        (f"numpy.{core}.{module}", name): function
+        for core in ("core", "_core")
+        for module, name, function in (
+            ("multiarray", "_reconstruct", _reducer(np.zeros(1), 2)),
+            ("multiarray", "scalar", _reducer(np.float32(0), 2)),
+            ("numeric", "_frombuffer", _reducer(np.zeros(1), 5)),
+        )
+    },
+}
+
+
+def _no_raw_arrays(*arguments: object) -> None:
+    """Stands in for `ndarray`, whose constructor would turn a file's bytes into pointers."""
+    raise pickle.UnpicklingError("an array that is built over raw memory")
+
+
+def _empty_array(*arguments: object) -> np.ndarray:
+    return np.empty(0, np.int8)
+
+
+_ADMITTED = {
+    key: {"ndarray": _no_raw_arrays, "_reconstruct": _empty_array}.get(key[1], value)
+    for key, value in NUMPY_GLOBALS.items()
+} | {
+    ("_codecs", "encode"): _latin1,
+    ("collections", "OrderedDict"): OrderedDict,
+    ("__builtin__", "bytes"): lambda: b"",
+}
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    path: Path
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in _ADMITTED:
+            fix = "Loading it could run code: save it again with NumPy arrays, lists and dicts."
+            expected = "only arrays and plain data"
+            raise mismatch(self.path, "pickle", expected, f"{module}.{name}", fix)
+        return _ADMITTED[module, name]
+
+
+def load_plain_pickle(path: Path) -> Any:
+    """Load a pickle of NumPy arrays, numbers, strings, lists, tuples and dicts."""
+    try:
+        with path.open("rb") as file:
+            unpickler = _PlainUnpickler(file, encoding="latin1")
+            unpickler.path = path
+            return unpickler.load()
+    except DatasetError:
+        raise
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise unreadable(path, "a pickle", error) from error

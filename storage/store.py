@@ -1,0 +1,173 @@
+"""A catalog with fast, checked access to its steps."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ..episodes.catalog import Catalog
+from ..episodes.errors import mismatch
+from ..episodes.features import TEXT
+from ..episodes.naming import Cameras, Keys
+from ..episodes.reader import Reader
+from ..episodes.selection import Selection
+from .cache import Cache, digest
+from .columns import Column, ReaderColumn, TableColumn
+from .images import resize
+
+BLOCK_BYTES = 8 * 2**20
+# Narrower features are searched for NaN once; wider ones would take too long, so each batch is.
+_SCANNED_STEP_BYTES = 4096
+
+
+class EpisodeStore(Catalog):
+    """Gathers batches of steps, each feature in the fastest way that its format allows.
+
+    A feature is read in place if its reader has it as a flat array or can seek in it. Otherwise
+    it is unpacked into the cache once, where all processes share it.
+    """
+
+    def __init__(
+        self,
+        readers: Sequence[Reader],
+        selection: Selection | None = None,
+        keys: Keys | None = None,
+        cameras: Cameras | None = None,
+        cache: Cache | None = None,
+    ) -> None:
+        super().__init__(readers, selection, keys, cameras)
+        self.cache = cache or Cache()
+        self.starts = np.cumsum(self.lengths) - self.lengths
+        self._columns: dict[str, Column] = {}
+        self._scanned: set[str] = set()
+        self._sizes: dict[str, list[tuple[int, ...]]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A mapped array would be pickled in full; the other process maps it again.
+        return self.__dict__ | {"_columns": {}}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the files, the chosen episodes and the reader's options."""
+        readers = [
+            [type(r).__name__, r.fingerprint([e.episode for e in self.entries if e.reader is r])]
+            for r in self.readers
+        ]
+        return digest([readers, self.ids, self.lengths.tolist()])
+
+    def facts(self, name: str) -> list[object]:
+        """What a feature's values follow from, as a cache key."""
+        return [self.fingerprint, self.keys[name], self.features[name].dtype]
+
+    def column(self, name: str) -> Column:
+        """Check a feature and make it ready for gathering."""
+        if name not in self._columns:
+            self.check(name)
+            self._sizes[name] = list(self.frame_sizes(name)) if self.features[name].is_image else []
+            self._columns[name] = self._open_column(name)
+            if self._is_narrow(name) and name not in self._scanned:
+                try:
+                    self.cache.json(["finite", self.facts(name)], lambda: self._scan(name))
+                except BaseException:
+                    del self._columns[name]
+                    raise
+                self._scanned.add(name)
+        return self._columns[name]
+
+    def gather(
+        self, name: str, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Steps (batch, k) of episodes (batch,), as (batch, k, ...). Frames resize to `out`."""
+        column, feature = self.column(name), self.features[name]
+        if out is None:
+            out = np.empty(steps.shape + feature.shape, feature.dtype)
+        if feature.is_image and self._sizes[name] != [out.shape[-3:-1]]:
+            self._gather_resized(name, episodes, steps, out)
+        else:
+            column.gather(episodes, steps, out)
+        if name not in self._scanned:
+            self._check_finite(name, episodes, steps, out)
+        return out
+
+    def blocks(
+        self, name: str, episodes: np.ndarray | None = None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """All steps of some episodes in order, as bounded blocks of (episodes, steps, values)."""
+        episodes = np.arange(len(self.ids)) if episodes is None else episodes
+        ends = np.cumsum(self.lengths[episodes])
+        # Each step also takes a few index words.
+        rows = max(1, BLOCK_BYTES // (self.feature(name).step_bytes + 32))
+        for start in range(0, int(ends[-1]), rows):
+            indices = np.arange(start, min(start + rows, ends[-1]))
+            positions = ends.searchsorted(indices, side="right")
+            owners = episodes[positions]
+            steps = indices - ends[positions] + self.lengths[owners]
+            yield owners, steps, self.gather(name, owners, steps[:, None])[:, 0]
+
+    def _open_column(self, name: str) -> Column:
+        feature, (key, *others) = self.features[name], self.keys[name]
+        if not others:
+            tables = [entry.reader.flat(entry.episode, key) for entry in self.entries]
+            flat = [table for table in tables if table is not None]
+            if len(flat) == len(tables):
+                return TableColumn(flat, np.array([entry.episode.start for entry in self.entries]))
+            fits_a_table = feature.dtype != TEXT and len(self._sizes[name]) <= 1
+            seeks = any(entry.reader.seekable(entry.episode, key) for entry in self.entries)
+            if not fits_a_table or (seeks and self._stored[key] == feature):
+                return ReaderColumn(self.entries, key)
+        lengths = self.lengths if feature.per_step else np.ones_like(self.lengths)
+        shape = (int(lengths.sum()), *feature.shape)
+        table = self.cache.array(
+            self.facts(name), shape, feature.dtype, lambda: self._unpack(name, lengths)
+        )
+        return TableColumn([table] * len(lengths), np.cumsum(lengths) - lengths, feature.per_step)
+
+    def _unpack(self, name: str, lengths: np.ndarray) -> Iterator[np.ndarray]:
+        rows = max(1, BLOCK_BYTES // max(1, self.features[name].step_bytes))
+        progress = tqdm(lengths.tolist(), f"Unpacking {name}", delay=2, leave=False, disable=None)
+        for episode, length in enumerate(progress):
+            for start in range(0, length, rows):
+                yield self.read(name, episode, np.arange(start, min(start + rows, length)))
+
+    def _gather_resized(
+        self, name: str, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray
+    ) -> None:
+        (key,) = self.keys[name]
+        for sample, episode in enumerate(episodes.tolist()):
+            shape = self.entries[episode].episode.arrays[key].shape
+            stored = np.empty((1, steps.shape[1], *shape), np.uint8)
+            self._columns[name].gather(episodes[sample, None], steps[sample, None], stored)
+            for frame in np.ndindex(stored.shape[1:-3]):
+                out[sample][frame] = resize(stored[0][frame], out.shape[-3:-1])
+
+    def _is_narrow(self, name: str) -> bool:
+        feature = self.features[name]
+        return feature.dtype.startswith("float") and feature.step_bytes <= _SCANNED_STEP_BYTES
+
+    def _scan(self, name: str) -> int:
+        """Read every step, which checks it, and count them."""
+        return sum(len(steps) for _, steps, _ in self.blocks(name))
+
+    def _check_finite(
+        self, name: str, episodes: np.ndarray, steps: np.ndarray, values: np.ndarray
+    ) -> None:
+        if values.dtype.kind != "f" or _all_finite(values):
+            return
+        sample, position, *column = np.argwhere(~np.isfinite(values))[0].tolist()
+        entry = self.entries[episodes[sample]]
+        raise mismatch(
+            entry.episode.path,
+            f"episode {entry.id!r}, feature {name!r}, step {steps[sample, position]}",
+            "finite numbers",
+            f"{values[(sample, position, *column)]} at index {column}",
+            f"Repair the episode, or exclude {entry.id!r}.",
+        )
+
+
+def _all_finite(values: np.ndarray) -> bool:
+    if values.dtype == np.float16:
+        # NumPy has no fast half floats. These are the bit patterns with a full exponent.
+        return bool(values.view(np.int16).max() < 0x7C00 and values.view(np.uint16).max() < 0xFC00)
+    return bool(np.isfinite(values).all())

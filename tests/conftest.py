@@ -1,0 +1,45 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+pytest.register_assert_rewrite("contract")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path_factory, monkeypatch):
+    """Each test has its own cache and working folder, and leaves the environment as it was."""
+    environment = dict(os.environ)
+    os.environ["ROBOFEED_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["OMP_NUM_THREADS"] = "1"
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+    torch.set_num_threads(1)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    if "ROBOFEED_REFERENCE" not in os.environ:
+        pytest.skip("ROBOFEED_REFERENCE does not name the folder of original loaders and samples")
+    return Path(__file__).parents[1] / os.environ["ROBOFEED_REFERENCE"]
+
+
+@pytest.fixture(scope="session")
+def originals(reference):
+    """The module whose `load(name)` imports an original loader."""
+    sys.path.append(str(reference / "originals"))
+    import load
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def pusht(reference):
+    return reference / "samples/zarr-pusht-cchi/pusht_cchi_v7_replay.zarr"

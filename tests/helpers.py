@@ -1,0 +1,91 @@
+"""What many tests do with loaders and Trainers."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+TESTS = Path(__file__).parent
+CAMERA = "observation.images.0"
+
+
+def everything(loader):
+    """All batches of a loader, joined."""
+    return joined(list(loader))
+
+
+def joined(batches):
+    first = batches[0]
+    if isinstance(first, torch.Tensor):
+        return torch.cat(batches)
+    if isinstance(first, dict):
+        return {key: joined([batch[key] for batch in batches]) for key in first}
+    if isinstance(first, tuple):
+        parts = map(joined, map(list, zip(*batches, strict=True)))
+        return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
+    return [item for batch in batches for item in batch]
+
+
+def anchors(batch):
+    return list(zip(batch["episode_index"].tolist(), batch["frame_index"].tolist(), strict=True))
+
+
+def assert_same(actual, expected):
+    """Equal to the bit, in shape and in dtype, at any depth."""
+    if isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    elif isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        for key in expected:
+            assert_same(actual[key], expected[key])
+    elif isinstance(expected, list | tuple):
+        assert len(actual) == len(expected)
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair)
+    else:
+        assert actual == expected
+
+
+def pixels(images):
+    """(..., 3, height, width) tensors as uint8 frames."""
+    images = (images * 255).round().byte() if images.is_floating_point() else images
+    return images.movedim(-3, -1).numpy()
+
+
+def trainer(kind=Trainer, **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet |= {"enable_checkpointing": False, "num_sanity_val_steps": 0, "accelerator": "cpu"}
+    return kind(**quiet | options)
+
+
+def python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+class Recorder(LightningModule):
+    """Keeps every batch that it is given, by stage."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+        self.seen = {"train": [], "val": [], "test": [], "predict": []}
+
+    def training_step(self, batch, batch_idx):
+        self.seen["train"].append(batch)
+        return (self.weight - 1) ** 2
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.seen["val"].append(batch)
+
+    def test_step(self, batch, batch_idx):
+        self.seen["test"].append(batch)
+
+    def predict_step(self, batch, batch_idx):
+        self.seen["predict"].append(batch)
+        return batch_idx
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)

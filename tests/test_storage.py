@@ -1,0 +1,58 @@
+import os
+import pickle
+
+import numpy as np
+import pytest
+
+from robofeed.episodes import DatasetError
+from robofeed.storage import Cache
+from robofeed.storage.pickles import load_plain_pickle
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made",)
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_plain_pickles_load_in_every_protocol(tmp_path, protocol):
+    content = {
+        "a": np.arange(6.0).reshape(2, 3).T,
+        "b": [np.int64(3), "x", (1.5, None)],
+        "c": np.zeros(0),
+    }
+    (tmp_path / "x.pkl").write_bytes(pickle.dumps(content, protocol))
+    np.testing.assert_equal(load_plain_pickle(tmp_path / "x.pkl"), content)
+
+
+def test_a_pickle_cannot_run_code(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "x.pkl").write_bytes(pickle.dumps([MakesAFolder()]))
+    with pytest.raises(DatasetError, match="x.pkl: pickle: expected only arrays.*mkdir"):
+        load_plain_pickle(tmp_path / "x.pkl")
+    assert not (tmp_path / "made").exists()
+
+
+def test_a_failed_build_leaves_nothing_and_a_damaged_entry_is_rebuilt(tmp_path):
+    def interrupted():
+        yield np.ones(2)
+        raise KeyboardInterrupt
+
+    cache = Cache(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        cache.array("key", (4,), "float64", interrupted)
+    assert [path for path in cache.folder.iterdir() if path.suffix != ".lock"] == []
+    assert cache.array("key", (4,), "float64", lambda: [np.arange(4)]).tolist() == [0, 1, 2, 3]
+    assert cache.array("key", (4,), "float64", interrupted).tolist() == [0, 1, 2, 3]
+    assert cache.json("key", lambda: [1234]) == [1234]
+    for path in [*cache.folder.glob("*.bin"), *cache.folder.glob("*.json")]:
+        path.write_bytes(
+            path.read_bytes().replace(b"1234", b"1235") if path.suffix == ".json" else b""
+        )
+    assert cache.array("key", (4,), "float64", lambda: [np.ones(4)]).tolist() == [1] * 4
+    assert cache.json("key", lambda: [7]) == [7]
+
+
+def test_an_array_larger_than_the_disk_is_refused_with_its_size(tmp_path):
+    with pytest.raises(DatasetError, match="expected 1000000.0 GB free.*cache_dir"):
+        Cache(tmp_path).array("key", (10**15,), "uint8", list)

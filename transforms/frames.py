@@ -1,0 +1,67 @@
+"""Our image transforms' base, and the conversion between stored frames and tensors."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..episodes.errors import DatasetError
+
+
+class FrameTransform(ABC):
+    """An image transform that takes a generator, so that it can run on loader threads.
+
+    It works on uint8 frames of (height, width, 3), and can also be called on a tensor.
+    """
+
+    def draw(self, generator: np.random.Generator) -> Any:
+        """The random settings that all frames of one sample share."""
+        return None
+
+    @abstractmethod
+    def apply(self, frame: np.ndarray, settings: Any, feature: str | None) -> np.ndarray:
+        """A transformed frame. `frame` itself stays as it is."""
+
+    def __call__(
+        self, images: torch.Tensor, generator: np.random.Generator | None = None
+    ) -> torch.Tensor:
+        """Transform (..., 3, height, width), uint8 or floats in [0, 1], all with one draw."""
+        generator = generator or np.random.default_rng(int(torch.randint(2**62, ())))
+        return self.apply_to_tensor(images, self.draw(generator))
+
+    def apply_to_tensor(
+        self, images: torch.Tensor, settings: Any, feature: str | None = None
+    ) -> torch.Tensor:
+        pixels = images
+        if images.is_floating_point():
+            if not (images.min() > -0.002 and images.max() < 1.002):
+                raise DatasetError(
+                    f"{type(self).__name__}: expected pixels from 0 to 1, found {images.min():.3g} "
+                    f"to {images.max():.3g}. Put it before any transform that normalizes images."
+                )
+            pixels = (images * 255).round().clamp(0, 255).byte()
+        frames = (
+            pixels.movedim(-3, -1).reshape(-1, *images.shape[-2:], 3).contiguous().cpu().numpy()
+        )
+        done = np.stack([self.apply(frame, settings, feature) for frame in frames])
+        result = as_tensor(done.reshape(*images.shape[:-3], *done.shape[1:])).to(images.device)
+        return (result / 255).to(images.dtype) if images.is_floating_point() else result
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({options})"
+
+
+def as_tensor(frames: np.ndarray) -> torch.Tensor:
+    """A channels-first view of (..., height, width, 3)."""
+    return torch.from_numpy(frames).movedim(-1, -3)
+
+
+def convert_into(frames: np.ndarray, out: np.ndarray) -> None:
+    """Copy uint8 frames, scaled to [0, 1] if `out` holds floats."""
+    if out.dtype == np.uint8:
+        out[...] = frames
+    else:
+        # Multiplying by 1/255 would differ from the original loaders in the last bit.
+        np.divide(frames, np.float32(255), out=out, dtype=np.float32)

@@ -1,0 +1,165 @@
+"""Scaling of features by their statistics, and its inverse."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, cast, get_args
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..episodes.errors import DatasetError, check_choice, listing, mismatch, suggestion
+from ..storage.files import PathLike
+from .statistics import ACT_RANGE_MARGIN, ACT_STD_FLOOR, Statistics, from_plain, to_plain
+from .stats_files import read_stats_json, write_stats_json
+
+Mode = Literal["mean_std", "min_max", "quantile"]
+Floors = Literal["robofeed", "act"]
+
+_NEEDS = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantile": ("q01", "q99")}
+_STILL = 1e-4
+
+
+def check_modes(modes: Mapping[str, str]) -> None:
+    for name, mode in modes.items():
+        check_choice(f"normalize[{name!r}]", mode, get_args(Mode))
+
+
+class Normalizer(nn.Module):
+    """Normalizes features by name, with an exact inverse. Nothing is clipped.
+
+    `mean_std` gives zero mean and unit deviation. `min_max` and `quantile` map the range, or the
+    1st to 99th percentile, onto [-1, 1].
+
+    Args:
+        stats: Statistics by feature.
+        modes: The features to normalize, each with its mode. Others pass unchanged.
+        floors: With `robofeed`, a column that moves less than 1e-4 is centred but not magnified.
+            With `act`, deviations are at least 0.01 and ranges are widened by 1e-4 at each end.
+    """
+
+    def __init__(
+        self,
+        stats: Mapping[str, Statistics] | None = None,
+        modes: Mapping[str, str] | None = None,
+        floors: Floors = "robofeed",
+    ) -> None:
+        super().__init__()
+        self.modes, self.floors = dict(modes or {}), floors
+        check_modes(self.modes)
+        check_choice("floors", floors, get_args(Floors))
+        self.stats = {name: _needed(stats or {}, name, mode) for name, mode in self.modes.items()}
+        self._scalers = {
+            name: _Scaler(*_offset_and_scale(self.stats[name], mode, floors), mode != "mean_std")
+            for name, mode in self.modes.items()
+        }
+        self.scalers = nn.ModuleList(self._scalers[name] for name in sorted(self.modes))
+
+    def normalize(self, name: str, values: Any) -> torch.Tensor:
+        """Normalize one feature. Any leading axes are kept."""
+        values = torch.as_tensor(values)
+        return self._checked(name, values).forward(values) if name in self.modes else values
+
+    def unnormalize(self, name: str, values: Any) -> torch.Tensor:
+        """Take one feature back to its stored units."""
+        values = torch.as_tensor(values)
+        return self._checked(name, values).inverse(values) if name in self.modes else values
+
+    def forward(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """Normalize a dict of features."""
+        return {k: self.normalize(k, v) if k in self.modes else v for k, v in batch.items()}
+
+    def inverse(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """Take a dict of features back to their stored units."""
+        return {k: self.unnormalize(k, v) if k in self.modes else v for k, v in batch.items()}
+
+    def to_plain(self) -> dict[str, Any]:
+        return {"stats": to_plain(self.stats), "modes": dict(self.modes), "floors": self.floors}
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "Normalizer":
+        return cls(from_plain(plain["stats"]), plain["modes"], plain["floors"])
+
+    def save(self, path: PathLike) -> None:
+        """Write JSON that `load` reads, and that also serves as a `stats_file`."""
+        write_stats_json(path, self.to_plain())
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Normalizer":
+        content = read_stats_json(path)
+        if not {"modes", "floors"} <= content.keys():
+            fix = "Write it with `Normalizer.save`."
+            raise mismatch(path, "normalizer", "'modes' and 'floors'", listing(content), fix)
+        return cls.from_plain(content)
+
+    def extra_repr(self) -> str:
+        return f"modes={self.modes}, floors={self.floors!r}"
+
+    def _checked(self, name: str, values: torch.Tensor) -> "_Scaler":
+        scaler = self._scalers[name]
+        # Broadcasting would accept a single column in silence.
+        if values.shape[values.ndim - len(scaler.shape) :] != scaler.shape:
+            expected, found = f"a shape that ends in {tuple(scaler.shape)}", tuple(values.shape)
+            fix = "These statistics are of other data."
+            raise mismatch("Normalizer", repr(name), expected, found, fix)
+        return scaler
+
+
+class _Scaler(nn.Module):
+    """(x - offset) / scale, which for a range is then stretched from [0, 1] to [-1, 1]."""
+
+    def __init__(self, offset: np.ndarray, scale: np.ndarray, is_range: bool) -> None:
+        super().__init__()
+        self.shape, self.is_range = torch.Size(offset.shape), is_range
+        # Kept as bit patterns, since casting a model to half precision must not round them.
+        pair = torch.from_numpy(np.stack([offset, scale]).astype(np.float32))
+        self.register_buffer("bits", pair.view(torch.int32))
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        offset, scale = self._on(values.device)
+        scaled = (values - offset) / scale
+        return scaled * 2 - 1 if self.is_range else scaled
+
+    def inverse(self, values: torch.Tensor) -> torch.Tensor:
+        offset, scale = self._on(values.device)
+        values = values.to(torch.promote_types(values.dtype, torch.float32))
+        return ((values + 1) / 2 if self.is_range else values) * scale + offset
+
+    def _on(self, device: torch.device) -> torch.Tensor:
+        return cast(torch.Tensor, self.bits).to(device).view(torch.float32)
+
+
+def _needed(stats: Mapping[str, Statistics], name: str, mode: str) -> Statistics:
+    if name not in stats:
+        raise DatasetError(
+            f"normalize: expected statistics for {name!r}, found them for {listing(stats)}."
+            f"{suggestion(name, stats)} Correct `normalize`, or take statistics from elsewhere."
+        )
+    if not set(_NEEDS[mode]) <= stats[name].keys():
+        expected, fix = f"{listing(_NEEDS[mode])} for {mode}", "Choose another mode."
+        raise mismatch("normalize", f"statistics of {name!r}", expected, listing(stats[name]), fix)
+    return {kind: np.asarray(values, np.float64) for kind, values in stats[name].items()}
+
+
+def _offset_and_scale(
+    stats: Statistics, mode: str, floors: Floors
+) -> tuple[np.ndarray, np.ndarray]:
+    first, second = (stats[kind] for kind in _NEEDS[mode])
+    # Far from zero, float32 itself jitters by more than the fixed threshold.
+    still = np.maximum(_STILL, 2 * np.finfo(np.float32).eps * np.abs(first))
+    if mode == "mean_std":
+        if floors == "act":
+            return first, np.maximum(second, ACT_STD_FLOOR)
+        return first, np.where(second < still, 1, second)
+    low, high = first, second
+    if mode == "quantile":
+        # A column that moves in under 1% of steps, as grippers do, is scaled by its whole range.
+        is_rare = high - low < still
+        low = np.where(is_rare, stats.get("min", low), low)
+        high = np.where(is_rare, stats.get("max", high), high)
+    if floors == "act":
+        margin = np.float32(ACT_RANGE_MARGIN)
+        low, high = low.astype(np.float32) - margin, high.astype(np.float32) + margin
+        is_still = high == low
+    else:
+        is_still = high - low < still
+    return np.where(is_still, (low + high) / 2 - 1, low), np.where(is_still, 2, high - low)

@@ -1,0 +1,106 @@
+"""Exact statistics over pooled steps, in bounded memory."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..episodes.errors import mismatch
+from ..storage import EpisodeStore
+
+Statistics = dict[str, np.ndarray]
+"""`mean`, `std`, `min`, `max`, `q01` and `q99` in a step's shape, and `count`; all float64."""
+
+ACT_STD_FLOOR = 0.01
+ACT_RANGE_MARGIN = 1e-4
+
+_TAIL_SHARE = 0.01
+_MOST_TAIL_VALUES = 2**21
+
+
+def describe(data: EpisodeStore, episodes: np.ndarray, name: str) -> Statistics:
+    """The statistics of a feature over some episodes, from the cache if they are there."""
+    if not data.feature(name, "`stats`").is_numeric:
+        fix = "Statistics describe other features only."
+        raise mismatch(data.where, repr(name), "numbers", "images or text", fix)
+
+    def compute() -> dict[str, Any]:
+        count = int(data.lengths[episodes].sum())
+        stats = compute_statistics(lambda: (b for *_, b in data.blocks(name, episodes)), count)
+        return to_plain({name: stats})
+
+    facts = ["statistics", name, data.facts(name), episodes.tolist()]
+    return from_plain(data.cache.json(facts, compute))[name]
+
+
+def compute_statistics(blocks: Callable[[], Iterable[np.ndarray]], count: int) -> Statistics:
+    """Describe `count` steps, which each call of `blocks` gives anew as (steps, ...) arrays.
+
+    `std` is the n-1 estimate, and 0 for a single step. Quantiles interpolate linearly.
+    """
+    seen, mean, squares, shape = 0, np.zeros(()), np.zeros(()), ()
+    for block in blocks():
+        shape = block.shape[1:]
+        values = block.astype(np.float64)
+        block_mean = values.mean(axis=0)
+        values -= block_mean
+        # Chan's update merges centred moments, so a large mean costs no precision.
+        shift, total = block_mean - mean, seen + len(block)
+        squares = squares + np.square(values, out=values).sum(axis=0)
+        squares = squares + shift**2 * (seen * len(block) / total)
+        mean, seen = mean + shift * (len(block) / total), total
+    moments = {"mean": np.asarray(mean), "std": np.asarray(np.sqrt(squares / max(1, count - 1)))}
+    extremes = {k: v.reshape(shape) for k, v in _extremes(blocks, count, mean.size).items()}
+    return moments | extremes | {"count": np.array(float(count))}
+
+
+def _extremes(blocks: Callable[[], Iterable[np.ndarray]], count: int, width: int) -> Statistics:
+    """Only the outer hundredths of a column decide these, so only they are kept."""
+    below, between = divmod(_TAIL_SHARE * (count - 1), 1)
+    kept = min(count, int(below) + 2)
+    columns_per_pass = max(1, _MOST_TAIL_VALUES // kept)
+    parts = []
+    for first in range(0, width, columns_per_pass):
+        tails = None
+        for block in blocks():
+            columns = block.reshape(len(block), -1)[:, first : first + columns_per_pass].T
+            tails = np.hstack([columns] if tails is None else [tails, columns])
+            if tails.shape[1] > 2 * kept:
+                tails.sort(axis=1)
+                tails = np.hstack([tails[:, :kept], tails[:, -kept:]])
+        assert tails is not None
+        ordered = np.sort(tails, axis=1).astype(np.float64).T
+        low, high = ordered[int(below)], ordered[-1 - int(below)]
+        q01 = low + between * (ordered[kept - 1] - low)
+        q99 = high + between * (ordered[-kept] - high)
+        parts.append(np.stack([ordered[0], ordered[-1], q01, q99]))
+    return dict(zip(("min", "max", "q01", "q99"), np.hstack(parts), strict=True))
+
+
+def first_difference(
+    ours: Mapping[str, Statistics], theirs: Mapping[str, Statistics]
+) -> str | None:
+    """Where two sets of statistics disagree by more than float32 rounding, if anywhere."""
+    for name in sorted(ours.keys() & theirs.keys()):
+        for kind in sorted(ours[name].keys() & theirs[name].keys() - {"count"}):
+            first, second = ours[name][kind], theirs[name][kind]
+            if kind == "std" and "count" not in ours[name].keys() & theirs[name].keys():
+                # ACT's files, which have no count, keep only the floored deviation.
+                first, second = np.maximum(first, ACT_STD_FLOOR), np.maximum(second, ACT_STD_FLOOR)
+            if first.shape != second.shape or not np.allclose(first, second, 1e-5, 1e-7):
+                return (
+                    f"{kind} of {name!r} {second.round(6).tolist()}, not {first.round(6).tolist()}"
+                )
+    return None
+
+
+def to_plain(stats: Mapping[str, Statistics]) -> dict[str, dict[str, Any]]:
+    """Statistics by feature as lists and floats, for JSON and checkpoints."""
+    return {name: {k: v.tolist() for k, v in values.items()} for name, values in stats.items()}
+
+
+def from_plain(plain: Mapping[str, Mapping[str, Any]]) -> dict[str, Statistics]:
+    return {
+        name: {kind: np.array(numbers, np.float64) for kind, numbers in values.items()}
+        for name, values in plain.items()
+    }

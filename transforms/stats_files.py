@@ -1,0 +1,109 @@
+"""Statistics on disk: our JSON, and ACT's `dataset_stats.pkl`."""
+
+import json
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..episodes import ACTION, STATE
+from ..episodes.errors import listing, mismatch
+from ..storage.files import PathLike, atomic_write, existing, expand, read_json
+from ..storage.pickles import load_plain_pickle
+from .statistics import ACT_RANGE_MARGIN, ACT_STD_FLOOR, Statistics, from_plain
+
+FORMAT_VERSION = 1
+
+_MARKER = "robofeed_statistics"
+_ACT_NAMES = {"qpos": STATE, "action": ACTION}
+_ACT_WIDENING = {"min": np.float32(-ACT_RANGE_MARGIN), "max": np.float32(ACT_RANGE_MARGIN)}
+
+
+def is_act_file(path: PathLike) -> bool:
+    return expand(path).suffix.lower() in (".pkl", ".pickle")
+
+
+def load_stats(path: PathLike) -> dict[str, Statistics]:
+    """Statistics by feature, from either kind of file."""
+    plain = _read_act_stats(path) if is_act_file(path) else read_stats_json(path)["stats"]
+    return _checked(path, plain)
+
+
+def write_stats_json(path: PathLike, content: Mapping[str, Any]) -> None:
+    with atomic_write(expand(path)) as file:
+        file.write(json.dumps({_MARKER: FORMAT_VERSION, **content}, indent=1).encode() + b"\n")
+
+
+def read_stats_json(path: PathLike) -> dict[str, Any]:
+    content = read_json(existing(path, "statistics file"))
+    if not (isinstance(content, dict) and _MARKER in content and "stats" in content):
+        found = listing(content) if isinstance(content, dict) else type(content).__name__
+        fix = "Write it with a DataModule's `save_stats`."
+        raise mismatch(path, "statistics", f"the keys {_MARKER!r} and 'stats'", found, fix)
+    if str(content[_MARKER]) != str(FORMAT_VERSION):
+        raise mismatch(
+            path, "format version", FORMAT_VERSION, content[_MARKER], "Upgrade robofeed."
+        )
+    _checked(path, content["stats"])
+    return content
+
+
+def write_act_stats(
+    path: PathLike, stats: Mapping[str, Statistics], example_qpos: np.ndarray
+) -> None:
+    """Write what ACT's and ACT++'s evaluation scripts unpickle, with their floors applied."""
+    content = {"example_qpos": example_qpos}
+    for prefix, name in _ACT_NAMES.items():
+        content[f"{prefix}_mean"] = stats[name]["mean"].astype(np.float32)
+        content[f"{prefix}_std"] = np.maximum(stats[name]["std"], ACT_STD_FLOOR).astype(np.float32)
+    for end, widening in _ACT_WIDENING.items():
+        if end in stats[ACTION]:
+            content[f"action_{end}"] = stats[ACTION][end].astype(np.float32) + widening
+    # Robots often run NumPy 1, which knows this module only by the name that every version has.
+    pickled = pickle.dumps(content, 3).replace(
+        b"cnumpy._core.multiarray\n", b"cnumpy.core.multiarray\n"
+    )
+    with atomic_write(expand(path)) as file:
+        file.write(pickled)
+
+
+def _read_act_stats(path: PathLike) -> dict[str, Any]:
+    content = load_plain_pickle(existing(path, "statistics file"))
+    required = [f"{prefix}_{kind}" for prefix in _ACT_NAMES for kind in ("mean", "std")]
+    if not (isinstance(content, dict) and set(required) <= content.keys()):
+        found = listing(content) if isinstance(content, dict) else type(content).__name__
+        fix = "Give the dataset_stats.pkl of an ACT checkpoint."
+        raise mismatch(path, "ACT statistics", listing(required), found, fix)
+    stats = _checked(
+        path,
+        {
+            name: {
+                kind: content[key]
+                for kind in ("mean", "std", "min", "max")
+                if (key := f"{prefix}_{kind}") in content
+            }
+            for prefix, name in _ACT_NAMES.items()
+        },
+    )
+    # The file's range is already widened, and the normalizer widens it again.
+    for end, widening in _ACT_WIDENING.items():
+        if end in stats[ACTION]:
+            stats[ACTION][end] = stats[ACTION][end].astype(np.float32) - widening
+    return stats
+
+
+def _checked(path: PathLike, plain: Any) -> dict[str, Statistics]:
+    fix = "Compute the statistics again."
+    try:
+        stats = from_plain(plain)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise mismatch(path, "statistics", "numbers by feature and kind", error, fix) from error
+    for name, kinds in stats.items():
+        if len({values.shape for kind, values in kinds.items() if kind != "count"}) > 1:
+            shapes = {kind: values.shape for kind, values in kinds.items()}
+            raise mismatch(path, repr(name), "statistics of one shape", shapes, fix)
+        for kind, values in kinds.items():
+            if not np.isfinite(values).all():
+                raise mismatch(path, f"{kind} of {name!r}", "finite numbers", values, fix)
+    return stats
