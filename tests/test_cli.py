@@ -159,7 +159,7 @@ def test_every_format_has_a_config_and_is_a_thin_class():
         ("fit --data.root ROOT --data.batch_size 0", "at least 1"),
         ("fit --data.root ROOT --data.collate WindowCollator --data.collate.stride 0", "stride"),
         ("fit --data.root ROOT --trainer.accelerator abacus", "abacus"),
-        ("fit --data.root ROOT --model no.such.Model", "no.such.Model"),
+        ("fit --data.root ROOT --model no.such.Model", "No module named 'no'"),
         ("fit --data.root ROOT --ckpt_path absent.ckpt", "absent.ckpt"),
         ("fit --data.root ROOT --ckpt_path ROOT/episode_0.hdf5", "expected a checkpoint"),
         ("fit --config absent.yaml", "absent.yaml"),

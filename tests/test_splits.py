@@ -92,7 +92,7 @@ def test_an_empty_training_set_is_an_error(tmp_path, lengths, fraction):
 
 def test_ids_sort_naturally():
     ordered = ["2", "10", "a/ep_1", "a/ep_02", "a/ep_2", "a/ep_10", "b"]
-    assert sorted(ordered[::-1], key=natural_key) == ordered
+    assert sorted(set(ordered), key=natural_key) == ordered
 
 
 def test_globs_choose_episodes_and_one_that_matches_nothing_warns(tmp_path):

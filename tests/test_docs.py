@@ -1,0 +1,55 @@
+"""Runs every Python, YAML and `robofeed` example of the docs, in the order of its page."""
+
+import contextlib
+import glob
+import re
+import shlex
+from pathlib import Path
+
+import fakes
+import pytest
+from helpers import TESTS
+
+from robofeed.cli import main
+
+PAGES = [TESTS.parent / "README.md", *sorted((TESTS.parent / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"^```(python|yaml|bash)\n(.*?)^```", re.M | re.S)
+
+
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    fakes.write_examples(folder := tmp_path_factory.mktemp("examples"))
+    return folder
+
+
+def run_command(words):
+    words = [match for word in words for match in (glob.glob(word) or [word])]  # noqa: PTH207
+    short = ["--trainer.max_steps=2"] if words[0] == "fit" else []
+    with contextlib.suppress(SystemExit) if "--print_config" in words else contextlib.nullcontext():
+        assert main([words[0], *words[1:], *short]) == 0, words
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.stem
+)
+def test_examples_run(page, examples):
+    Path("data").symlink_to(examples)
+    namespace = {"__name__": "example"}
+    for language, code in BLOCK.findall(page.read_text()):
+        if language == "python":
+            exec(compile(code, str(page), "exec"), namespace)
+        elif language == "yaml":
+            Path("example.yaml").write_text(code)
+            run_command(["fit", "--config", "example.yaml"])
+        else:
+            for line in code.replace("\\\n", " ").splitlines():
+                program, *words = shlex.split(line, comments=True)
+                assert program == "robofeed"
+                run_command(words)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere_and_the_page_is_linked(page):
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+    assert page == PAGES[0] or f"({page.relative_to(TESTS.parent)})" in PAGES[0].read_text()
