@@ -1,7 +1,5 @@
 """ACT++'s workload: 3 cameras of 480x640, chunks of 100 actions, batches of 16."""
 
-import contextlib
-import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +8,7 @@ import cv2
 import h5py
 import numpy as np
 import torch
-from harness import OURS, Workload, footage, original
+from harness import ONE_THREAD, OURS, Workload, first_samples, footage, original, quietly
 from torch.utils.data import DataLoader
 
 from robofeed.collate import ActCollator
@@ -41,7 +39,7 @@ def write(folder: Path, compress: bool) -> Path:
 
 
 def ours(root: Path, **options: Any) -> AlohaDataModule:
-    defaults = {"batch_size": BATCH, "val_fraction": 0, "num_threads": 1, "num_workers": 0}
+    defaults = {"batch_size": BATCH, **ONE_THREAD}
     collate = ActCollator(CHUNK)
     return AlohaDataModule(root, collate=collate, base_action="always", **defaults | options)
 
@@ -51,12 +49,11 @@ def theirs(root: Path, policy: str) -> dict[str, DataLoader]:
         return {}
     paths = [str(path) for path in sorted(root.iterdir())]
     stats, lengths = act.get_norm_stats(paths)
-    with contextlib.redirect_stdout(io.StringIO()):
-        dataset = act.EpisodicDataset(
-            paths, CAMERAS, stats, range(EPISODES), lengths, CHUNK, policy
-        )
+    dataset = quietly(
+        act.EpisodicDataset, paths, CAMERAS, stats, range(EPISODES), lengths, CHUNK, policy
+    )
     if policy == "ACT":
-        first = torch.utils.data.default_collate([dataset[index] for index in range(BATCH)])
+        first = first_samples(dataset, BATCH)
         found = next(iter(ours(root).predict_dataloader()))
         torch.testing.assert_close(list(found), first, rtol=1e-5, atol=1e-5)
     return {"original": DataLoader(dataset, batch_sampler=act.BatchSampler(BATCH, [lengths], None))}

@@ -1,5 +1,7 @@
 """Measures contenders against each other, interleaved, in one process."""
 
+import contextlib
+import io
 import os
 import statistics
 import sys
@@ -14,8 +16,10 @@ from typing import Any
 import cv2
 import numpy as np
 import torch
+from torch.utils.data import DataLoader, default_collate
 
 OURS = "robofeed"
+ONE_THREAD = {"val_fraction": 0, "num_threads": 1, "num_workers": 0}
 
 
 @dataclass
@@ -36,6 +40,19 @@ def original(name: str) -> ModuleType | None:
     import load
 
     return load.load(name)
+
+
+def quietly(kind: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        return kind(*arguments, **options)
+
+
+def shuffled(dataset: Any, batch_size: int, **options: Any) -> DataLoader:
+    return DataLoader(dataset, batch_size, shuffle=True, drop_last=True, **options)
+
+
+def first_samples(dataset: Any, count: int) -> Any:
+    return default_collate([dataset[index] for index in range(count)])
 
 
 def use_one_thread() -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness import compare, report, use_one_thread
 
-SUITES = ["aloha"]
+SUITES = ["aloha", "dppo", "hma", "dynamo"]
 
 
 def main() -> None:

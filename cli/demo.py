@@ -11,7 +11,7 @@ from tqdm.auto import trange
 
 from ..datamodules import FormatDataModule, create
 from ..demo import Policy
-from ..demo.record import write_aloha
+from ..demo.record import WRITERS
 from ..demo.rollouts import Controller, roll_out, save_picture
 from ..demo.task import demonstrate
 from ..episodes import ACTION, STATE
@@ -30,6 +30,7 @@ def run(command: str, arguments: list[str]) -> None:
         description=__doc__,
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
+    parser.add_argument("--format", default="aloha", choices=WRITERS, help="how to store the data")
     parser.add_argument("--out", default="robofeed-demo", help="the folder for all that it writes")
     parser.add_argument("--episodes", type=int, default=400, help="demonstrations to record")
     parser.add_argument("--epochs", type=int, default=10, help="passes over them")
@@ -43,10 +44,10 @@ def run(command: str, arguments: list[str]) -> None:
     seed_everything(options.seed, verbose=False)
 
     scenes = np.random.default_rng([options.seed, 0])
-    write_aloha(
+    WRITERS[options.format](
         out / "data", [demonstrate(scenes) for _ in trange(options.episodes, desc="Recording")]
     )
-    data = create("aloha", root=out / "data", batch_size=64, cache_dir=out / "cache")
+    data = create(options.format, root=out / "data", batch_size=64, cache_dir=out / "cache")
 
     untrained, policy = Policy().size_for(data), Policy(lr=3e-3).size_for(data)
     trainer = Trainer(
@@ -88,7 +89,9 @@ def _controller(policy: Policy, data: FormatDataModule) -> Controller:
 
     @torch.no_grad()
     def control(frames: np.ndarray, states: np.ndarray) -> np.ndarray:
-        chunks = policy([as_tensor(frames)], [data.normalizer.normalize(STATE, states)])
+        chunks = policy(
+            [as_tensor(frames)], [data.normalizer.normalize(STATE, states)] * bool(data.state_dim)
+        )
         return data.normalizer.unnormalize(ACTION, chunks[:, 0]).numpy()
 
     return control

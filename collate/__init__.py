@@ -3,14 +3,24 @@
 from ..episodes import AnchorRanges, Anchors, Window, history
 from .act import ActCollator
 from .base import Collator, Samples
+from .maskgit import MaskGitCollator
+from .sequence import Batch, SequenceCollator, Transition, TransitionCollator, TransitionWithReturn
+from .slice import SliceCollator
 from .window import WindowCollator
 
 __all__ = [
     "ActCollator",
     "AnchorRanges",
     "Anchors",
+    "Batch",
     "Collator",
+    "MaskGitCollator",
     "Samples",
+    "SequenceCollator",
+    "SliceCollator",
+    "Transition",
+    "TransitionCollator",
+    "TransitionWithReturn",
     "Window",
     "WindowCollator",
     "history",

@@ -54,7 +54,7 @@ class ActCollator(Collator):
     def layout(self, samples: Samples) -> tuple[torch.Tensor, ...]:
         actions, is_pad = samples["actions"], samples.is_pad("actions")
         if self.padding == "normalized_zeros":
-            actions[is_pad] = 0
+            actions.masked_fill_(is_pad[..., None], 0)
         has_images = "images" in samples.values
         images = samples["images"][:, 0] if has_images else torch.empty(len(actions), 0, 3, 0, 0)
         return images, samples["qpos"][:, 0], actions, is_pad

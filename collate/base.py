@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 from ..episodes import AnchorRanges, Anchors, Window
+from ..episodes.features import CAMERA_PREFIX
 from ..storage import EpisodeStore
+from ..storage.buffers import BufferPool
 
 
 @dataclass(slots=True)
@@ -24,12 +26,14 @@ class Samples:
         anchors: Each sample's episode and step, and its random draws.
         values: What was read, by key.
         steps: The steps that were asked for, (batch, steps), before they were held to the episode.
+        buffers: Gives large arrays whose memory is reused once a batch is dropped.
     """
 
     data: EpisodeStore
     anchors: Anchors
     values: dict[str, Any]
     steps: dict[str, np.ndarray]
+    buffers: BufferPool
 
     def __getitem__(self, key: str) -> Any:
         return self.values[key]
@@ -37,7 +41,8 @@ class Samples:
     def is_pad(self, key: str) -> torch.Tensor:
         """(batch, steps) bool: True where a step lies outside its episode."""
         steps = self.steps[key]
-        return torch.from_numpy((steps < 0) | (steps >= self.anchors.lengths[:, None]))
+        outside = torch.from_numpy((steps < 0) | (steps >= self.anchors.lengths[:, None]))
+        return outside.to(getattr(self.values[key], "device", "cpu"))
 
 
 class Collator(ABC):
@@ -76,3 +81,9 @@ class Collator(ABC):
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({options})"
+
+
+def required_cameras(data: EpisodeStore, collator: Collator) -> list[str]:
+    if not data.cameras:
+        data.feature(f"{CAMERA_PREFIX}<camera>", type(collator).__name__)
+    return data.cameras

@@ -2,17 +2,23 @@
 
 from .aloha import AlohaDataModule
 from .base import FormatDataModule
+from .memmap import MemmapDataModule
 from .normalization_mixin import NormalizationMixin
 from .registry import create, detect
 from .robot import RobotDataModule
+from .stitched import StitchedDataModule
+from .trajectory import TrajectoryDataModule
 from .transform_mixin import TransformMixin
 from .zarr import ZarrDataModule
 
 __all__ = [
     "AlohaDataModule",
     "FormatDataModule",
+    "MemmapDataModule",
     "NormalizationMixin",
     "RobotDataModule",
+    "StitchedDataModule",
+    "TrajectoryDataModule",
     "TransformMixin",
     "ZarrDataModule",
     "create",

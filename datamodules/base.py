@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from ..collate import Collator, WindowCollator
-from ..episodes import ACTION, STATE, DatasetError, Feature, Reader
+from ..episodes import ACTION, STATE, AnchorRanges, DatasetError, Feature, Reader
 from ..episodes.errors import mismatch
 from ..episodes.reader import Split
 from ..episodes.selection import Selection
@@ -76,6 +76,10 @@ class FormatDataModule(RobotDataModule):
     def _image_pipeline(self, training: bool) -> ImagePipeline:
         """Given by `TransformMixin`."""
 
+    @abstractmethod
+    def _derive(self, data: EpisodeStore) -> EpisodeStore:
+        """Given by `TransformMixin`."""
+
     @property
     @abstractmethod
     def normalizer(self) -> Normalizer:
@@ -87,7 +91,7 @@ class FormatDataModule(RobotDataModule):
 
     @cached_property
     def data(self) -> EpisodeStore:
-        """The chosen episodes, as stored."""
+        """The chosen episodes, before transforms and normalization."""
         return self._open(self.root, "root", self._selection, self.cameras)
 
     @property
@@ -140,18 +144,21 @@ class FormatDataModule(RobotDataModule):
     def _open(
         self, roots: Roots, option: str, selection: Selection, cameras: Sequence[str | int] | None
     ) -> EpisodeStore:
-        paths = [roots] if isinstance(roots, str | Path) else list(roots or [])
-        if not paths or "" in paths:
-            raise DatasetError(f"{option}: expected a path or a list of paths, found {roots!r}.")
-        readers = [self.open_reader(existing(path, option)) for path in paths]
+        readers = self._open_readers(roots, option)
         try:
-            return EpisodeStore(readers, selection, self.keys, cameras, self._cache)
+            return self._derive(EpisodeStore(readers, selection, self.keys, cameras, self._cache))
         except DatasetError as error:
             from .registry import other_format_hint  # The registry imports this module.
 
             if hint := other_format_hint(type(self), [reader.root for reader in readers]):
                 raise DatasetError(f"{error} {hint}") from error
             raise
+
+    def _open_readers(self, roots: Roots, option: str) -> list[Reader]:
+        paths = [roots] if isinstance(roots, str | Path) else list(roots or [])
+        if not paths or "" in paths:
+            raise DatasetError(f"{option}: expected a path or a list of paths, found {roots!r}.")
+        return [self.open_reader(existing(path, option)) for path in paths]
 
     @cached_property
     def _split(self) -> dict[Split, np.ndarray]:
@@ -175,6 +182,9 @@ class FormatDataModule(RobotDataModule):
         trains = stage == "train"
         anchors = self._plan.anchors_of(self._indices(stage), must_exist=trains)
         images = ImageBatcher(self._plan, self._image_pipeline(trains), threads)
+        return self._batches_of(anchors, images)
+
+    def _batches_of(self, anchors: AnchorRanges, images: ImageBatcher) -> Batches:
         return Batches(self._plan, anchors, images, self.normalizer, self.seed)
 
     def _image_work(self, stage: Stage) -> Literal["none", "threaded", "serial"]:

@@ -41,7 +41,7 @@ class Batches(Dataset[Any]):
         episodes, anchor_steps = self._anchors.locate(request.indices)
         draws = Draws(self._seed, request.numbers, request.batch_number)
         anchors = Anchors(episodes, anchor_steps, data.lengths[episodes], draws)
-        samples = Samples(data, anchors, dict.fromkeys(self._plan.windows), {})
+        samples = Samples(data, anchors, dict.fromkeys(self._plan.windows), {}, self._buffers)
         image_steps = {}
         for key, planned in self._plan.windows.items():
             samples.steps[key] = planned.steps(anchors)
@@ -51,7 +51,7 @@ class Batches(Dataset[Any]):
             else:
                 samples.values[key] = self._read_window(samples, key, planned, steps)
         if image_steps:
-            for key, images in self._images.gather(anchors, image_steps).items():
+            for key, images in self._read_images(anchors, image_steps).items():
                 samples.values[key] = self._filled(samples, key, images)
         return samples
 
@@ -60,17 +60,29 @@ class Batches(Dataset[Any]):
     ) -> Any:
         parts = []
         for name in planned.features:
-            feature = self._plan.feature(name)
-            values = self._buffers.empty(steps.shape + feature.shape, feature.dtype)
-            self._plan.gather(name, samples.anchors.episodes, steps, values)
-            if not feature.is_numeric:
+            values = self._read(name, samples.anchors.episodes, steps)
+            if not isinstance(values, torch.Tensor):
                 return values
-            tensor = self._filled(samples, key, torch.from_numpy(values))
+            tensor = self._filled(samples, key, values)
             is_normalized = name in self._normalizer.modes
             parts.append(self._normalizer.normalize(name, tensor) if is_normalized else tensor)
         return parts[0] if isinstance(planned.window.feature, str) else torch.stack(parts, dim=2)
 
+    def _read(
+        self, name: str, episodes: np.ndarray, steps: np.ndarray
+    ) -> torch.Tensor | np.ndarray:
+        feature = self._plan.feature(name)
+        values = self._buffers.empty(steps.shape + feature.shape, feature.dtype)
+        self._plan.gather(name, episodes, steps, values)
+        return torch.from_numpy(values) if feature.is_numeric else values
+
+    def _read_images(
+        self, anchors: Anchors, steps: dict[str, np.ndarray]
+    ) -> dict[str, torch.Tensor]:
+        return self._images.gather(anchors, steps)
+
     def _filled(self, samples: Samples, key: str, values: torch.Tensor) -> torch.Tensor:
         if (fill := self._plan.windows[key].window.fill) is not None:
-            values[samples.is_pad(key)] = fill
+            is_pad = samples.is_pad(key).to(values.device)
+            values.masked_fill_(is_pad.reshape(is_pad.shape + (1,) * (values.ndim - 2)), fill)
         return values

@@ -91,11 +91,11 @@ class ImageBatcher:
         out: np.ndarray,
     ) -> None:
         for position, camera in enumerate(layout.cameras):
-            target = out[:, :, position]
-            if out.dtype == np.uint8 and not settings:
+            target, stored = out[:, :, position], self._data.features[camera].dtype
+            if out.dtype == stored and not settings:
                 self._data.gather(camera, episodes, steps, target)
                 continue
-            frames = self._empty(steps.shape + layout.read_shapes[position], "uint8", layout)
+            frames = self._empty(steps.shape + layout.read_shapes[position], stored, layout)
             self._data.gather(camera, episodes, steps, frames)
             if not settings:
                 convert_into(frames, target)

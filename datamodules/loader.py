@@ -1,5 +1,6 @@
 """The DataLoader around our samplers, and its default settings."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,6 +26,8 @@ def unchanged(batch: Any) -> Any:
 def start_worker(worker_id: int) -> None:
     # OpenCV's own threads do not survive a fork, and workers already use the cores.
     cv2.setNumThreads(0)
+    # Collecting the parent's garbage would copy its pages, and could wait for its threads.
+    gc.freeze()
 
 
 class BatchLoader(DataLoader[Any]):

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from ..episodes import ACTION, STATE, DatasetError
+from ..episodes import ACTION, LATENT, STATE, DatasetError
 from ..episodes.errors import mismatch
 from ..episodes.selection import Selection
 from ..transforms import Normalizer
@@ -61,6 +62,19 @@ class NormalizationMixin(FormatDataModule):
             self._normalizer = Normalizer(self.stats, self._modes(), self.collate.floors)
         return self._normalizer
 
+    @property
+    def stored_normalizer(self) -> Normalizer:
+        """The scaling that is already in the data, such as DPPO's `normalization.npz`, if any."""
+        ranges = self.data.traits.stored_ranges
+        stats = {
+            n: {"min": np.array(low), "max": np.array(high)} for n, (low, high) in ranges.items()
+        }
+        return Normalizer(stats, dict.fromkeys(stats, "min_max"), floors="dppo")
+
+    def unnormalize(self, name: str, values: Any) -> torch.Tensor:
+        """Take a feature of a batch, or a prediction of it, all the way back to raw units."""
+        return self.stored_normalizer.unnormalize(name, self.normalizer.unnormalize(name, values))
+
     def save_stats(self, path: str | Path) -> None:
         """Write the statistics as JSON or, if `path` ends in .pkl, as ACT's `dataset_stats.pkl`."""
         if not is_act_file(path):
@@ -113,7 +127,8 @@ class NormalizationMixin(FormatDataModule):
         if self.stats_file is not None:
             return load_stats(self.stats_file)
         if self.stats_dir is not None:
-            data = self._open(self.stats_dir, "stats_dir", Selection(), cameras=[])
+            cameras = self.cameras if LATENT in self._modes() else []
+            data = self._open(self.stats_dir, "stats_dir", Selection(), cameras)
             episodes = np.arange(len(data.ids))
         else:
             data, episodes = self.data, self._indices("train")

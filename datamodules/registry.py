@@ -8,11 +8,17 @@ from ..episodes.errors import check_choice, listing, mismatch
 from ..storage.files import existing
 from .aloha import AlohaDataModule
 from .base import FormatDataModule
+from .memmap import MemmapDataModule
+from .stitched import StitchedDataModule
+from .trajectory import TrajectoryDataModule
 from .zarr import ZarrDataModule
 
 # In the order of detection: formats with a marker file come before those found by a search.
 FORMATS: dict[str, type[FormatDataModule]] = {
     "zarr": ZarrDataModule,
+    "memmap": MemmapDataModule,
+    "trajectory": TrajectoryDataModule,
+    "stitched": StitchedDataModule,
     "aloha": AlohaDataModule,
 }
 DATAMODULES: dict[str, Any] = dict(FORMATS)
@@ -37,7 +43,7 @@ def detect(root: str | Path) -> str:
 def other_format_hint(used: type[FormatDataModule], roots: Sequence[Path]) -> str | None:
     """What to add to an error if a root holds another format than the one that failed on it."""
     for root in roots:
-        if not used.reader_class.recognizes(root) and (name := _recognize(root)):
+        if root.exists() and not used.reader_class.recognizes(root) and (name := _recognize(root)):
             return f"{root} holds the format {name!r}: use that in place of {used.__name__}."
     return None
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..collate import Batch, Transition, TransitionWithReturn
 from ..episodes import ACTION, LATENT, STATE, DatasetError
 from ..episodes.features import CAMERA_PREFIX
 
@@ -37,9 +38,21 @@ def inputs_of(features: Mapping[str, Any]) -> tuple[list[torch.Tensor], list[tor
 def as_examples(batch: Any) -> Examples:
     if isinstance(batch, Mapping) and ACTION in batch:
         return Examples(*inputs_of(batch), batch[ACTION], batch.get(f"{ACTION}_is_pad"))
-    if isinstance(batch, tuple | list) and len(batch) == 4:
+    if isinstance(batch, Mapping) and "action_ids" in batch:
+        first_frame = batch["labels"][:, : batch["h"][0] * batch["w"][0]]
+        inputs = first_frame if first_frame.is_floating_point() else first_frame.log1p() / 10
+        return Examples([], [inputs], batch["action_ids"])
+    if isinstance(batch, Batch | Transition | TransitionWithReturn):
+        images = (
+            [batch.conditions["rgb"].unflatten(2, (-1, 3))] if "rgb" in batch.conditions else []
+        )
+        return Examples(images, [batch.conditions["state"]], batch.actions)
+    if isinstance(batch, tuple | list) and len(batch) == 4 and batch[1].ndim == 2:
         images, qpos, actions, is_pad = batch
         return Examples([images] if images.numel() else [], [qpos], actions, is_pad)
+    if isinstance(batch, tuple | list) and len(batch) >= 2 and batch[1].ndim == 3:
+        is_image = batch[0].ndim >= 5 and batch[0].shape[-3] == 3
+        return Examples([batch[0]] * is_image, [batch[0]] * (not is_image), batch[1])
     found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
     raise DatasetError(
         f"The built-in policy expected a batch with actions from one of robofeed's collators, "

@@ -1,6 +1,7 @@
 """A dataset as every layer above the readers sees it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from .errors import DatasetError, listing, mismatch, suggestion
 from .features import CAMERA_PREFIX, Feature
 from .naming import Cameras, Keys, joined_feature, name_features
-from .reader import Reader
+from .reader import Reader, Traits
 from .selection import Entry, Selection
 
 
@@ -20,8 +21,8 @@ class Catalog:
         lengths: Steps in each episode, int64.
         features: Everything that can be read, by name.
         cameras: The feature names of the chosen cameras, in order.
-        name: The dataset's name.
-        fps: Steps per second, if the format stores it.
+        traits: What the format stores about the dataset, such as its rate.
+        name: The dataset's own name, else its root's.
     """
 
     def __init__(
@@ -36,15 +37,19 @@ class Catalog:
         self.entries = (selection or Selection()).choose(readers)
         self.ids = [entry.id for entry in self.entries]
         self.lengths = np.array([entry.episode.length for entry in self.entries], np.int64)
-        self.name, self.fps = readers[0].name, readers[0].fps
+        used = list({id(entry.reader): entry.reader for entry in self.entries}.values())
+        self.traits = _shared_traits(used)
+        self.name = self.traits.name or used[0].root.stem
 
         stored: dict[str, Feature] = {}
         for entry in self._representatives:
             for key, feature in entry.episode.arrays.items():
                 stored.setdefault(key, feature)
-        self.keys = name_features(readers[0], stored, keys, cameras)
+        self.keys = name_features(used[0], stored, keys, cameras)
         self.features = {
-            name: joined_feature(self.where, name, {key: stored[key] for key in parts})
+            name: joined_feature(
+                self.where, name, {k: stored[k] for k in parts}, name in (keys or ())
+            )
             for name, parts in self.keys.items()
         }
         self.cameras = [name for name in self.features if name.startswith(CAMERA_PREFIX)]
@@ -118,8 +123,20 @@ class Catalog:
             reader.close()
 
 
+def _shared_traits(readers: Sequence[Reader]) -> Traits:
+    first = readers[0].traits
+    for reader in readers[1:]:
+        for name, value in vars(reader.traits).items():
+            if value != (expected := getattr(first, name)):
+                fix = "Datasets that differ belong in a MixtureDataModule."
+                raise mismatch(
+                    reader.root, name, f"{expected}, as in {readers[0].root}", value, fix
+                )
+    return first
+
+
 def _alike(first: Feature, other: Feature) -> bool:
     if first.is_image or other.is_image:
-        return first.is_image == other.is_image and first.shape[:-3] == other.shape[:-3]
+        return replace(first, shape=first.shape[:-3]) == replace(other, shape=other.shape[:-3])
     both_floats = np.dtype(first.dtype).kind == np.dtype(other.dtype).kind == "f"
     return first.shape == other.shape and (both_floats or np.can_cast(other.dtype, first.dtype))

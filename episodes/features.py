@@ -12,6 +12,7 @@ REWARD = "next.reward"
 DONE = "next.done"
 TASK = "task"
 GOAL = "goal"
+EXTRA_PREFIX = "extra."
 CAMERA_PREFIX = "observation.images."
 
 TEXT = "object"
@@ -23,7 +24,8 @@ class Feature:
 
     Attributes:
         shape: The shape of one step. An image's ends in (height, width, 3).
-        dtype: A NumPy dtype name. Text is `"object"`, images are `"uint8"`.
+        dtype: A NumPy dtype name. Text is `"object"`, images are `"uint8"`, or `"float32"` where
+            a user's dataset serves floats.
         is_image: Whether it holds RGB frames.
         per_step: False for one value that holds for the whole episode.
     """

@@ -37,7 +37,9 @@ def name_features(
     return named if cameras is None else _keep_cameras(reader, named, cameras)
 
 
-def joined_feature(where: object, name: str, parts: Mapping[str, Feature]) -> Feature:
+def joined_feature(
+    where: object, name: str, parts: Mapping[str, Feature], is_chosen: bool
+) -> Feature:
     """What a feature looks like once its stored parts are flattened and joined."""
     first = next(iter(parts.values()))
     is_vector = name in (STATE, ACTION)
@@ -48,6 +50,8 @@ def joined_feature(where: object, name: str, parts: Mapping[str, Feature]) -> Fe
         return first
     if not all(part.is_numeric for part in parts.values()):
         raise mismatch(where, repr(name), "arrays of numbers", found, "Correct `keys`.")
+    if len(parts) == 1 and first.shape and not is_chosen:
+        return Feature(first.shape, "float32")
     return Feature((sum(part.size for part in parts.values()),), "float32")
 
 

@@ -40,6 +40,29 @@ class Episode:
     unreadable: Mapping[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What a format stores about a dataset as a whole.
+
+    Attributes:
+        name: The dataset's own name.
+        fps: Steps per second.
+        latent_scale: What models multiply the stored latents by.
+        vocab_size: How many values a stored token can take.
+        has_view_axis: False if the single camera is stored with no axis for cameras, and models
+            that stack cameras should get it that way too.
+        stored_ranges: For features that are served already scaled, each column's raw values that
+            -1 and 1 stand for, as (lows, highs).
+    """
+
+    name: str | None = None
+    fps: float | None = None
+    latent_scale: float = 1.0
+    vocab_size: int | None = None
+    has_view_axis: bool = True
+    stored_ranges: Mapping[str, tuple[list[float], list[float]]] = field(default_factory=dict)
+
+
 class Reader(ABC):
     """Reads one root of one format. It must pickle, and `read` may run on several threads."""
 
@@ -50,14 +73,8 @@ class Reader(ABC):
         self.root = root
 
     @property
-    def name(self) -> str:
-        """The dataset's name."""
-        return self.root.stem
-
-    @property
-    def fps(self) -> float | None:
-        """Steps per second, if the format stores it."""
-        return None
+    def traits(self) -> Traits:
+        return Traits()
 
     @classmethod
     @abstractmethod

@@ -1,7 +1,7 @@
 """Diffusion Policy replay buffers: `data/<key>` arrays cut by `meta/episode_ends`."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -11,6 +11,7 @@ import numpy as np
 from ..episodes.errors import DatasetError, listing, mismatch
 from ..episodes.features import ACTION, DONE, REWARD, STATE, Feature, camera_feature
 from ..episodes.reader import Episode, KeyMap, Reader, Split
+from .float_images import to_uint8, white_level
 from .zarr_arrays import ZarrArray, ZarrStore
 
 log = logging.getLogger(__name__)
@@ -146,30 +147,17 @@ class ZarrReader(Reader):
             values = np.moveaxis(values, 1, -1)
         if values.dtype == np.uint8:
             return values
-        white = self._white_level(array)
-        scaled = np.rint(values.astype(np.float32) * (255 / white))
-        if not (scaled.min() >= 0 and scaled.max() <= 255):
-            bad = tuple(np.argwhere(~((scaled >= 0) & (scaled <= 255)))[0])
-            what = f"episode {episode.id}, step {steps[bad[0]]}"
-            fix = "Set `float_image_max`, or leave the array out of `cameras` if it is no image."
-            raise mismatch(array.where, what, f"pixels from 0 to {white:g}", values[bad], fix)
-        return scaled
-
-    def _white_level(self, array: ZarrArray) -> float:
-        """1 or 255, by the first chunk that can only be one of them."""
-        if self._float_image_max:
-            return self._float_image_max
         if array.key not in self._white_levels:
-            white = 1.0
-            for start in range(0, array.shape[0], array.chunks[0]):
-                if start // array.chunks[0] in array.absent_chunks:
-                    continue
-                values = array.decode(slice(start, start + array.chunks[0]))
-                if (values > 1.5).any() or (values % 1 > 0).any():
-                    white = 255.0 if (values > 1.5).any() else 1.0
-                    break
-            self._white_levels[array.key] = white
-        return self._white_levels[array.key]
+            self._white_levels[array.key] = self._float_image_max or white_level(
+                _present_blocks(array)
+            )
+        return to_uint8(values, self._white_levels[array.key], array.where, episode.id, steps)
+
+
+def _present_blocks(array: ZarrArray) -> Iterator[np.ndarray]:
+    for index, start in enumerate(range(0, array.shape[0], array.chunks[0])):
+        if index not in array.absent_chunks:
+            yield array.decode(slice(start, start + array.chunks[0]))
 
 
 def _find_store(root: Path) -> ZarrStore:

@@ -41,6 +41,15 @@ def swap_red_and_blue(frame: np.ndarray) -> np.ndarray:
     return cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
 
 
+def interleave(planes: np.ndarray, out: np.ndarray) -> None:
+    """Copy (frames, channels, cells) into (frames, cells, channels), faster than NumPy does."""
+    if 1 < planes.shape[1] <= 4 and planes.itemsize in (2, 4):
+        bits = planes.view(f"i{planes.itemsize}")
+        cv2.merge([bits[:, channel] for channel in range(bits.shape[1])], out.view(bits.dtype))
+    else:
+        out[...] = planes.swapaxes(1, 2)
+
+
 def resize(frame: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     """Resize to (height, width): by area when shrinking, so that nothing aliases."""
     height, width = size

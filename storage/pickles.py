@@ -3,7 +3,7 @@
 import pickle
 from collections import OrderedDict
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -21,37 +21,26 @@ def _reducer(value: Any, protocol: int) -> Any:
     return value.__reduce_ex__(protocol)[0]
 
 
-NUMPY_GLOBALS: dict[tuple[str, str], Any] = {
-    ("numpy", "ndarray"): np.ndarray,
-    ("numpy", "dtype"): np.dtype,
-    **{
-        (f"numpy.{core}.{module}", name): function
-        for core in ("core", "_core")
-        for module, name, function in (
-            ("multiarray", "_reconstruct", _reducer(np.zeros(1), 2)),
-            ("multiarray", "scalar", _reducer(np.float32(0), 2)),
-            ("numeric", "_frombuffer", _reducer(np.zeros(1), 5)),
-        )
-    },
-}
-
-
 def _no_raw_arrays(*arguments: object) -> None:
     """Stands in for `ndarray`, whose constructor would turn a file's bytes into pointers."""
     raise pickle.UnpicklingError("an array that is built over raw memory")
 
 
-def _empty_array(*arguments: object) -> np.ndarray:
-    return np.empty(0, np.int8)
-
-
-_ADMITTED = {
-    key: {"ndarray": _no_raw_arrays, "_reconstruct": _empty_array}.get(key[1], value)
-    for key, value in NUMPY_GLOBALS.items()
-} | {
+_ADMITTED: dict[tuple[str, str], Any] = {
+    ("numpy", "ndarray"): _no_raw_arrays,
+    ("numpy", "dtype"): np.dtype,
     ("_codecs", "encode"): _latin1,
     ("collections", "OrderedDict"): OrderedDict,
     ("__builtin__", "bytes"): lambda: b"",
+    **{
+        (f"numpy.{core}.{module}", name): function
+        for core in ("core", "_core")
+        for module, name, function in (
+            ("multiarray", "_reconstruct", lambda *_: np.empty(0, np.int8)),
+            ("multiarray", "scalar", _reducer(np.float32(0), 2)),
+            ("numeric", "_frombuffer", _reducer(np.zeros(1), 5)),
+        )
+    },
 }
 
 
@@ -66,10 +55,10 @@ class _PlainUnpickler(pickle.Unpickler):
         return _ADMITTED[module, name]
 
 
-def load_plain_pickle(path: Path) -> Any:
-    """Load a pickle of NumPy arrays, numbers, strings, lists, tuples and dicts."""
+def load_plain_pickle(path: Path, stream: IO[bytes] | None = None) -> Any:
+    """Load NumPy arrays, numbers, strings, lists and dicts from a file, or a `stream` inside it."""
     try:
-        with path.open("rb") as file:
+        with stream or path.open("rb") as file:
             unpickler = _PlainUnpickler(file, encoding="latin1")
             unpickler.path = path
             return unpickler.load()

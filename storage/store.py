@@ -1,6 +1,6 @@
 """A catalog with fast, checked access to its steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -99,7 +99,7 @@ class EpisodeStore(Catalog):
         ends = np.cumsum(self.lengths[episodes])
         # Each step also takes a few index words.
         rows = max(1, BLOCK_BYTES // (self.feature(name).step_bytes + 32))
-        for start in range(0, int(ends[-1]), rows):
+        for start in range(0, int(self.lengths[episodes].sum()), rows):
             indices = np.arange(start, min(start + rows, ends[-1]))
             positions = ends.searchsorted(indices, side="right")
             owners = episodes[positions]
@@ -117,10 +117,17 @@ class EpisodeStore(Catalog):
             seeks = any(entry.reader.seekable(entry.episode, key) for entry in self.entries)
             if not fits_a_table or (seeks and self._stored[key] == feature):
                 return ReaderColumn(self.entries, key)
+        return self._cached_column(name, self._unpack)
+
+    def _cached_column(
+        self, name: str, blocks: Callable[[str, np.ndarray], Iterator[np.ndarray]]
+    ) -> Column:
+        """A table in the cache, from `blocks(name, rows of each episode)`."""
+        feature = self.features[name]
         lengths = self.lengths if feature.per_step else np.ones_like(self.lengths)
         shape = (int(lengths.sum()), *feature.shape)
         table = self.cache.array(
-            self.facts(name), shape, feature.dtype, lambda: self._unpack(name, lengths)
+            self.facts(name), shape, feature.dtype, lambda: blocks(name, lengths)
         )
         return TableColumn([table] * len(lengths), np.cumsum(lengths) - lengths, feature.per_step)
 
@@ -137,14 +144,15 @@ class EpisodeStore(Catalog):
         (key,) = self.keys[name]
         for sample, episode in enumerate(episodes.tolist()):
             shape = self.entries[episode].episode.arrays[key].shape
-            stored = np.empty((1, steps.shape[1], *shape), np.uint8)
+            stored = np.empty((1, steps.shape[1], *shape), out.dtype)
             self._columns[name].gather(episodes[sample, None], steps[sample, None], stored)
             for frame in np.ndindex(stored.shape[1:-3]):
                 out[sample][frame] = resize(stored[0][frame], out.shape[-3:-1])
 
     def _is_narrow(self, name: str) -> bool:
         feature = self.features[name]
-        return feature.dtype.startswith("float") and feature.step_bytes <= _SCANNED_STEP_BYTES
+        is_float = feature.dtype.startswith("float") and not feature.is_image
+        return is_float and feature.step_bytes <= _SCANNED_STEP_BYTES
 
     def _scan(self, name: str) -> int:
         """Read every step, which checks it, and count them."""

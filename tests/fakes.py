@@ -1,10 +1,14 @@
 """Episodes whose every value tells its episode and step, and a writer for each format."""
 
+import json
+import pickle
 from dataclasses import dataclass
 
+import av
 import cv2
 import h5py
 import numpy as np
+import torch
 import zarr
 
 LENGTHS = (5, 9, 1, 7, 12, 3, 8, 6, 4, 10, 2, 11)
@@ -126,10 +130,110 @@ def write_zarr(root, data=None, pixels=lambda frames: frames, extra=(), **option
     return write_zarr_arrays(root, arrays | dict(extra), **options)
 
 
-WRITERS = {"aloha": write_aloha, "zarr": write_zarr}
+def stitched_arrays(data):
+    arrays = {
+        "states": np.concatenate([episode.states for episode in data]),
+        "actions": np.concatenate([episode.actions for episode in data]),
+        "traj_lengths": np.array([len(episode) for episode in data]),
+    }
+    if data[0].frames:
+        stacked = np.concatenate([np.concatenate(episode.frames, axis=-1) for episode in data])
+        arrays["images"] = np.ascontiguousarray(np.moveaxis(stacked, -1, 1))
+    return arrays
+
+
+def write_stitched(root, data=None, save=np.savez, name="train.npz", **extra):
+    root.mkdir(parents=True, exist_ok=True)
+    save(root / name, **stitched_arrays(data or episodes()) | extra)
+    return root
+
+
+def write_hma(root, video, ids=None, actions=None, **metadata):
+    """`video` is (frames, channels, h, w), (frames, h, w) or (frames, h, w, 3) uint8."""
+    (root / "actions").mkdir(parents=True, exist_ok=True)
+    video.tofile(root / "video.bin")
+    if ids is not None:
+        np.array(ids, np.int32).tofile(root / "segment_ids.bin")
+    height, width = video.shape[1:3] if video.dtype == np.uint8 else video.shape[-2:]
+    facts = {"name": "toy", "num_images": len(video), "h": height, "w": width}
+    facts["token_dtype"] = video.dtype.name
+    facts["latent_channels"] = video.shape[1] if video.dtype.kind == "f" else None
+    if actions is not None:
+        np.asarray(actions, np.float32).tofile(root / "actions/actions.bin")
+    facts = {key: value for key, value in (facts | metadata).items() if value is not ...}
+    (root / "metadata.json").write_text(json.dumps(facts))
+    return root
+
+
+def segment_ids(lengths):
+    return np.repeat(3 * np.arange(len(lengths)) + 20, lengths)
+
+
+def write_memmap(root, data=None):
+    data = data or episodes()
+    video = np.concatenate([episode.frames[0] for episode in data])
+    actions = np.concatenate([episode.actions for episode in data])
+    return write_hma(root, video, segment_ids([len(episode) for episode in data]), actions)
+
+
+def padded(arrays):
+    return torch.nn.utils.rnn.pad_sequence([torch.from_numpy(a) for a in arrays], batch_first=True)
+
+
+def write_trajectory(
+    root, data=None, actions="abs_actions", states="states", frames=torch.from_numpy
+):
+    data = data or episodes()
+    (root / "obses").mkdir(parents=True, exist_ok=True)
+    torch.save(padded([episode.states for episode in data]), root / f"{states}.pth")
+    torch.save(padded([episode.actions for episode in data]), root / f"{actions}.pth")
+    (root / "seq_lengths.pkl").write_bytes(pickle.dumps([len(episode) for episode in data]))
+    for number, episode in enumerate(data if data[0].frames else []):
+        views = np.stack(episode.frames, 1) if len(episode.frames) > 1 else episode.frames[0]
+        torch.save(frames(views), root / f"obses/episode_{number:03d}.pth")
+    return root
+
+
+def numbered_frame(number, size=(32, 64)):
+    """Eight stripes spell the number's bits, so that it survives any codec. Red is on top."""
+    bits = (number >> np.arange(8)) & 1
+    image = np.repeat(np.broadcast_to(255 * bits[None, :, None], (size[0], 8, 3)), size[1] // 8, 1)
+    image[: size[0] // 2] = 255, 0, 0
+    return image.astype(np.uint8)
+
+
+def frame_numbers(frames):
+    assert (np.abs(frames[..., 2, 2, :].astype(int) - (255, 0, 0)) < 30).all()
+    width = frames.shape[-2]
+    return (frames[..., -3, width // 16 :: width // 8, 1] > 127) @ (1 << np.arange(8))
+
+
+def write_video(path, frames, codec="libx264", gop=2, rate=30, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate, {"g": str(gop), **options})
+        stream.height, stream.width = frames[0].shape[:2]
+        for image in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(image)))
+        container.mux(stream.encode())
+    return path
+
+
+WRITERS = {
+    "aloha": write_aloha,
+    "stitched": write_stitched,
+    "memmap": write_memmap,
+    "trajectory": write_trajectory,
+    "zarr": write_zarr,
+}
 
 
 def write_examples(folder):
     """The datasets that the docs and the shipped configs name."""
     write_aloha(folder / "aloha")
     write_zarr(folder / "replay.zarr", rows_per_chunk=40)
+    write_trajectory(folder / "pusht")
+    steps = sum(LENGTHS)
+    write_stitched(folder / "dppo", rewards=np.ones(steps), terminals=np.zeros(steps, bool))
+    latents = np.random.default_rng(0).normal(size=(300, 4, 4, 4)).astype(np.float16)
+    write_hma(folder / "hma", latents, segment_ids([50] * 6), latents[:, :2, 0, 0], name="bridge")

@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from robofeed.datamodules import create
+
 TESTS = Path(__file__).parent
 CAMERA = "observation.images.0"
 
@@ -22,10 +24,21 @@ def joined(batches):
         return torch.cat(batches)
     if isinstance(first, dict):
         return {key: joined([batch[key] for batch in batches]) for key in first}
-    if isinstance(first, tuple):
+    if isinstance(first, tuple) and not isinstance(first[0], str):
         parts = map(joined, map(list, zip(*batches, strict=True)))
         return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
     return [item for batch in batches for item in batch]
+
+
+def all_samples(name, root=None, **options):
+    """Every sample of a dataset, in order and by default not normalized."""
+    options = {"normalize": {}, "val_fraction": 0} | options
+    return everything(create(name, root=root, **options).predict_dataloader())
+
+
+def collated(dataset):
+    """Every sample of an original loader's dataset."""
+    return torch.utils.data.default_collate([dataset[index] for index in range(len(dataset))])
 
 
 def anchors(batch):

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from contract import FormatContract
-from helpers import CAMERA, anchors, everything, pixels
+from helpers import CAMERA, all_samples, anchors, everything, pixels
 
 from robofeed.collate import ActCollator, WindowCollator
 from robofeed.datamodules import AlohaDataModule
@@ -24,10 +25,7 @@ class TestContract(FormatContract):
     name = "aloha"
 
 
-def samples(root, **options):
-    return everything(
-        AlohaDataModule(root, normalize={}, val_fraction=0, **options).predict_dataloader()
-    )
+samples = partial(all_samples, "aloha")
 
 
 @pytest.mark.parametrize("storage", ["raw", "contiguous", "blocks", "tiles", "gzip", "lzf"])

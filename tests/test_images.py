@@ -96,7 +96,7 @@ def test_resizing_averages_areas_and_floats_are_divided_by_255(root):
     [
         (
             {"transforms": [v2.Normalize([0.5] * 3, [0.2] * 3)], "augment": [CropRotateJitter()]},
-            "Put it before",
+            "Put those before",
         ),
         (
             {"augment": [lambda images: images[0]]},

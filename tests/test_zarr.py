@@ -2,13 +2,14 @@ import json
 import logging
 import shutil
 import sys
+from functools import partial
 
 import fakes
 import numpy as np
 import pytest
 import zarr
 from contract import FormatContract
-from helpers import CAMERA, everything, pixels
+from helpers import CAMERA, all_samples, everything, pixels
 
 from robofeed.collate import WindowCollator
 from robofeed.datamodules import AlohaDataModule, ZarrDataModule
@@ -21,10 +22,7 @@ class TestContract(FormatContract):
     name = "zarr"
 
 
-def samples(root, **options):
-    return everything(
-        ZarrDataModule(root, normalize={}, val_fraction=0, **options).predict_dataloader()
-    )
+samples = partial(all_samples, "zarr")
 
 
 def stored_frames(data):

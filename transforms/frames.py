@@ -33,17 +33,11 @@ class FrameTransform(ABC):
     def apply_to_tensor(
         self, images: torch.Tensor, settings: Any, feature: str | None = None
     ) -> torch.Tensor:
-        pixels = images
-        if images.is_floating_point():
-            if not (images.min() > -0.002 and images.max() < 1.002):
-                raise DatasetError(
-                    f"{type(self).__name__}: expected pixels from 0 to 1, found {images.min():.3g} "
-                    f"to {images.max():.3g}. Put it before any transform that normalizes images."
-                )
-            pixels = (images * 255).round().clamp(0, 255).byte()
+        pixels = images.float() if images.is_floating_point() else images
         frames = (
             pixels.movedim(-3, -1).reshape(-1, *images.shape[-2:], 3).contiguous().cpu().numpy()
         )
+        frames = as_bytes(frames)
         done = np.stack([self.apply(frame, settings, feature) for frame in frames])
         result = as_tensor(done.reshape(*images.shape[:-3], *done.shape[1:])).to(images.device)
         return (result / 255).to(images.dtype) if images.is_floating_point() else result
@@ -59,9 +53,23 @@ def as_tensor(frames: np.ndarray) -> torch.Tensor:
 
 
 def convert_into(frames: np.ndarray, out: np.ndarray) -> None:
-    """Copy uint8 frames, scaled to [0, 1] if `out` holds floats."""
-    if out.dtype == np.uint8:
+    """Copy frames, between uint8 and floats in [0, 1] if the dtypes differ."""
+    if frames.dtype == out.dtype:
         out[...] = frames
+    elif out.dtype == np.uint8:
+        out[...] = as_bytes(frames)
     else:
         # Multiplying by 1/255 would differ from the original loaders in the last bit.
         np.divide(frames, np.float32(255), out=out, dtype=np.float32)
+
+
+def as_bytes(frames: np.ndarray) -> np.ndarray:
+    if frames.dtype == np.uint8:
+        return frames
+    if not (frames.min() > -0.002 and frames.max() < 1.002):
+        raise DatasetError(
+            f"Expected pixels from 0 to 1, found {frames.min():.3g} to {frames.max():.3g}. Images "
+            "that are normalized cannot become uint8, which robofeed's own transforms work on too. "
+            "Put those before any transform that normalizes."
+        )
+    return np.rint(frames * 255).clip(0, 255).astype(np.uint8)

@@ -1,8 +1,6 @@
 """The way from a stored frame to the tensor that a model gets."""
 
-import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 from typing import Any, Literal, cast, get_args
 
@@ -10,7 +8,8 @@ import numpy as np
 import torch
 
 from ..episodes.errors import DatasetError, check_at_least, check_choice
-from .frames import FrameTransform, convert_into
+from ..episodes.global_generators import restored_afterwards, seed_all
+from .frames import FrameTransform, as_bytes, convert_into
 
 ImageDtype = Literal["float32", "uint8"]
 
@@ -65,7 +64,7 @@ class ImagePipeline:
     ) -> dict[Any, torch.Tensor]:
         """Run the remaining transforms on batches of (batch, ..., 3, height, width), by sample."""
         done: dict[Any, list[torch.Tensor]] = {key: [] for key in images}
-        with _global_generators_restored():
+        with restored_afterwards():
             for index, seed in enumerate(seeds.tolist()):
                 sample = {key: batch[index] for key, batch in images.items()}
                 generator = np.random.default_rng(seed)
@@ -90,7 +89,7 @@ class ImagePipeline:
 
     def _apply(self, frame: np.ndarray, settings: list[Any], feature: str) -> np.ndarray:
         for transform, drawn in zip(self.on_frames, settings, strict=True):
-            frame = transform.apply(frame, drawn, feature)
+            frame = transform.apply(as_bytes(frame), drawn, feature)
         return frame
 
 
@@ -105,7 +104,7 @@ def _call_once_per_size(
     for size, keys in by_size.items():
         parts = [sample[key].reshape(-1, *size) for key in keys]
         counts = [len(part) for part in parts]
-        _seed_global_generators(seed)
+        seed_all(seed)
         output = transform(torch.cat(parts))
         if not isinstance(output, torch.Tensor) or output.ndim != 4 or len(output) != sum(counts):
             found = (
@@ -118,20 +117,3 @@ def _call_once_per_size(
         for key, part in zip(keys, output.as_subclass(torch.Tensor).split(counts), strict=True):
             result[key] = part.reshape(*sample[key].shape[:-3], *part.shape[1:])
     return {key: result[key] for key in sample}
-
-
-def _seed_global_generators(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-
-
-@contextmanager
-def _global_generators_restored() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

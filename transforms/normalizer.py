@@ -13,10 +13,11 @@ from .statistics import ACT_RANGE_MARGIN, ACT_STD_FLOOR, Statistics, from_plain,
 from .stats_files import read_stats_json, write_stats_json
 
 Mode = Literal["mean_std", "min_max", "quantile"]
-Floors = Literal["robofeed", "act"]
+Floors = Literal["robofeed", "act", "dppo"]
 
 _NEEDS = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantile": ("q01", "q99")}
 _STILL = 1e-4
+_DPPO_EPSILON = 1e-6
 
 
 def check_modes(modes: Mapping[str, str]) -> None:
@@ -35,6 +36,7 @@ class Normalizer(nn.Module):
         modes: The features to normalize, each with its mode. Others pass unchanged.
         floors: With `robofeed`, a column that moves less than 1e-4 is centred but not magnified.
             With `act`, deviations are at least 0.01 and ranges are widened by 1e-4 at each end.
+            With `dppo`, 1e-6 is added to a range when normalizing, but not in the inverse.
     """
 
     def __init__(
@@ -49,8 +51,7 @@ class Normalizer(nn.Module):
         check_choice("floors", floors, get_args(Floors))
         self.stats = {name: _needed(stats or {}, name, mode) for name, mode in self.modes.items()}
         self._scalers = {
-            name: _Scaler(*_offset_and_scale(self.stats[name], mode, floors), mode != "mean_std")
-            for name, mode in self.modes.items()
+            name: _Scaler(self.stats[name], mode, floors) for name, mode in self.modes.items()
         }
         self.scalers = nn.ModuleList(self._scalers[name] for name in sorted(self.modes))
 
@@ -107,20 +108,22 @@ class Normalizer(nn.Module):
 class _Scaler(nn.Module):
     """(x - offset) / scale, which for a range is then stretched from [0, 1] to [-1, 1]."""
 
-    def __init__(self, offset: np.ndarray, scale: np.ndarray, is_range: bool) -> None:
+    def __init__(self, stats: Statistics, mode: str, floors: Floors) -> None:
         super().__init__()
-        self.shape, self.is_range = torch.Size(offset.shape), is_range
+        offset, scale = _offset_and_scale(stats, mode, floors)
+        divisor = scale + _DPPO_EPSILON if floors == "dppo" else scale
+        self.shape, self.is_range = torch.Size(offset.shape), mode != "mean_std"
         # Kept as bit patterns, since casting a model to half precision must not round them.
-        pair = torch.from_numpy(np.stack([offset, scale]).astype(np.float32))
-        self.register_buffer("bits", pair.view(torch.int32))
+        rows = torch.from_numpy(np.stack([offset, scale, divisor]).astype(np.float32))
+        self.register_buffer("bits", rows.view(torch.int32))
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
-        offset, scale = self._on(values.device)
-        scaled = (values - offset) / scale
+        offset, _, divisor = self._on(values.device)
+        scaled = (values - offset) / divisor
         return scaled * 2 - 1 if self.is_range else scaled
 
     def inverse(self, values: torch.Tensor) -> torch.Tensor:
-        offset, scale = self._on(values.device)
+        offset, scale, _ = self._on(values.device)
         values = values.to(torch.promote_types(values.dtype, torch.float32))
         return ((values + 1) / 2 if self.is_range else values) * scale + offset
 
@@ -151,6 +154,8 @@ def _offset_and_scale(
             return first, np.maximum(second, ACT_STD_FLOOR)
         return first, np.where(second < still, 1, second)
     low, high = first, second
+    if floors == "dppo":
+        return low, high - low
     if mode == "quantile":
         # A column that moves in under 1% of steps, as grippers do, is scaled by its whole range.
         is_rare = high - low < still

@@ -1,0 +1,51 @@
+"""Batches that are gathered on a device, from a copy of the data that is kept there."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..episodes import Anchors
+from .batches import Batches
+from .plan import SamplePlan
+
+
+def copy_to_device(plan: SamplePlan, device: torch.device) -> dict[str, torch.Tensor]:
+    """All steps of each feature that the collator reads, with images channels first."""
+    data, tables = plan.data, {}
+    for name in {name for window in plan.windows.values() for name in window.features}:
+        if name in data.features and data.features[name].dtype != "object":
+            blocks = [torch.from_numpy(values).to(device) for *_, values in data.blocks(name)]
+            table = torch.cat(blocks)
+            tables[name] = (
+                table.movedim(-1, -3).contiguous() if data.features[name].is_image else table
+            )
+    return tables
+
+
+class DeviceBatches(Batches):
+    """The same batches as `Batches`, for data that needs no image work but a change of dtype."""
+
+    def __init__(
+        self, tables: dict[str, torch.Tensor], device: torch.device, floats: bool, *arguments: Any
+    ) -> None:
+        super().__init__(*arguments)
+        self._tables, self._device, self._floats = tables, device, floats
+
+    def _read(self, name: str, episodes: np.ndarray, steps: np.ndarray) -> Any:
+        if name not in self._tables:
+            values = super()._read(name, episodes, steps)
+            return values.to(self._device) if isinstance(values, torch.Tensor) else values
+        rows = self._plan.data.starts[episodes][:, None] + steps
+        return self._tables[name][torch.from_numpy(rows).to(self._device)]
+
+    def _read_images(
+        self, anchors: Anchors, steps: dict[str, np.ndarray]
+    ) -> dict[str, torch.Tensor]:
+        found = {}
+        for key, own_steps in steps.items():
+            window = self._plan.windows[key].window
+            cameras = [self._read(name, anchors.episodes, own_steps) for name in window.features]
+            images = cameras[0] if isinstance(window.feature, str) else torch.stack(cameras, dim=2)
+            found[key] = images / 255 if self._floats else images
+        return found

@@ -1,0 +1,96 @@
+"""Observations through an encoder, once, into the cache."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from ..collate import AnchorRanges, Collator, Samples, Window
+from ..episodes import GOAL, LATENT, STATE, Feature
+from ..episodes.features import EXTRA_PREFIX
+from ..storage import EpisodeStore
+from ..storage.cache import digest
+from ..storage.derived import Derived, DerivedStore
+from ..storage.identity import identity
+from ..transforms import Normalizer
+from ..transforms.encoding import best_device, encode, evaluating
+from ..transforms.images import ImagePipeline
+from .batches import Batches
+from .image_batches import ImageBatcher
+from .loader import usable_cores
+from .plan import SamplePlan
+from .samplers import EvalSampler
+
+
+class _EveryStep(Collator):
+    """One window at each step, or at the first only if the feature holds for the whole episode."""
+
+    def __init__(self, window: Window, per_step: bool) -> None:
+        self.window, self.per_step = window, per_step
+
+    def windows(self, data: EpisodeStore) -> dict[str, Window]:
+        return {"input": self.window}
+
+    def anchors(self, data: EpisodeStore) -> AnchorRanges:
+        return AnchorRanges(0, data.lengths if self.per_step else np.ones_like(data.lengths))
+
+    def layout(self, samples: Samples) -> torch.Tensor:
+        return samples["input"][:, 0]
+
+
+class Embedder:
+    def __init__(
+        self, data: EpisodeStore, encoder: nn.Module, images: ImagePipeline, batch_size: int
+    ) -> None:
+        self._data, self._encoder, self._images = data, encoder, images
+        self._batch_size = batch_size
+        transforms = images.on_frames + images.on_tensors
+        self._settings = digest(
+            [identity(encoder), images.size, images.dtype, identity(transforms)]
+        )
+
+    def embedded(self, with_goal: bool) -> EpisodeStore:
+        """The data with embeddings in place of its cameras. They are computed when first read."""
+        data = self._data
+        if data.cameras:
+            has_views = data.traits.has_view_axis
+            observed = Window(data.cameras if has_views else data.cameras[0])
+        else:
+            observed = Window(LATENT if LATENT in data.features else STATE)
+        derived = {LATENT: self._derived(observed)}
+        if with_goal:
+            extras = [name for name in data.features if name.startswith(EXTRA_PREFIX)]
+            goal = extras[-1] if extras and GOAL not in data.features else GOAL
+            derived[goal] = self._derived(Window(goal))
+        return DerivedStore(data, derived, hidden=data.cameras)
+
+    def _derived(self, window: Window) -> Derived:
+        data = self._data
+        per_step = data.feature(window.features[0], "`encoder`").per_step
+        facts = ["embedding", self._settings, [data.facts(name) for name in window.features]]
+
+        def probe() -> list[object]:
+            (first,) = self._embed(window, per_step, only_first=True)
+            return [first.shape[1:], first.dtype.name]
+
+        shape, dtype = data.cache.json(facts, probe)
+        feature = Feature(tuple(shape), dtype, per_step=per_step)
+        return Derived(feature, facts, partial(self._embed, window, per_step))
+
+    def _embed(
+        self, window: Window, per_step: bool, only_first: bool = False
+    ) -> Iterator[np.ndarray]:
+        plan = SamplePlan(self._data, _EveryStep(window, per_step))
+        images = ImageBatcher(plan, self._images, min(8, usable_cores()))
+        batches = Batches(plan, plan.anchors, images, Normalizer(), seed=0)
+        requests = EvalSampler(1 if only_first else len(batches), self._batch_size, lambda: (0, 1))
+        device, is_image = best_device(), plan.windows["input"].is_image
+        with evaluating(self._encoder, device):
+            for request in tqdm(requests, "Embedding", leave=False, disable=only_first):
+                inputs = batches[request].to(device)
+                yield (
+                    encode(self._encoder, inputs, inputs.ndim - 3 if is_image else 1).cpu().numpy()
+                )

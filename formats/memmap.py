@@ -1,0 +1,159 @@
+"""HMA and 1X directories of latents, tokens or pixels."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..episodes.errors import DatasetError, mismatch
+from ..episodes.features import ACTION, LATENT, Feature, camera_feature
+from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ..storage.files import read_json, stamps
+from .memmap_folder import METADATA, SEGMENTS, VIDEO, MemmapFolder
+from .stored_splits import SPLIT_NAMES
+
+log = logging.getLogger(__name__)
+
+_SVD_SCALE = 0.18215
+_PIXEL_LATENT_SIDE = 32
+
+
+class _Part(NamedTuple):
+    folder: MemmapFolder
+    bounds: list[int]
+    features: dict[str, Feature]
+
+
+class MemmapReader(Reader):
+    """Reads one folder, or the shards and splits inside one. `MemmapDataModule` has the options."""
+
+    key_prefixes = ("actions/",)
+
+    def __init__(
+        self,
+        root: Path,
+        domain: str | None = None,
+        filter_interrupts: bool = True,
+        use_raw_image_as_latent: bool = False,
+        is_one_of_several: bool = False,
+    ) -> None:
+        super().__init__(root)
+        self._domain, self._splits_episodes = domain, filter_interrupts
+        self._pixels_as_latent = use_raw_image_as_latent
+        self._is_one_of_several = is_one_of_several
+
+    @classmethod
+    def recognizes(cls, root: Path) -> bool:
+        try:
+            return any(
+                (folder / VIDEO).exists() or "num_shards" in read_json(folder / METADATA)
+                for folder in _find_folders(root)
+            )
+        except (DatasetError, TypeError):
+            return False
+
+    @cached_property
+    def traits(self) -> Traits:  # pyright: ignore[reportIncompatibleMethodOverride]
+        first, *others = (part.folder for part in self._parts.values())
+        for folder in others:
+            if (found := self._traits_of(folder)) != self._traits_of(first):
+                fix = "Point `root` at one dataset. Several belong in a MixtureDataModule."
+                raise mismatch(folder.path, "metadata", self._traits_of(first), found, fix)
+        return self._traits_of(first)
+
+    def list_episodes(self) -> Mapping[str, Split | None]:
+        listed = {}
+        for prefix, part in self._parts.items():
+            has_peers = self._is_one_of_several or len(self._parts) > 1
+            split = _split_by_name(part.folder.path.name) if has_peers else None
+            listed |= {f"{prefix}{number}": split for number in range(len(part.bounds) - 1)}
+        return listed
+
+    def describe(self, episode_id: str) -> Episode:
+        folder, bounds, features = self._part_of(episode_id)
+        number = int(episode_id.rpartition("/")[2])
+        start = bounds[number]
+        return Episode(episode_id, folder.path, bounds[number + 1] - start, features, start)
+
+    def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
+        named = {camera_feature(0) if stored["video"].is_image else LATENT: ["video"]}
+        actions = [key for key in stored if key != "video"]
+        return named | ({ACTION: actions} if actions else {}) | chosen
+
+    def flat(self, episode: Episode, key: str) -> np.ndarray | None:
+        return None if self.seekable(episode, key) else self._part_of(episode.id).folder.array(key)
+
+    def seekable(self, episode: Episode, key: str) -> bool:
+        return self._pixels_as_latent and key == "video"
+
+    def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
+        array, rows = self._part_of(episode.id).folder.array(key), episode.start + steps
+        if not self.seekable(episode, key):
+            out[...] = array[rows]
+            return
+        nearest = [
+            np.arange(_PIXEL_LATENT_SIDE) * side // _PIXEL_LATENT_SIDE for side in array.shape[1:3]
+        ]
+        pixels = np.moveaxis(array[np.ix_(rows, *nearest)], -1, 1)
+        out[...] = pixels.astype(np.float32) / np.float32(255) - np.float32(0.5)
+
+    def fingerprint(self, episodes: Sequence[Episode]) -> object:
+        folders = [part.folder for part in self._parts.values()]
+        paths = [stored.path for folder in folders for stored in folder.stored.values()]
+        paths += [folder.path / name for folder in folders for name in (METADATA, SEGMENTS)]
+        return [self._pixels_as_latent, stamps(filter(Path.exists, paths))]
+
+    def _part_of(self, episode_id: str) -> _Part:
+        return self._parts[episode_id[: episode_id.rfind("/") + 1]]
+
+    @cached_property
+    def _parts(self) -> dict[str, _Part]:
+        paths = _find_folders(self.root)
+        if not paths and (self.root / "error.json").exists():
+            log.warning("Skipped %s, a shard that failed to encode.", self.root)
+        elif not paths:
+            fix = f"Point `root` at the folder with {VIDEO}, or at the one above it."
+            raise mismatch(self.root, "HMA data", METADATA, "none", fix)
+        return {f"{p.name}/" if len(paths) > 1 else "": self._open(MemmapFolder(p)) for p in paths}
+
+    def _open(self, folder: MemmapFolder) -> _Part:
+        features = {key: Feature(s.shape, s.dtype.name) for key, s in folder.stored.items()}
+        video = features["video"]
+        is_pixels = video.dtype == "uint8" and len(video.shape) == 3
+        if self._pixels_as_latent and not is_pixels:
+            fix = "Drop use_raw_image_as_latent."
+            raise mismatch(folder.path / VIDEO, "frames", "raw uint8 pixels", video, fix)
+        if self._pixels_as_latent:
+            features["video"] = Feature((3, _PIXEL_LATENT_SIDE, _PIXEL_LATENT_SIDE), "float32")
+        elif is_pixels:
+            features["video"] = Feature(video.shape, "uint8", is_image=True)
+        bounds = folder.episode_bounds() if self._splits_episodes else [0, folder.frames]
+        return _Part(folder, bounds, features)
+
+    def _traits_of(self, folder: MemmapFolder) -> Traits:
+        name = self._domain or folder.metadata.get("name")
+        if name is None and "actions/driving_command" in folder.stored:
+            name = "1x_humanoid"
+        kind = folder.stored["video"].dtype.kind
+        return Traits(
+            name=name and str(name).replace("_noquant", ""),
+            fps=folder.number("hz"),
+            latent_scale=_SVD_SCALE if kind == "f" else 1.0,
+            vocab_size=int(folder.number("vocab_size") or 0) or None,
+        )
+
+
+def _find_folders(root: Path) -> list[Path]:
+    if (root / METADATA).exists():
+        return [root]
+    return sorted(path.parent for path in root.glob(f"*/{METADATA}"))
+
+
+def _split_by_name(name: str) -> Split | None:
+    """The split in names such as `val`, `train_v1.1` and `bridge_magvit_max1000_val`."""
+    words = re.split("[_-]", name.lower())
+    return SPLIT_NAMES.get(words[-1]) or SPLIT_NAMES.get(words[0])

@@ -1,0 +1,129 @@
+"""One HMA or 1X folder: `metadata.json` beside headerless arrays."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..episodes.errors import listing, mismatch
+from ..storage.files import read_json, unreadable
+
+METADATA, VIDEO, SEGMENTS = "metadata.json", "video.bin", "segment_ids.bin"
+_DEFAULT_CHANNELS = 4
+
+
+class _Stored(NamedTuple):
+    path: Path
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+
+class MemmapFolder:
+    """The arrays `video` and `actions/<file>`, each checked against its file's size.
+
+    `video` is (frames, channels, h, w) floats, (frames, h, w) tokens or (frames, h, w, 3) pixels.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metadata = read_json(path / METADATA)
+        if not isinstance(self.metadata, dict):
+            raise mismatch(
+                path / METADATA, "metadata", "a JSON object", self.metadata, "Correct it."
+            )
+        if not (path / VIDEO).exists() and "num_shards" in self.metadata:
+            found = "1X v2.0, whose sharded Cosmos tokens are another format"
+            raise mismatch(path, "release", "HMA's or 1X's up to v1.1", found, "Use 1X's v1.1.")
+        self.frames = self._required("num_images")
+        self.stored = {"video": self._describe_video(), **self._describe_actions()}
+        self._mapped: dict[str, np.ndarray] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_mapped": {}}
+
+    def number(self, key: str) -> float | None:
+        """A number of the metadata, if it is there."""
+        value = self.metadata.get(key)
+        try:
+            return None if value is None else float(value)
+        except (TypeError, ValueError):
+            raise mismatch(
+                self.path / METADATA, repr(key), "a number", repr(value), "Correct it."
+            ) from None
+
+    def array(self, key: str) -> np.ndarray:
+        if key not in self._mapped:
+            path, dtype, shape = self.stored[key]
+            self._mapped[key] = np.asarray(np.memmap(path, dtype, "r", shape=(self.frames, *shape)))
+        return self._mapped[key]
+
+    def episode_bounds(self) -> list[int]:
+        """The first frame, each one at which the segment id changes, and the end."""
+        path = self.path / SEGMENTS
+        if not path.exists():
+            fix = "Set filter_interrupts=False to read the whole file as one episode."
+            raise mismatch(path, "episode ends", "this file", "none", fix)
+        # A frame that failed to encode leaves a spare id behind.
+        if (count := _size(path) // 4) < self.frames:
+            raise mismatch(path, "ids", f"{self.frames} int32 values", count, "Copy it again.")
+        ids = np.memmap(path, np.int32, "r", shape=(self.frames,))
+        return [0, *(np.flatnonzero(ids[1:] != ids[:-1]) + 1).tolist(), self.frames]
+
+    def _required(self, *keys: str) -> int:
+        value = next((value for key in keys if (value := self.number(key)) is not None), None)
+        if value is None or not 1 <= value < 2**62:
+            expected, found = "a number from 1", f"{value} among {listing(self.metadata)}"
+            raise mismatch(self.path / METADATA, repr(keys[0]), expected, found, "Correct it.")
+        return int(value)
+
+    def _describe_video(self) -> _Stored:
+        path, grid = self.path / VIDEO, (self._required("h", "s"), self._required("w", "s"))
+        cell_bytes = _size(path) / (self.frames * grid[0] * grid[1])
+        declared, channels = (
+            self.metadata.get("token_dtype"),
+            int(self.number("latent_channels") or 0),
+        )
+        try:
+            dtypes = [np.dtype(name) for name in ([declared] if declared else _guesses(channels))]
+        except TypeError:
+            fix = "Correct it."
+            raise mismatch(
+                self.path / METADATA, "'token_dtype'", "a dtype", repr(declared), fix
+            ) from None
+        for dtype in dtypes:
+            values = cell_bytes / dtype.itemsize
+            if dtype.kind == "f":
+                is_free = declared and not channels and values % 1 == 0 and values > 0
+                if is_free or values == (channels or _DEFAULT_CHANNELS):
+                    return _Stored(path, dtype, (int(values), *grid))
+            elif dtype == np.uint8 and values == 3:
+                return _Stored(path, dtype, (*grid, 3))
+            elif dtype.kind in "iu" and values == 1:
+                return _Stored(path, dtype, grid)
+        expected = f"{self.frames} x {grid} cells, dtype {declared}, channels {channels or None}"
+        found = f"{_size(path)} bytes, {cell_bytes:g} for each cell"
+        raise mismatch(path, "size", expected, found, f"Copy it again, or correct {METADATA}.")
+
+    def _describe_actions(self) -> dict[str, _Stored]:
+        paths = sorted(p for p in self.path.glob("actions/*.bin") if not p.name.startswith("."))
+        stored = {}
+        for path in paths:
+            width, rest = divmod(_size(path), 4 * self.frames)
+            declared = self.number("action_dim") if len(paths) == 1 else None
+            if rest or not width or declared not in (None, width):
+                expected = f"{self.frames} float32 rows" + (f" of {declared:g}" if declared else "")
+                raise mismatch(path, "size", expected, f"{_size(path)} bytes", "Copy it again.")
+            stored[f"actions/{path.stem}"] = _Stored(path, np.dtype(np.float32), (width,))
+        return stored
+
+
+def _guesses(channels: int) -> list[str]:
+    """Dtypes that the writers use, of which at most one fits a file's size."""
+    return ["float16", "float32"] + ([] if channels else ["uint32", "uint16", "uint8"])
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError as error:
+        raise unreadable(path, "a headerless array", error) from error

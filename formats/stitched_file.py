@@ -1,0 +1,107 @@
+"""One DPPO file, whichever of its three forms it has, as arrays with episodes end to end."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..episodes.errors import listing, mismatch
+from ..episodes.features import Feature
+from ..storage.cache import Cache
+from ..storage.npz import Npz
+from ..storage.pickles import load_plain_pickle
+
+LENGTHS, IMAGES = "traj_lengths", "images"
+
+
+class StitchedFile:
+    """Arrays by key. Each camera of `images` is the key `images/<number>`, channels last.
+
+    Attributes:
+        lengths: Steps in each episode.
+        features: What each key holds.
+        faults: For keys that cannot be served, why.
+    """
+
+    def __init__(self, path: Path, cache: Cache) -> None:
+        self.path = path
+        self._npz = Npz(path, cache) if path.suffix.lower() == ".npz" else None
+        self._loaded: dict[str, np.ndarray] = {}
+        stored = self._npz.members if self._npz else self._unpickled()
+        if LENGTHS not in stored:
+            fix = "Give a file that DPPO's dataset scripts wrote."
+            raise mismatch(path, "DPPO data", f"the key {LENGTHS!r}", listing(stored), fix)
+        lengths = self.array(LENGTHS)
+        if lengths.ndim != 1 or (lengths < 0).any() or (lengths % 1).any():
+            raise mismatch(path, repr(LENGTHS), "a list of step counts", lengths, "Save it again.")
+        self.lengths: list[int] = lengths.astype(int).tolist()
+        self.features: dict[str, Feature] = {}
+        self.faults: dict[str, str] = {}
+        for key, array in stored.items():
+            if key != LENGTHS and array.shape and self.lengths:
+                self._describe(key, array.shape, array.dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_loaded": {}}
+
+    def array(self, key: str) -> np.ndarray:
+        if key not in self._loaded:
+            if key.startswith(f"{IMAGES}/"):
+                first = 3 * int(key.partition("/")[2])
+                self._loaded[key] = np.moveaxis(self.array(IMAGES)[:, first : first + 3], 1, -1)
+            elif self._npz:
+                self._loaded[key] = self._npz.load(key)
+            else:
+                self._unpickled()
+        return self._loaded[key]
+
+    def _describe(self, key: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        described = {key: Feature(shape[1:], dtype.name)}
+        fault = None
+        if key == IMAGES:
+            is_stacked = len(shape) == 4 and shape[1] % 3 == 0 and min(shape[2:]) > 3
+            camera = Feature((*shape[2:], 3), "uint8", is_image=True)
+            described = {f"{key}/{n}": camera for n in range(shape[1] // 3 if is_stacked else 1)}
+            if not is_stacked:
+                expected = "(steps, 3 x cameras, height, width)"
+                fault = mismatch(self.path, repr(key), expected, shape, "Put the channels first.")
+        if shape[0] != sum(self.lengths):
+            expected = f"{sum(self.lengths)} rows, the sum of {LENGTHS!r}"
+            fault = mismatch(self.path, repr(key), expected, shape[0], "Save the file again.")
+        self.features |= described
+        self.faults |= dict.fromkeys(described, str(fault)) if fault else {}
+
+    def _unpickled(self) -> dict[str, np.ndarray]:
+        content = load_plain_pickle(self.path)
+        if not isinstance(content, dict):
+            fix = "Give a file that DPPO's dataset scripts wrote."
+            raise mismatch(self.path, "DPPO data", "a dict of arrays", type(content).__name__, fix)
+        if "traj_length" in content and LENGTHS not in content:
+            content = self._unpadded(content)
+        arrays = {
+            str(key): array for key in content if (array := _numbers(content[key])) is not None
+        }
+        self._loaded |= arrays
+        return arrays
+
+    def _unpadded(self, content: dict[str, Any]) -> dict[str, Any]:
+        """The first release's layout, (episodes, longest, ...), as today's."""
+        lengths = [int(length) for length in content.pop("traj_length")]
+        arrays: dict[str, Any] = {LENGTHS: lengths}
+        for key, episodes in content.items():
+            try:
+                joined = np.concatenate([e[:n] for e, n in zip(episodes, lengths, strict=True)])
+            except (TypeError, ValueError, IndexError):
+                continue
+            is_frames = key == IMAGES and joined.ndim == 4
+            name = "states" if key == "observations" else key
+            arrays[name] = np.moveaxis(joined, -1, 1) if is_frames else joined
+        return arrays
+
+
+def _numbers(value: Any) -> np.ndarray | None:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return None
+    return array if array.dtype.kind in "fiub" else None

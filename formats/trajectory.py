@@ -1,0 +1,168 @@
+"""The DynaMo family's dataset directories."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ..episodes.errors import DatasetError, mismatch
+from ..episodes.features import ACTION, STATE, Feature, camera_feature
+from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ..storage.files import stamps
+from ..storage.tensor_files import TensorFiles
+from ..storage.video import Video
+from .float_images import to_uint8
+from .stored_splits import SPLIT_NAMES
+from .trajectory_layouts import ACTIONS, CAMERA, STATES, LastFrames, Layout, Part, layout_of
+
+
+class TrajectoryReader(Reader):
+    """Reads one dataset, or its split folders. `TrajectoryDataModule` explains the options."""
+
+    key_prefixes = (CAMERA,)
+
+    def __init__(
+        self, root: Path, relative: bool = False, action_scale: float | None = None
+    ) -> None:
+        super().__init__(root)
+        self._relative, self._given_scale = relative, action_scale
+        self._files = TensorFiles()
+        self._parts: dict[str, dict[str, Part]] = {}
+        self._videos: dict[Path, Video] = {}
+        self._shared: dict[tuple[object, ...], dict[str, Feature]] = {}
+        # For each camera whose files cannot be mapped, what the first of them holds.
+        self._unmapped: dict[str, Feature] = {}
+
+    @classmethod
+    def recognizes(cls, root: Path) -> bool:
+        return bool(_find_folders(root))
+
+    @property
+    def traits(self) -> Traits:
+        if self._action_scale == 1:
+            return Traits()
+        width = next(iter(self._shared.values()))[ACTIONS].size
+        return Traits(
+            stored_ranges={ACTION: ([-self._action_scale] * width, [self._action_scale] * width)}
+        )
+
+    def list_episodes(self) -> Mapping[str, Split | None]:
+        return {
+            prefix + episode_id: SPLIT_NAMES.get(prefix[:-1].lower())
+            for prefix, layout in self._layouts.items()
+            for episode_id in layout.ids()
+        }
+
+    def describe(self, episode_id: str) -> Episode:
+        prefix = next(prefix for prefix in self._layouts if episode_id.startswith(prefix))
+        layout, own_id = self._layouts[prefix], episode_id.removeprefix(prefix)
+        length, arrays, faults = layout.length(own_id), {}, {}
+        self._parts[episode_id] = layout.parts(own_id)
+        for key, part in self._parts[episode_id].items():
+            try:
+                arrays[key] = self._unmapped.get(key) or self._describe(key, part, length)
+            except DatasetError as error:
+                is_camera = key.startswith(CAMERA)
+                arrays[key] = (
+                    Feature((0, 0, 3), "uint8", True) if is_camera else Feature((0,), "float32")
+                )
+                faults[key] = str(error)
+        arrays = self._shared.setdefault(tuple(arrays.items()), arrays)
+        return Episode(episode_id, layout.folder, length, arrays, unreadable=faults)
+
+    def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
+        cameras = {
+            camera_feature(k.removeprefix(CAMERA)): [k] for k in stored if k.startswith(CAMERA)
+        }
+        return {STATE: [STATES], ACTION: [ACTIONS]} | cameras | chosen
+
+    def seekable(self, episode: Episode, key: str) -> bool:
+        return episode.arrays[key].is_image and key not in self._unmapped
+
+    def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
+        part, feature = self._parts[episode.id][key], episode.arrays[key]
+        if part.path in self._videos:
+            self._videos[part.path].read_into(steps, out)
+            return
+        if (
+            key in self._unmapped
+            and (found := self._describe(key, part, episode.length)) != feature
+        ):
+            raise mismatch(part.path, "frames", feature, found, f"Exclude {episode.id!r}.")
+        array = part.load(self._files)
+        rows = steps if feature.per_step else 0 * steps
+        if not feature.is_image:
+            out[...] = (
+                array[rows].astype(out.dtype) / self._action_scale
+                if key == ACTIONS
+                else array[rows]
+            )
+            return
+        frames = _channels_last(array)
+        for position, row in enumerate(rows.tolist()):
+            out[position] = to_uint8(
+                frames[row : row + 1], 255, part.path, episode.id, rows[position:]
+            )[0]
+
+    def fingerprint(self, episodes: Sequence[Episode]) -> object:
+        paths = {part.path for episode in episodes for part in self._parts[episode.id].values()}
+        files = {file for path in paths for file in (path.iterdir() if path.is_dir() else [path])}
+        return [self._relative, self._action_scale, stamps(sorted(filter(Path.is_file, files)))]
+
+    def close(self) -> None:
+        for video in self._videos.values():
+            video.close()
+
+    @cached_property
+    def _layouts(self) -> dict[str, Layout]:
+        if not (folders := _find_folders(self.root)):
+            expected = "the files of Push-T, block push, kitchen, LIBERO goal, Cube or DINO-WM"
+            fix = "Point `root` at the folder with the tensors, or give `dataset`."
+            raise mismatch(self.root, "layout", expected, "none of them", fix)
+        return {
+            prefix: kind(folder, self._files, self._relative)
+            for prefix, (folder, kind) in folders.items()
+        }
+
+    @cached_property
+    def _action_scale(self) -> float:
+        return self._given_scale or next(iter(self._layouts.values())).action_scale
+
+    def _describe(self, key: str, part: Part, length: int) -> Feature:
+        if part.path.suffix.lower() == ".mp4":
+            video = self._videos.setdefault(part.path, Video(part.path))
+            shape, dtype = (len(video), *video.size, 3), "uint8"
+        else:
+            array = part.load(self._files)
+            shape, dtype = array.shape, "float32" if key == ACTIONS else array.dtype.name
+        is_goal_image = isinstance(part, LastFrames)
+        if not is_goal_image and (not shape or shape[0] < length):
+            raise mismatch(
+                part.path, "steps", f"at least {length}", f"shape {shape}", "Copy it again."
+            )
+        if not (is_goal_image or key.startswith(CAMERA)):
+            return Feature(shape[1:], dtype)
+        if len(shape) < 4 or 3 not in (shape[-1], shape[-3]):
+            raise mismatch(part.path, "frames", "RGB images", f"shape {shape}", "Set cameras=[].")
+        size = shape[-3:-1] if shape[-1] == 3 else shape[-2:]
+        feature = Feature(
+            (*shape[1:-3], *size, 3), "uint8", is_image=True, per_step=not is_goal_image
+        )
+        if not (is_goal_image or part.path in self._videos or self._files.is_mapped(part.path)):
+            self._unmapped.setdefault(key, feature)
+        return feature
+
+
+def _channels_last(frames: np.ndarray) -> np.ndarray:
+    return frames if frames.shape[-1] == 3 else np.moveaxis(frames, -3, -1)
+
+
+def _find_folders(root: Path) -> dict[str, tuple[Path, type[Layout]]]:
+    """Each folder of the dataset with its layout, by the prefix of its episodes' ids."""
+    splits = {
+        f"{name}/": (root / name, kind) for name in SPLIT_NAMES if (kind := layout_of(root / name))
+    }
+    if "train/" in splits:
+        return splits
+    return {"": (root, kind)} if (kind := layout_of(root)) else {}

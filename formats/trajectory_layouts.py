@@ -1,0 +1,240 @@
+"""Where the DynaMo family's datasets keep each episode's arrays."""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..episodes.errors import mismatch
+from ..episodes.selection import natural_key
+from ..storage.tensor_files import TensorFiles
+
+STATES, ACTIONS, GOALS, CAMERA = "states", "actions", "goal", "cameras/"
+
+_KITCHEN_STATE_WIDTH = 30
+_LIBERO_STATE_WIDTH = 128
+_LIBERO_STATE_FILES = ("robot0_joint_pos", "robot0_eef", "robot0_gripper_pos", "object_states")
+_LIBERO_CAMERAS = ("agentview", "robot0_eye_in_hand")
+
+
+@dataclass(frozen=True)
+class Part:
+    """`index` of the array in a file: one episode's steps."""
+
+    path: Path
+    index: tuple[Any, ...] = ()
+
+    def load(self, files: TensorFiles) -> np.ndarray:
+        array = files.load(self.path)
+        try:
+            return array[self.index]
+        except IndexError:
+            expected = f"an array that has the index {self.index}"
+            raise mismatch(self.path, "shape", expected, array.shape, "Copy it again.") from None
+
+
+@dataclass(frozen=True)
+class PaddedState(Part):
+    """LIBERO's state: the files in `path`, joined and padded to one width for all tasks."""
+
+    def load(self, files: TensorFiles) -> np.ndarray:
+        parts = [files.load(self.path / f"{name}.npy") for name in _LIBERO_STATE_FILES]
+        parts = [part.reshape(len(part), -1) for part in parts]
+        spare = _LIBERO_STATE_WIDTH - sum(part.shape[1] for part in parts)
+        if spare < 0 or len({len(part) for part in parts}) > 1:
+            expected = f"arrays of one length, together up to {_LIBERO_STATE_WIDTH} wide"
+            raise mismatch(self.path, "state", expected, [p.shape for p in parts], "Copy it again.")
+        return np.pad(np.hstack(parts).astype(np.float32), ((0, 0), (0, spare)))
+
+
+@dataclass(frozen=True)
+class LastFrames(Part):
+    """LIBERO's goal: each camera's last frame of the demo in the folder `path`, as one step."""
+
+    def load(self, files: TensorFiles) -> np.ndarray:
+        return np.stack([files.load(self.path / f"{c}_image.pth")[-1] for c in _LIBERO_CAMERAS])[
+            None
+        ]
+
+
+class Layout(ABC):
+    """One folder. Episodes are numbered, unless a subclass names them."""
+
+    marker: str
+    action_scale = 1.0
+
+    def __init__(self, folder: Path, files: TensorFiles, relative: bool) -> None:
+        self.folder, self.files, self.relative = folder, files, relative
+
+    @classmethod
+    def fits(cls, folder: Path) -> bool:
+        return (folder / cls.marker).exists()
+
+    def ids(self) -> list[str]:
+        return [str(number) for number in range(len(self.lengths))]
+
+    def length(self, episode_id: str) -> int:
+        return self.lengths[int(episode_id)]
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        return self._read_lengths().astype(int).tolist()
+
+    def _read_lengths(self) -> np.ndarray:
+        raise NotImplementedError
+
+    @abstractmethod
+    def parts(self, episode_id: str) -> dict[str, Part]:
+        """An episode's arrays by key."""
+
+    def _cameras(self, subfolder: str, number: int) -> dict[str, Part]:
+        """The views in an episode's frame file. None if the dataset has no such files at all."""
+        paths = self._frame_files(subfolder)
+        if not paths:
+            return {}
+        sample = next(iter(paths.values()))
+        path = paths.get(number, sample.with_name(f"episode_{number:03d}{sample.suffix}"))
+        views = self._views(sample)
+        if views is None:
+            return {f"{CAMERA}0": Part(path)}
+        return {f"{CAMERA}{view}": Part(path, (slice(None), view)) for view in range(views)}
+
+    def _frame_files(self, subfolder: str) -> dict[int, Path]:
+        if not hasattr(self, "_found"):
+            names = sorted(self.folder.glob(f"{subfolder}/*"))
+            numbered = (
+                (re.fullmatch(r"(?:episode_)?(\d+)\.(?:pth|mp4)", p.name, re.I), p) for p in names
+            )
+            self._found = {int(match[1]): path for match, path in numbered if match}
+        return self._found
+
+    def _views(self, sample: Path) -> int | None:
+        if not hasattr(self, "_shape"):
+            self._shape = () if sample.suffix.lower() == ".mp4" else self.files.load(sample).shape
+        return self._shape[1] if len(self._shape) == 5 else None
+
+
+class PaddedTensors(Layout):
+    """Push-T, Cube and DINO-WM's: tensors of (episodes, longest, ...) beside `obses/`."""
+
+    marker = "states.pth"
+
+    def __init__(self, folder: Path, files: TensorFiles, relative: bool) -> None:
+        super().__init__(folder, files, relative)
+        self._paths = {
+            p.stem: p for p in sorted(folder.glob("*.pth")) if not p.name.startswith(".")
+        }
+        self._paths.pop("seq_lengths", None)
+        self._paths[STATES] = self._paths.pop(STATES, None) or self._paths.pop("latents")
+        choices = ["rel_actions"] if relative else ["abs_actions", ACTIONS, "rel_actions"]
+        if not (found := [name for name in choices if name in self._paths]):
+            fix = "Copy the dataset in full, or change `relative`."
+            raise mismatch(folder, "actions", f"{choices[0]}.pth", sorted(self._paths), fix)
+        self._paths[ACTIONS] = self._paths.pop(found[0])
+        self.action_scale = 100.0 if "velocities" in self._paths else 1.0
+
+    @classmethod
+    def fits(cls, folder: Path) -> bool:
+        return super().fits(folder) or (folder / "latents.pth").exists()
+
+    def _read_lengths(self) -> np.ndarray:
+        episodes, longest = self.files.load(self._paths[ACTIONS]).shape[:2]
+        for path in (self.folder / "seq_lengths.pkl", self.folder / "seq_lengths.pth"):
+            if path.exists():
+                if (lengths := self.files.load(path)).shape != (episodes,):
+                    raise mismatch(
+                        path, "lengths", f"{episodes} of them", lengths.shape, "Copy it again."
+                    )
+                return lengths
+        # Only DINO-WM's wall has episodes of one length, and no file for them.
+        if not self._paths.keys() & {"door_locations", "wall_locations"}:
+            fix = "Without it, padding would be taken for steps: copy the dataset in full."
+            raise mismatch(self.folder, "lengths", "seq_lengths.pkl", "no such file", fix)
+        return np.full(episodes, longest)
+
+    def parts(self, episode_id: str) -> dict[str, Part]:
+        number = int(episode_id)
+        tensors = {key: Part(path, (number,)) for key, path in self._paths.items()}
+        return tensors | self._cameras("obses", number)
+
+
+class BlockPush(Layout):
+    marker = "multimodal_push_actions.npy"
+    action_scale = 0.03
+
+    def _read_lengths(self) -> np.ndarray:
+        return self.files.load(self.folder / "multimodal_push_masks.npy").sum(axis=1, dtype=float)
+
+    def parts(self, episode_id: str) -> dict[str, Part]:
+        index, goals = (int(episode_id),), self.folder / "onehot_goals.pth"
+        parts = {
+            STATES: Part(self.folder / "multimodal_push_observations.npy", index),
+            ACTIONS: Part(self.folder / self.marker, index),
+        }
+        parts |= {GOALS: Part(goals, index)} if goals.exists() else {}
+        return parts | self._cameras("obs_multiview", *index)
+
+
+class Kitchen(Layout):
+    """Its arrays have time first, and episodes second."""
+
+    marker = "actions_seq.npy"
+
+    def _read_lengths(self) -> np.ndarray:
+        return self.files.load(self.folder / "existence_mask.npy").sum(axis=0, dtype=float)
+
+    def parts(self, episode_id: str) -> dict[str, Part]:
+        index, goals = (slice(None), int(episode_id)), self.folder / "onehot_goals.pth"
+        parts = {
+            STATES: Part(
+                self.folder / "observations_seq.npy", (*index, slice(_KITCHEN_STATE_WIDTH))
+            ),
+            ACTIONS: Part(self.folder / self.marker, index),
+        }
+        parts |= {GOALS: Part(goals, index)} if goals.exists() else {}
+        return parts | self._cameras("obses", index[1])
+
+
+class LiberoGoal(Layout):
+    """A folder for each demo, in a folder for each task."""
+
+    _PATTERNS = ("*/demo_*/actions.npy", "*/*/demo_*/actions.npy", "demo_*/actions.npy")
+
+    @classmethod
+    def fits(cls, folder: Path) -> bool:
+        return any(next(folder.glob(pattern), None) for pattern in cls._PATTERNS)
+
+    def ids(self) -> list[str]:
+        return self._ids
+
+    def length(self, episode_id: str) -> int:
+        return len(self.files.load(self.folder / episode_id / "robot0_joint_pos.npy"))
+
+    def parts(self, episode_id: str) -> dict[str, Part]:
+        demo = self.folder / episode_id
+        parts = {STATES: PaddedState(demo), ACTIONS: Part(demo / "actions.npy")}
+        first_demo = self.folder / self._first_demos[episode_id.rpartition("/")[0]]
+        if any(first_demo.glob("*_image.pth")):
+            parts |= {f"{CAMERA}{c}": Part(demo / f"{c}_image.pth") for c in _LIBERO_CAMERAS}
+            parts[GOALS] = LastFrames(first_demo)
+        return parts
+
+    @cached_property
+    def _ids(self) -> list[str]:
+        paths = [path for pattern in self._PATTERNS for path in self.folder.glob(pattern)]
+        return sorted(
+            (p.parent.relative_to(self.folder).as_posix() for p in paths), key=natural_key
+        )
+
+    @cached_property
+    def _first_demos(self) -> dict[str, str]:
+        return {demo.rpartition("/")[0]: demo for demo in reversed(self._ids)}
+
+
+def layout_of(folder: Path) -> type[Layout] | None:
+    layouts = (PaddedTensors, BlockPush, Kitchen, LiberoGoal)
+    return next((layout for layout in layouts if folder.is_dir() and layout.fits(folder)), None)

@@ -1,0 +1,97 @@
+"""Members of .npz archives, mapped where they are stored plain and unpacked once where not."""
+
+import math
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from ..episodes.errors import DatasetError, mismatch
+from .cache import Cache
+from .files import stamps, unreadable
+
+_BLOCK_BYTES = 2**23
+_LOCAL_HEADER = struct.Struct("<26xHH")
+
+
+class Member(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    is_fortran: bool
+    header_bytes: int
+    info: zipfile.ZipInfo
+
+
+@contextmanager
+def open_zip(path: Path, expected: str) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except DatasetError:
+        raise
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise unreadable(path, expected, error) from error
+
+
+def member_start(path: Path, info: zipfile.ZipInfo) -> int:
+    """Where a member's bytes begin. Its local header may differ from the directory's entry."""
+    with path.open("rb") as file:
+        file.seek(info.header_offset)
+        name_bytes, extra_bytes = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+    return info.header_offset + _LOCAL_HEADER.size + name_bytes + extra_bytes
+
+
+class Npz:
+    """An archive's arrays of numbers. Opening it reads their headers only."""
+
+    def __init__(self, path: Path, cache: Cache) -> None:
+        self.path, self._cache = path, cache
+        self.members: dict[str, Member] = {}
+        with open_zip(path, "a whole .npz archive") as archive:
+            for info in archive.infolist():
+                if info.filename.endswith(".npy"):
+                    with archive.open(info) as stream:
+                        member = _read_header(stream, info)
+                    if member.dtype.kind in "fiub":
+                        self.members[info.filename.removesuffix(".npy")] = member
+
+    def load(self, key: str) -> np.ndarray:
+        shape, dtype, is_fortran, header_bytes, info = self.members[key]
+        size = math.prod(shape) * dtype.itemsize
+        if size != info.file_size - header_bytes:
+            found = f"{info.file_size - header_bytes} bytes"
+            raise mismatch(self.path, repr(key), f"{dtype} {shape}", found, "Save it again.")
+        if not size:
+            return np.empty(shape, dtype)
+        if info.compress_type == zipfile.ZIP_STORED:
+            start = member_start(self.path, info) + header_bytes
+            raw = np.asarray(np.memmap(self.path, np.uint8, "r", start, (size,)))
+        elif size <= _BLOCK_BYTES:
+            raw = np.concatenate(list(self._inflate(key)))
+        else:
+            facts = ["npz", stamps([self.path]), key]
+            raw = self._cache.array(facts, (size,), "uint8", lambda: self._inflate(key))
+        return raw.view(dtype).reshape(shape, order="F" if is_fortran else "C")
+
+    def _inflate(self, key: str) -> Iterator[np.ndarray]:
+        member = self.members[key]
+        with (
+            open_zip(self.path, "a whole .npz archive") as archive,
+            archive.open(member.info) as stream,
+        ):
+            stream.read(member.header_bytes)
+            while block := stream.read(_BLOCK_BYTES):
+                yield np.frombuffer(block, np.uint8)
+
+
+def _read_header(stream: IO[bytes], info: zipfile.ZipInfo) -> Member:
+    formats = np.lib.format
+    is_first_version = formats.read_magic(stream) == (1, 0)
+    read = formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0
+    shape, is_fortran, dtype = read(stream)
+    return Member(shape, dtype, is_fortran, stream.tell(), info)

@@ -1,0 +1,88 @@
+"""Single arrays in .pth, .npy and .pkl files: mapped where possible, and never run as code."""
+
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..episodes.errors import DatasetError, mismatch
+from .files import unreadable
+from .npz import open_zip
+from .pickles import load_plain_pickle
+
+# A mapped tensor holds no descriptor, but the kernel limits a process's mappings.
+_MOST_MAPPED = 8192
+_SMALL_BYTES = 2**16
+
+
+class TensorFiles:
+    """Loads arrays, and keeps those that cost no memory, and the last one that does."""
+
+    def __init__(self) -> None:
+        self._mapped: dict[Path, np.ndarray] = {}
+        self._last: dict[str, tuple[Path, np.ndarray]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorFiles, ()
+
+    def load(self, path: Path) -> np.ndarray:
+        if (array := self._mapped.get(path)) is not None:
+            return array
+        # Files of one name, or numbered ones of one folder, take turns in one slot.
+        slot = path.name.rstrip(f"0123456789{path.suffix}")
+        if (last := self._last.get(slot)) and last[0] == path:
+            return last[1]
+        array, is_mapped = _load(path)
+        if not is_mapped:
+            self._last[slot] = path, array
+            return array
+        for oldest in list(self._mapped)[:1] if len(self._mapped) >= _MOST_MAPPED else ():
+            self._mapped.pop(oldest, None)
+        return self._mapped.setdefault(path, array)
+
+    def is_mapped(self, path: Path) -> bool:
+        """Whether steps of a file can be read without loading all of it."""
+        self.load(path)
+        return path in self._mapped
+
+
+def _load(path: Path) -> tuple[np.ndarray, bool]:
+    suffix, is_mapped = path.suffix.lower(), False
+    try:
+        if suffix == ".npy":
+            is_large = path.stat().st_size > _SMALL_BYTES
+            content = np.load(path, mmap_mode="r" if is_large else None, allow_pickle=False)
+        elif suffix == ".pkl":
+            content = load_plain_pickle(path)
+        else:
+            content, is_mapped = _load_torch(path)
+        if isinstance(content, torch.Tensor):
+            content = content.detach()
+            content = (content.float() if content.dtype == torch.bfloat16 else content).numpy()
+        array = np.asarray(content)
+    except DatasetError:
+        raise
+    except Exception as error:  # A damaged file can raise nearly anything.
+        raise unreadable(path, "one array or tensor", error) from error
+    if array.dtype.kind not in "fiub":
+        raise mismatch(
+            path, "content", "an array of numbers", type(content).__name__, "Save it as one."
+        )
+    return array, is_mapped
+
+
+def _load_torch(path: Path) -> tuple[Any, bool]:
+    is_zip = zipfile.is_zipfile(path)
+    try:
+        content = torch.load(path, "cpu", weights_only=True, mmap=is_zip)
+    except pickle.UnpicklingError:
+        if not is_zip:
+            raise ValueError("it is damaged, or holds more than tensors") from None
+        # A NumPy array lies inside the pickle, which torch admits only if it may run code.
+        with open_zip(path, "a torch file") as archive:
+            name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+            return load_plain_pickle(path, archive.open(name)), False
+    return content, is_zip and isinstance(content, torch.Tensor)

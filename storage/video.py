@@ -1,0 +1,149 @@
+"""Video frames by their number, through a bounded set of open decoders."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..episodes.errors import DatasetError, import_extra, mismatch
+from .files import unreadable
+
+MOST_IDLE_DECODERS = 24
+# FFmpeg would otherwise follow a playlist, whatever its file is called, to other files or hosts.
+_OPEN_OPTIONS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
+
+
+class _Index(NamedTuple):
+    """Each frame's timestamp in the order shown, the keyframes' numbers, and (height, width)."""
+
+    times: np.ndarray
+    keyframes: np.ndarray
+    size: tuple[int, int]
+
+
+class Video:
+    """One file. Frames are found by counting, since stored timestamps and rates are unreliable."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __len__(self) -> int:
+        return len(self._index.times)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self._index.size
+
+    def read_into(self, numbers: np.ndarray, out: np.ndarray) -> None:
+        """Fill `out[i]` with RGB frame `numbers[i]`, decoding each once and in order."""
+        if numbers.max() >= len(self):
+            fix = "Copy the video again, or exclude its episodes."
+            raise mismatch(self.path, "frames", f"at least {numbers.max() + 1}", len(self), fix)
+        with self._errors(), _borrowed(self) as decoder:
+            for number in np.unique(numbers).tolist():
+                frame = decoder.frame(number, self._index)
+                if frame.shape != out.shape[1:]:
+                    what, fix = f"frame {number}", "Encode it at one size."
+                    raise mismatch(self.path, what, out.shape[1:], frame.shape, fix)
+                for position in np.flatnonzero(numbers == number):
+                    out[position] = frame
+
+    def close(self) -> None:
+        with _idle.lock:
+            _idle.decoders[:] = [decoder for decoder in _idle.decoders if decoder.video is not self]
+
+    @cached_property
+    def _index(self) -> _Index:
+        with self._errors(), _open(self.path) as container:
+            stream = container.streams.video[0]
+            packets = [
+                (packet.pts, packet.is_keyframe, packet.is_discard)
+                for packet in container.demux(stream)
+                if packet.pts is not None
+            ]
+            size = stream.codec_context.height, stream.codec_context.width
+        times = np.sort([time for time, _, is_hidden in packets if not is_hidden]).astype(np.int64)
+        keys = [time for time, is_key, _ in packets if is_key]
+        return _Index(times, np.union1d([0], times.searchsorted(keys)), size)
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        av = import_extra("av", "video")
+        try:
+            yield
+        except DatasetError:
+            raise
+        except (av.FFmpegError, OSError, IndexError, LookupError) as error:
+            raise unreadable(self.path, "a whole video", error) from error
+
+
+def _open(path: Path) -> Any:
+    return import_extra("av", "video").open(f"file:{path}", container_options=_OPEN_OPTIONS)
+
+
+class _Decoder:
+    def __init__(self, video: Video) -> None:
+        self.video = video
+        self._container = _open(video.path)
+        self._stream = self._container.streams.video[0]
+        self._stream.thread_count = 1
+        self._converter = import_extra("av.video.reformatter", "video").VideoReformatter()
+        self._frames: Iterator[Any] = iter(())
+        self._next: int | None = None
+
+    def frame(self, number: int, index: _Index) -> np.ndarray:
+        key = int(index.keyframes.searchsorted(number, side="right")) - 1
+        goes_on = self._next is not None and index.keyframes[key] <= self._next <= number
+        # A frame at the head of an open group needs the group before it.
+        for start in [None] * goes_on + [index.keyframes[key], index.keyframes[max(0, key - 1)]]:
+            if start is not None:
+                self._container.seek(int(index.times[start]), stream=self._stream)
+                self._frames = self._container.decode(self._stream)
+            frame = next((f for f in self._frames if f.pts >= index.times[number]), None)
+            if frame is not None and frame.pts == index.times[number]:
+                self._next = number + 1
+                return self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        raise LookupError(f"frame {number} does not decode")
+
+    def __del__(self) -> None:
+        if hasattr(self, "_container"):
+            self._container.close()
+
+
+class _Idle:
+    """This process's decoders that no thread is using, the most recently used last."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.decoders: list[_Decoder] = []
+        self._inherited: list[_Decoder] = []
+
+    def after_fork(self) -> None:
+        # The parent's decoders share its file positions, and freeing one can wait for threads
+        # that a fork does not copy. So they are neither used nor dropped.
+        self._inherited += self.decoders
+        self.lock, self.decoders = threading.Lock(), []
+
+
+_idle = _Idle()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.after_fork)
+
+
+@contextmanager
+def _borrowed(video: Video) -> Iterator[_Decoder]:
+    """A decoder for one thread alone. One that fails is not given back."""
+    with _idle.lock:
+        decoder = next((d for d in reversed(_idle.decoders) if d.video is video), None)
+        if decoder:
+            _idle.decoders.remove(decoder)
+    decoder = decoder or _Decoder(video)
+    yield decoder
+    with _idle.lock:
+        _idle.decoders.append(decoder)
+        del _idle.decoders[:-MOST_IDLE_DECODERS]

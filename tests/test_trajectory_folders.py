@@ -1,0 +1,198 @@
+import pickle
+from functools import partial
+
+import fakes
+import numpy as np
+import pytest
+import torch
+from contract import FormatContract
+from helpers import CAMERA, all_samples, assert_same, everything, pixels
+from test_storage import MakesAFolder
+
+from robofeed.collate import SliceCollator, WindowCollator
+from robofeed.datamodules import TrajectoryDataModule, detect
+from robofeed.episodes import ACTION, STATE, DatasetError
+
+samples = partial(all_samples, "trajectory")
+LENGTHS = [4, 2, 3]
+
+
+class TestContract(FormatContract):
+    name = "trajectory"
+
+
+def check(root, data, action_scale=1, **options):
+    """Compare with the episodes, and give the further fields."""
+    assert detect(root) == "trajectory"
+    obs, actions, *others = samples(root, collate=SliceCollator(), **options)
+    assert (pixels(obs[:, 0]) == np.concatenate([np.stack(e.frames, 1) for e in data])).all()
+    stored = torch.tensor(np.concatenate([episode.actions for episode in data]))
+    assert_same(actions[:, 0], stored / action_scale)
+    torch.testing.assert_close(
+        TrajectoryDataModule(root, normalize={}).unnormalize(ACTION, actions[:, 0]),
+        stored,
+        atol=1e-4,
+        rtol=0,
+    )
+    return others
+
+
+def states(root):
+    return samples(root, cameras=[])[STATE][:, 0].numpy()
+
+
+def test_pusht_has_absolute_and_relative_actions(tmp_path):
+    data = fakes.episodes(LENGTHS, cameras=1)
+    torch.save(torch.ones(3, 4, 2), fakes.write_trajectory(tmp_path, data) / "rel_actions.pth")
+    assert check(tmp_path, data) == []
+    assert samples(tmp_path, relative=True)[ACTION].unique().tolist() == [1]
+    assert samples(tmp_path, relative=True, action_scale=4)[ACTION].unique().tolist() == [0.25]
+
+
+def test_cube_stores_numpy_frames_inside_torch_files(tmp_path):
+    data = fakes.episodes(LENGTHS, cameras=1)
+    fakes.write_trajectory(tmp_path, data, actions="actions", states="latents", frames=np.asarray)
+    for path in (tmp_path / "obses").iterdir():
+        path.rename(path.with_name(path.name.replace("_", "_00")))
+    assert check(tmp_path, data) == []
+    assert (states(tmp_path) == np.concatenate([episode.states for episode in data])).all()
+
+
+def test_block_push(tmp_path):
+    data = fakes.episodes(LENGTHS)
+    np.save(
+        tmp_path / "multimodal_push_observations.npy",
+        fakes.padded([e.states for e in data]).double(),
+    )
+    np.save(
+        tmp_path / "multimodal_push_actions.npy", fakes.padded([e.actions for e in data]).double()
+    )
+    np.save(tmp_path / "multimodal_push_masks.npy", fakes.padded([np.ones(n) for n in LENGTHS]))
+    torch.save(torch.eye(3)[:, None].repeat(1, 4, 1), tmp_path / "onehot_goals.pth")
+    (tmp_path / "obs_multiview").mkdir()
+    for number, episode in enumerate(data):
+        torch.save(
+            torch.tensor(np.stack(episode.frames, 1)), tmp_path / f"obs_multiview/{number:03d}.pth"
+        )
+    (goal,) = check(tmp_path, data, action_scale=0.03)
+    assert goal[:, 0].argmax(dim=1).tolist() == [0, 0, 0, 0, 1, 1, 2, 2, 2]
+
+
+def test_kitchen_has_time_first_and_channels_first(tmp_path):
+    data = fakes.episodes(LENGTHS, cameras=1)
+    wide = [np.tile(episode.states, 20) for episode in data]
+    for name, arrays in [
+        ("observations_seq", wide),
+        ("actions_seq", [e.actions for e in data]),
+        ("existence_mask", [np.ones(n) for n in LENGTHS]),
+    ]:
+        np.save(tmp_path / f"{name}.npy", fakes.padded(arrays).transpose(0, 1).contiguous())
+    torch.save(torch.eye(3)[None].repeat(4, 1, 1), tmp_path / "onehot_goals.pth")
+    (tmp_path / "obses").mkdir()
+    for number, episode in enumerate(data):
+        frames = torch.tensor(episode.frames[0]).permute(0, 3, 1, 2)[:, None].float().contiguous()
+        torch.save(frames, tmp_path / f"obses/{number:03d}.pth")
+    (goal,) = check(tmp_path, data)
+    assert goal[:, 0].argmax(dim=1).tolist() == [0, 0, 0, 0, 1, 1, 2, 2, 2]
+    assert (states(tmp_path) == np.concatenate(wide)[:, :30]).all()
+
+
+def write_libero(root, data, order):
+    names = ["open/demo_2", "open/demo_10", "push/demo_0"]
+    for index in order:
+        (demo := root / "libero_goal" / names[index]).mkdir(parents=True)
+        episode = data[index]
+        np.save(demo / "actions.npy", episode.actions)
+        for column, name in enumerate(["robot0_joint_pos", "robot0_eef", "robot0_gripper_pos"]):
+            np.save(demo / f"{name}.npy", episode.states[:, column, None])
+        np.save(demo / "object_states.npy", np.ones((len(episode), 1 + index)))
+        for name, frames in zip(["agentview", "robot0_eye_in_hand"], episode.frames, strict=True):
+            torch.save(torch.tensor(frames), demo / f"{name}_image.pth")
+    return root
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0)])
+def test_liberos_goal_is_the_end_of_its_tasks_lowest_demo(tmp_path, order):
+    data = fakes.episodes(LENGTHS)
+    (goal,) = check(write_libero(tmp_path, data, order), data)
+    expected = [
+        [fakes.frame(e, LENGTHS[e] - 1, camera) for camera in (0, 1)] for e in [0] * 6 + [2] * 3
+    ]
+    assert (pixels(goal) == expected).all()
+    assert_same(samples(tmp_path, collate=SliceCollator(), exclude="*/demo_2")[2], goal[4:])
+    assert states(tmp_path)[-1].tolist() == [2, 2, 202, 1, 1, 1] + [0] * 122
+
+
+def test_dino_wm_pusht_has_videos_splits_and_scaled_actions(tmp_path):
+    for split in ("train", "val"):
+        root = fakes.write_trajectory(tmp_path / split, fakes.episodes(LENGTHS, cameras=0))
+        torch.save(torch.ones(3, 4, 2), root / "velocities.pth")
+        for number, length in enumerate(LENGTHS):
+            frames = [fakes.numbered_frame(10 * number + step) for step in range(length)]
+            fakes.write_video(root / f"obses/episode_{number:03d}.mp4", frames)
+    module = TrajectoryDataModule(tmp_path, normalize={}, keys={STATE: ["states", "velocities"]})
+    batch = everything(module.val_dataloader())
+    assert module.val_episodes == ["val/0", "val/1", "val/2"]
+    assert fakes.frame_numbers(pixels(batch[CAMERA][:, 0])).tolist() == [
+        0,
+        1,
+        2,
+        3,
+        10,
+        11,
+        20,
+        21,
+        22,
+    ]
+    assert batch[ACTION][-1, 0].tolist() == pytest.approx([-0.02, 0.025])
+    assert batch[STATE][-1, 0].tolist() == [2, 2, 202, 1, 1]
+
+
+def test_dino_wm_maze_and_wall(tmp_path):
+    data = fakes.episodes([3, 3], cameras=1)
+    (fakes.write_trajectory(tmp_path, data, actions="actions") / "seq_lengths.pkl").unlink()
+    with pytest.raises(DatasetError, match="padding would be taken for steps"):
+        samples(tmp_path)
+    torch.save(torch.full((2, 3, 1), 7.0), tmp_path / "door_locations.pth")
+    assert (
+        samples(tmp_path, collate=WindowCollator(features=["door_locations"]))["door_locations"]
+        .flatten()
+        .tolist()
+        == [7] * 6
+    )
+    torch.save(torch.tensor([3, 1]), tmp_path / "seq_lengths.pth")
+    assert samples(tmp_path)["frame_index"].tolist() == [0, 1, 2, 0]
+
+
+def test_frame_files_are_mapped_and_not_loaded_for_each_sample(tmp_path):
+    root = fakes.write_trajectory(tmp_path, fakes.episodes([2, 2], cameras=1))
+    loader = TrajectoryDataModule(root, image_dtype="uint8").predict_dataloader()
+    first, second = sorted((root / "obses").iterdir())
+    with first.open("r+b") as file:
+        file.seek(first.read_bytes().index(fakes.frame(0, 0).tobytes()))
+        file.write(b"\x07")
+    second.unlink()
+    assert next(iter(loader))[CAMERA][:, 0, 0, 0, 0].tolist() == [7, 255, 255, 255]
+
+
+@pytest.mark.parametrize("name", ["states.pth", "obses/episode_000.pth", "seq_lengths.pkl"])
+def test_no_file_can_run_code(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(fakes.write_trajectory(tmp_path))
+    if name.endswith("pkl"):
+        (tmp_path / name).write_bytes(pickle.dumps(MakesAFolder()))
+    else:
+        torch.save(MakesAFolder(), name)
+    with pytest.raises(DatasetError, match=f"{name}: pickle: expected only arrays"):
+        samples(tmp_path)
+    assert not (tmp_path / "made").exists()
+
+
+def test_absent_or_short_frames_matter_only_if_they_are_used(tmp_path):
+    root = fakes.write_trajectory(tmp_path, fakes.episodes(LENGTHS, cameras=1))
+    torch.save(torch.zeros(1, *fakes.SIZE, 3, dtype=torch.uint8), root / "obses/episode_001.pth")
+    (root / "obses/episode_002.pth").unlink()
+    with pytest.raises(DatasetError, match="episode_001.pth: steps: expected at least 2"):
+        samples(root)
+    with pytest.raises(DatasetError, match="episode_002.pth: file.*No such file"):
+        samples(root, exclude=[1])
+    assert len(states(root)) == 9

@@ -1,0 +1,52 @@
+"""Running a user's encoder without leaving a trace on it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import nn
+
+from ..episodes.errors import DatasetError
+
+
+def best_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device(
+            "cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+        )
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def device_of(module: nn.Module) -> torch.device:
+    first = next(chain(module.parameters(), module.buffers()), None)
+    return torch.device("cpu") if first is None else first.device
+
+
+@contextmanager
+def evaluating(encoder: nn.Module, device: torch.device) -> Iterator[None]:
+    """Hold an encoder in eval mode on a device, then put back its place and each part's mode."""
+    home, modes = device_of(encoder), {part: part.training for part in encoder.modules()}
+    try:
+        encoder.eval().to(device)
+        yield
+    finally:
+        encoder.to(home)
+        for part, training in modes.items():
+            part.training = training
+
+
+def encode(encoder: nn.Module, inputs: torch.Tensor, leading: int) -> torch.Tensor:
+    """Embed inputs whose first `leading` axes are batch axes, and keep those. Gives float32."""
+    flat = inputs.reshape(-1, *inputs.shape[leading:]).contiguous()
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        output = encoder(flat)
+    if not isinstance(output, torch.Tensor) or output.shape[:1] != flat.shape[:1]:
+        found = tuple(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__
+        raise DatasetError(
+            f"encoder: expected a tensor of {len(flat)} rows for the input {tuple(flat.shape)}, "
+            f"found {found}. Wrap it in a module that returns the embedding alone."
+        )
+    output = output.float() if output.is_floating_point() else output
+    return output.reshape(*inputs.shape[:leading], *output.shape[1:])
