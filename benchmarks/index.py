@@ -1,5 +1,6 @@
 """The index of 10 million steps: time and memory to build it, beside the original loaders."""
 
+import gc
 import os
 import tempfile
 import time
@@ -24,6 +25,8 @@ STEPS = 10**7
 def seconds(work: Callable[[], Any], rounds: int = 3) -> float:
     times = []
     for _ in range(rounds):
+        _held = None
+        gc.collect()
         start = time.process_time()
         _held = work()
         times.append(time.process_time() - start)

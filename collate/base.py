@@ -42,7 +42,7 @@ class Samples:
         """(batch, steps) bool: True where a step lies outside its episode."""
         steps = self.steps[key]
         outside = torch.from_numpy((steps < 0) | (steps >= self.anchors.lengths[:, None]))
-        return outside.to(getattr(self.values[key], "device", "cpu"))
+        return outside.contiguous().to(getattr(self.values[key], "device", "cpu"))
 
 
 class Collator(ABC):

@@ -19,7 +19,7 @@ from .masks import corrupt, cosine_masks
 log = logging.getLogger(__name__)
 
 _DEFAULT_VOCAB_SIZE = 262144
-_BLOCK_BYTES = 2**17
+_BLOCK_BYTES = 2**18
 
 
 @cache
@@ -156,27 +156,24 @@ class MaskGitCollator(Collator):
         size, (channels, height, width) = len(frames), frames.shape[-3:]
         planes = frames.reshape(-1, channels, height * width)
         shape = (len(planes), height * width, channels)
-        inputs, labels = (
-            torch.from_numpy(samples.buffers.empty(shape, np.float32)) for _ in range(2)
-        )
+        inputs, labels = (samples.buffers.empty(shape, np.float32) for _ in range(2))
         scale = samples.data.traits.latent_scale if self.latent_scale is None else self.latent_scale
         # In blocks that stay in the CPU's cache from one pass to the next.
         rows = max(1, _BLOCK_BYTES // planes[0].nbytes)
-        cells = np.empty((rows, *shape[1:]), planes.dtype)
+        widened = torch.from_numpy(samples.buffers.empty((rows, *planes.shape[1:]), np.float32))
         for start in range(0, len(planes), rows):
-            block = slice(start, start + rows)
-            interleave(planes[block], part := cells[: len(planes[block])])
-            labels[block] = inputs[block].copy_(torch.from_numpy(part)).mul_(scale)
+            block = torch.from_numpy(planes[start : start + rows])
+            scaled = widened[: len(block)].copy_(block).mul_(scale).numpy()
+            for out in (inputs, labels):
+                interleave(scaled, out[start : start + rows])
         masks = np.zeros((size, self.window_size, height * width), bool)
         if self.apply_mask:
             first = self._prompt_frames(samples.anchors.draws.per_batch("masks")) or 1
             least = 0.1 if self.mask_ratio_min is None else self.mask_ratio_min
-            masks = cosine_masks(
-                samples.anchors.draws.per_sample("masks"), *masks.shape[1:], first, least
-            )
+            masks = cosine_masks(samples.anchors.draws, *masks.shape[1:], first, least)
         return {
-            "input_ids": inputs.reshape(size, -1, channels),
-            "labels": labels.reshape(size, -1, channels),
+            "input_ids": torch.from_numpy(inputs.reshape(size, -1, channels)),
+            "labels": torch.from_numpy(labels.reshape(size, -1, channels)),
             "masked_tokens_indicator": torch.from_numpy(masks).reshape(size, -1, height, width),
         }
 
@@ -187,7 +184,7 @@ class MaskGitCollator(Collator):
             found, fix = f"{labels.min()} to {labels.max()}", "Set image_vocab_size."
             raise mismatch(samples.data.where, "tokens", f"ids under {vocab_size}", found, fix)
         inputs, draws = labels.copy(), samples.anchors.draws
-        shared, own = draws.per_batch("masks"), draws.per_sample("masks")
+        shared = draws.per_batch("masks")
         prompt = self._prompt_frames(shared) if self.apply_mask else None
         if self.apply_mask if self.apply_corruption is None else self.apply_corruption:
             kept = np.full(self.window_size, 1 - self.max_corrupt_rate * shared.random())
@@ -198,9 +195,9 @@ class MaskGitCollator(Collator):
                 kept[prompt:] *= start * np.cumprod(
                     shared.uniform(0.9, 1, self.window_size - prompt)
                 )
-            corrupt(inputs, own, 1 - kept, base, self.num_factored_vocabs)
+            corrupt(inputs, draws, 1 - kept, base, self.num_factored_vocabs)
         if self.apply_mask:
-            inputs[cosine_masks(own, *inputs.shape[1:], prompt or 1, 0)] = vocab_size
+            inputs[cosine_masks(draws, *inputs.shape[1:], prompt or 1, 0)] = vocab_size
         return {
             "input_ids": torch.from_numpy(inputs).flatten(1),
             "labels": torch.from_numpy(labels).flatten(1),

@@ -159,19 +159,23 @@ class TransitionCollator(SequenceCollator):
     def layout(self, samples: Samples) -> tuple[object, ...]:
         actions = samples["actions"]
         conditions = self._conditions(samples, "") | self._conditions(samples, "next_")
-        rewards = samples["rewards"].flatten(1).float()
+        rewards = _as_columns(samples["rewards"])
         if self.chunk_reward:
             discounts = self.discount_factor ** torch.arange(
                 self.horizon_steps, device=rewards.device
             )
             rewards = (rewards * discounts).sum(dim=1, keepdim=True)
         if "dones" in samples.values:
-            dones = samples["dones"].flatten(1).float().amax(dim=1, keepdim=True)
+            dones = _as_columns(samples["dones"].any(dim=1, keepdim=True))
         else:
             dones = torch.zeros_like(rewards)
         if self.get_mc_return:
             return TransitionWithReturn(actions, conditions, rewards, dones, samples[_RETURNS])
         return Transition(actions, conditions, rewards, dones)
+
+
+def _as_columns(values: torch.Tensor) -> torch.Tensor:
+    return (values if values.ndim == 2 else values.flatten(1)).float()
 
 
 def _returns(rewards: np.ndarray, lengths: np.ndarray, discount: float) -> np.ndarray:

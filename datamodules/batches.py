@@ -1,5 +1,7 @@
 """From a sampler's request to a finished batch."""
 
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,9 @@ from ..transforms import Normalizer
 from .image_batches import ImageBatcher
 from .plan import PlannedWindow, SamplePlan
 from .samplers import Request
+
+_GROUP_BYTES = 2**22
+_MOST_IN_GROUP = 32
 
 
 class Batches(Dataset[Any]):
@@ -35,6 +40,36 @@ class Batches(Dataset[Any]):
 
     def __getitem__(self, index: Request) -> Any:
         return self._plan.collator.layout(self.samples(index))
+
+    def stream(self, requests: Iterable[Request]) -> Iterator[Any]:
+        """The batches of many requests. Small ones are read in groups, to share the overhead."""
+        requests, layout = iter(requests), self._plan.collator.layout
+        for first in requests:
+            group = [first, *islice(requests, self._group_size(len(first.indices)) - 1)]
+            yield from map(layout, self._split(group)) if len(group) > 1 else [self[first]]
+
+    def _group_size(self, batch_size: int) -> int:
+        sample_bytes = 0
+        for planned in self._plan.windows.values():
+            features = [self._plan.feature(name) for name in planned.features]
+            # An origin may draw for the batch as a whole.
+            if planned.window.origin or not all(feature.is_numeric for feature in features):
+                return 1
+            sample_bytes += len(planned.offsets) * sum(feature.step_bytes for feature in features)
+        return max(1, min(_MOST_IN_GROUP, _GROUP_BYTES // max(1, sample_bytes * batch_size)))
+
+    def _split(self, group: list[Request]) -> Iterator[Samples]:
+        indices, numbers, _ = zip(*group, strict=True)
+        whole = self.samples(Request(np.concatenate(indices), np.concatenate(numbers), 0))
+        # Slices of arrays become independent tensors, which views of one tensor would not be.
+        arrays, joint, stop = {k: v.numpy() for k, v in whole.values.items()}, whole.anchors, 0
+        for request in group:
+            part = slice(stop, stop := stop + len(request.indices))
+            draws = Draws(self._seed, request.numbers, request.batch_number)
+            anchors = Anchors(joint.episodes[part], joint.steps[part], joint.lengths[part], draws)
+            values = {key: torch.from_numpy(array[part]) for key, array in arrays.items()}
+            steps = {key: array[part] for key, array in whole.steps.items()}
+            yield Samples(whole.data, anchors, values, steps, self._buffers)
 
     def samples(self, request: Request) -> Samples:
         data = self._plan.data

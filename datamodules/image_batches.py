@@ -31,6 +31,7 @@ class _Layout:
     read_shapes: list[tuple[int, ...]]
     shape: tuple[int, ...]
     channels_first: bool
+    is_one_copy: bool
 
 
 class ImageBatcher:
@@ -90,6 +91,9 @@ class ImageBatcher:
         settings: list[Any],
         out: np.ndarray,
     ) -> None:
+        if layout.is_one_copy and (column := self._data.stacked(layout.cameras)):
+            column.gather(episodes, steps, out)
+            return
         for position, camera in enumerate(layout.cameras):
             target, stored = out[:, :, position], self._data.features[camera].dtype
             if out.dtype == stored and not settings:
@@ -139,8 +143,15 @@ class ImageBatcher:
             )
         is_copied = not (pipeline.on_frames or pipeline.size)
         channels_first = is_copied and data.column(cameras[0]).channels_first
+        keeps_dtype = data.features[cameras[0]].dtype == pipeline.dtype == "uint8"
+        is_one_copy = is_copied and keeps_dtype and data.stacked(cameras) is not None
         return _Layout(
-            cameras, is_stacked, read_shapes, (*views, *next(iter(found)), 3), channels_first
+            cameras,
+            is_stacked,
+            read_shapes,
+            (*views, *next(iter(found)), 3),
+            channels_first,
+            is_one_copy,
         )
 
 

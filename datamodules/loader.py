@@ -3,7 +3,7 @@
 import gc
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import cv2
 from torch.utils.data import DataLoader
@@ -38,7 +38,7 @@ class BatchLoader(DataLoader[Any]):
             yield from super().__iter__()
         else:
             # The stock iterator's bookkeeping takes longer than gathering a batch of states.
-            yield from map(self.dataset.__getitem__, self.sampler)
+            yield from cast(Any, self.dataset).stream(self.sampler)
 
 
 class TrainLoader(BatchLoader):

@@ -26,7 +26,9 @@ class PlannedWindow:
 
     def steps(self, anchors: Anchors) -> np.ndarray:
         origin = self.window.origin(anchors) if self.window.origin else anchors.steps
-        return origin[:, None] + self.offsets
+        # NumPy's loops are fast only along a long last axis, so short windows are laid out across.
+        is_short = len(self.offsets) < len(origin)
+        return (self.offsets[:, None] + origin).T if is_short else origin[:, None] + self.offsets
 
     def held_to_episode(self, steps: np.ndarray, anchors: Anchors) -> np.ndarray:
         if self.stays_inside:

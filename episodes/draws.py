@@ -2,6 +2,8 @@
 
 import zlib
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,6 +14,31 @@ def seeded(seed: int, purpose: str, *position: int) -> np.random.Generator:
     """A generator that no other seed, purpose or position shares."""
     key = (zlib.crc32(purpose.encode()), *position)
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+
+
+@lru_cache(maxsize=256)
+def _key(seed: int, purpose: str) -> np.uint64:
+    return seeded(seed, purpose).integers(2**64, dtype=np.uint64)
+
+
+def _mix(positions: np.ndarray, key: np.ndarray | np.uint64) -> np.ndarray:
+    """SplitMix64, which can be evaluated at any position."""
+    mixed = positions.astype(np.uint64) * _GOLDEN_GAMMA + key
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
+
+
+class _MixedState(np.random.bit_generator.ISeedSequence):
+    """Three words that need no more hashing, which is most of the cost of a new generator."""
+
+    def __init__(self, words: np.ndarray) -> None:
+        self._words = words
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint64) -> np.ndarray:
+        return self._words
 
 
 @dataclass(slots=True)
@@ -33,21 +60,25 @@ class Draws:
 
     def seeds(self, purpose: str) -> np.ndarray:
         """A well-mixed uint64 for each sample."""
-        key = seeded(self.seed, purpose).integers(2**64, dtype=np.uint64)
-        # SplitMix64, which can be evaluated at any position.
-        mixed = self.numbers.astype(np.uint64) * _GOLDEN_GAMMA + key
-        mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        return mixed ^ (mixed >> np.uint64(31))
+        return _mix(self.numbers, _key(self.seed, purpose))
 
     def uniform(self, purpose: str) -> np.ndarray:
         """A number in [0, 1) for each sample."""
         return (self.seeds(purpose) >> np.uint64(11)) * 2.0**-53
 
+    def words(self, purpose: str, count: int) -> np.ndarray:
+        """(batch, count) uniform uint64."""
+        return _mix(np.arange(1, count + 1), self.seeds(purpose)[:, None])
+
     def per_sample(self, purpose: str) -> list[np.random.Generator]:
         """A generator for each sample."""
-        return [np.random.default_rng(seed) for seed in self.seeds(purpose).tolist()]
+        return list(map(_generator, self.words(purpose, 3)))
 
     def per_batch(self, purpose: str) -> np.random.Generator:
         """One generator for the batch, the same on every rank."""
-        return seeded(self.seed, purpose, self.batch_number)
+        positions = np.arange(3 * self.batch_number, 3 * self.batch_number + 3)
+        return _generator(_mix(positions, _key(self.seed, f"{purpose} of the batch")))
+
+
+def _generator(words: np.ndarray) -> np.random.Generator:
+    return np.random.Generator(np.random.SFC64(cast(Any, _MixedState(words))))

@@ -16,7 +16,7 @@ from .reader import Episode, Reader, Split
 log = logging.getLogger(__name__)
 
 Patterns = str | int | Sequence[str | int]
-_NUMBER = re.compile(r"([0-9]+)")
+_NUMBER = re.compile(r"[0-9]+")
 
 
 class Entry(NamedTuple):
@@ -28,11 +28,10 @@ class Entry(NamedTuple):
     episode: Episode
 
 
-def natural_key(name: str) -> tuple[list[str | int], str]:
+def natural_key(name: str) -> str:
     """Sort key that puts `episode_2` before `episode_10`."""
-    parts: list[str | int] = list(_NUMBER.split(name))
-    parts[1::2] = map(int, parts[1::2])
-    return parts, name
+    padded = name.zfill(20) if name.isdigit() else _NUMBER.sub(lambda n: n[0].zfill(20), name)
+    return f"{padded}\0{name}"
 
 
 @dataclass(frozen=True)

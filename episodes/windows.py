@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -87,8 +88,23 @@ class AnchorRanges:
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The episodes and steps of anchors that are numbered through all runs."""
-        runs = self._ends.searchsorted(indices, side="right")
+        shift, first_runs, is_crowded = self._guide
+        runs = first_runs[indices >> shift]
+        runs += indices >= self._ends[runs]
+        if is_crowded:
+            late = np.flatnonzero(indices >= self._ends[runs])
+            runs[late] = self._ends.searchsorted(indices[late], side="right")
         return self.episodes[runs], indices + self._index_to_step[runs]
+
+    @cached_property
+    def _guide(self) -> tuple[int, np.ndarray, bool]:
+        """The first run in each bucket of 2**shift anchors. Looking it up beats a binary search.
+
+        Last comes whether a bucket may hold more than two runs.
+        """
+        shift = max(0, (len(self) // max(1, len(self._ends))).bit_length() - 2)
+        first_runs = self._ends.searchsorted(np.arange(0, len(self), 1 << shift), side="right")
+        return shift, first_runs, bool((self.stop - self.first < 1 << shift).any())
 
     def keep_inside(self, lengths: np.ndarray, offsets: Sequence[int]) -> bool:
         """Whether no anchor leaves its episode at any of these offsets."""

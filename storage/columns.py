@@ -4,11 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from ..episodes.selection import Entry
 
 # From this row size on, a Python loop of plain copies beats an indexing pass and a second copy.
 _COPY_ONE_BY_ONE_BYTES = 8192
+_NARROW_BYTES = 128
+_MANY_SAMPLES = 128
 
 
 class Column(ABC):
@@ -40,6 +43,21 @@ class TableColumn(Column):
         first = self._tables[0]
         self.channels_first = first.ndim >= 4 and first.strides[-1] > first.strides[-2]
 
+    @classmethod
+    def stacked(cls, columns: Sequence[Column]) -> "TableColumn | None":
+        """One column of (columns, ...) rows, if these are slices of one array."""
+        alike = [column for column in columns if isinstance(column, cls)]
+        if len(alike) != len(columns) or len({len(column._tables) for column in alike}) > 1:
+            return None
+        first = alike[0]
+        joint = [_side_by_side(tables) for tables in zip(*(c._tables for c in alike), strict=True)]
+        tables = [table for table in joint if table is not None]
+        if len(tables) != len(joint):
+            return None
+        return cls(
+            [tables[position] for position in first._table_of], first._starts, first._per_step
+        )
+
     def gather(self, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
         rows = self._starts[episodes][:, None] + (steps if self._per_step else 0 * steps)
         if len(self._tables) == 1:
@@ -57,17 +75,56 @@ class TableColumn(Column):
                 out[chosen] = self._tables[table][rows[chosen]].reshape(-1, *out.shape[1:])
 
 
+def _side_by_side(tables: Sequence[np.ndarray]) -> np.ndarray | None:
+    """The tables as one of (rows, tables, ...), if their rows take turns in memory."""
+    first, row_bytes = tables[0], tables[0][0].nbytes
+    for position, table in enumerate(tables):
+        is_alike = (table.shape, table.strides) == (first.shape, first.strides)
+        if not is_alike or table.ctypes.data != first.ctypes.data + position * row_bytes:
+            return None
+    shape, strides = (len(first), len(tables), *first.shape[1:]), first.strides
+    return as_strided(first, shape, (strides[0], row_bytes, *strides[1:]), writeable=False)
+
+
 def _take(table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-    is_plain = table.flags.c_contiguous and table.flags.aligned and out.flags.c_contiguous
-    if is_plain and table.dtype == out.dtype:
-        # The default mode would gather into a temporary array first.
-        table.take(rows, axis=0, out=out.reshape(rows.shape + table.shape[1:]), mode="clip")
-    elif table[0].nbytes >= _COPY_ONE_BY_ONE_BYTES and table.shape[1:] == out.shape[2:]:
+    row_bytes = table[0].nbytes
+    if (
+        table.ndim >= 4
+        and table.strides[-1] > table.strides[-2]
+        and table.shape[1:] == out.shape[2:]
+    ):
+        table, out = np.moveaxis(table, -1, -3), np.moveaxis(out, -1, -3)
+    is_small = row_bytes < _COPY_ONE_BY_ONE_BYTES
+    if table.flags.c_contiguous and row_bytes and (out.flags.c_contiguous or is_small):
+        is_direct = table.dtype == out.dtype and out.flags.c_contiguous
+        taken = out if is_direct else np.empty(out.shape, table.dtype)
+        # As bytes, since `take` would first copy all of a table that an archive left unaligned.
+        source = table.reshape(len(table), -1).view(np.uint8)
+        _take_bytes(source, rows, taken.reshape(*rows.shape, -1).view(np.uint8))
+        if not is_direct:
+            out[...] = taken
+    elif not is_small and table.shape[1:] == out.shape[2:]:
         for sample, sample_rows in zip(out, rows.tolist(), strict=True):
             for position, row in enumerate(sample_rows):
                 sample[position] = table[row]
     else:
         out[...] = table[rows].reshape(out.shape)
+
+
+def _take_bytes(table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    (count, width), steps = table.shape, rows.shape[1]
+    if 1 < steps <= count and width <= _NARROW_BYTES and len(rows) >= _MANY_SAMPLES:
+        # Narrow rows cost more to find than to copy, so a run of them is copied as one record.
+        broken = np.flatnonzero((rows[:, 0] + np.arange(steps)[:, None] != rows.T).any(axis=0))
+        if 4 * len(broken) < len(rows):
+            records = np.ndarray(count - steps + 1, f"V{steps * width}", table, strides=(width,))
+            out[...] = (
+                records[np.minimum(rows[:, 0], count - steps)].view(np.uint8).reshape(out.shape)
+            )
+            out[broken] = table[rows[broken]]
+            return
+    # The default mode would gather into a temporary array first.
+    table.take(rows, axis=0, out=out, mode="clip")
 
 
 class ReaderColumn(Column):

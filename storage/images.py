@@ -42,10 +42,9 @@ def swap_red_and_blue(frame: np.ndarray) -> np.ndarray:
 
 
 def interleave(planes: np.ndarray, out: np.ndarray) -> None:
-    """Copy (frames, channels, cells) into (frames, cells, channels), faster than NumPy does."""
-    if 1 < planes.shape[1] <= 4 and planes.itemsize in (2, 4):
-        bits = planes.view(f"i{planes.itemsize}")
-        cv2.merge([bits[:, channel] for channel in range(bits.shape[1])], out.view(bits.dtype))
+    """Copy float32 (frames, channels, cells) into (frames, cells, channels)."""
+    if 1 < planes.shape[1] <= 4:
+        cv2.merge([planes[:, channel] for channel in range(planes.shape[1])], out)
     else:
         out[...] = planes.swapaxes(1, 2)
 

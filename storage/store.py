@@ -91,6 +91,15 @@ class EpisodeStore(Catalog):
             self._check_finite(name, episodes, steps, out)
         return out
 
+    def stacked(self, cameras: Sequence[str]) -> Column | None:
+        """A column that gathers all these cameras in one copy, if they are stored that way."""
+        key = "\n".join(["", *cameras])
+        if key not in self._columns:
+            if not (column := TableColumn.stacked([self.column(camera) for camera in cameras])):
+                return None
+            self._columns[key] = column
+        return self._columns[key]
+
     def blocks(
         self, name: str, episodes: np.ndarray | None = None
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:

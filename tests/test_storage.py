@@ -3,9 +3,12 @@ import pickle
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from robofeed.episodes import DatasetError
 from robofeed.storage import Cache
+from robofeed.storage.columns import TableColumn
 from robofeed.storage.pickles import load_plain_pickle
 
 
@@ -56,3 +59,21 @@ def test_a_failed_build_leaves_nothing_and_a_damaged_entry_is_rebuilt(tmp_path):
 def test_an_array_larger_than_the_disk_is_refused_with_its_size(tmp_path):
     with pytest.raises(DatasetError, match="expected 1000000.0 GB free.*cache_dir"):
         Cache(tmp_path).array("key", (10**15,), "uint8", list)
+
+
+@given(
+    st.sampled_from(["float32", ">f8", "uint8"]),
+    st.sampled_from([(), (3,), (2, 40)]),
+    st.sampled_from([[0], [0, 1, 2], [0, 2, 4], [-1, 0], [2, 0, 1]]),
+    st.sampled_from([1, 300]),
+    st.booleans(),
+)
+def test_gathering_from_tables_equals_plain_indexing(dtype, shape, offsets, batch, is_unaligned):
+    random = np.random.default_rng(0)
+    values = random.integers(0, 255, (60, *shape)).astype(dtype)
+    table = np.frombuffer(b"\0" * is_unaligned + values.tobytes(), dtype, offset=int(is_unaligned))
+    episodes = random.integers(0, 2, batch)
+    steps = (random.integers(0, 30, batch)[:, None] + offsets).clip(0, 29)
+    out = np.empty((*steps.shape, *shape), np.float32)
+    TableColumn([table.reshape(values.shape)] * 2, np.array([0, 30])).gather(episodes, steps, out)
+    assert (out == values[30 * episodes[:, None] + steps]).all()
