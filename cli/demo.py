@@ -9,15 +9,16 @@ import torch
 from lightning.pytorch import Trainer, seed_everything
 from tqdm.auto import trange
 
-from ..datamodules import FormatDataModule, create
+from ..datamodules import create
 from ..demo import Policy
+from ..demo.examples import inputs_of
 from ..demo.record import WRITERS
 from ..demo.rollouts import Controller, roll_out, save_picture
 from ..demo.task import demonstrate
-from ..episodes import ACTION, STATE
+from ..episodes import STATE
 from ..episodes.errors import check_at_least
 from ..storage.files import expand
-from ..transforms.frames import as_tensor
+from ..transforms import Processor
 from .errors import UsageError
 from .quiet import quiet_lightning
 
@@ -56,9 +57,12 @@ def run(command: str, arguments: list[str]) -> None:
     trainer.fit(policy, data)
     trainer.save_checkpoint(out / "policy.ckpt", weights_only=False)
 
+    processor = Processor.from_checkpoint(out / "policy.ckpt")
     results = {
         name: roll_out(
-            _controller(model, data), options.trials, np.random.default_rng([options.seed, 1])
+            _controller(model, processor, data.state_dim > 0),
+            options.trials,
+            np.random.default_rng([options.seed, 1]),
         )
         for name, model in (("untrained", untrained), ("trained", policy))
     }
@@ -84,14 +88,14 @@ def _fresh_folder(out: Path) -> Path:
     return out
 
 
-def _controller(policy: Policy, data: FormatDataModule) -> Controller:
+def _controller(policy: Policy, processor: Processor, has_state: bool) -> Controller:
+    """What a robot would run: only the model and what its checkpoint holds."""
     policy = policy.cpu().eval()
 
     @torch.no_grad()
     def control(frames: np.ndarray, states: np.ndarray) -> np.ndarray:
-        chunks = policy(
-            [as_tensor(frames)], [data.normalizer.normalize(STATE, states)] * bool(data.state_dim)
-        )
-        return data.normalizer.unnormalize(ACTION, chunks[:, 0]).numpy()
+        live = {processor.cameras[0]: frames} | ({STATE: states} if has_state else {})
+        chunks = policy(*inputs_of(processor.observation(live)))
+        return processor.action(chunks[:, 0]).numpy()
 
     return control

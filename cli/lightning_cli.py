@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import signal
 import warnings
 from importlib.resources import files
 from itertools import pairwise
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
 from ..datamodules import RobotDataModule, detect
@@ -68,7 +69,7 @@ class RobofeedCLI(LightningCLI):
             raise UsageError(f"Expected {split} episodes, found none. Set --data.{split}_fraction.")
 
 
-def run(command: str, arguments: list[str]) -> None:
+def run(command: str, arguments: list[str]) -> int:
     quiet_lightning()
     register_short_names()
     # The arguments come from the command line, but are completed first.
@@ -82,12 +83,17 @@ def run(command: str, arguments: list[str]) -> None:
             subclass_mode_model=True,
             subclass_mode_data=True,
             seed_everything_default=42,
+            save_config_kwargs={"overwrite": True},
             trainer_defaults={"callbacks": [FinalCheckpoint()]},
             parser_kwargs={"prog": "robofeed", "exit_on_error": False},
             args=[command, *_completed(arguments)],
         )
     except MisconfigurationException as error:
         raise UsageError(str(error)) from error
+    except SIGTERMException:
+        # Lightning would exit with 0, and a scheduler would take the run for finished.
+        return 128 + signal.SIGTERM
+    return 0
 
 
 def _completed(arguments: list[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from .aloha import AlohaDataModule
 from .base import FormatDataModule
 from .memmap import MemmapDataModule
+from .mixture import MixtureDataModule
 from .normalization_mixin import NormalizationMixin
 from .registry import create, detect
 from .robot import RobotDataModule
@@ -15,6 +16,7 @@ __all__ = [
     "AlohaDataModule",
     "FormatDataModule",
     "MemmapDataModule",
+    "MixtureDataModule",
     "NormalizationMixin",
     "RobotDataModule",
     "StitchedDataModule",

@@ -1,7 +1,9 @@
 """The base of every format's DataModule: episodes, their split, and a collator."""
 
+import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -10,14 +12,15 @@ import numpy as np
 
 from ..collate import Collator, WindowCollator
 from ..episodes import ACTION, STATE, AnchorRanges, DatasetError, Feature, Reader
-from ..episodes.errors import mismatch
+from ..episodes.errors import listing, mismatch
 from ..episodes.reader import Split
 from ..episodes.selection import Selection
 from ..episodes.splits import Splitter
 from ..storage import Cache, EpisodeStore
 from ..storage.files import existing
-from ..transforms import Normalizer
+from ..transforms import FeatureTransform, Normalizer
 from ..transforms.images import ImagePipeline
+from . import changes
 from .batches import Batches
 from .image_batches import ImageBatcher
 from .plan import SamplePlan
@@ -74,6 +77,10 @@ class FormatDataModule(RobotDataModule):
 
     @abstractmethod
     def _image_pipeline(self, training: bool) -> ImagePipeline:
+        """Given by `TransformMixin`."""
+
+    @abstractmethod
+    def _feature_transforms(self) -> list[FeatureTransform]:
         """Given by `TransformMixin`."""
 
     @abstractmethod
@@ -141,6 +148,66 @@ class FormatDataModule(RobotDataModule):
         if "data" in vars(self):
             self.data.close()
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {
+            "data": self._record,
+            "processor": self._processor_settings(),
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if "datasets" in state_dict:
+            raise DatasetError(
+                "Expected one dataset's state, found a mixture's. Take one of its 'datasets'."
+            )
+        super().load_state_dict(state_dict)
+        self._forget("_split", "_record")
+
+    def _processor_settings(self) -> dict[str, Any]:
+        """What a `Processor` is built from. Each mixin adds its part."""
+        return {}
+
+    @cached_property
+    def _record(self) -> dict[str, Any]:
+        split = {name: [self.data.ids[i] for i in indices] for name, indices in self._split.items()}
+        return changes.record(self.data, self._plan.features) | {"split": split}
+
+    def _stream_settings(self) -> dict[str, Any]:
+        return super()._stream_settings() | {"the number of samples": len(self._plan.anchors)}
+
+    def _changes(self) -> list[str]:
+        if self._restored is None:
+            return []
+        return changes.differences(self._restored["data"], self._record) + super()._changes()
+
+    def _warn_of_leak(self, stage: Stage) -> None:
+        if self._restored is not None and stage in ("val", "test"):
+            then, now = self._restored["data"], self._record
+            trained = {
+                i for i in then["split"]["train"] if then["episodes"][i] == now["episodes"].get(i)
+            }
+            if leaked := [episode for episode in now["split"][stage] if episode in trained]:
+                message = (
+                    f"The checkpoint was trained on these {stage} episodes: {listing(leaked)}."
+                )
+                warnings.warn(message, stacklevel=2)
+
+    def _reconfigure(self, options: Mapping[str, Any]) -> None:
+        """Take a mixture's options in place of our own."""
+        names = {
+            "val_fraction": "val_fraction",
+            "test_fraction": "test_fraction",
+            "split_seed": "seed",
+        }
+        self._splitter = replace(
+            self._splitter, **{names[k]: options[k] for k in names.keys() & options}
+        )
+        vars(self).update({name: value for name, value in options.items() if name not in names})
+        self._forget("data", "_split", "_plan", "_record")
+
+    def _forget(self, *cached: str) -> None:
+        for name in cached:
+            vars(self).pop(name, None)
+
     def _open(
         self, roots: Roots, option: str, selection: Selection, cameras: Sequence[str | int] | None
     ) -> EpisodeStore:
@@ -162,11 +229,13 @@ class FormatDataModule(RobotDataModule):
 
     @cached_property
     def _split(self) -> dict[Split, np.ndarray]:
-        return self._splitter.split(self.data.entries, self.data.where)
+        known = self._restored["data"]["split"] if self._restored and self.allow_data_change else {}
+        pinned = {episode: name for name, ids in known.items() for episode in ids}
+        return self._splitter.split(self.data.entries, self.data.where, pinned)
 
     @cached_property
     def _plan(self) -> SamplePlan:
-        return SamplePlan(self.data, self.collate)
+        return SamplePlan(self.data, self.collate, self._feature_transforms())
 
     def _indices(self, stage: Stage) -> np.ndarray:
         if stage == "predict":
@@ -180,11 +249,12 @@ class FormatDataModule(RobotDataModule):
 
     def _batches(self, stage: Stage, threads: int) -> Batches:
         trains = stage == "train"
+        self._warn_of_leak(stage)
         anchors = self._plan.anchors_of(self._indices(stage), must_exist=trains)
-        images = ImageBatcher(self._plan, self._image_pipeline(trains), threads)
-        return self._batches_of(anchors, images)
+        return self._batches_of(anchors, trains, threads)
 
-    def _batches_of(self, anchors: AnchorRanges, images: ImageBatcher) -> Batches:
+    def _batches_of(self, anchors: AnchorRanges, training: bool, threads: int) -> Batches:
+        images = ImageBatcher(self._plan, self._image_pipeline(training), threads)
         return Batches(self._plan, anchors, images, self.normalizer, self.seed)
 
     def _image_work(self, stage: Stage) -> Literal["none", "threaded", "serial"]:

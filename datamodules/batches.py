@@ -10,7 +10,6 @@ from torch.utils.data import Dataset
 
 from ..collate import Samples
 from ..episodes import AnchorRanges, Anchors, Draws
-from ..storage.buffers import BufferPool
 from ..transforms import Normalizer
 from .image_batches import ImageBatcher
 from .plan import PlannedWindow, SamplePlan
@@ -33,30 +32,48 @@ class Batches(Dataset[Any]):
     ) -> None:
         self._plan, self._anchors, self._images = plan, anchors, images
         self._normalizer, self._seed = normalizer, seed
-        self._buffers = BufferPool()
 
     def __len__(self) -> int:
         return len(self._anchors)
 
     def __getitem__(self, index: Request) -> Any:
-        return self._plan.collator.layout(self.samples(index))
+        return self.layout(self.samples(index))
+
+    def layout(self, samples: Samples) -> Any:
+        return self._plan.collator.layout(samples)
+
+    @property
+    def sample_bytes(self) -> int:
+        return self._images.sample_bytes + sum(
+            len(window.offsets) * self._plan.feature(name).step_bytes
+            for window in self._plan.windows.values()
+            if not window.is_image
+            for name in window.features
+        )
+
+    @property
+    def stacked_cameras(self) -> dict[str, list[str]]:
+        """For each window that stacks cameras, which."""
+        windows = self._plan.windows.items()
+        return {
+            k: w.features
+            for k, w in windows
+            if w.is_image and not isinstance(w.window.feature, str)
+        }
 
     def stream(self, requests: Iterable[Request]) -> Iterator[Any]:
         """The batches of many requests. Small ones are read in groups, to share the overhead."""
-        requests, layout = iter(requests), self._plan.collator.layout
+        requests = iter(requests)
         for first in requests:
             group = [first, *islice(requests, self._group_size(len(first.indices)) - 1)]
-            yield from map(layout, self._split(group)) if len(group) > 1 else [self[first]]
+            yield from map(self.layout, self._split(group)) if len(group) > 1 else [self[first]]
 
     def _group_size(self, batch_size: int) -> int:
-        sample_bytes = 0
         for planned in self._plan.windows.values():
-            features = [self._plan.feature(name) for name in planned.features]
             # An origin may draw for the batch as a whole.
-            if planned.window.origin or not all(feature.is_numeric for feature in features):
+            if planned.window.origin or not self._plan.feature(planned.features[0]).is_numeric:
                 return 1
-            sample_bytes += len(planned.offsets) * sum(feature.step_bytes for feature in features)
-        return max(1, min(_MOST_IN_GROUP, _GROUP_BYTES // max(1, sample_bytes * batch_size)))
+        return max(1, min(_MOST_IN_GROUP, _GROUP_BYTES // max(1, self.sample_bytes * batch_size)))
 
     def _split(self, group: list[Request]) -> Iterator[Samples]:
         indices, numbers, _ = zip(*group, strict=True)
@@ -69,14 +86,14 @@ class Batches(Dataset[Any]):
             anchors = Anchors(joint.episodes[part], joint.steps[part], joint.lengths[part], draws)
             values = {key: torch.from_numpy(array[part]) for key, array in arrays.items()}
             steps = {key: array[part] for key, array in whole.steps.items()}
-            yield Samples(whole.data, anchors, values, steps, self._buffers)
+            yield Samples(whole.data, anchors, values, steps, self._plan.buffers)
 
     def samples(self, request: Request) -> Samples:
         data = self._plan.data
         episodes, anchor_steps = self._anchors.locate(request.indices)
         draws = Draws(self._seed, request.numbers, request.batch_number)
         anchors = Anchors(episodes, anchor_steps, data.lengths[episodes], draws)
-        samples = Samples(data, anchors, dict.fromkeys(self._plan.windows), {}, self._buffers)
+        samples = Samples(data, anchors, dict.fromkeys(self._plan.windows), {}, self._plan.buffers)
         image_steps = {}
         for key, planned in self._plan.windows.items():
             samples.steps[key] = planned.steps(anchors)
@@ -98,6 +115,7 @@ class Batches(Dataset[Any]):
             values = self._read(name, samples.anchors.episodes, steps)
             if not isinstance(values, torch.Tensor):
                 return values
+            values = self._plan.transformed(name, values, samples.anchors, self._read)
             tensor = self._filled(samples, key, values)
             is_normalized = name in self._normalizer.modes
             parts.append(self._normalizer.normalize(name, tensor) if is_normalized else tensor)
@@ -106,10 +124,7 @@ class Batches(Dataset[Any]):
     def _read(
         self, name: str, episodes: np.ndarray, steps: np.ndarray
     ) -> torch.Tensor | np.ndarray:
-        feature = self._plan.feature(name)
-        values = self._buffers.empty(steps.shape + feature.shape, feature.dtype)
-        self._plan.gather(name, episodes, steps, values)
-        return torch.from_numpy(values) if feature.is_numeric else values
+        return self._plan.read(name, episodes, steps)
 
     def _read_images(
         self, anchors: Anchors, steps: dict[str, np.ndarray]

@@ -41,13 +41,19 @@ class _EveryStep(Collator):
         return samples["input"][:, 0]
 
 
+def goal_feature(data: EpisodeStore) -> str:
+    """The stored goal or, as DynaMo has it, a trajectory dataset's last field."""
+    extras = [name for name in data.features if name.startswith(EXTRA_PREFIX)]
+    return extras[-1] if extras and GOAL not in data.features else GOAL
+
+
 class Embedder:
     def __init__(
         self, data: EpisodeStore, encoder: nn.Module, images: ImagePipeline, batch_size: int
     ) -> None:
         self._data, self._encoder, self._images = data, encoder, images
         self._batch_size = batch_size
-        transforms = images.on_frames + images.on_tensors
+        transforms = images.on_frames + images.on_tensors + images.last
         self._settings = digest(
             [identity(encoder), images.size, images.dtype, identity(transforms)]
         )
@@ -62,9 +68,7 @@ class Embedder:
             observed = Window(LATENT if LATENT in data.features else STATE)
         derived = {LATENT: self._derived(observed)}
         if with_goal:
-            extras = [name for name in data.features if name.startswith(EXTRA_PREFIX)]
-            goal = extras[-1] if extras and GOAL not in data.features else GOAL
-            derived[goal] = self._derived(Window(goal))
+            derived[goal_feature(data)] = self._derived(Window(goal_feature(data)))
         return DerivedStore(data, derived, hidden=data.cameras)
 
     def _derived(self, window: Window) -> Derived:
@@ -86,7 +90,9 @@ class Embedder:
         plan = SamplePlan(self._data, _EveryStep(window, per_step))
         images = ImageBatcher(plan, self._images, min(8, usable_cores()))
         batches = Batches(plan, plan.anchors, images, Normalizer(), seed=0)
-        requests = EvalSampler(1 if only_first else len(batches), self._batch_size, lambda: (0, 1))
+        requests = EvalSampler(
+            [1 if only_first else len(batches)], self._batch_size, lambda: (0, 1)
+        )
         device, is_image = best_device(), plan.windows["input"].is_image
         with evaluating(self._encoder, device):
             for request in tqdm(requests, "Embedding", leave=False, disable=only_first):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,7 @@ class ImageBatcher:
             len(planned[key].offsets) * sum(map(math.prod, layout.read_shapes))
             for key, layout in self._layouts.items()
         )
+        self.sample_bytes = sample_bytes * np.dtype(pipeline.dtype).itemsize
         self._samples_per_task = max(1, _TASK_BYTES // max(1, sample_bytes))
 
     def gather(self, anchors: Anchors, steps: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
@@ -75,12 +76,32 @@ class ImageBatcher:
                 )
 
         _run_all(fill, range(0, size, self._samples_per_task), self._threads)
-        tensors = {key: as_tensor(frames) for key, frames in outputs.items()}
-        if pipeline.on_tensors:
-            tensors = self._finish_tensors(tensors, anchors)
+        tensors = {
+            key: as_tensor(frames if self._layouts[key].is_stacked else frames[:, :, 0])
+            for key, frames in outputs.items()
+        }
+        if not (pipeline.on_tensors or pipeline.last):
+            return tensors
+        seeds = anchors.draws.seeds("tensors")
+        return self.by_camera(tensors, partial(pipeline.finish_tensors, seeds=seeds))
+
+    def by_camera(
+        self, tensors: Mapping[str, torch.Tensor], work: Callable[..., Any]
+    ) -> dict[str, torch.Tensor]:
+        """Take stacked cameras apart for `work(images, feature names)`, and stack them again."""
+        apart, cameras = {}, {}
+        for key, layout in self._layouts.items():
+            for position, camera in enumerate(layout.cameras):
+                apart[key, position] = (
+                    tensors[key][:, :, position] if layout.is_stacked else tensors[key]
+                )
+                cameras[key, position] = camera
+        done = work(apart, cameras)
         return {
-            key: images if self._layouts[key].is_stacked else images[:, :, 0]
-            for key, images in tensors.items()
+            key: torch.stack([done[key, i] for i in range(len(layout.cameras))], dim=2)
+            if layout.is_stacked
+            else done[key, 0]
+            for key, layout in self._layouts.items()
         }
 
     def _fill(
@@ -105,21 +126,6 @@ class ImageBatcher:
                 convert_into(frames, target)
             for sample, drawn in enumerate(settings):
                 self._pipeline.finish_frames(frames[sample], drawn, camera, target[sample])
-
-    def _finish_tensors(
-        self, tensors: dict[str, torch.Tensor], anchors: Anchors
-    ) -> dict[str, torch.Tensor]:
-        cameras = {
-            (key, position): camera
-            for key, layout in self._layouts.items()
-            for position, camera in enumerate(layout.cameras)
-        }
-        apart = {(key, position): tensors[key][:, :, position] for key, position in cameras}
-        done = self._pipeline.finish_tensors(apart, cameras, anchors.draws.seeds("tensors"))
-        return {
-            key: torch.stack([images for (owner, _), images in done.items() if owner == key], dim=2)
-            for key in tensors
-        }
 
     def _empty(self, shape: tuple[int, ...], dtype: str, layout: _Layout) -> np.ndarray:
         if layout.channels_first:

@@ -11,11 +11,20 @@ import torch
 from ..episodes import ACTION, LATENT, STATE, DatasetError
 from ..episodes.errors import mismatch
 from ..episodes.selection import Selection
+from ..storage import EpisodeStore
 from ..transforms import Normalizer
 from ..transforms.normalizer import Mode, check_modes
-from ..transforms.statistics import Statistics, describe, first_difference, from_plain, to_plain
+from ..transforms.statistics import (
+    Population,
+    Statistics,
+    describe,
+    first_difference,
+    from_plain,
+    to_plain,
+)
 from ..transforms.stats_files import is_act_file, load_stats, write_act_stats, write_stats_json
 from .base import FormatDataModule, Roots
+from .fitting import population
 
 
 class NormalizationMixin(FormatDataModule):
@@ -47,6 +56,7 @@ class NormalizationMixin(FormatDataModule):
         self.normalize, self.stats_dir, self.stats_file = normalize, stats_dir, stats_file
         self._stats: dict[str, Statistics] | None = None
         self._normalizer: Normalizer | None = None
+        self._shared_stats: Callable[[str], Statistics] | None = None
 
     @property
     def stats(self) -> dict[str, Statistics]:
@@ -78,11 +88,13 @@ class NormalizationMixin(FormatDataModule):
     def save_stats(self, path: str | Path) -> None:
         """Write the statistics as JSON or, if `path` ends in .pkl, as ACT's `dataset_stats.pkl`."""
         if not is_act_file(path):
-            write_stats_json(path, {"stats": to_plain(self.stats)})
+            write_stats_json(path, {"stats": to_plain(self.stats), "after": self._stats_basis()})
             return
         for name in (STATE, ACTION):
             self.data.feature(name, "ACT's statistics file")
-        write_act_stats(path, self.stats, self.data.read(STATE, int(self._indices("train")[-1])))
+        last = self._indices("train")[-1:]
+        example = self.data.gather(STATE, last, np.arange(self.data.lengths[last].item())[None])[0]
+        write_act_stats(path, self.stats, example)
 
     def setup(self, stage: str | None = None) -> None:
         super().setup(stage)
@@ -96,12 +108,30 @@ class NormalizationMixin(FormatDataModule):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        restored = from_plain(state_dict["stats"])
-        named = self.stats_file or self.stats_dir
+        self._restore_stats(state_dict["stats"])
+
+    def _restore_stats(self, plain: Mapping[str, Any]) -> None:
+        restored, named = from_plain(plain), self.stats_file or self.stats_dir
         if named and (difference := first_difference(restored, self._own_stats())):
             fix = "Drop the option to go on with the checkpoint's, or start a new run."
             raise mismatch(named, "statistics", "those of the checkpoint", difference, fix)
         self._stats, self._normalizer = restored, None
+
+    def _processor_settings(self) -> dict[str, Any]:
+        normalizers = {"normalizer": self.normalizer, "stored_normalizer": self.stored_normalizer}
+        return super()._processor_settings() | {k: v.to_plain() for k, v in normalizers.items()}
+
+    def _reconfigure(self, options: Mapping[str, Any]) -> None:
+        super()._reconfigure(options)
+        check_modes(self.normalize or {})
+        self._stats = self._normalizer = None
+
+    def _population(self, data: EpisodeStore, episodes: np.ndarray, name: str) -> Population:
+        return population(data, episodes, self.collate, self._feature_transforms(), name)
+
+    def _stats_basis(self) -> list[str]:
+        """The transforms that statistics are fitted after."""
+        return list(map(repr, self._feature_transforms()))
 
     def _batches(self, stage: Any, threads: int) -> Any:
         self._check_shapes()
@@ -119,23 +149,26 @@ class NormalizationMixin(FormatDataModule):
         for name, stats in self.normalizer.stats.items():
             shape, found = self.data.features[name].shape, next(iter(stats.values())).shape
             if shape != found:
-                source = self.stats_file or self.stats_dir or "checkpoint"
+                source = self.stats_file or self.stats_dir or "a checkpoint or another dataset"
                 fix = "They are of other data, or of other `keys` or `base_action`."
                 raise mismatch(source, f"statistics of {name!r}", f"shape {shape}", found, fix)
 
     def _own_stats(self) -> dict[str, Statistics]:
         if self.stats_file is not None:
-            return load_stats(self.stats_file)
+            return load_stats(self.stats_file, self._stats_basis())
         if self.stats_dir is not None:
-            cameras = self.cameras if LATENT in self._modes() else []
+            cameras = self.cameras if LATENT in self._modes() or self._feature_transforms() else []
             data = self._open(self.stats_dir, "stats_dir", Selection(), cameras)
             episodes = np.arange(len(data.ids))
         else:
             data, episodes = self.data, self._indices("train")
-        stats = _OnDemand(partial(describe, data, episodes))
+        stats = _OnDemand(self._shared_stats or partial(self._describe, data, episodes))
         for name in [*filter(data.features.__contains__, (STATE, ACTION)), *self._modes()]:
             _ = stats[name]
         return stats
+
+    def _describe(self, data: EpisodeStore, episodes: np.ndarray, name: str) -> Statistics:
+        return describe(data.cache, [self._population(data, episodes, name)])
 
 
 class _OnDemand(dict[str, Statistics]):

@@ -1,15 +1,20 @@
 """A collator's wishes, checked against one dataset."""
 
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
 
 from ..collate import Collator
 from ..episodes import AnchorRanges, Anchors, DatasetError, Feature, Window
 from ..episodes.errors import listing, mismatch
 from ..storage import EpisodeStore
+from ..storage.buffers import BufferPool
 from ..storage.columns import TableColumn
+from ..transforms import FeatureTransform
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +44,11 @@ class PlannedWindow:
 class SamplePlan:
     """Which anchors are valid and what each reads. Building it readies every feature it needs."""
 
-    def __init__(self, data: EpisodeStore, collator: Collator) -> None:
-        self.data, self.collator = data, collator
+    def __init__(
+        self, data: EpisodeStore, collator: Collator, transforms: Sequence[FeatureTransform] = ()
+    ) -> None:
+        self.data, self.collator, self.transforms = data, collator, list(transforms)
+        self.buffers = BufferPool()
         windows = collator.windows(data)
         self._derived = {
             name: (values, TableColumn([values] * len(data.ids), data.starts))
@@ -55,6 +63,12 @@ class SamplePlan:
                 if name not in self._derived:
                     data.feature(name, type(collator).__name__)
                     data.column(name)
+        self.features = list(
+            dict.fromkeys(n for window in windows.values() for n in window.features)
+        )
+        for transform in transforms:
+            for name in (transform.changes, *transform.needs):
+                data.feature(name, type(transform).__name__)
         self.anchors = collator.anchors(data)
         if not self.anchors.keep_inside(data.lengths, [0]):
             raise DatasetError(f"{collator}: expected anchors inside their episodes, found others.")
@@ -79,11 +93,26 @@ class SamplePlan:
             return Feature(values.shape[1:], values.dtype.name)
         return self.data.features[name]
 
-    def gather(self, name: str, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
+    def read(self, name: str, episodes: np.ndarray, steps: np.ndarray) -> Any:
+        """A tensor of (batch, steps, ...), or an array for text."""
+        feature = self.feature(name)
+        values = self.buffers.empty(steps.shape + feature.shape, feature.dtype)
         if name in self._derived:
-            self._derived[name][1].gather(episodes, steps, out)
+            self._derived[name][1].gather(episodes, steps, values)
         else:
-            self.data.gather(name, episodes, steps, out)
+            self.data.gather(name, episodes, steps, values)
+        return torch.from_numpy(values) if feature.is_numeric else values
+
+    def transformed(
+        self, name: str, values: torch.Tensor, anchors: Anchors, read: Callable[..., Any]
+    ) -> torch.Tensor:
+        for transform in self.transforms:
+            if transform.changes == name:
+                now = anchors.episodes, anchors.steps[:, None]
+                values = transform.forward(
+                    values, {other: read(other, *now) for other in transform.needs}
+                )
+        return values
 
     def _plan(self, key: str, window: Window) -> PlannedWindow:
         features = [self.feature(name) for name in window.features]

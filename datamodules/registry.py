@@ -9,6 +9,7 @@ from ..storage.files import existing
 from .aloha import AlohaDataModule
 from .base import FormatDataModule
 from .memmap import MemmapDataModule
+from .mixture import MixtureDataModule
 from .stitched import StitchedDataModule
 from .trajectory import TrajectoryDataModule
 from .zarr import ZarrDataModule
@@ -21,7 +22,7 @@ FORMATS: dict[str, type[FormatDataModule]] = {
     "stitched": StitchedDataModule,
     "aloha": AlohaDataModule,
 }
-DATAMODULES: dict[str, Any] = dict(FORMATS)
+DATAMODULES: dict[str, Any] = {**FORMATS, "mixture": MixtureDataModule}
 
 
 def create(name: str, **options: Any) -> Any:

@@ -11,8 +11,16 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
 
-from ..episodes.errors import DatasetError, check_at_least, mismatch
-from .loader import BatchLoader, TrainLoader, start_worker, unchanged, usable_cores
+from ..episodes.errors import DatasetError, check_at_least
+from ..transforms.checkpoints import STATE_MARKER, STATE_VERSION, check_version
+from .loader import (
+    BatchLoader,
+    TrainLoader,
+    start_worker,
+    unchanged,
+    usable_cores,
+    warn_if_shared_memory_is_short,
+)
 from .samplers import EvalSampler, TrainSampler
 from .stream import Mark, Order, Progress, Shuffled
 
@@ -28,7 +36,6 @@ else:
 Stage = Literal["train", "val", "test", "predict"]
 Loader = TypeVar("Loader", bound=BatchLoader)
 
-STATE_MARKER, STATE_VERSION = "robofeed_state", 1
 _MOST_THREADS = 16
 
 
@@ -47,6 +54,8 @@ class RobotDataModule(_EitherLightning, ABC):
         pin_memory: As in torch. Default: on for images, when training on CUDA.
         prefetch_factor: As in torch, when there are workers.
         persistent_workers: As in torch, when there are workers.
+        allow_data_change: Go on from a checkpoint although the data or the seed has changed.
+            Episodes that it knows keep their split.
     """
 
     def __init__(
@@ -61,6 +70,7 @@ class RobotDataModule(_EitherLightning, ABC):
         pin_memory: bool | None = None,
         prefetch_factor: int | None = None,
         persistent_workers: bool = True,
+        allow_data_change: bool = False,
     ) -> None:
         super().__init__()
         check_at_least(1, batch_size=batch_size, val_batch_size=val_batch_size)
@@ -76,6 +86,8 @@ class RobotDataModule(_EitherLightning, ABC):
         self.pin_memory = pin_memory
         self.prefetch_factor = prefetch_factor
         self.persistent_workers = persistent_workers
+        self.allow_data_change = allow_data_change
+        self._restored: Mapping[str, Any] | None = None
         self._progress = Progress()
         self._trainer_count: Any = None
 
@@ -89,6 +101,19 @@ class RobotDataModule(_EitherLightning, ABC):
 
     def _order(self, batches: Any) -> Order:
         return Shuffled(len(batches), self.seed)
+
+    def _segments(self, batches: Any) -> list[int]:
+        return [len(batches)]
+
+    def _stream_settings(self) -> dict[str, Any]:
+        """What the order of samples depends on, beside the data."""
+        return {"seed": int(self.seed)}
+
+    def _changes(self) -> list[str]:
+        """How this differs from what the restored state was saved with."""
+        then = self._restored["settings"] if self._restored else {}
+        now = self._stream_settings()
+        return [f"{k} was {v} and is {now.get(k)}" for k, v in then.items() if now.get(k) != v]
 
     def train_dataloader(self) -> TrainLoader:
         """Shuffled, augmented batches. Every iteration goes on where the last one stopped."""
@@ -117,15 +142,14 @@ class RobotDataModule(_EitherLightning, ABC):
     def state_dict(self) -> dict[str, Any]:
         """Plain, versioned data, which loads under `weights_only=True`."""
         trained = self._trainer_count.total.processed if self._trainer_count else None
-        return {STATE_MARKER: STATE_VERSION, "stream": self._progress.after(trained)._asdict()}
+        stream = {
+            name: int(value) for name, value in self._progress.after(trained)._asdict().items()
+        }
+        return {STATE_MARKER: STATE_VERSION, "stream": stream, "settings": self._stream_settings()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        if (version := state_dict.get(STATE_MARKER)) is None:
-            raise DatasetError(f"Expected a robofeed DataModule's state, found {list(state_dict)}.")
-        if version != STATE_VERSION:
-            raise mismatch(
-                "checkpoint", "state version", STATE_VERSION, version, "Upgrade robofeed."
-            )
+        check_version(state_dict)
+        self._restored = state_dict
         self._progress, self._trainer_count = Progress(Mark(**state_dict["stream"])), None
 
     @property
@@ -146,12 +170,21 @@ class RobotDataModule(_EitherLightning, ABC):
         if trainer is not None and trainer.state.fn == "fit":
             self._trainer_count = trainer.fit_loop.epoch_loop.batch_progress
         trained = self._trainer_count.total.processed if self._trainer_count else None
+        if self._progress.resumes(trained) and (changes := "; ".join(self._changes())):
+            if not self.allow_data_change:
+                raise DatasetError(
+                    f"Expected the checkpoint's data, to resume exactly, found changes: {changes}. Set "
+                    "allow_data_change=True to go on anyway. To fine-tune, load only the model."
+                )
+            warnings.warn(f"Going on from a checkpoint with changes: {changes}.", stacklevel=2)
         sampler.start = self._progress.begin(sampler.pace, trained)
         return self._progress
 
     def _eval_loader(self, stage: Stage, batches: Any = None) -> BatchLoader:
         batches = self._batches(stage, self._threads(stage)) if batches is None else batches
-        sampler = EvalSampler(len(batches), self.val_batch_size or self.batch_size, self._placement)
+        sampler = EvalSampler(
+            self._segments(batches), self.val_batch_size or self.batch_size, self._placement
+        )
         return self._loader(BatchLoader, stage, batches, sampler)
 
     def _loader(self, kind: type[Loader], stage: Stage, batches: Any, sampler: Any) -> Loader:
@@ -164,6 +197,9 @@ class RobotDataModule(_EitherLightning, ABC):
                 else torch.cuda.is_available()
             )
             pins = on_cuda and self._image_work(stage) != "none"
+        if workers:
+            batch_bytes = batches.sample_bytes * min(len(batches), sampler.batch_size)
+            warn_if_shared_memory_is_short(batch_bytes, workers, self.prefetch_factor or 2)
         return kind(
             batches,
             batch_size=None,

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +54,8 @@ class TrainSampler(_ShardingSampler):
                 f"Expected a training sample for each of {world_size} ranks, found {size}. "
                 "Use more data or fewer devices."
             )
-        return Pace(size, min(self.batch_size, size // world_size) * world_size)
+        batch_size = min(self.batch_size, size // world_size) * world_size
+        return Pace(size, batch_size, self._order.keeps_batches_apart)
 
     def __len__(self) -> int:
         return self._batches_per_epoch or self.pace.pass_size // self.pace.batch_size
@@ -78,27 +80,35 @@ class TrainSampler(_ShardingSampler):
 
 
 class EvalSampler(_ShardingSampler):
-    """Every sample once, in order. Ranks get equally many batches, of nearly equal size."""
+    """Every sample once, in order. Ranks get equally many batches, of nearly equal size.
 
-    def __init__(self, size: int, batch_size: int, placement: Placement) -> None:
+    No batch spans two of the `segments`, which are counts of samples.
+    """
+
+    def __init__(self, segments: list[int], batch_size: int, placement: Placement) -> None:
         super().__init__(batch_size, placement)
-        self._size = size
+        self._segments = segments
 
     def __len__(self) -> int:
-        world_size = self._placement()[1]
-        batches = math.ceil(self._size / (self.batch_size * world_size))
-        return min(batches, max(1, self._size // world_size))
+        return sum(map(self._batches_in, self._segments))
 
     def __iter__(self) -> Iterator[Request]:
-        (rank, world_size), size, batches = self._placement(), self._size, len(self)
-        if 0 < size < world_size:
-            message = f"{size} samples cannot be shared by {world_size} ranks, so some count twice."
-            warnings.warn(message, stacklevel=2)
-        for batch in range(batches):
-            if world_size == 1:
-                start, stop = batch * self.batch_size, min(size, (batch + 1) * self.batch_size)
-            else:
-                start, stop = batch * size // batches, (batch + 1) * size // batches
-            # Most models fail on an empty batch, and the other ranks would wait for ever.
-            indices = np.arange(start + rank % size, stop, world_size)
-            yield Request(indices, indices, start)
+        rank, world_size = self._placement()
+        for first, size in zip(accumulate(self._segments, initial=0), self._segments, strict=False):
+            if 0 < size < world_size:
+                message = (
+                    f"{size} samples cannot be shared by {world_size} ranks, so some count twice."
+                )
+                warnings.warn(message, stacklevel=2)
+            for batch in range(batches := self._batches_in(size)):
+                if world_size == 1:
+                    start, stop = batch * self.batch_size, min(size, (batch + 1) * self.batch_size)
+                else:
+                    start, stop = batch * size // batches, (batch + 1) * size // batches
+                # Most models fail on an empty batch, and the other ranks would wait for ever.
+                indices = first + np.arange(start + rank % size, stop, world_size)
+                yield Request(indices, indices, first + start)
+
+    def _batches_in(self, size: int) -> int:
+        world_size = self._placement()[1]
+        return min(math.ceil(size / (self.batch_size * world_size)), max(1, size // world_size))

@@ -32,7 +32,9 @@ class StitchedDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
         self.device = device
         self._on_device: dict[torch.device, dict[str, torch.Tensor]] = {}
         if device is not None:
-            for option in ("num_workers", "pin_memory", "image_size", "transforms", "augment"):
+            ruled_out = ("num_workers", "pin_memory", "image_size", "augment", "images_on_device")
+            on_images = any(map(callable, self.transforms))
+            for option in ruled_out + ("transforms",) * on_images:
                 if getattr(self, option):
                     raise DatasetError(f"Expected `device` or `{option}`, found both. Drop one.")
             self.num_workers, self.pin_memory = 0, False
@@ -40,15 +42,16 @@ class StitchedDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
     def open_reader(self, root: Path) -> StitchedReader:
         return StitchedReader(root, self._cache)
 
-    def _batches_of(self, anchors: AnchorRanges, images: ImageBatcher) -> Batches:
+    def _batches_of(self, anchors: AnchorRanges, training: bool, threads: int) -> Batches:
         if self.device is None:
-            return super()._batches_of(anchors, images)
+            return super()._batches_of(anchors, training, threads)
         if self.device != "auto":
             device = torch.device(self.device)
         else:
             device = self.trainer.strategy.root_device if self.trainer else best_device()
         if device not in self._on_device:
             self._on_device = {device: copy_to_device(self._plan, device)}
-        floats = self._image_pipeline(training=False).dtype == "float32"
+        pipeline = self._image_pipeline(training)
+        floats, images = pipeline.dtype == "float32", ImageBatcher(self._plan, pipeline)
         arguments = self._plan, anchors, images, self.normalizer, self.seed
         return DeviceBatches(self._on_device[device], device, floats, *arguments)

@@ -11,6 +11,11 @@ from ..episodes.draws import seeded
 class Order(Protocol):
     """The samples of each pass over the data. Every pass is equally long."""
 
+    @property
+    def keeps_batches_apart(self) -> bool:
+        """Whether the order makes sense only if it is cut at multiples of the batch size."""
+        ...
+
     def __len__(self) -> int: ...
 
     def of_pass(self, number: int, batch_size: int) -> np.ndarray:
@@ -24,6 +29,7 @@ class Shuffled:
 
     size: int
     seed: int
+    keeps_batches_apart = False
 
     def __len__(self) -> int:
         return self.size
@@ -46,12 +52,14 @@ class Pace(NamedTuple):
 
     pass_size: int
     batch_size: int
+    is_aligned: bool = False
 
     def advance(self, mark: Mark, batches: int) -> Mark:
         passes, offset = divmod(mark.sample, self.pass_size)
-        left = (self.pass_size - offset) // self.batch_size
+        skipped = -offset % self.batch_size if self.is_aligned else 0
+        left = max(0, (self.pass_size - offset - skipped) // self.batch_size)
         if batches < left:
-            return Mark(mark.batches + batches, mark.sample + batches * self.batch_size)
+            return Mark(mark.batches + batches, mark.sample + skipped + batches * self.batch_size)
         whole, rest = divmod(batches - left, self.pass_size // self.batch_size)
         sample = (passes + 1 + whole) * self.pass_size + rest * self.batch_size
         return Mark(mark.batches + batches, sample)
@@ -75,6 +83,10 @@ class Progress:
         self._start = self.delivered = pace.advance(self.after(trained), 0)
         self._pace = pace
         return self._start
+
+    def resumes(self, trained: int | None) -> bool:
+        """Whether the next iteration is the first one after a restored place."""
+        return self._restored.batches > 0 and self.after(trained) is self._restored
 
     def after(self, trained: int | None) -> Mark:
         if trained is None:

@@ -31,7 +31,9 @@ class Examples(NamedTuple):
 
 def inputs_of(features: Mapping[str, Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """The images and the other inputs in a dict of features."""
-    cameras = [n for n in features if n.startswith(CAMERA_PREFIX) and not n.endswith("_is_pad")]
+    cameras = [
+        n for n in features if n.startswith(CAMERA_PREFIX) and not n.endswith(("_is_pad", "_mask"))
+    ]
     return [features[n] for n in cameras], [features[n] for n in (STATE, LATENT) if n in features]
 
 

@@ -1,6 +1,6 @@
 """A small behaviour-cloning policy that sizes itself from the data."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -62,10 +62,19 @@ class Policy(LightningModule):
 
     def size_for(self, data: RobotDataModule) -> "Policy":
         """Build the network for this data, or check that the one that is built fits it."""
+        if not getattr(data, "mix_batches", True):
+            # Each batch has its own dataset's shapes, so the widest sets the size.
+            sizes = [
+                Policy().size_for(child).sizes or {} for child in cast(Any, data).datasets.values()
+            ]
+            return self._adopt({key: max(own[key] for own in sizes) for key in sizes[0]})
         batch = next(iter(data.predict_dataloader()), None)
         if batch is None:
             data.setup("fit")  # It explains why there is no sample.
-        sizes = as_examples(batch).sizes
+        sizes = as_examples(getattr(data, "finish_batch", lambda same: same)(batch)).sizes
+        return self._adopt(sizes)
+
+    def _adopt(self, sizes: dict[str, int]) -> "Policy":
         if self.sizes is None:
             self.sizes = self.hparams["sizes"] = sizes
             self._build(sizes)
@@ -80,7 +89,8 @@ class Policy(LightningModule):
         """Actions as (batch, steps, width), in the units of the training batches."""
         points = [self.keypoints(camera) for camera in images]
         inputs = torch.cat(points + [vector.flatten(1).float() for vector in vectors], dim=1)
-        return self.head(inputs)
+        # The datasets of a mixture may be narrower than the network.
+        return self.head(F.pad(inputs, (0, self.width_in - inputs.shape[1])))
 
     def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
         losses = self._sample_losses(batch)
@@ -116,6 +126,7 @@ class Policy(LightningModule):
         inputs = sizes["frames"] * 2 * _KEYPOINTS + sizes["inputs"]
         if not inputs:
             raise DatasetError("The built-in policy expected a state or a camera, found neither.")
+        self.width_in = inputs
         self.keypoints = Keypoints() if sizes["frames"] else nn.Identity()
         chunk = (sizes["action_steps"], sizes["action_dim"])
         self.head = nn.Sequential(
@@ -129,7 +140,8 @@ class Policy(LightningModule):
 
     def _sample_losses(self, batch: Any) -> torch.Tensor:
         images, vectors, actions, is_pad = as_examples(batch)
-        errors = (self(images, vectors) - actions).square().mean(dim=2)
+        predicted = self(images, vectors)[:, : actions.shape[1], : actions.shape[2]]
+        errors = (predicted - actions).square().mean(dim=2)
         if is_pad is None:
             return errors.mean(dim=1)
         return (errors * ~is_pad).sum(dim=1) / (~is_pad).sum(dim=1).clamp(min=1)

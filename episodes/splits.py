@@ -1,7 +1,7 @@
 """The episode-level split."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -43,8 +43,10 @@ class Splitter:
                 f"found {val} and {test}."
             )
 
-    def split(self, entries: Sequence[Entry], where: str) -> dict[Split, np.ndarray]:
-        """Sorted episode indices of each split. Copies go where their source goes."""
+    def split(
+        self, entries: Sequence[Entry], where: str, pinned: Mapping[str, Split] | None = None
+    ) -> dict[Split, np.ndarray]:
+        """Sorted episode indices of each split. Copies go with their source; `pinned` ids stay put."""
         sources = _sources(entries)
         originals = sorted(set(sources))
         fractions = {"val": self.val_fraction, "test": self.test_fraction}
@@ -62,6 +64,8 @@ class Splitter:
         parts = deal([len(free) - test - val, test, val], torch.Generator().manual_seed(self.seed))
         for name, part in zip(("train", "test", "val"), parts, strict=True):
             assigned.update({free[position]: name for position in part})
+        for entry, source in zip(entries, sources, strict=True) if pinned else ():
+            assigned[source] = (pinned or {}).get(entry.id, assigned[source])
         names = np.array([assigned[source] for source in sources])
         return {name: np.flatnonzero(names == name) for name in ("train", "val", "test")}
 

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 from collections.abc import Mapping
+from enum import Enum
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 _DEEPEST = 12
+_WORKING_METHODS = ("__call__", "apply", "forward", "windows", "anchors")
 
 
 def identity(value: Any, depth: int = 0) -> Any:
@@ -46,8 +48,12 @@ def identity(value: Any, depth: int = 0) -> Any:
         return of([value.func, value.args, value.keywords])
     if isinstance(value, nn.Module):
         return [[name, _module_identity(module, depth)] for name, module in value.named_modules()]
-    if hasattr(value, "__dict__") and callable(value):
-        return [type(value).__qualname__, of(type(value).__call__), of(_settings(value))]
+    if hasattr(value, "__dict__") and not isinstance(value, Enum) and not inspect.isroutine(value):
+        methods = [
+            vars(kind).get(name) for kind in type(value).__mro__ for name in _WORKING_METHODS
+        ]
+        code = [method.__code__ for method in methods if isinstance(method, FunctionType)]
+        return [type(value).__qualname__, of(code), of(_settings(value))]
     return repr(value).partition(" at 0x")[0]
 
 

@@ -231,9 +231,13 @@ WRITERS = {
 def write_examples(folder):
     """The datasets that the docs and the shipped configs name."""
     write_aloha(folder / "aloha")
+    write_aloha(folder / "mobile", episodes([8, 8, 8]), base_action=np.ones((8, 2)))
     write_zarr(folder / "replay.zarr", rows_per_chunk=40)
     write_trajectory(folder / "pusht")
     steps = sum(LENGTHS)
     write_stitched(folder / "dppo", rewards=np.ones(steps), terminals=np.zeros(steps, bool))
     latents = np.random.default_rng(0).normal(size=(300, 4, 4, 4)).astype(np.float16)
     write_hma(folder / "hma", latents, segment_ids([50] * 6), latents[:, :2, 0, 0], name="bridge")
+    write_hma(
+        folder / "hma_kuka", latents, segment_ids([30] * 10), latents[:, :3, 0, 0], name="kuka"
+    )

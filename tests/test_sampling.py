@@ -56,7 +56,7 @@ def test_jumping_ahead_equals_stepping(batch, spare, sample, batches):
 
 @given(st.integers(4, 60), st.integers(1, 9), st.integers(1, 4))
 def test_evaluation_counts_each_sample_once_in_equally_many_batches(size, batch, ranks):
-    shards = [list(EvalSampler(size, batch, lambda r=rank: (r, ranks))) for rank in range(ranks)]
+    shards = [list(EvalSampler([size], batch, lambda r=rank: (r, ranks))) for rank in range(ranks)]
     assert len({len(shard) for shard in shards}) == 1
     assert all(1 <= len(request.indices) <= max(batch, 2) for shard in shards for request in shard)
     assert sorted(i for shard in shards for request in shard for i in request.indices) == list(

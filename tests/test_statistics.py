@@ -19,9 +19,7 @@ MODES = ["mean_std", "min_max", "quantile"]
 
 
 def statistics(values, rows=7):
-    return compute_statistics(
-        lambda: (values[i : i + rows] for i in range(0, len(values), rows)), len(values)
-    )
+    return compute_statistics(lambda: (values[i : i + rows] for i in range(0, len(values), rows)))
 
 
 def normalized(column, mode, probe=None):
@@ -61,7 +59,7 @@ def test_a_large_mean_costs_no_precision():
 def test_memory_does_not_hold_the_data():
     block = np.random.default_rng(0).normal(size=(10_000, 16)).astype(np.float32)
     tracemalloc.start()
-    stats = compute_statistics(lambda: [block] * 200, 2_000_000)
+    stats = compute_statistics(lambda: [block] * 200)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 200 * block.nbytes / 8

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
+import torch
+import torch.nn.functional as F
 
 from ..episodes.errors import DatasetError
 from .frames import FrameTransform
@@ -65,24 +67,63 @@ class CropRotateJitter(FrameTransform):
             _ADJUSTMENTS[name](frame, factor)
         return frame
 
+    def apply_on_device(
+        self, images: torch.Tensor, settings: Settings, feature: str | None
+    ) -> torch.Tensor:
+        height, width = images.shape[-2:]
+        rows, columns, matrix = self._geometry(height, width, settings)
+        frames = images.reshape(-1, 3, height, width)[..., rows, columns]
+        frames = F.pad(
+            frames.float() if images.is_floating_point() else frames / 255, (1,) * 4, "replicate"
+        )
+        axes = [torch.arange(n, device=images.device, dtype=torch.float32) for n in (width, height)]
+        pixels, matrix = (
+            torch.stack(torch.meshgrid(*axes, indexing="xy"), -1),
+            frames.new_tensor(matrix),
+        )
+        # Element by element, since autocast would run a matrix product in half precision.
+        sources = (pixels[..., None, :] * matrix[:, :2]).sum(-1) + matrix[:, 2]
+        grid = (2 * sources + 1) / frames.new_tensor(frames.shape[:1:-1]) - 1
+        frames = F.grid_sample(frames, grid.expand(len(frames), -1, -1, -1), align_corners=False)
+        for name, factor in settings.colours:
+            grey = (frames * frames.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
+            neutral = {
+                "brightness": 0,
+                "contrast": grey.mean((2, 3), keepdim=True),
+                "saturation": grey,
+            }
+            frames = (factor * frames + (1 - factor) * neutral[name]).clamp(0, 1)
+        frames = frames.reshape(images.shape)
+        return (
+            frames.to(images.dtype) if images.is_floating_point() else (frames * 255).round().byte()
+        )
+
     def _warp(self, frame: np.ndarray, settings: Settings) -> np.ndarray:
         height, width = frame.shape[:2]
+        rows, columns, matrix = self._geometry(height, width, settings)
+        crop = cv2.copyMakeBorder(frame[rows, columns], 1, 1, 1, 1, cv2.BORDER_REPLICATE)
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        return cv2.warpAffine(crop, matrix, (width, height), flags=flags)
+
+    def _geometry(
+        self, height: int, width: int, settings: Settings
+    ) -> tuple[slice, slice, np.ndarray]:
+        """The crop, and the map from an output pixel into the crop with a border of one pixel.
+
+        That border repeats the edge, which keeps the black outside from bleeding in.
+        """
         rows, columns = max(1, int(height * self.crop)), max(1, int(width * self.crop))
         top, left = (
             int(settings.top * (height - rows + 1)),
             int(settings.left * (width - columns + 1)),
         )
-        # A border of one repeated pixel keeps the black outside from bleeding into the edge.
-        crop = frame[top : top + rows, left : left + columns]
-        crop = cv2.copyMakeBorder(crop, 1, 1, 1, 1, cv2.BORDER_REPLICATE)
-        # From an output pixel: undo the rotation about the centre, then the resizing.
-        centre = ((width - 1) / 2, (height - 1) / 2)
-        matrix = cv2.getRotationMatrix2D(centre, -settings.degrees, 1)
-        scale = np.array([columns / width, rows / height])
-        matrix = matrix * scale[:, None]
+        centre, scale = (
+            ((width - 1) / 2, (height - 1) / 2),
+            np.array([columns / width, rows / height]),
+        )
+        matrix = cv2.getRotationMatrix2D(centre, -settings.degrees, 1) * scale[:, None]
         matrix[:, 2] += scale / 2 + 0.5
-        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        return cv2.warpAffine(crop, matrix, (width, height), flags=flags)
+        return slice(top, top + rows), slice(left, left + columns), matrix
 
 
 def _brighten(frame: np.ndarray, factor: float) -> None:

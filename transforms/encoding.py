@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from ..episodes.errors import DatasetError
+from ..storage.cache import digest
+from ..storage.identity import identity
 
 
 def best_device() -> torch.device:
@@ -22,6 +24,10 @@ def best_device() -> torch.device:
 def device_of(module: nn.Module) -> torch.device:
     first = next(chain(module.parameters(), module.buffers()), None)
     return torch.device("cpu") if first is None else first.device
+
+
+def weights_digest(encoder: nn.Module) -> str:
+    return digest(identity(list(encoder.state_dict().values())))[:12]
 
 
 @contextmanager

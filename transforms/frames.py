@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from ..episodes.errors import DatasetError
+from .described import Described
 
 
-class FrameTransform(ABC):
+class FrameTransform(Described, ABC):
     """An image transform that takes a generator, so that it can run on loader threads.
 
     It works on uint8 frames of (height, width, 3), and can also be called on a tensor.
@@ -42,9 +43,11 @@ class FrameTransform(ABC):
         result = as_tensor(done.reshape(*images.shape[:-3], *done.shape[1:])).to(images.device)
         return (result / 255).to(images.dtype) if images.is_floating_point() else result
 
-    def __repr__(self) -> str:
-        options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
-        return f"{type(self).__name__}({options})"
+    def apply_on_device(
+        self, images: torch.Tensor, settings: Any, feature: str | None
+    ) -> torch.Tensor:
+        """As `apply_to_tensor`, for a subclass that can do without the trip to the CPU."""
+        return self.apply_to_tensor(images, settings, feature)
 
 
 def as_tensor(frames: np.ndarray) -> torch.Tensor:

@@ -7,8 +7,11 @@ from typing import Any, Literal, cast, get_args
 import numpy as np
 import torch
 
+from ..episodes import Draws
 from ..episodes.errors import DatasetError, check_at_least, check_choice
 from ..episodes.global_generators import restored_afterwards, seed_all
+from .features import FeatureTransform, TrimIdle
+from .fixed import ImageNetNormalize
 from .frames import FrameTransform, as_bytes, convert_into
 
 ImageDtype = Literal["float32", "uint8"]
@@ -35,10 +38,13 @@ class ImagePipeline:
         self,
         size: Sequence[int] | None = None,
         dtype: ImageDtype = "float32",
-        transforms: Sequence[Callable[..., Any]] = (),
+        transforms: Sequence[Any] = (),
     ) -> None:
         check_choice("image_dtype", dtype, get_args(ImageDtype))
         self.size, self.dtype = checked_size(size), dtype
+        self.last = [step for step in transforms if isinstance(step, ImageNetNormalize)]
+        others = (FeatureTransform, TrimIdle, ImageNetNormalize)
+        transforms = [step for step in transforms if not isinstance(step, others)]
         head = list(takewhile(lambda transform: isinstance(transform, FrameTransform), transforms))
         self.on_frames = cast(list[FrameTransform], head)
         self.on_tensors = list(transforms[len(head) :])
@@ -63,8 +69,33 @@ class ImagePipeline:
         self, images: Mapping[Any, torch.Tensor], features: Mapping[Any, str], seeds: np.ndarray
     ) -> dict[Any, torch.Tensor]:
         """Run the remaining transforms on batches of (batch, ..., 3, height, width), by sample."""
+        if self.on_tensors and images:
+            images = self._by_sample(images, features, seeds)
+        for transform in self.last:
+            images = {key: transform(batch) for key, batch in images.items()}
+        return dict(images)
+
+    def finish_on_device(
+        self, images: Mapping[Any, torch.Tensor], features: Mapping[Any, str], draws: Draws
+    ) -> dict[Any, torch.Tensor]:
+        """All that follows resizing, on batches of uint8 tensors wherever they are."""
+        done = {
+            key: batch / 255 if self.dtype == "float32" else batch for key, batch in images.items()
+        }
+        settings = [self.draw(generator) for generator in draws.per_sample("frames")]
+        for position, transform in enumerate(self.on_frames):
+            for key, batch in done.items():
+                pairs = zip(batch, settings, strict=True)
+                done[key] = torch.stack(
+                    [transform.apply_on_device(s, d[position], features[key]) for s, d in pairs]
+                )
+        return self.finish_tensors(done, features, draws.seeds("tensors"))
+
+    def _by_sample(
+        self, images: Mapping[Any, torch.Tensor], features: Mapping[Any, str], seeds: np.ndarray
+    ) -> dict[Any, torch.Tensor]:
         done: dict[Any, list[torch.Tensor]] = {key: [] for key in images}
-        with restored_afterwards():
+        with restored_afterwards(next(iter(images.values())).device):
             for index, seed in enumerate(seeds.tolist()):
                 sample = {key: batch[index] for key, batch in images.items()}
                 generator = np.random.default_rng(seed)
@@ -72,7 +103,12 @@ class ImagePipeline:
                     if isinstance(transform, FrameTransform):
                         settings = transform.draw(generator)
                         for key, frames in sample.items():
-                            sample[key] = transform.apply_to_tensor(frames, settings, features[key])
+                            apply = (
+                                transform.apply_to_tensor
+                                if frames.is_cpu
+                                else transform.apply_on_device
+                            )
+                            sample[key] = apply(frames, settings, features[key])
                     else:
                         sample = _call_once_per_size(
                             transform, sample, int(generator.integers(2**63))
@@ -104,7 +140,7 @@ def _call_once_per_size(
     for size, keys in by_size.items():
         parts = [sample[key].reshape(-1, *size) for key in keys]
         counts = [len(part) for part in parts]
-        seed_all(seed)
+        seed_all(seed, parts[0].device)
         output = transform(torch.cat(parts))
         if not isinstance(output, torch.Tensor) or output.ndim != 4 or len(output) != sum(counts):
             found = (

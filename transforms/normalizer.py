@@ -74,7 +74,11 @@ class Normalizer(nn.Module):
         return {k: self.unnormalize(k, v) if k in self.modes else v for k, v in batch.items()}
 
     def to_plain(self) -> dict[str, Any]:
-        return {"stats": to_plain(self.stats), "modes": dict(self.modes), "floors": self.floors}
+        return {
+            "stats": to_plain(self.stats),
+            "modes": {str(k): str(v) for k, v in self.modes.items()},
+            "floors": str(self.floors),
+        }
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Normalizer":

@@ -1,12 +1,12 @@
 """Exact statistics over pooled steps, in bounded memory."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..episodes.errors import mismatch
-from ..storage import EpisodeStore
+from ..storage import Cache
 
 Statistics = dict[str, np.ndarray]
 """`mean`, `std`, `min`, `max`, `q01` and `q99` in a step's shape, and `count`; all float64."""
@@ -18,23 +18,25 @@ _TAIL_SHARE = 0.01
 _MOST_TAIL_VALUES = 2**21
 
 
-def describe(data: EpisodeStore, episodes: np.ndarray, name: str) -> Statistics:
-    """The statistics of a feature over some episodes, from the cache if they are there."""
-    if not data.feature(name, "`stats`").is_numeric:
-        fix = "Statistics describe other features only."
-        raise mismatch(data.where, repr(name), "numbers", "images or text", fix)
+class Population(NamedTuple):
+    """Steps to describe: the facts that they follow from, and a source of (steps, ...) blocks."""
+
+    facts: object
+    blocks: Callable[[], Iterable[np.ndarray]]
+
+
+def describe(cache: Cache, populations: Sequence[Population]) -> Statistics:
+    """The statistics of all these steps together, from the cache if they are there."""
 
     def compute() -> dict[str, Any]:
-        count = int(data.lengths[episodes].sum())
-        stats = compute_statistics(lambda: (b for *_, b in data.blocks(name, episodes)), count)
-        return to_plain({name: stats})
+        stats = compute_statistics(lambda: chain.from_iterable(p.blocks() for p in populations))
+        return to_plain({"": stats})
 
-    facts = ["statistics", name, data.facts(name), episodes.tolist()]
-    return from_plain(data.cache.json(facts, compute))[name]
+    return from_plain(cache.json(["statistics", [p.facts for p in populations]], compute))[""]
 
 
-def compute_statistics(blocks: Callable[[], Iterable[np.ndarray]], count: int) -> Statistics:
-    """Describe `count` steps, which each call of `blocks` gives anew as (steps, ...) arrays.
+def compute_statistics(blocks: Callable[[], Iterable[np.ndarray]]) -> Statistics:
+    """Describe the steps that each call of `blocks` gives anew as (steps, ...) arrays.
 
     `std` is the n-1 estimate, and 0 for a single step. Quantiles interpolate linearly.
     """
@@ -49,9 +51,9 @@ def compute_statistics(blocks: Callable[[], Iterable[np.ndarray]], count: int) -
         squares = squares + np.square(values, out=values).sum(axis=0)
         squares = squares + shift**2 * (seen * len(block) / total)
         mean, seen = mean + shift * (len(block) / total), total
-    moments = {"mean": np.asarray(mean), "std": np.asarray(np.sqrt(squares / max(1, count - 1)))}
-    extremes = {k: v.reshape(shape) for k, v in _extremes(blocks, count, mean.size).items()}
-    return moments | extremes | {"count": np.array(float(count))}
+    moments = {"mean": np.asarray(mean), "std": np.asarray(np.sqrt(squares / max(1, seen - 1)))}
+    extremes = {k: v.reshape(shape) for k, v in _extremes(blocks, seen, mean.size).items()}
+    return moments | extremes | {"count": np.array(float(seen))}
 
 
 def _extremes(blocks: Callable[[], Iterable[np.ndarray]], count: int, width: int) -> Statistics:

@@ -24,10 +24,15 @@ def is_act_file(path: PathLike) -> bool:
     return expand(path).suffix.lower() in (".pkl", ".pickle")
 
 
-def load_stats(path: PathLike) -> dict[str, Statistics]:
-    """Statistics by feature, from either kind of file."""
-    plain = _read_act_stats(path) if is_act_file(path) else read_stats_json(path)["stats"]
-    return _checked(path, plain)
+def load_stats(path: PathLike, after: list[str] | None = None) -> dict[str, Statistics]:
+    """Statistics by feature, from either kind of file. `after` names the transforms they must follow."""
+    if is_act_file(path):
+        return _checked(path, _read_act_stats(path))
+    content = read_stats_json(path)
+    if after is not None and content.get("after", after) != after:
+        fix = "Compute them again with these `transforms`."
+        raise mismatch(path, "statistics", f"ones fitted after {after}", content["after"], fix)
+    return from_plain(content["stats"])
 
 
 def write_stats_json(path: PathLike, content: Mapping[str, Any]) -> None:

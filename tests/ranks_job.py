@@ -1,0 +1,62 @@
+"""What each rank of `test_ranks.py` runs. It saves all that it saw."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from helpers import Recorder, trainer
+from lightning import Fabric
+from runs import SaveEverywhere, data, fit
+
+from robofeed.datamodules import create
+from robofeed.demo import Policy
+
+folder, out, nodes = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
+ddp = {"strategy": "ddp", "devices": 2 // nodes, "num_nodes": nodes}
+results = {}
+
+
+class LoggedEncoder(torch.nn.AdaptiveAvgPool2d):
+    def forward(self, images):
+        with (out / "encoded.log").open("a") as log:
+            log.write(f"{len(images)}\n")
+        return super().forward(images)
+
+
+for flag in (True, False):
+    module, model = data("images", folder, batch_size=2, val_fraction=0.25, test_fraction=0.25), Recorder()
+    run = trainer(max_epochs=2, use_distributed_sampler=flag, **ddp)
+    run.fit(model, module)
+    run.test(model, module, verbose=False)
+    run.predict(model, module)
+    results[flag] = model.seen | {"state": module.state_dict()}
+
+# Both ranks ask before `prepare_data` could hold one of them back.
+embedded = create("aloha", root=folder / "aloha", encoder=LoggedEncoder(1))
+results["embedded"] = len(embedded.predict_dataloader().dataset)
+
+for kind in ("images", "masks", "mixed", "domains") if nodes == 1 else ("mixed",):
+    saver = SaveEverywhere(out / kind)
+    unbroken = fit(data(kind, folder, batch_size=2), callbacks=[saver], max_epochs=2, **ddp)
+    resumed = {
+        (str(path), done): fit(data(kind, folder, batch_size=2), ckpt_path=path, max_epochs=2, **ddp)["train"]
+        for path, done in list(saver.saved.items())[:: 1 if kind == "images" else 3]
+    }
+    from_one = fit(data(kind, folder, batch_size=2), ckpt_path=folder / f"{kind}.ckpt", max_epochs=2, **ddp)
+    results[kind] = unbroken | {"resumed": resumed, "from_one": from_one["train"]}
+
+tiny = create("aloha", root=folder / "tiny", val_fraction=0.5)
+results["tiny"] = fit(tiny, max_epochs=1, **ddp)
+
+module = data("images", folder, batch_size=2, val_fraction=0.25)
+torch.manual_seed(0)
+(results["metric"],) = trainer(**ddp).validate(Policy().size_for(module), module, verbose=False)
+
+fabric = Fabric(accelerator="cpu", **ddp)
+fabric.launch()
+results["fabric"] = list(fabric.setup_dataloaders(data("images", folder, batch_size=2).train_dataloader()))
+
+torch.save(results, out / f"rank_{fabric.global_rank}.pt")
+fabric.barrier()
+os._exit(0)  # Gloo can hang in the interpreter's teardown.
