@@ -109,7 +109,7 @@ def _shared_camera_slots(
     """For each window that stacks cameras, the order that all datasets share."""
     slots = {}
     for key in dict.fromkeys(key for windows in stacks.values() for key in windows):
-        cameras = {name: windows.get(key, []) for name, windows in stacks.items()}
+        cameras = {name: windows[key] for name, windows in stacks.items() if key in windows}
         names = list(dict.fromkeys(camera for own in cameras.values() for camera in own))
         distinct = set(map(tuple, cameras.values()))
         # Equally many cameras with no name in common can only be paired by position.

@@ -72,7 +72,9 @@ class MixtureDataModule(RobotDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.train_only: list[str] = [train_only] if isinstance(train_only, str) else list(train_only or [])
+        self.train_only: list[str] = (
+            [train_only] if isinstance(train_only, str) else list(train_only or [])
+        )
         _check(datasets, weights, temperature, self.train_only)
         check_choice("stats_from", stats_from, ["each", "pooled", *datasets])
         self.datasets = cast(dict[str, NormalizationMixin], dict(datasets))

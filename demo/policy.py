@@ -103,6 +103,12 @@ class Policy(LightningModule):
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._evaluate("test_loss", batch)
 
+    def on_validation_epoch_start(self) -> None:
+        self._metric("val_loss").reset()
+
+    def on_test_epoch_start(self) -> None:
+        self._metric("test_loss").reset()
+
     def on_validation_epoch_end(self) -> None:
         self._report("val_loss")
 
@@ -151,7 +157,6 @@ class Policy(LightningModule):
 
     def _report(self, name: str) -> None:
         self.log(name, self._metric(name).compute(), prog_bar=True, sync_dist=True)
-        self._metric(name).reset()
 
     def _metric(self, name: str) -> MeanMetric:
         metric = self.losses[name]

@@ -25,7 +25,10 @@ class LoggedEncoder(torch.nn.AdaptiveAvgPool2d):
 
 
 for flag in (True, False):
-    module, model = data("images", folder, batch_size=2, val_fraction=0.25, test_fraction=0.25), Recorder()
+    module, model = (
+        data("images", folder, batch_size=2, val_fraction=0.25, test_fraction=0.25),
+        Recorder(),
+    )
     run = trainer(max_epochs=2, use_distributed_sampler=flag, **ddp)
     run.fit(model, module)
     run.test(model, module, verbose=False)
@@ -40,10 +43,14 @@ for kind in ("images", "masks", "mixed", "domains") if nodes == 1 else ("mixed",
     saver = SaveEverywhere(out / kind)
     unbroken = fit(data(kind, folder, batch_size=2), callbacks=[saver], max_epochs=2, **ddp)
     resumed = {
-        (str(path), done): fit(data(kind, folder, batch_size=2), ckpt_path=path, max_epochs=2, **ddp)["train"]
+        (str(path), done): fit(
+            data(kind, folder, batch_size=2), ckpt_path=path, max_epochs=2, **ddp
+        )["train"]
         for path, done in list(saver.saved.items())[:: 1 if kind == "images" else 3]
     }
-    from_one = fit(data(kind, folder, batch_size=2), ckpt_path=folder / f"{kind}.ckpt", max_epochs=2, **ddp)
+    from_one = fit(
+        data(kind, folder, batch_size=2), ckpt_path=folder / f"{kind}.ckpt", max_epochs=2, **ddp
+    )
     results[kind] = unbroken | {"resumed": resumed, "from_one": from_one["train"]}
 
 tiny = create("aloha", root=folder / "tiny", val_fraction=0.5)
@@ -55,7 +62,9 @@ torch.manual_seed(0)
 
 fabric = Fabric(accelerator="cpu", **ddp)
 fabric.launch()
-results["fabric"] = list(fabric.setup_dataloaders(data("images", folder, batch_size=2).train_dataloader()))
+results["fabric"] = list(
+    fabric.setup_dataloaders(data("images", folder, batch_size=2).train_dataloader())
+)
 
 torch.save(results, out / f"rank_{fabric.global_rank}.pt")
 fabric.barrier()

@@ -19,12 +19,14 @@ def write_data(folder):
     fakes.write_stitched(folder / "stitched", fakes.episodes([4, 3, 5], cameras=1))
     for name, width in (("narrow", 1), ("wide", 2)):
         video = np.arange(24 * 4 * 9, dtype=np.float16).reshape(24, 4, 3, 3)
-        fakes.write_hma(folder / name, video, fakes.segment_ids([9, 8, 7]), np.ones((24, width)), name=name)
+        fakes.write_hma(
+            folder / name, video, fakes.segment_ids([9, 8, 7]), np.ones((24, width)), name=name
+        )
     return folder
 
 
 def data(kind, folder, **options):
-    """Each kind has about five batches of 4 in a pass, with something random in them."""
+    """Each kind has a few batches of 4 in a pass, with something random in them."""
     augment, options = [CropRotateJitter(), v2.RandomErasing()], {"batch_size": 4} | options
     masks = MaskGitCollator(3, 1, num_prompt_frames=2, non_mlm_ratio=0.5)
     if kind == "images":
@@ -33,7 +35,9 @@ def data(kind, folder, **options):
         return create("memmap", root=folder / "wide", collate=masks, **options)
     if kind == "mixed":
         datasets = {name: create(name, root=folder / name) for name in ("aloha", "stitched")}
-        return MixtureDataModule(datasets, weights={"aloha": 1, "stitched": 2}, augment=augment, **options)
+        return MixtureDataModule(
+            datasets, weights={"aloha": 1, "stitched": 2}, augment=augment, **options
+        )
     datasets = {name: create("memmap", root=folder / name) for name in ("narrow", "wide")}
     return MixtureDataModule(datasets, collate=masks, mix_batches=False, **options)
 

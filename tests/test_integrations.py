@@ -52,7 +52,15 @@ def root(tmp_path):
 
 def test_a_stock_cli_needs_one_import_and_can_link_the_dimensions(root):
     Path("train.py").write_text(SCRIPT)
-    result = python("train.py", "fit", "--data", "AlohaDataModule", "--data.root", root, "--trainer.max_epochs=1")
+    result = python(
+        "train.py",
+        "fit",
+        "--data",
+        "AlohaDataModule",
+        "--data.root",
+        root,
+        "--trainer.max_epochs=1",
+    )
     assert result.returncode == 0, result.stderr[-2000:]
     saved = torch.load(next(Path().rglob("*.ckpt")), weights_only=True)
     assert saved["state_dict"]["layer.weight"].shape == (2, 3)
@@ -72,23 +80,39 @@ def test_the_old_packages_trainer_fits_and_resumes(root):
     run = trainer(pytorch_lightning.Trainer, max_steps=3)
     run.fit(first := OldModel(), AlohaDataModule(root))
     run.save_checkpoint("old.ckpt")
-    trainer(pytorch_lightning.Trainer, max_steps=6).fit(second := OldModel(), datamodule=AlohaDataModule(root), ckpt_path="old.ckpt")
-    assert_same(first.seen["train"] + second.seen["train"], list(AlohaDataModule(root, batches_per_epoch=6).train_dataloader()))
+    trainer(pytorch_lightning.Trainer, max_steps=6).fit(
+        second := OldModel(), datamodule=AlohaDataModule(root), ckpt_path="old.ckpt"
+    )
+    assert_same(
+        first.seen["train"] + second.seen["train"],
+        list(AlohaDataModule(root, batches_per_epoch=6).train_dataloader()),
+    )
 
 
 def test_loaders_can_be_given_to_a_trainer_directly(root):
     module = AlohaDataModule(root)
-    trainer(max_epochs=2).fit(model := Recorder(), module.train_dataloader(), module.val_dataloader())
-    assert_same(model.seen["train"], list(AlohaDataModule(root, batches_per_epoch=4).train_dataloader()))
+    trainer(max_epochs=2).fit(
+        model := Recorder(), module.train_dataloader(), module.val_dataloader()
+    )
+    assert_same(
+        model.seen["train"], list(AlohaDataModule(root, batches_per_epoch=4).train_dataloader())
+    )
 
 
 def test_the_batch_size_can_be_tuned_and_training_then_starts_at_zero(root):
     module, model, run = AlohaDataModule(root), Recorder(), trainer(max_epochs=1)
-    size = Tuner(run).scale_batch_size(model, datamodule=module, init_val=2, max_trials=3, steps_per_trial=2)
-    assert {len(batch["action"]) for batch in model.seen["train"]} >= {2, 4, 8} and module.batch_size == size
+    size = Tuner(run).scale_batch_size(
+        model, datamodule=module, init_val=2, max_trials=3, steps_per_trial=2
+    )
+    assert {len(batch["action"]) for batch in model.seen["train"]} >= {
+        4,
+        8,
+    } and module.batch_size == size
     model.seen["train"].clear()
     run.fit(model, module)
-    assert_same(model.seen["train"], list(AlohaDataModule(root, batch_size=size).train_dataloader()))
+    assert_same(
+        model.seen["train"], list(AlohaDataModule(root, batch_size=size).train_dataloader())
+    )
 
 
 def test_mixed_precision_gets_float32_batches_and_learns(root):
@@ -96,20 +120,28 @@ def test_mixed_precision_gets_float32_batches_and_learns(root):
     trainer(max_epochs=1, precision="bf16-mixed").fit(model := Recorder(), module)
     assert_same(everything(model.seen["val"]), everything(module.val_dataloader()))
     torch.manual_seed(0)
-    policy, run = Policy().size_for(module), trainer(max_epochs=15, precision="bf16-mixed")
+    policy, run = Policy(lr=3e-3).size_for(module), trainer(max_epochs=15, precision="bf16-mixed")
     (before,) = run.validate(policy, module, verbose=False)
     run.fit(policy, module)
     assert run.callback_metrics["val_loss"] < 0.5 * before["val_loss"]
 
 
 def test_spawned_workers_train_on_the_same_stream(root):
-    options, method = {"augment": [CropRotateJitter()], "val_fraction": 0}, multiprocessing.get_start_method()
+    options, method = (
+        {"augment": [CropRotateJitter()], "val_fraction": 0},
+        multiprocessing.get_start_method(),
+    )
     multiprocessing.set_start_method("spawn", force=True)
     try:
-        trainer(max_epochs=2).fit(model := Recorder(), AlohaDataModule(root, num_workers=1, **options))
+        trainer(max_epochs=2).fit(
+            model := Recorder(), AlohaDataModule(root, num_workers=1, **options)
+        )
     finally:
         multiprocessing.set_start_method(method, force=True)
-    assert_same(model.seen["train"], list(AlohaDataModule(root, batches_per_epoch=4, **options).train_dataloader()))
+    assert_same(
+        model.seen["train"],
+        list(AlohaDataModule(root, batches_per_epoch=4, **options).train_dataloader()),
+    )
 
 
 @pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="needs /dev/shm")

@@ -25,19 +25,32 @@ def folder(tmp_path_factory):
     fakes.write_zarr(folder / "small", fakes.episodes([4, 4]))
     odd = fakes.episodes([4, 4])
     for episode in odd:
-        episode.actions, episode.frames = np.hstack([episode.actions, episode.states[:, :1] + 9]), episode.frames[:1]
+        episode.actions, episode.frames = (
+            np.hstack([episode.actions, episode.states[:, :1] + 9]),
+            episode.frames[:1],
+        )
     fakes.write_stitched(folder / "odd", odd)
     return folder
 
 
 def mixture(folder, names=("big", "small"), each=(), **options):
     formats = {"big": "aloha", "small": "zarr", "odd": "stitched"}
-    datasets = {name: create(formats[name], root=folder / name, **dict(each).get(name, {})) for name in names}
+    datasets = {
+        name: create(formats[name], root=folder / name, **dict(each).get(name, {}))
+        for name in names
+    }
     return MixtureDataModule(datasets, **options)
 
 
-@given(st.lists(st.tuples(st.integers(1, 40), st.integers(0, 9)), min_size=1, max_size=4), st.integers(1, 5), st.booleans(), st.integers(0, 9))
-def test_each_pass_holds_each_datasets_share_and_repeats_as_little_as_it_can(datasets, batch, apart, number):
+@given(
+    st.lists(st.tuples(st.integers(1, 40), st.integers(0, 9)), min_size=1, max_size=4),
+    st.integers(1, 5),
+    st.booleans(),
+    st.integers(0, 9),
+)
+def test_each_pass_holds_each_datasets_share_and_repeats_as_little_as_it_can(
+    datasets, batch, apart, number
+):
     sizes, shares = map(list, zip(*datasets, (5, 1), strict=True))
     order, unit = MixedOrder(sizes, shares, 0, apart).of_pass(number, batch), batch if apart else 1
     owners = np.cumsum(sizes).searchsorted(order, side="right")
@@ -51,10 +64,19 @@ def test_each_pass_holds_each_datasets_share_and_repeats_as_little_as_it_can(dat
 
 @pytest.mark.parametrize("mix_batches", [True, False])
 @pytest.mark.parametrize(
-    ("options", "share"), [({}, 1 / 9), ({"weights": {"small": 3, "big": 1}}, 0.75), ({"temperature": 3}, 1 / 3)]
+    ("options", "share"),
+    [({}, 1 / 9), ({"weights": {"small": 3, "big": 1}}, 0.75), ({"temperature": 3}, 1 / 3)],
 )
 def test_shares_follow_size_weights_or_temperature(folder, options, share, mix_batches):
-    module = mixture(folder, cameras=[], val_fraction=0, batch_size=8, batches_per_epoch=450, mix_batches=mix_batches, **options)
+    module = mixture(
+        folder,
+        cameras=[],
+        val_fraction=0,
+        batch_size=8,
+        batches_per_epoch=450,
+        mix_batches=mix_batches,
+        **options,
+    )
     owners = everything(module.train_dataloader())["dataset_index"].reshape(-1, 8)
     assert owners.float().mean() == pytest.approx(share, abs=0.02)
     assert bool((owners != owners[:, :1]).any()) == mix_batches
@@ -63,8 +85,14 @@ def test_shares_follow_size_weights_or_temperature(folder, options, share, mix_b
 def test_by_default_a_pass_has_every_sample_once_and_each_is_its_datasets_own(folder):
     module = mixture(folder, val_fraction=0, batch_size=8)
     batch = everything(module.train_dataloader())
-    assert len(set(anchors(batch))) == 72 and module.episodes[3:] == ["big/episode_3.hdf5", "small/0", "small/1"]
-    alone = [all_samples(n, folder / f, normalize=None) for n, f in (("aloha", "big"), ("zarr", "small"))]
+    assert len(set(anchors(batch))) == 72 and module.episodes[3:] == [
+        "big/episode_3.hdf5",
+        "small/0",
+        "small/1",
+    ]
+    alone = [
+        all_samples(n, folder / f, normalize=None) for n, f in (("aloha", "big"), ("zarr", "small"))
+    ]
     order = np.lexsort([batch["frame_index"], batch["episode_index"]])
     for key in (STATE, ACTION, CAMERA, "frame_index"):
         assert_same(batch[key][order], torch.cat([samples[key] for samples in alone]))
@@ -72,9 +100,14 @@ def test_by_default_a_pass_has_every_sample_once_and_each_is_its_datasets_own(fo
 
 
 def test_unequal_datasets_are_refused_with_the_difference_named(folder):
-    with pytest.raises(DatasetError, match=f"'{SECOND}': expected it in every dataset, found it only in 'big'.*pad=True"):
+    with pytest.raises(
+        DatasetError,
+        match=f"'{SECOND}': expected it in every dataset, found it only in 'big'.*pad=True",
+    ):
         mixture(folder, ["big", "odd"]).setup("fit")
-    with pytest.raises(DatasetError, match=r"'action': .*'big': 'float32 \(1, 2\)', 'odd': 'float32 \(1, 3\)'"):
+    with pytest.raises(
+        DatasetError, match=r"'action': .*'big': 'float32 \(1, 2\)', 'odd': 'float32 \(1, 3\)'"
+    ):
         mixture(folder, ["big", "odd"], cameras=["0"]).setup("fit")
     with pytest.raises(DatasetError, match="cameras: expected the same in every dataset"):
         mixture(folder, ["big", "odd"], collate=ActCollator(2)).setup("fit")
@@ -97,10 +130,25 @@ def test_padding_fills_and_masks_in_every_batch(folder):
 
 
 def test_tuples_keep_their_layout_and_cameras_line_up_by_name(folder):
-    options = {"normalize": {}, "pad": True, "image_dtype": "uint8", "each": {"big": {"cameras": ["1", "0"]}}}
-    images, _, actions, _ = everything(mixture(folder, ["big", "odd"], collate=ActCollator(2), **options).predict_dataloader())
-    assert images[[0, -1], :, 2, -1, -1].tolist() == [[120, 40], [0, 40]] and actions.shape == (72, 2, 3)
-    batch = next(iter(mixture(folder, collate=SequenceCollator(2, use_img=True), **options).train_dataloader()))
+    options = {
+        "normalize": {},
+        "pad": True,
+        "image_dtype": "uint8",
+        "each": {"big": {"cameras": ["1", "0"]}},
+    }
+    images, _, actions, _ = everything(
+        mixture(folder, ["big", "odd"], collate=ActCollator(2), **options).predict_dataloader()
+    )
+    assert images[[0, -1], :, 2, -1, -1].tolist() == [[120, 40], [0, 40]] and actions.shape == (
+        72,
+        2,
+        3,
+    )
+    batch = next(
+        iter(
+            mixture(folder, collate=SequenceCollator(2, use_img=True), **options).train_dataloader()
+        )
+    )
     assert (type(batch).__name__, list(batch.conditions)) == ("Batch", ["state", "rgb"])
     assert batch.conditions["rgb"][:, 0, [2, 5], -1, -1].unique(dim=0).tolist() == [[120, 40]]
 
@@ -108,21 +156,30 @@ def test_tuples_keep_their_layout_and_cameras_line_up_by_name(folder):
 def test_batches_of_one_dataset_may_differ_in_width(tmp_path):
     module = runs.data("domains", runs.write_data(tmp_path))
     for loader in (module.train_dataloader(), module.val_dataloader(), module.predict_dataloader()):
-        kinds = {(*set(b["domain"]), *set(b["dataset_index"].tolist()), b["action_ids"].shape[2]) for b in loader}
+        kinds = {
+            (*set(b["domain"]), *set(b["dataset_index"].tolist()), b["action_ids"].shape[2])
+            for b in loader
+        }
         assert kinds == {("narrow", 0, 1), ("wide", 1, 2)}
 
 
-@pytest.mark.parametrize(("source", "means"), [("each", [8, 2]), ("pooled", [22 / 3] * 2), ("small", [2, 2])])
+@pytest.mark.parametrize(
+    ("source", "means"), [("each", [8, 2]), ("pooled", [22 / 3] * 2), ("small", [2, 2])]
+)
 def test_statistics_are_each_datasets_own_pooled_or_one_datasets(folder, source, means):
     module = mixture(folder, stats_from=source, val_fraction=0)
-    assert [dataset.stats[ACTION]["mean"][1] for dataset in module.datasets.values()] == pytest.approx(means)
+    assert [
+        dataset.stats[ACTION]["mean"][1] for dataset in module.datasets.values()
+    ] == pytest.approx(means)
     first_actions = everything(module.predict_dataloader())[ACTION][[0, 64], 0]
     assert first_actions[0].equal(first_actions[1]) == (source != "each")
     if source == "each":
         with pytest.raises(DatasetError, match=r"datasets\[name\].normalizer"):
             _ = module.normalizer
     else:
-        assert module.normalizer.unnormalize(ACTION, first_actions)[0].tolist() == pytest.approx([0, 0.5], abs=1e-6)
+        assert module.normalizer.unnormalize(ACTION, first_actions)[0].tolist() == pytest.approx(
+            [0, 0.5], abs=1e-6
+        )
 
 
 def test_pooled_statistics_leave_validation_out_and_need_one_width(folder):
@@ -132,9 +189,14 @@ def test_pooled_statistics_leave_validation_out_and_need_one_width(folder):
 
 
 def test_validation_is_one_loader_or_one_each_and_a_dataset_can_be_for_training_only(folder):
-    assert Counter(everything(mixture(folder).val_dataloader())["dataset_index"].tolist()) == {0: 16, 1: 4}
+    assert Counter(everything(mixture(folder).val_dataloader())["dataset_index"].tolist()) == {
+        0: 16,
+        1: 4,
+    }
     loaders = mixture(folder, val_per_dataset=True).val_dataloader()
-    assert {name: everything(loader)["dataset_index"].tolist() for name, loader in loaders.items()} == {"big": [0] * 16, "small": [1] * 4}
+    assert {
+        name: everything(loader)["dataset_index"].tolist() for name, loader in loaders.items()
+    } == {"big": [0] * 16, "small": [1] * 4}
     assert len(runs.fit(mixture(folder, val_per_dataset=True), max_epochs=1)["val"]) == 2
     module = mixture(folder, train_only=["big"], val_fraction=0.5)
     assert (len(module.train_episodes), module.val_episodes) == (5, ["small/1"])
@@ -150,7 +212,10 @@ def test_children_keep_their_options_unless_the_mixture_sets_them(folder):
 
 def test_a_changed_dataset_or_weight_is_named_on_resuming(folder):
     next(iter((first := mixture(folder)).train_dataloader()))
-    for options, message in [({"temperature": 2}, "temperature was None"), ({"each": {"big": {"max_episodes": 3}}}, "big: episodes removed")]:
+    for options, message in [
+        ({"temperature": 2}, "temperature was None"),
+        ({"each": {"big": {"max_episodes": 3}}}, "big: episodes removed"),
+    ]:
         (second := mixture(folder, **options)).load_state_dict(first.state_dict())
         with pytest.raises(DatasetError, match=message):
             next(iter(second.train_dataloader()))
@@ -158,7 +223,13 @@ def test_a_changed_dataset_or_weight_is_named_on_resuming(folder):
 
 @pytest.mark.parametrize(
     "options",
-    [{"weights": {"big": 1}}, {"weights": {"big": 0, "small": 0}}, {"temperature": 0}, {"train_only": ["bog"]}, {"stats_from": "all"}],
+    [
+        {"weights": {"big": 1}},
+        {"weights": {"big": 0, "small": 0}},
+        {"temperature": 0},
+        {"train_only": ["bog"]},
+        {"stats_from": "all"},
+    ],
 )
 def test_bad_options_are_refused_at_once(folder, options):
     with pytest.raises(DatasetError, match=next(iter(options))):

@@ -12,16 +12,29 @@ from torchvision.transforms import v2
 from robofeed.collate import ActCollator, SequenceCollator, SliceCollator, WindowCollator
 from robofeed.datamodules import AlohaDataModule, MixtureDataModule, create
 from robofeed.episodes import ACTION, LATENT, STATE, DatasetError
-from robofeed.transforms import CropRotateJitter, ImageNetNormalize, Processor, RelativeActions, Reorient, TrimIdle
+from robofeed.transforms import (
+    CropRotateJitter,
+    ImageNetNormalize,
+    Processor,
+    RelativeActions,
+    Reorient,
+    TrimIdle,
+)
 
 SECOND = "observation.images.1"
 DATA = fakes.episodes([6, 5, 7], size=(24, 32))
 for number, episode in enumerate(DATA):
-    episode.frames[0] = np.random.default_rng(number).integers(0, 256, episode.frames[0].shape, np.uint8)
+    episode.frames[0] = np.random.default_rng(number).integers(
+        0, 256, episode.frames[0].shape, np.uint8
+    )
 
 
 def live(steps):
-    return {STATE: DATA[0].states[steps].astype(np.float64), CAMERA: DATA[0].frames[0][steps], SECOND: torch.tensor(DATA[0].frames[1][steps])}
+    return {
+        STATE: DATA[0].states[steps].astype(np.float64),
+        CAMERA: DATA[0].frames[0][steps],
+        SECOND: torch.tensor(DATA[0].frames[1][steps]),
+    }
 
 
 @pytest.fixture
@@ -41,31 +54,64 @@ def checkpoint(module):
     "options",
     [
         {},
-        {"image_size": (np.int64(10), 14), "image_dtype": "uint8", "normalize": {STATE: "quantile", ACTION: "min_max"}},
-        {"transforms": [Reorient("rotate_90", ["0"]), ImageNetNormalize(), TrimIdle()], "augment": [CropRotateJitter()]},
-        {"transforms": [v2.Compose([v2.Resize(9, v2.InterpolationMode.BICUBIC), v2.CenterCrop(8)]), v2.Normalize([0.5], [0.2])]},
-        {"transforms": [v2.ToDtype(torch.float32, scale=True), RelativeActions([0])], "image_dtype": "uint8", "augment": [lambda x: x]},
+        {
+            "image_size": (np.int64(10), 14),
+            "image_dtype": "uint8",
+            "normalize": {STATE: "quantile", ACTION: "min_max"},
+        },
+        {
+            "transforms": [Reorient("rotate_90", ["0"]), ImageNetNormalize(), TrimIdle()],
+            "augment": [CropRotateJitter()],
+        },
+        {
+            "transforms": [
+                v2.Compose([v2.Resize(9, v2.InterpolationMode.BICUBIC), v2.CenterCrop(8)]),
+                v2.Normalize([0.5], [0.2]),
+            ]
+        },
+        {
+            "transforms": [v2.ToDtype(torch.float32, scale=True), RelativeActions([0])],
+            "image_dtype": "uint8",
+            "augment": [lambda x: x],
+        },
     ],
     ids=["plain", "resized", "ours", "torchvision", "relative"],
 )
 def test_a_live_observation_gives_exactly_what_training_saw(root, options):
-    module = AlohaDataModule(root, collate=WindowCollator(2, 3), include=lambda name: True, **options)
+    module = AlohaDataModule(
+        root, collate=WindowCollator(2, 3), include=lambda name: True, **options
+    )
     batch = everything(module.predict_dataloader())
     Processor.from_checkpoint(checkpoint(module)).save("processor.json")
     shutil.rmtree(root)
     assert Path("processor.json").stat().st_size < 4000
-    for processor in (Processor.from_checkpoint("run.ckpt"), Processor.load("processor.json"), module.processor()):
+    for processor in (
+        Processor.from_checkpoint("run.ckpt"),
+        Processor.load("processor.json"),
+        module.processor(),
+    ):
         assert processor.cameras == [CAMERA, SECOND]
         for steps, index in [(2, (2, 1)), ([1, 2], 2), (np.array([[0, 1], [1, 2]]), slice(1, 3))]:
-            assert_same(processor.observation(live(steps)), {key: batch[key][index] for key in live(0)})
-        for steps, index in [(2, 2), ([1, 2], 2), ([1, 2], slice(1, 3)), (np.array([[0, 1], [1, 2]]), slice(1, 3))]:
+            assert_same(
+                processor.observation(live(steps)), {key: batch[key][index] for key in live(0)}
+            )
+        for steps, index in [
+            (2, 2),
+            ([1, 2], 2),
+            ([1, 2], slice(1, 3)),
+            (np.array([[0, 1], [1, 2]]), slice(1, 3)),
+        ]:
             expected = torch.tensor(np.stack([DATA[0].actions[t : t + 3] for t in range(3)]))[index]
-            torch.testing.assert_close(processor.action(batch[ACTION][index], live(steps)), expected)
+            torch.testing.assert_close(
+                processor.action(batch[ACTION][index], live(steps)), expected
+            )
 
 
 class Mine(AlohaDataModule):
     def __init__(self, folder: Path):
-        super().__init__(folder, collate=ActCollator(2), cameras=["1", "0"], cache_dir=folder.parent / "cache")
+        super().__init__(
+            folder, collate=ActCollator(2), cameras=["1", "0"], cache_dir=folder.parent / "cache"
+        )
 
 
 def test_a_subclass_deploys_without_lightning(root):
@@ -74,17 +120,23 @@ def test_a_subclass_deploys_without_lightning(root):
 import sys
 from robofeed.transforms import Processor
 processor = Processor.from_checkpoint({checkpoint(module)!r})
-print([processor.cameras, processor.observation({{{STATE!r}: [0, 1, 1]}})[{STATE!r}].tolist(), "lightning" in sys.modules])
+state = processor.observation({{{STATE!r}: [0, 1, 1]}})[{STATE!r}]
+print([processor.cameras, state.tolist(), "lightning" in sys.modules])
 """
     result = python("-c", code)
     assert result.stdout.strip() == str([[SECOND, CAMERA], qpos[1].tolist(), False]), result.stderr
 
 
 def test_one_dataset_of_a_mixture(root, tmp_path):
-    datasets = {"a": AlohaDataModule(root), "b": create("zarr", root=fakes.write_zarr(tmp_path / "b"))}
+    datasets = {
+        "a": AlohaDataModule(root),
+        "b": create("zarr", root=fakes.write_zarr(tmp_path / "b")),
+    }
     path = checkpoint(MixtureDataModule(datasets, image_size=(8, 8)))
     for name, dataset in datasets.items():
-        found = Processor.from_checkpoint(path, dataset=name).observation({STATE: fakes.state(0, 1)})
+        found = Processor.from_checkpoint(path, dataset=name).observation(
+            {STATE: fakes.state(0, 1)}
+        )
         assert_same(found[STATE], everything(dataset.predict_dataloader())[STATE][1, 0])
     with pytest.raises(DatasetError, match="is of a mixture: dataset: expected one of 'a', 'b'"):
         Processor.from_checkpoint(path)
@@ -107,31 +159,56 @@ def test_a_transform_that_cannot_be_stored_must_be_handed_back(root, unstorable)
 def test_the_encoder_must_be_handed_back_and_be_the_same(root):
     def encoder(seed):
         torch.manual_seed(seed)
-        return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Dropout(), torch.nn.Linear(3 * 8 * 8, 4))
+        return torch.nn.Sequential(
+            torch.nn.Flatten(), torch.nn.Dropout(), torch.nn.Linear(3 * 8 * 8, 4)
+        )
 
-    module = AlohaDataModule(root, encoder=encoder(0), image_size=(8, 8), collate=SliceCollator(2), normalize={LATENT: "min_max"})
+    module = AlohaDataModule(
+        root,
+        encoder=encoder(0),
+        image_size=(8, 8),
+        collate=SliceCollator(2),
+        normalize={LATENT: "min_max"},
+    )
     path = checkpoint(module)
     for wrong in (None, encoder(1)):
         with pytest.raises(DatasetError, match="encoder: expected a Sequential with weights"):
             Processor.from_checkpoint(path, encoder=wrong)
     found = Processor.from_checkpoint(path, encoder=encoder(0)).observation(live([1, 2]))
-    torch.testing.assert_close(found[LATENT], everything(module.predict_dataloader())[0][2], atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        found[LATENT], everything(module.predict_dataloader())[0][2], atol=1e-5, rtol=0
+    )
 
 
 def test_scaling_that_is_already_in_the_data_is_applied_and_undone(tmp_path):
-    ranges = {"obs_min": np.zeros(3), "obs_max": np.full(3, 4), "action_min": [10, 0], "action_max": [30, 2]}
+    ranges = {
+        "obs_min": np.zeros(3),
+        "obs_max": np.full(3, 4),
+        "action_min": [10, 0],
+        "action_max": [30, 2],
+    }
     np.savez(fakes.write_stitched(tmp_path) / "normalization.npz", **ranges)
-    processor = Processor.from_checkpoint(checkpoint(create("stitched", root=tmp_path, collate=SequenceCollator(1))))
-    assert processor.observation({STATE: [0, 1, 4]})[STATE].tolist() == pytest.approx([-1, -0.5, 1], abs=1e-5)
+    processor = Processor.from_checkpoint(
+        checkpoint(create("stitched", root=tmp_path, collate=SequenceCollator(1)))
+    )
+    assert processor.observation({STATE: [0, 1, 4]})[STATE].tolist() == pytest.approx(
+        [-1, -0.5, 1], abs=1e-5
+    )
     assert processor.action(torch.tensor([0.5, 0])).tolist() == [25, 1]
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda p: p.observation({"observation.stat": np.zeros(3)}), "Did you mean 'observation.state'"),
+        (
+            lambda p: p.observation({"observation.stat": np.zeros(3)}),
+            "Did you mean 'observation.state'",
+        ),
         (lambda p: p.observation({STATE: np.zeros(4)}), r"ends in \(3,\)"),
-        (lambda p: p.observation({CAMERA: np.zeros((3, 24, 32), np.uint8)}), r"expected uint8 \(..., 24, 32, 3\)"),
+        (
+            lambda p: p.observation({CAMERA: np.zeros((3, 24, 32), np.uint8)}),
+            r"expected uint8 \(..., 24, 32, 3\)",
+        ),
         (lambda p: p.observation({CAMERA: np.full((24, 32, 3), 200.0)}), "pixels from 0 to 1"),
         (lambda p: p.action(torch.zeros(2)), "Pass the raw observation"),
     ],
@@ -142,7 +219,10 @@ def test_wrong_live_input_is_an_error(root, call, message):
 
 
 def test_a_checkpoint_without_our_state_or_from_the_future_is_refused():
-    for content, message in [({"state_dict": {}}, "the state of one robofeed DataModule"), ({"robofeed_state": 2}, "Upgrade")]:
+    for content, message in [
+        ({"state_dict": {}}, "the state of one robofeed DataModule"),
+        ({"robofeed_state": 2}, "Upgrade"),
+    ]:
         torch.save(content, "other.ckpt")
         with pytest.raises(DatasetError, match=message):
             Processor.from_checkpoint("other.ckpt")
@@ -154,17 +234,30 @@ class TestStoredByVersion1:
     FOLDER = TESTS / "fixtures/v1"
 
     def module(self, root, **options):
-        transforms = [RelativeActions([0]), Reorient("flip_vertical"), v2.CenterCrop(4), ImageNetNormalize()]
+        transforms = [
+            RelativeActions([0]),
+            Reorient("flip_vertical"),
+            v2.CenterCrop(4),
+            ImageNetNormalize(),
+        ]
         normalize = {STATE: "mean_std", ACTION: "min_max"}
         fakes.write_aloha(root, fakes.episodes([4, 4, 4], cameras=1))
-        return AlohaDataModule(root, transforms=transforms, normalize=normalize, batch_size=2, **options)
+        return AlohaDataModule(
+            root, transforms=transforms, normalize=normalize, batch_size=2, **options
+        )
 
     def test_the_processor_opens(self):
-        for processor in (Processor.from_checkpoint(self.FOLDER / "state.ckpt"), Processor.load(self.FOLDER / "processor.json")):
+        for processor in (
+            Processor.from_checkpoint(self.FOLDER / "state.ckpt"),
+            Processor.load(self.FOLDER / "processor.json"),
+        ):
             found = processor.observation({STATE: [1, 1.5, 101.5], CAMERA: fakes.frame(0, 0)})
             assert found[STATE].tolist() == [0, 0, 0] and found[CAMERA].shape == (3, 4, 4)
             assert found[CAMERA][0, 0, 0] == pytest.approx((10 / 255 - 0.485) / 0.229)
-            assert processor.action(torch.tensor([-1.0, 0]), {STATE: [0, 7, 0]}).tolist() == [-2, 7.5]
+            assert processor.action(torch.tensor([-1.0, 0]), {STATE: [0, 7, 0]}).tolist() == [
+                -2,
+                7.5,
+            ]
 
     def test_the_stream_resumes(self, tmp_path):
         module = self.module(tmp_path)
@@ -176,4 +269,7 @@ class TestStoredByVersion1:
     def test_the_statistics_open(self, tmp_path):
         stats = self.module(tmp_path, stats_file=self.FOLDER / "stats.json").stats
         assert stats[STATE].keys() == {"mean", "std", "min", "max", "q01", "q99", "count"}
-        assert (stats[STATE]["mean"].tolist(), stats[ACTION]["max"].tolist()) == ([1, 1.5, 101.5], [0, 0.5])
+        assert (stats[STATE]["mean"].tolist(), stats[ACTION]["max"].tolist()) == (
+            [1, 1.5, 101.5],
+            [0, 0.5],
+        )

@@ -47,20 +47,24 @@ def folder(tmp_path_factory):
     ids=str,
 )
 @pytest.mark.parametrize("model", [Recorder, runs.Noisy])
-def test_every_checkpoint_resumes_with_the_unbroken_runs_batches(folder, kind, before, after, options, model):
-    if model is Recorder and (before or after):
-        pytest.skip("covered by the model that also builds its loader early")
+def test_every_checkpoint_resumes_with_the_unbroken_runs_batches(
+    folder, kind, before, after, options, model
+):
     saver = SaveEverywhere("checkpoints")
     unbroken = fit(data(kind, folder, **before), model, callbacks=[saver], **options)["train"]
     assert len(saver.saved) > len(unbroken) >= 6
     for path, done in saver.saved.items():
-        assert_same(fit(data(kind, folder, **after), model, path, **options)["train"], unbroken[done:])
+        assert_same(
+            fit(data(kind, folder, **after), model, path, **options)["train"], unbroken[done:]
+        )
 
 
 def test_step_based_training_has_fixed_epochs_that_walk_on_through_the_data(folder):
     module = data("images", folder, batches_per_epoch=7)
     seen = fit(module, max_steps=16, val_check_interval=8, check_val_every_n_epoch=None)
-    assert_same(seen["train"], list(data("images", folder, batches_per_epoch=16).train_dataloader()))
+    assert_same(
+        seen["train"], list(data("images", folder, batches_per_epoch=16).train_dataloader())
+    )
     assert len(seen["val"]) == 2 * len(module.val_dataloader())
 
 
@@ -80,7 +84,9 @@ def test_a_manual_loop_and_fabric_resume_through_state_dict(folder, kind, worker
 def test_another_batch_size_goes_on_from_the_same_sample(folder):
     whole = everything(data("images", folder, batch_size=1).train_dataloader())
     fit(data("images", folder), max_steps=2, callbacks=[saver := SaveEverywhere("checkpoints")])
-    rest = fit(data("images", folder, batch_size=2), ckpt_path=list(saver.saved)[1], max_steps=5)["train"]
+    rest = fit(data("images", folder, batch_size=2), ckpt_path=list(saver.saved)[1], max_steps=5)[
+        "train"
+    ]
     assert_same(everything(rest), {key: values[8:14] for key, values in whole.items()})
 
 
@@ -143,7 +149,10 @@ class TestChangedData:
         assert batches and [e for e in module.val_episodes if not e.startswith("a/")] == before
 
     def test_fine_tuning_starts_afresh_with_the_checkpoints_statistics(self, root, tmp_path):
-        other, state = fakes.write_aloha(tmp_path / "other", fakes.episodes([30, 40])), torch.load("run.ckpt")
+        other, state = (
+            fakes.write_aloha(tmp_path / "other", fakes.episodes([30, 40])),
+            torch.load("run.ckpt"),
+        )
         tuned = AlohaDataModule(other, val_fraction=0, batch_size=35)
         tuned.load_state_dict(state["AlohaDataModule"])
         AlohaDataModule(root, val_fraction=0.3).save_stats("stats.json")
@@ -151,11 +160,20 @@ class TestChangedData:
         assert_same(fit(tuned, max_epochs=4)["train"], fit(fresh, max_epochs=4)["train"])
 
     def test_evaluating_other_data_just_works_and_a_leak_is_pointed_out(self, root, tmp_path):
-        other = AlohaDataModule(fakes.write_aloha(tmp_path / "other", fakes.episodes([30])), val_fraction=0, test_fraction=1)
+        other = AlohaDataModule(
+            fakes.write_aloha(tmp_path / "other", fakes.episodes([30])),
+            val_fraction=0,
+            test_fraction=1,
+        )
         trainer().test(model := Recorder(), other, ckpt_path="run.ckpt", verbose=False)
         assert len(everything(model.seen["test"])["action"]) == 30
         with pytest.warns(UserWarning, match="was trained on these val episodes"):
-            trainer().validate(Recorder(), AlohaDataModule(root, val_fraction=0.5), ckpt_path="run.ckpt", verbose=False)
+            trainer().validate(
+                Recorder(),
+                AlohaDataModule(root, val_fraction=0.5),
+                ckpt_path="run.ckpt",
+                verbose=False,
+            )
 
 
 class Preempt(Callback):
@@ -166,15 +184,31 @@ class Preempt(Callback):
 
 
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_weights(folder):
-    command = ["fit", "-c", "act_diffusion", "-c", "preemptible", "--data.root", str(folder / "aloha")]
-    command += ["--data.batch_size=4", "--trainer.max_epochs=4", "--trainer.callbacks.every_n_train_steps=5"]
+    command = [
+        "fit",
+        "-c",
+        "act_diffusion",
+        "-c",
+        "preemptible",
+        "--data.root",
+        str(folder / "aloha"),
+    ]
+    command += [
+        "--data.batch_size=4",
+        "--trainer.max_epochs=5",
+        "--trainer.callbacks.every_n_train_steps=5",
+    ]
     assert main(command) == 0
     unbroken = torch.load("run/checkpoints/last.ckpt")
     shutil.rmtree("run")
     for preempt, status in (("7 SIGKILL", -9), ("11 SIGTERM", 143), ("18 SIGKILL", -9)):
         environment = os.environ | {"PREEMPT": preempt, "PYTHONPATH": str(TESTS)}
         extra = "--trainer.callbacks+=" + json.dumps({"class_path": "test_resuming.Preempt"})
-        result = subprocess.run([sys.executable, "-m", "robofeed.cli", *command, extra], env=environment, capture_output=True)
+        result = subprocess.run(
+            [sys.executable, "-m", "robofeed.cli", *command, extra],
+            env=environment,
+            capture_output=True,
+        )
         assert result.returncode == status, result.stderr.decode()[-2000:]
     assert torch.load("run/checkpoints/last.ckpt")["global_step"] == 15
     assert main(command) == 0

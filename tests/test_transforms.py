@@ -9,7 +9,13 @@ from torchvision.transforms import v2
 from robofeed.collate import ActCollator, SequenceCollator, WindowCollator
 from robofeed.datamodules import AlohaDataModule
 from robofeed.episodes import ACTION, STATE, DatasetError
-from robofeed.transforms import CropRotateJitter, ImageNetNormalize, RelativeActions, Reorient, TrimIdle
+from robofeed.transforms import (
+    CropRotateJitter,
+    ImageNetNormalize,
+    RelativeActions,
+    Reorient,
+    TrimIdle,
+)
 
 
 @pytest.fixture
@@ -27,24 +33,36 @@ class TestRelativeActions:
         ],
     )
     def test_a_chunk_is_relative_to_the_state_at_its_anchor(self, root, options, expected):
-        batch = all_samples("aloha", root, transforms=[RelativeActions(**options)], collate=WindowCollator(2, 2))
+        batch = all_samples(
+            "aloha", root, transforms=[RelativeActions(**options)], collate=WindowCollator(2, 2)
+        )
         assert batch[ACTION][6].tolist() == expected and batch[STATE][6, 1].tolist() == [1, 2, 102]
 
     def test_statistics_are_fitted_after_it_on_unpadded_training_steps(self, root):
-        module = AlohaDataModule(root, transforms=[RelativeActions([0])], collate=ActCollator(3), val_fraction=0.5)
+        module = AlohaDataModule(
+            root, transforms=[RelativeActions([0])], collate=ActCollator(3), val_fraction=0.5
+        )
         values = np.array([0.5] * 4 + [1.5] * 3 + [2.5] * 2)
         stats = module.stats[ACTION]
-        assert (stats["count"], stats["mean"].tolist(), stats["std"][1]) == (9, [0, pytest.approx(values.mean())], pytest.approx(values.std(ddof=1)))
+        assert (stats["count"], stats["mean"].tolist(), stats["std"][1]) == (
+            9,
+            [0, pytest.approx(values.mean())],
+            pytest.approx(values.std(ddof=1)),
+        )
         *_, actions, is_pad = everything(module.train_dataloader())
         assert actions[~is_pad].mean(0).tolist() == pytest.approx([0, 0], abs=1e-6)
         module.save_stats("stats.json")
-        with pytest.raises(DatasetError, match=r"expected ones fitted after \[\], found.*RelativeActions"):
+        with pytest.raises(
+            DatasetError, match=r"expected ones fitted after \[\], found.*RelativeActions"
+        ):
             AlohaDataModule(root, stats_file="stats.json").setup("fit")
 
     def test_columns_that_do_not_fit_and_use_as_augmentation_are_refused(self, root):
         with pytest.raises(DatasetError, match="a state column for each relative action"):
             all_samples("aloha", root, transforms=[RelativeActions()], base_action="always")
-        with pytest.raises(DatasetError, match="augment: expected a list of transform objects for images"):
+        with pytest.raises(
+            DatasetError, match="augment: expected a list of transform objects for images"
+        ):
             AlohaDataModule(root, augment=[RelativeActions()])
 
 
@@ -69,20 +87,33 @@ def test_reorient_by_name_on_frames_and_on_tensors(root, how, move):
 
 def test_imagenet_normalization_runs_after_augmentation(root):
     plain = everything(AlohaDataModule(root, augment=[CropRotateJitter()]).train_dataloader())
-    module = AlohaDataModule(root, transforms=[ImageNetNormalize()], augment=[CropRotateJitter()], image_dtype="uint8")
+    module = AlohaDataModule(
+        root, transforms=[ImageNetNormalize()], augment=[CropRotateJitter()], image_dtype="uint8"
+    )
     expected = v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])(plain[CAMERA])
     assert_same(everything(module.train_dataloader())[CAMERA], expected)
 
 
 @pytest.mark.parametrize(
     ("options", "kept"),
-    [({}, [2, 3, 4, 5, 0]), ({"margin": 1}, [1, 2, 3, 4, 5, 6, 0, 1]), ({"threshold": 0}, [0, 1, 2, 3, 4, 5, 0]), ({"feature": ACTION}, [*range(8), 0, 1, 2])],
+    [
+        ({}, [2, 3, 4, 5, 0]),
+        ({"margin": 1}, [1, 2, 3, 4, 5, 6, 0, 1]),
+        ({"threshold": 0}, [0, 1, 2, 3, 4, 5, 0]),
+        ({"feature": ACTION}, [*range(8), 0, 1, 2]),
+    ],
 )
 def test_idle_steps_are_trimmed_from_both_ends_only(tmp_path, options, kept):
     data = fakes.episodes([8, 3])
     data[0].states[:] = np.array([0, 1e-4, 0, 1, 1, 2, 2, 2])[:, None]
     data[1].states[:] = 5
-    module = AlohaDataModule(fakes.write_aloha(tmp_path, data), transforms=[TrimIdle(**options)], collate=WindowCollator(action_steps=9), val_fraction=0, normalize={})
+    module = AlohaDataModule(
+        fakes.write_aloha(tmp_path, data),
+        transforms=[TrimIdle(**options)],
+        collate=WindowCollator(action_steps=9),
+        val_fraction=0,
+        normalize={},
+    )
     batch = everything(module.predict_dataloader())
     assert (batch[ACTION][:, 0, 1] - 0.5).tolist() == kept
     assert pixels(batch[CAMERA])[:, 0, -1, -1, 1].tolist() == [5 + 10 * step for step in kept]
@@ -97,21 +128,38 @@ class Hooked(Recorder):
 
 
 @pytest.mark.filterwarnings("ignore:You have overridden `on_after_batch_transfer`")
-@pytest.mark.parametrize("collate", [WindowCollator(2), ActCollator(2), SequenceCollator(2, use_img=True)], ids=repr)
+@pytest.mark.parametrize(
+    "collate", [WindowCollator(2), ActCollator(2), SequenceCollator(2, use_img=True)], ids=repr
+)
 def test_images_can_travel_as_uint8_and_be_finished_on_the_device(tmp_path, collate):
     data = fakes.episodes([4, 4])
     for episode in data:
         episode.frames = [np.stack([SCENE] * 4), np.stack([SCENE[::-1]] * 4)]
-    options = {"collate": collate, "image_size": (60, 80), "image_dtype": "float32", "transforms": [Reorient("rotate_180")]}
-    options |= {"augment": [CropRotateJitter(), v2.RandomErasing()], "root": fakes.write_aloha(tmp_path, data)}
-    on_cpu, on_device = AlohaDataModule(**options), AlohaDataModule(images_on_device=True, **options)
+    options = {
+        "collate": collate,
+        "image_size": (60, 80),
+        "image_dtype": "float32",
+        "transforms": [Reorient("rotate_180")],
+    }
+    options |= {
+        "augment": [CropRotateJitter(), v2.RandomErasing()],
+        "root": fakes.write_aloha(tmp_path, data),
+    }
+    on_cpu, on_device = (
+        AlohaDataModule(**options),
+        AlohaDataModule(images_on_device=True, **options),
+    )
     trainer(max_epochs=1).fit(model := Hooked(), on_device)
-    torch.testing.assert_close(model.seen["train"], list(on_cpu.train_dataloader()), atol=4 / 255, rtol=0)
+    torch.testing.assert_close(
+        model.seen["train"], list(on_cpu.train_dataloader()), atol=4 / 255, rtol=0
+    )
     assert_same(model.seen["val"], list(on_cpu.val_dataloader()))
     assert model.hooked is model.seen["val"][-1]
 
     pending = next(iter(AlohaDataModule(images_on_device=True, **options).train_dataloader()))
-    assert {images.dtype for images in pending["values"].values() if images.ndim >= 5} == {torch.uint8}
+    assert {images.dtype for images in pending["values"].values() if images.ndim >= 5} == {
+        torch.uint8
+    }
     assert_same(on_device.finish_batch(pending), model.seen["train"][0])
     pending["values"] = {key: values.to("meta") for key, values in pending["values"].items()}
     finished = on_device.finish_batch(pending)
