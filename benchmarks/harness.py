@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from importlib import import_module
 from itertools import chain, repeat
 from pathlib import Path
 from types import ModuleType
@@ -40,6 +41,25 @@ def original(name: str) -> ModuleType | None:
     import load
 
     return load.load(name)
+
+
+def peer(module: str) -> ModuleType | None:
+    """Another project's loader, if it is installed. None of them is a dependency."""
+    try:
+        return quietly(import_module, module)
+    except ImportError:
+        return None
+
+
+class Repeated:
+    """A contender that is just a function, called once for each batch."""
+
+    def __init__(self, batch: Callable[[], Any]) -> None:
+        self._batch = batch
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            yield self._batch()
 
 
 def quietly(kind: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

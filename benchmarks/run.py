@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness import compare, report, use_one_thread
 
-SUITES = ["aloha", "dppo", "hma", "dynamo"]
+SUITES = ["aloha", "dppo", "hma", "dynamo", "lerobot_data", "robomimic_data", "pusht", "rlds"]
 
 
 def main() -> None:

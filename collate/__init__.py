@@ -3,6 +3,8 @@
 from ..episodes import AnchorRanges, Anchors, Window, history
 from .act import ActCollator
 from .base import Collator, Samples
+from .horizon import HorizonCollator
+from .lerobot import LeRobotCollator
 from .maskgit import MaskGitCollator
 from .sequence import Batch, SequenceCollator, Transition, TransitionCollator, TransitionWithReturn
 from .slice import SliceCollator
@@ -14,6 +16,8 @@ __all__ = [
     "Anchors",
     "Batch",
     "Collator",
+    "HorizonCollator",
+    "LeRobotCollator",
     "MaskGitCollator",
     "Samples",
     "SequenceCollator",

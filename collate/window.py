@@ -79,7 +79,12 @@ class WindowCollator(Collator):
         feature = data.feature(name, "WindowCollator")
         if not feature.per_step or not (feature.is_image or feature.is_numeric):
             return range(1)
-        if name == ACTION or name.startswith(("action.", "next.")):
+        return self._steps_of(
+            follows_actions=name == ACTION or name.startswith(("action.", "next."))
+        )
+
+    def _steps_of(self, follows_actions: bool) -> range:
+        if follows_actions:
             stop = self.action_offset + self.action_steps * self.stride
             return range(self.action_offset, stop, self.stride)
         return history(self.obs_steps, self.stride)

@@ -2,10 +2,13 @@
 
 from .aloha import AlohaDataModule
 from .base import FormatDataModule
+from .lerobot import LeRobotDataModule
 from .memmap import MemmapDataModule
 from .mixture import MixtureDataModule
 from .normalization_mixin import NormalizationMixin
 from .registry import create, detect
+from .rlds import RldsDataModule
+from .robomimic import RobomimicDataModule
 from .robot import RobotDataModule
 from .stitched import StitchedDataModule
 from .trajectory import TrajectoryDataModule
@@ -15,9 +18,12 @@ from .zarr import ZarrDataModule
 __all__ = [
     "AlohaDataModule",
     "FormatDataModule",
+    "LeRobotDataModule",
     "MemmapDataModule",
     "MixtureDataModule",
     "NormalizationMixin",
+    "RldsDataModule",
+    "RobomimicDataModule",
     "RobotDataModule",
     "StitchedDataModule",
     "TrajectoryDataModule",

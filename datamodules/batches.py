@@ -71,7 +71,7 @@ class Batches(Dataset[Any]):
     def _group_size(self, batch_size: int) -> int:
         for planned in self._plan.windows.values():
             # An origin may draw for the batch as a whole.
-            if planned.window.origin or not self._plan.feature(planned.features[0]).is_numeric:
+            if planned.window.origin or planned.is_image:
                 return 1
         return max(1, min(_MOST_IN_GROUP, _GROUP_BYTES // max(1, self.sample_bytes * batch_size)))
 
@@ -79,12 +79,15 @@ class Batches(Dataset[Any]):
         indices, numbers, _ = zip(*group, strict=True)
         whole = self.samples(Request(np.concatenate(indices), np.concatenate(numbers), 0))
         # Slices of arrays become independent tensors, which views of one tensor would not be.
-        arrays, joint, stop = {k: v.numpy() for k, v in whole.values.items()}, whole.anchors, 0
+        arrays, joint, stop = {k: np.asarray(v) for k, v in whole.values.items()}, whole.anchors, 0
+        convert = {
+            k: np.asarray if v.dtype == object else torch.from_numpy for k, v in arrays.items()
+        }
         for request in group:
             part = slice(stop, stop := stop + len(request.indices))
             draws = Draws(self._seed, request.numbers, request.batch_number)
             anchors = Anchors(joint.episodes[part], joint.steps[part], joint.lengths[part], draws)
-            values = {key: torch.from_numpy(array[part]) for key, array in arrays.items()}
+            values = {key: convert[key](array[part]) for key, array in arrays.items()}
             steps = {key: array[part] for key, array in whole.steps.items()}
             yield Samples(whole.data, anchors, values, steps, self._plan.buffers)
 

@@ -18,11 +18,12 @@ def record(data: EpisodeStore, used: list[str]) -> dict[str, Any]:
         ["checksums", data.fingerprint, list(map(data.facts, names))],
         lambda: _checksums(data, names),
     )
+    features = data.features | data.recorded.features
     return {
         "episodes": {
             i: [n, c] for i, n, c in zip(data.ids, data.lengths.tolist(), sums, strict=True)
         },
-        "features": [f"{name}: {data.features[name]}" for name in used if name in data.features],
+        "features": [f"{name}: {features[name]}" for name in used if name in features],
     }
 
 

@@ -8,18 +8,24 @@ from ..episodes.errors import check_choice, listing, mismatch
 from ..storage.files import existing
 from .aloha import AlohaDataModule
 from .base import FormatDataModule
+from .lerobot import LeRobotDataModule
 from .memmap import MemmapDataModule
 from .mixture import MixtureDataModule
+from .rlds import RldsDataModule
+from .robomimic import RobomimicDataModule
 from .stitched import StitchedDataModule
 from .trajectory import TrajectoryDataModule
 from .zarr import ZarrDataModule
 
 # In the order of detection: formats with a marker file come before those found by a search.
 FORMATS: dict[str, type[FormatDataModule]] = {
+    "lerobot": LeRobotDataModule,
+    "rlds": RldsDataModule,
     "zarr": ZarrDataModule,
     "memmap": MemmapDataModule,
     "trajectory": TrajectoryDataModule,
     "stitched": StitchedDataModule,
+    "robomimic": RobomimicDataModule,
     "aloha": AlohaDataModule,
 }
 DATAMODULES: dict[str, Any] = {**FORMATS, "mixture": MixtureDataModule}

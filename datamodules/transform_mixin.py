@@ -9,6 +9,7 @@ from torch import nn
 from ..episodes import AnchorRanges
 from ..episodes.errors import DatasetError, check_at_least, check_choice
 from ..storage import EpisodeStore
+from ..storage.frame_cache import with_cached_frames
 from ..transforms import FeatureTransform, Processor, Reorient, TrimIdle
 from ..transforms.encoding import weights_digest
 from ..transforms.images import ImageDtype, ImagePipeline, checked_size
@@ -32,6 +33,7 @@ class TransformMixin(FormatDataModule):
         transforms: Applied in every stage, in order. A callable that is not one of robofeed's gets
             all frames of one sample as (frames, 3, height, width), in `image_dtype`.
         augment: Applied after `transforms`, in training only, with a fresh draw for each sample.
+        cache_frames: Decode and resize every frame once, into the cache.
         images_on_device: Let images travel as uint8, to be converted and augmented on the device.
             A Trainer does that by itself; a manual loop calls `finish_batch`.
         encoder: Embeds the cameras, or else the state, once into the cache. The result replaces
@@ -47,6 +49,7 @@ class TransformMixin(FormatDataModule):
         image_dtype: ImageDtype | None = None,
         transforms: list[Transform] | None = None,
         augment: list[Callable[..., Any]] | None = None,
+        cache_frames: bool = False,
         images_on_device: bool = False,
         encoder: nn.Module | None = None,
         embed_goal: bool = False,
@@ -56,6 +59,7 @@ class TransformMixin(FormatDataModule):
         super().__init__(**kwargs)
         check_at_least(1, encoder_batch_size=encoder_batch_size)
         self.image_size, self.images_on_device = image_size, images_on_device
+        self.cache_frames = cache_frames
         self.image_dtype: ImageDtype | None = image_dtype
         self.transforms: list[Any] = _as_list(transforms)
         self.augment: list[Any] = _as_list(augment)
@@ -83,7 +87,7 @@ class TransformMixin(FormatDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         super().setup(stage)
-        known = self._as_recorded.features
+        known = self.data.recorded.features
         for transform in self._all_transforms() + self.augment:
             for camera in (transform.cameras or ()) if isinstance(transform, Reorient) else ():
                 check_choice(
@@ -110,6 +114,8 @@ class TransformMixin(FormatDataModule):
         return [step for step in self.transforms if isinstance(step, FeatureTransform)]
 
     def _derive(self, data: EpisodeStore) -> EpisodeStore:
+        if self.cache_frames:
+            data = with_cached_frames(data, self.image_size)
         if self.encoder is not None:
             images = self._image_pipeline(training=False)
             data = Embedder(data, self.encoder, images, self.encoder_batch_size).embedded(
@@ -117,13 +123,6 @@ class TransformMixin(FormatDataModule):
             )
         for transform in self.transforms:
             data = transform.trimmed(data) if isinstance(transform, TrimIdle) else data
-        return data
-
-    @property
-    def _as_recorded(self) -> EpisodeStore:
-        data = self.data
-        while source := getattr(data, "source", None):
-            data = source
         return data
 
     @cached_property
@@ -141,7 +140,7 @@ class TransformMixin(FormatDataModule):
         return "threaded" if work == "serial" and self.images_on_device else work
 
     def _processor_settings(self) -> dict[str, Any]:
-        data, pipeline = self._as_recorded, self._image_pipeline(training=False)
+        data, pipeline = self.data.recorded, self._image_pipeline(training=False)
         encoder = None
         if self.encoder is not None:
             encoder = {

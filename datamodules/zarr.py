@@ -14,7 +14,8 @@ class ZarrDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
     """A Diffusion Policy replay buffer. Needs the `zarr` extra.
 
     Args:
-        root: A .zarr folder, or a list of them.
+        root: A .zarr folder, a .zarr.zip file, a real robot's folder with `replay_buffer.zarr` and
+            `videos`, or a list of them.
         float_image_max: The value of white in images that are stored as floats. Default: 1 or
             255, by the values.
         missing_chunks: A needed chunk that has no file is an `error`. Choose `fill` for a store

@@ -5,15 +5,20 @@ import pickle
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import cv2
 import h5py
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from ..episodes import ACTION, STATE, camera_feature
 from ..episodes.errors import import_extra
+from ..storage.images import swap_red_and_blue
+from .rlds_writer import write_shards
 from .task import IMAGE_SIZE, Demonstration
 
 Demonstrations = Sequence[Demonstration]
+_TASK = "put the red cube in the green bowl"
 
 
 def _joined(episodes: Demonstrations) -> Demonstration:
@@ -87,10 +92,68 @@ def write_zarr(folder: Path, episodes: Demonstrations) -> None:
     )
 
 
+def write_robomimic(folder: Path, episodes: Demonstrations) -> None:
+    with h5py.File(folder / "demos.hdf5", "w") as file:
+        for number, episode in enumerate(episodes):
+            arrays = {
+                "actions": episode.actions,
+                "obs/robot0_state": episode.states,
+                "obs/top": episode.frames,
+            }
+            for key, values in arrays.items():
+                file[f"data/demo_{number}/{key}"] = values
+
+
+def write_lerobot(folder: Path, episodes: Demonstrations) -> None:
+    arrow, parquet = import_extra("pyarrow", "lerobot"), import_extra("pyarrow.parquet", "lerobot")
+    (folder / "data/chunk-000").mkdir(parents=True)
+    for number, episode in enumerate(episodes):
+        columns = {STATE: list(episode.states), ACTION: list(episode.actions)}
+        columns[camera_feature("top")] = [{"bytes": png, "path": None} for png in _pngs(episode)]
+        parquet.write_table(
+            arrow.table(columns), folder / f"data/chunk-000/episode_{number:06d}.parquet"
+        )
+    features = {
+        STATE: {"dtype": "float32"},
+        ACTION: {"dtype": "float32"},
+        camera_feature("top"): {"dtype": "image"},
+    }
+    rows = [
+        {"episode_index": i, "length": n, "tasks": [_TASK]}
+        for i, n in enumerate(_lengths(episodes))
+    ]
+    (folder / "meta").mkdir()
+    (folder / "meta/info.json").write_text(
+        json.dumps({"codebase_version": "v2.1", "fps": 10, "features": features})
+    )
+    (folder / "meta/episodes.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+
+def write_rlds(folder: Path, episodes: Demonstrations) -> None:
+    records = [
+        {
+            "is_first": np.arange(len(episode.actions)) == 0,
+            "action": episode.actions,
+            "observation/state": episode.states,
+            "observation/top": _pngs(episode),
+            "language_instruction": [_TASK] * len(episode.actions),
+        }
+        for episode in episodes
+    ]
+    write_shards(folder, {"train": records})
+
+
+def _pngs(episode: Demonstration) -> list[bytes]:
+    return [cv2.imencode(".png", swap_red_and_blue(frame))[1].tobytes() for frame in episode.frames]
+
+
 WRITERS: dict[str, Callable[[Path, Demonstrations], None]] = {
     "aloha": write_aloha,
     "stitched": write_stitched,
     "memmap": write_memmap,
     "trajectory": write_trajectory,
     "zarr": write_zarr,
+    "lerobot": write_lerobot,
+    "robomimic": write_robomimic,
+    "rlds": write_rlds,
 }

@@ -21,6 +21,8 @@ class Catalog:
         lengths: Steps in each episode, int64.
         features: Everything that can be read, by name.
         cameras: The feature names of the chosen cameras, in order.
+        keys: Each feature's stored keys.
+        chosen: The features whose keys the user named.
         traits: What the format stores about the dataset, such as its rate.
         name: The dataset's own name, else its root's.
     """
@@ -53,6 +55,7 @@ class Catalog:
             for name, parts in self.keys.items()
         }
         self.cameras = [name for name in self.features if name.startswith(CAMERA_PREFIX)]
+        self.chosen = set(keys or ())
         self._stored = stored
 
     @cached_property

@@ -1,10 +1,13 @@
 """From a format's stored keys to our feature names."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 from .errors import DatasetError, listing, mismatch, suggestion
 from .features import ACTION, CAMERA_PREFIX, STATE, Feature, camera_feature
 from .reader import KeyMap, Reader
+
+log = logging.getLogger(__name__)
 
 Keys = Mapping[str, str | Sequence[str]]
 Cameras = Sequence[str | int]
@@ -34,7 +37,13 @@ def name_features(
     for key in stored:
         if key not in served:
             named.setdefault(_shorten(reader, key).replace("/", "."), [key])
-    return named if cameras is None else _keep_cameras(reader, named, cameras)
+    if cameras is not None:
+        return _keep_cameras(reader, named, cameras)
+    if absent := [
+        n for n, parts in named.items() if n not in chosen and not reader.has_files(parts[0])
+    ]:
+        log.info("%s: left out cameras that have no files: %s", reader.root, listing(absent))
+    return {name: parts for name, parts in named.items() if name not in absent}
 
 
 def joined_feature(

@@ -113,5 +113,13 @@ class Reader(ABC):
         """A mapped or loaded array that holds the episode from row `episode.start`, if any."""
         return None
 
+    def has_files(self, key: str) -> bool:
+        """False for a camera that is declared but has no file at all. It is then no default."""
+        return True
+
+    def lerobot_kind(self, key: str) -> str | None:
+        """For a key that is LeRobot's own, how it is stored: `video`, `image` or anything else."""
+        return None
+
     def close(self) -> None:  # noqa: B027
         """Let go of open files. Reading on reopens them."""

@@ -12,8 +12,8 @@ from ..episodes.errors import DatasetError, mismatch
 from ..episodes.features import ACTION, STATE, Feature, camera_feature
 from ..episodes.reader import Episode, KeyMap, Reader, Split
 from ..storage.files import find_files, stamps
-from ..storage.hdf5 import Hdf5Rows, datasets_under, open_hdf5
-from ..storage.images import decode, swap_red_and_blue
+from ..storage.hdf5 import HDF5_SUFFIXES, Hdf5Rows, datasets_under, open_hdf5
+from ..storage.images import decode_steps, swap_red_and_blue
 from . import aloha_layout as layout
 from .aloha_layout import ACTION_KEY, BASE_KEY, STATE_KEY
 from .base_action import Smoothing, preprocess_base_action
@@ -22,7 +22,6 @@ from .stored_splits import splits_by_folder
 BaseAction = Literal["auto", "always", "never"]
 ChannelOrder = Literal["rgb", "bgr"]
 
-_SUFFIXES = (".hdf5", ".h5")
 _MIRROR_PREFIX = "mirror_"
 _NAMES = {
     STATE_KEY: STATE,
@@ -62,7 +61,7 @@ class AlohaReader(Reader):
 
     @classmethod
     def recognizes(cls, root: Path) -> bool:
-        for path in islice(find_files(root, _SUFFIXES), 50):
+        for path in islice(find_files(root, HDF5_SUFFIXES), 50):
             try:
                 with open_hdf5(path) as file:
                     if "features" not in file or len(file) > 1:
@@ -72,7 +71,7 @@ class AlohaReader(Reader):
         return False
 
     def list_episodes(self) -> Mapping[str, Split | None]:
-        paths = list(find_files(self.root, _SUFFIXES))
+        paths = list(find_files(self.root, HDF5_SUFFIXES))
         if not paths:
             fix = "Point `root` at the folder that holds the episode files."
             raise mismatch(self.root, "ALOHA episodes", ".hdf5 or .h5 files", "none", fix)
@@ -149,7 +148,8 @@ class AlohaReader(Reader):
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
         options = [self._base_action, self._smoothing, self._calibration, self._is_bgr]
-        return [options, stamps(episode.path for episode in episodes)]
+        beside = {path for path in self._languages.values() if isinstance(path, Path)}
+        return [options, stamps([*(episode.path for episode in episodes), *sorted(beside)])]
 
     def close(self) -> None:
         self._rows.clear()
@@ -174,10 +174,4 @@ class AlohaReader(Reader):
             for frame in out if swaps else ():
                 frame[...] = swap_red_and_blue(frame)
             return
-        for step, encoded, frame in zip(steps, rows.read_bytes(steps), out, strict=True):
-            try:
-                decode(encoded, frame, swaps)
-            except ValueError as found:
-                what, expected = f"{key!r}, step {step}", f"an encoded image of shape {frame.shape}"
-                fix = f"Repair the file, or exclude {episode.id!r}."
-                raise mismatch(episode.path, what, expected, found, fix) from None
+        decode_steps(rows.read_bytes(steps), out, swaps, episode, key, steps)

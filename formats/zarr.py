@@ -1,6 +1,6 @@
 """Diffusion Policy replay buffers: `data/<key>` arrays cut by `meta/episode_ends`."""
 
-import logging
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -8,17 +8,19 @@ from typing import Literal
 
 import numpy as np
 
-from ..episodes.errors import DatasetError, listing, mismatch
+from ..episodes.errors import DatasetError, mismatch
 from ..episodes.features import ACTION, DONE, REWARD, STATE, Feature, camera_feature
-from ..episodes.reader import Episode, KeyMap, Reader, Split
+from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ..storage.files import stamps
+from .conventions import first_stored, robots_own, with_fallbacks
 from .float_images import to_uint8, white_level
-from .zarr_arrays import ZarrArray, ZarrStore
-
-log = logging.getLogger(__name__)
+from .zarr_arrays import ZarrArray, arrays_of
+from .zarr_store import ENDS, find_store
+from .zarr_videos import RobotVideos
 
 MissingChunks = Literal["error", "fill"]
 
-_ENDS = "meta/episode_ends"
+_UMI_ACTION = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
 _CUSTOMARY_KEYS = {
     STATE: ("state", "obs", "agent_pos"),
     ACTION: ("action", "actions"),
@@ -39,14 +41,18 @@ class ZarrReader(Reader):
         missing_chunks: MissingChunks = "error",
     ) -> None:
         super().__init__(root)
-        self._store = _find_store(root)
+        self._store = find_store(root)
         self._float_image_max = float_image_max
         self._fills_missing = missing_chunks == "fill"
         self._white_levels: dict[str, float] = {}
 
     @classmethod
     def recognizes(cls, root: Path) -> bool:
-        return _is_replay_buffer(_find_store(root))
+        return find_store(root).is_replay_buffer
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(fps=round(1 / self._step_seconds, 3) if self._videos else None)
 
     def list_episodes(self) -> Mapping[str, Split | None]:
         return dict.fromkeys(map(str, range(len(self._bounds) - 1)))
@@ -56,8 +62,10 @@ class ZarrReader(Reader):
         faults = {
             key: str(fault)
             for key in self._features
-            if (fault := self._fault(self._arrays[key], episode_id, start, stop))
+            if key in self._arrays
+            and (fault := self._fault(self._arrays[key], episode_id, start, stop))
         }
+        faults |= self._videos.faults(episode_id) if self._videos else {}
         return Episode(
             episode_id, self._store.root, stop - start, self._features, start, unreadable=faults
         )
@@ -66,19 +74,26 @@ class ZarrReader(Reader):
         named = {
             camera_feature(key.rpartition("/")[2]): [key] for key in stored if stored[key].is_image
         }
-        for name, customary in _CUSTOMARY_KEYS.items():
-            if found := [key for word in customary if (key := f"data/{word}") in stored]:
-                named[name] = found[:1]
-        own = [key for key in stored if _is_robot_state(key, stored[key])]
-        if STATE not in named | chosen and own:
-            log.info("%s: the state is %s, joined. `keys` overrides it.", self.root, listing(own))
-            named[STATE] = own
-        return named | chosen
+        named |= first_stored(
+            stored, {n: [f"data/{w}" for w in words] for n, words in _CUSTOMARY_KEYS.items()}
+        )
+        # UMI's buffers have no action: it is each robot's own pose and gripper width.
+        robots = sorted({match[0] for key in stored if (match := re.match(r"data/robot\d+", key))})
+        poses = [f"{robot}_{part}" for robot in robots for part in _UMI_ACTION]
+        fallbacks = {
+            STATE: robots_own(stored, stored),
+            ACTION: poses * all(key in stored for key in poses),
+        }
+        return with_fallbacks(self.root, named | chosen, fallbacks)
 
     def seekable(self, episode: Episode, key: str) -> bool:
-        return self._arrays[key].chunks[0] == 1 and len(self._arrays[key].shape) > 2
+        array = self._arrays.get(key)
+        return array is None or (array.chunks[0] == 1 and len(array.shape) > 2)
 
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
+        if self._videos and key in self._videos.features:
+            self._videos.read(episode.id, key, steps * self._step_seconds, out)
+            return
         array = self._arrays[key]
         blocks, rows = np.divmod(episode.start + steps, array.chunks[0])
         for block in np.unique(blocks).tolist():
@@ -89,19 +104,43 @@ class ZarrReader(Reader):
             out[chosen] = values
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
-        return [self._float_image_max, self._store.fingerprint()]
+        return [
+            self._float_image_max,
+            self._store.fingerprint(),
+            stamps(self._videos.videos if self._videos else ()),
+        ]
+
+    def close(self) -> None:
+        for video in self._videos.videos.values() if self._videos else ():
+            video.close()
+
+    @cached_property
+    def _videos(self) -> RobotVideos | None:
+        folder = self._store.root.with_name("videos")
+        is_real_robot = self._store.root.name.startswith("replay_buffer.") and folder.is_dir()
+        return RobotVideos(folder) if is_real_robot else None
+
+    @cached_property
+    def _step_seconds(self) -> float:
+        """The gap between the first two timestamps, which is how Diffusion Policy finds its frames."""
+        array = self._arrays.get("data/timestamp")
+        times = array.decode(slice(2)).ravel() if array else ()
+        if len(times) < 2 or not times[1] > times[0]:
+            fix = "Without it, rows cannot be matched to the videos' frames."
+            raise mismatch(self._store.root, "'data/timestamp'", "rising times", list(times), fix)
+        return float(times[1] - times[0])
 
     @cached_property
     def _arrays(self) -> dict[str, ZarrArray]:
-        if not _is_replay_buffer(self._store):
-            fix = "Point `root` at the .zarr folder that holds `data` and `meta`."
-            raise mismatch(self.root, "replay buffer", f"the array {_ENDS!r}", "none", fix)
-        return {array.key: array for array in self._store.arrays()}
+        if not self._store.is_replay_buffer:
+            fix = "Point `root` at the .zarr folder or .zip file that holds `data` and `meta`."
+            raise mismatch(self.root, "replay buffer", f"the array {ENDS!r}", "none", fix)
+        return {array.key: array for array in arrays_of(self._store)}
 
     @cached_property
     def _bounds(self) -> list[int]:
         """Each episode's first row, and the row after the last."""
-        array = self._arrays[_ENDS]
+        array = self._arrays[ENDS]
         ends = array.decode(slice(None))
         if (
             ends.ndim != 1
@@ -110,7 +149,7 @@ class ZarrReader(Reader):
         ):
             found = "absent chunks" if array.absent_chunks else np.array2string(ends, threshold=8)
             expected = "the rising row numbers at which episodes end"
-            raise mismatch(self._store.root, repr(_ENDS), expected, found, "Copy the store again.")
+            raise mismatch(self._store.root, repr(ENDS), expected, found, "Copy the store again.")
         return [0, *ends.astype(int).tolist()]
 
     @cached_property
@@ -119,13 +158,13 @@ class ZarrReader(Reader):
             key: _describe(array.shape[1:], array.dtype)
             for key, array in self._arrays.items()
             if key.startswith("data/") and array.shape and array.dtype is not None
-        }
+        } | (self._videos.features if self._videos else {})
 
     def _fault(
         self, array: ZarrArray, episode_id: str, start: int, stop: int
     ) -> DatasetError | None:
         if array.shape[0] != self._bounds[-1]:
-            expected = f"{self._bounds[-1]} rows, as {_ENDS!r} says"
+            expected = f"{self._bounds[-1]} rows, as {ENDS!r} says"
             return mismatch(array.where, "length", expected, array.shape[0], "Repair the store.")
         if self._fills_missing or not array.absent_chunks:
             return None
@@ -160,25 +199,8 @@ def _present_blocks(array: ZarrArray) -> Iterator[np.ndarray]:
             yield array.decode(slice(start, start + array.chunks[0]))
 
 
-def _find_store(root: Path) -> ZarrStore:
-    """The store at `root`, or the only one in it."""
-    inner = [] if root.is_file() else sorted(root.glob("*.zarr"))
-    outer = ZarrStore(root)
-    return ZarrStore(inner[0]) if len(inner) == 1 and not _is_replay_buffer(outer) else outer
-
-
-def _is_replay_buffer(store: ZarrStore) -> bool:
-    return store.has(f"{_ENDS}/.zarray") or store.has(f"{_ENDS}/zarr.json")
-
-
 def _describe(shape: tuple[int, ...], dtype: np.dtype) -> Feature:
     if len(shape) == 3 and 3 in (shape[0], shape[2]) and (dtype == np.uint8 or dtype.kind == "f"):
         size = shape[:2] if shape[2] == 3 else shape[1:]
         return Feature((*size, 3), "uint8", is_image=True)
     return Feature(shape, dtype.name)
-
-
-def _is_robot_state(key: str, feature: Feature) -> bool:
-    name = key.rpartition("/")[2]
-    is_own = name.startswith(("robot", "gripper", "joint", "eef")) and "_demo_" not in name
-    return is_own and len(feature.shape) <= 1

@@ -3,58 +3,33 @@
 import itertools
 import json
 import math
+import os
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..episodes.errors import DatasetError, import_extra, mismatch
-from ..storage.files import find_files, read_json, stamps
+from .zarr_store import METADATA_NAMES, FolderStore
 
-_METADATA_NAMES = (".zarray", "zarr.json")
+_IMAGE_CODECS = {"imagecodecs_jpeg2k": "jpeg2k_decode", "imagecodecs_jpegxl": "jpegxl_decode"}
 
 
-class ZarrStore:
-    """The files under `data/` and `meta/` of a directory store."""
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-
-    def has(self, name: str) -> bool:
-        return (self.root / name).is_file()
-
-    @cached_property
-    def names(self) -> set[str]:
-        """Every file's path in the store."""
-        folders = [folder for name in ("data", "meta") if (folder := self.root / name).is_dir()]
-        chunks = [path for folder in folders for path in find_files(folder, ("",))]
-        hidden = [path for folder in folders for path in folder.rglob(".zarray")]
-        return {path.relative_to(self.root).as_posix() for path in chunks + hidden}
-
-    def metadata(self, name: str) -> Any:
-        return read_json(self.root / name)
-
-    def arrays(self) -> Iterator["ZarrArray"]:
-        for name in sorted(self.names):
-            key, _, file_name = name.rpartition("/")
-            if file_name in _METADATA_NAMES and "shape" in (metadata := self.metadata(name)):
-                yield ZarrArray(self, key, metadata)
-
-    def fingerprint(self) -> object:
-        return stamps(self.root / name for name in sorted(self.names))
-
-    def open(self, key: str) -> Any:
-        return import_extra("zarr", "zarr").open_array(str(self.root), path=key, mode="r")
+def arrays_of(store: FolderStore) -> Iterator["ZarrArray"]:
+    for name in sorted(store.names):
+        key, _, file_name = name.rpartition("/")
+        if file_name in METADATA_NAMES and "shape" in (metadata := store.metadata(name)):
+            yield ZarrArray(store, key, metadata)
 
 
 class ZarrArray:
     """One array, described by its metadata and opened only when it is read."""
 
-    def __init__(self, store: ZarrStore, key: str, metadata: dict[str, Any]) -> None:
+    def __init__(self, store: FolderStore, key: str, metadata: dict[str, Any]) -> None:
         self.store, self.key, self.where = store, key, store.root / key
         self._metadata = metadata
+        self._opened: dict[int, Any] = {}
         self._last_block: tuple[int, np.ndarray] | None = None
         try:
             self.shape = tuple(map(int, metadata["shape"]))
@@ -75,7 +50,7 @@ class ZarrArray:
         self.dtype = _numeric_dtype(dtype)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in self.__dict__.items() if k != "_array"} | {"_last_block": None}
+        return self.__dict__ | {"_last_block": None, "_opened": {}}
 
     @cached_property
     def absent_chunks(self) -> dict[int, str]:
@@ -98,19 +73,34 @@ class ZarrArray:
 
     def decode(self, rows: slice) -> np.ndarray:
         try:
-            return np.asarray(self._array[rows])
+            frame = self._decode_frame(rows.start or 0)
+            return np.asarray(self._array[rows]) if frame is None else frame
         except DatasetError:
             raise
         except Exception as error:  # Each codec has errors of its own.
             what, fix = f"rows from {rows.start or 0}", "Copy the store again."
             raise mismatch(self.where, what, "chunks that decode", repr(error), fix) from error
 
-    @cached_property
+    def _decode_frame(self, row: int) -> np.ndarray | None:
+        """A chunk that is an image file. Writers store options that other versions of the codec reject."""
+        function = _IMAGE_CODECS.get((self._metadata.get("compressor") or {}).get("id", ""))
+        if function is None or row in self.absent_chunks:
+            return None
+        codecs = import_extra("imagecodecs", "imagecodecs")
+        if self.chunks != (1, *self.shape[1:]) or self._metadata.get("filters"):
+            import_extra("imagecodecs.numcodecs", "imagecodecs").register_codecs(verbose=False)
+            return None
+        name = self._separator.join(map(str, [row] + [0] * (len(self.shape) - 1)))
+        return getattr(codecs, function)(self.store.read(f"{self.key}/{name}")).reshape(self.chunks)
+
+    @property
     def _array(self) -> Any:
+        if os.getpid() in self._opened:
+            return self._opened[os.getpid()]
         if 'pickle"' in json.dumps(self._metadata):
             fix = "Decoding it could run code: save the array again with another codec."
             raise mismatch(self.where, "codec", "one that only decodes", "'pickle'", fix)
-        return self.store.open(self.key)
+        return self._opened.setdefault(os.getpid(), self.store.open(self.key))
 
 
 def _numeric_dtype(name: object) -> np.dtype | None:

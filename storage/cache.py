@@ -61,9 +61,7 @@ class Cache:
         size = math.prod(shape) * np.dtype(dtype).itemsize
 
         def write(file: BinaryIO) -> None:
-            if size > (free := shutil.disk_usage(self.folder).free):
-                needed = f"{size / 1e9:.1f} GB free"
-                raise mismatch(self.folder, "cache", needed, f"{free / 1e9:.1f} GB", _FIX)
+            self.require_space(size)
             for block in blocks():
                 file.write(np.ascontiguousarray(block, dtype).data)
 
@@ -75,6 +73,28 @@ class Cache:
             return np.asarray(np.memmap(path, dtype, "r", shape=shape))
 
         return self._entry(f"{digest([facts, shape, dtype])}.bin", write, load)
+
+    def file(self, facts: object, write: Callable[[BinaryIO], None]) -> Path:
+        """A file in any format. Its size is kept beside it, so that a cut one is rebuilt."""
+        size_path = self.folder / f"{digest(facts)}.size"
+
+        def write_with_size(file: BinaryIO) -> None:
+            write(file)
+            with atomic_write(size_path) as note:
+                note.write(str(file.seek(0, os.SEEK_END)).encode())
+
+        def load(path: Path) -> Path:
+            if path.stat().st_size != int(size_path.read_text()):
+                raise ValueError(f"{path} is cut")
+            return path
+
+        return self._entry(f"{digest(facts)}.file", write_with_size, load)
+
+    def require_space(self, size: int) -> None:
+        if size > (free := shutil.disk_usage(self.folder).free):
+            raise mismatch(
+                self.folder, "cache", f"{size / 1e9:.1f} GB free", f"{free / 1e9:.1f} GB", _FIX
+            )
 
     def _entry(
         self, name: str, write: Callable[[BinaryIO], None], load: Callable[[Path], Loaded]

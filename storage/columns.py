@@ -127,6 +127,19 @@ def _take_bytes(table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
     table.take(rows, axis=0, out=out, mode="clip")
 
 
+class TextColumn(Column):
+    """Strings, kept as runs of equal ones through all episodes."""
+
+    def __init__(self, runs: Sequence[tuple[str, int]], starts: np.ndarray) -> None:
+        self._texts = np.array([text for text, _ in runs], object)
+        self._ends, self._starts = np.cumsum([count for _, count in runs]), starts
+
+    def gather(self, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
+        out[...] = self._texts[
+            self._ends.searchsorted(self._starts[episodes][:, None] + steps, "right")
+        ]
+
+
 class ReaderColumn(Column):
     """Steps that the reader fetches from its files as they are needed."""
 

@@ -4,9 +4,9 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
 from ..episodes.errors import DatasetError, mismatch, suggestion
@@ -71,6 +71,38 @@ def unreadable(path: Path, expected: str, cause: object) -> DatasetError:
         return mismatch(path, "file", expected, "a Git LFS pointer", "Run `git lfs pull`.")
     found = f"one that cannot be read ({cause})"
     return mismatch(path, "file", expected, found, "Copy it again, or leave it out.")
+
+
+def inside(root: Path, relative: str) -> Path:
+    """A path that a dataset's metadata names, which must not lead out of the dataset."""
+    path = PureWindowsPath(relative)
+    if path.anchor or ".." in path.parts or "\0" in relative:
+        raise mismatch(root, "metadata", "a path inside the dataset", repr(relative), "Correct it.")
+    return root.joinpath(*path.parts)
+
+
+def read_spans(path: Path, spans: Iterable[Sequence[int]]) -> list[bytes]:
+    """The bytes from each start up to each stop."""
+    found = []
+    try:
+        with path.open("rb", buffering=0) as file:
+            for start, stop in spans:
+                file.seek(start)
+                found.append(file.read(stop - start))
+                if len(found[-1]) != stop - start:
+                    raise OSError(f"it ends before offset {stop}")
+    except OSError as error:
+        raise unreadable(path, "the file that was indexed", error) from error
+    return found
+
+
+def read_text(path: Path) -> str:
+    """Text in UTF-8 or UTF-16, with or without a byte order mark."""
+    try:
+        content = path.read_bytes()
+        return content.decode(json.detect_encoding(content))
+    except (OSError, ValueError) as error:
+        raise unreadable(path, "UTF-8 or UTF-16 text", error) from error
 
 
 def read_json(path: Path) -> Any:

@@ -15,6 +15,8 @@ import numpy as np
 from ..episodes.errors import mismatch
 from .files import unreadable
 
+HDF5_SUFFIXES = (".hdf5", ".h5")
+
 # Reads by offset hold one more file per thread, which keeps a process within 64.
 MOST_OPEN_FILES = 32
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)

@@ -1,10 +1,14 @@
 """Decoding and resizing of single frames."""
 
 import io
+from collections.abc import Sequence
 
 import cv2
 import numpy as np
 from PIL import Image
+
+from ..episodes.errors import mismatch
+from ..episodes.reader import Episode
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _DECODED_BY_MODE = {"L": ((), "uint8"), "I;16": ((), "uint16"), "I": ((), "uint16")}
@@ -27,14 +31,36 @@ def decode(encoded: Encoded, out: np.ndarray, swap_channels: bool = False) -> No
     # The decoder would paint the missing part of a cut JPEG grey.
     if encoded.startswith(_JPEG_START) and encoded.rfind(_JPEG_END) < 0:
         raise ValueError("a JPEG that is cut short")
-    flags = cv2.IMREAD_COLOR if out.ndim == 3 else cv2.IMREAD_ANYDEPTH
+    colours = cv2.IMREAD_COLOR_RGB if swap_channels else cv2.IMREAD_COLOR
+    flags = colours if out.ndim == 3 else cv2.IMREAD_ANYDEPTH
     flags |= cv2.IMREAD_IGNORE_ORIENTATION
     frame = cv2.imdecode(np.frombuffer(encoded, np.uint8), flags) if encoded else None
     if frame is None:
         raise ValueError("bytes that do not decode")
     if frame.shape != out.shape:
         raise ValueError(f"an image of shape {frame.shape}")
-    out[...] = swap_red_and_blue(frame) if swap_channels else frame
+    out[...] = frame
+
+
+def decode_steps(
+    rows: Sequence[Encoded],
+    out: np.ndarray,
+    swap_channels: bool,
+    episode: Episode,
+    key: str,
+    steps: np.ndarray,
+) -> None:
+    """Decode each row into `out`, with an error that names the step."""
+    for position, encoded in enumerate(rows):
+        try:
+            decode(encoded, out[position], swap_channels)
+        except (ValueError, cv2.error) as found:
+            what, expected = (
+                f"{key!r}, step {steps[position]}",
+                f"an encoded image of shape {out.shape[1:]}",
+            )
+            fix = f"Repair the file, or exclude {episode.id!r}."
+            raise mismatch(episode.path, what, expected, found, fix) from None
 
 
 def swap_red_and_blue(frame: np.ndarray) -> np.ndarray:

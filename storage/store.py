@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from ..episodes.naming import Cameras, Keys
 from ..episodes.reader import Reader
 from ..episodes.selection import Selection
 from .cache import Cache, digest
-from .columns import Column, ReaderColumn, TableColumn
+from .columns import Column, ReaderColumn, TableColumn, TextColumn
 from .images import resize
 
 BLOCK_BYTES = 8 * 2**20
@@ -28,6 +29,8 @@ class EpisodeStore(Catalog):
     A feature is read in place if its reader has it as a flat array or can seek in it. Otherwise
     it is unpacked into the cache once, where all processes share it.
     """
+
+    source: "EpisodeStore | None" = None
 
     def __init__(
         self,
@@ -56,6 +59,11 @@ class EpisodeStore(Catalog):
             for r in self.readers
         ]
         return digest([readers, self.ids, self.lengths.tolist()])
+
+    @property
+    def recorded(self) -> "EpisodeStore":
+        """The data before anything was derived from it or cut off it."""
+        return self.source.recorded if self.source else self
 
     def facts(self, name: str) -> list[object]:
         """What a feature's values follow from, as a cache key."""
@@ -117,14 +125,17 @@ class EpisodeStore(Catalog):
 
     def _open_column(self, name: str) -> Column:
         feature, (key, *others) = self.features[name], self.keys[name]
+        if feature.dtype == TEXT:
+            return TextColumn(
+                self.cache.json(self.facts(name), lambda: self._text_runs(name)), self.starts
+            )
         if not others:
             tables = [entry.reader.flat(entry.episode, key) for entry in self.entries]
             flat = [table for table in tables if table is not None]
             if len(flat) == len(tables):
                 return TableColumn(flat, np.array([entry.episode.start for entry in self.entries]))
-            fits_a_table = feature.dtype != TEXT and len(self._sizes[name]) <= 1
             seeks = any(entry.reader.seekable(entry.episode, key) for entry in self.entries)
-            if not fits_a_table or (seeks and self._stored[key] == feature):
+            if len(self._sizes[name]) > 1 or (seeks and self._stored[key] == feature):
                 return ReaderColumn(self.entries, key)
         return self._cached_column(name, self._unpack)
 
@@ -139,6 +150,10 @@ class EpisodeStore(Catalog):
             self.facts(name), shape, feature.dtype, lambda: blocks(name, lengths)
         )
         return TableColumn([table] * len(lengths), np.cumsum(lengths) - lengths, feature.per_step)
+
+    def _text_runs(self, name: str) -> list[tuple[str, int]]:
+        texts = chain.from_iterable(self.read(name, episode) for episode in range(len(self.ids)))
+        return [(text, sum(1 for _ in run)) for text, run in groupby(texts)]
 
     def _unpack(self, name: str, lengths: np.ndarray) -> Iterator[np.ndarray]:
         rows = max(1, BLOCK_BYTES // max(1, self.features[name].step_bytes))

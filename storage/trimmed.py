@@ -12,26 +12,27 @@ class TrimmedStore(EpisodeStore):
 
     def __init__(self, source: EpisodeStore, first: np.ndarray, stop: np.ndarray) -> None:
         vars(self).update(vars(source), _columns={}, _derived={})
-        self.source, self._first, self.lengths = source, first, stop - first
+        self.source = self._whole = source
+        self._first, self.lengths = first, stop - first
         self.starts = np.cumsum(self.lengths) - self.lengths
         self._cuts = digest([first.tolist(), stop.tolist()])
 
     def check(self, name: str) -> None:
-        self.source.check(name)
+        self._whole.check(name)
 
     def frame_sizes(self, name: str) -> dict[tuple[int, ...], str]:
-        return self.source.frame_sizes(name)
+        return self._whole.frame_sizes(name)
 
     def facts(self, name: str) -> list[object]:
-        return [*self.source.facts(name), self._cuts]
+        return [*self._whole.facts(name), self._cuts]
 
     def column(self, name: str) -> Column:
-        return _Shifted(self.source.column(name), self._first)
+        return _Shifted(self._whole.column(name), self._first)
 
     def gather(
         self, name: str, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray | None = None
     ) -> np.ndarray:
-        return self.source.gather(name, episodes, steps + self._first[episodes][:, None], out)
+        return self._whole.gather(name, episodes, steps + self._first[episodes][:, None], out)
 
 
 class _Shifted(Column):

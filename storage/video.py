@@ -19,11 +19,12 @@ _OPEN_OPTIONS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "
 
 
 class _Index(NamedTuple):
-    """Each frame's timestamp in the order shown, the keyframes' numbers, and (height, width)."""
+    """Each frame's timestamp in the order shown, keyframes' numbers, size, and seconds a tick."""
 
     times: np.ndarray
     keyframes: np.ndarray
     size: tuple[int, int]
+    tick: float
 
 
 class Video:
@@ -38,6 +39,11 @@ class Video:
     @property
     def size(self) -> tuple[int, int]:
         return self._index.size
+
+    def nearest(self, seconds: np.ndarray) -> np.ndarray:
+        """The numbers of the frames that are shown nearest to these times after the first."""
+        shown = (self._index.times - self._index.times[0]) * self._index.tick
+        return ((shown[1:] + shown[:-1]) / 2).searchsorted(seconds)
 
     def read_into(self, numbers: np.ndarray, out: np.ndarray) -> None:
         """Fill `out[i]` with RGB frame `numbers[i]`, decoding each once and in order."""
@@ -67,9 +73,10 @@ class Video:
                 if packet.pts is not None
             ]
             size = stream.codec_context.height, stream.codec_context.width
+            tick = float(stream.time_base)
         times = np.sort([time for time, _, is_hidden in packets if not is_hidden]).astype(np.int64)
         keys = [time for time, is_key, _ in packets if is_key]
-        return _Index(times, np.union1d([0], times.searchsorted(keys)), size)
+        return _Index(times, np.union1d([0], times.searchsorted(keys)), size, tick)
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -100,7 +107,8 @@ class _Decoder:
         key = int(index.keyframes.searchsorted(number, side="right")) - 1
         goes_on = self._next is not None and index.keyframes[key] <= self._next <= number
         # A frame at the head of an open group needs the group before it.
-        for start in [None] * goes_on + [index.keyframes[key], index.keyframes[max(0, key - 1)]]:
+        seeks = [index.keyframes[key], index.keyframes[max(0, key - 1)]]
+        for start in [None, *seeks] if goes_on else seeks:
             if start is not None:
                 self._container.seek(int(index.times[start]), stream=self._stream)
                 self._frames = self._container.decode(self._stream)

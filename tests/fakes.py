@@ -8,8 +8,12 @@ import av
 import cv2
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 import zarr
+
+from robofeed.demo.rlds_writer import write_shards
 
 LENGTHS = (5, 9, 1, 7, 12, 3, 8, 6, 4, 10, 2, 11)
 SIZE = (12, 16)
@@ -219,7 +223,99 @@ def write_video(path, frames, codec="libx264", gop=2, rate=30, **options):
     return path
 
 
+def png(image):
+    return cv2.imencode(".png", image[..., ::-1])[1].tobytes()
+
+
+def write_robomimic(root, data=None, name="demos.hdf5", masks=(), attrs=(), **options):
+    root.mkdir(parents=True, exist_ok=True)
+    with h5py.File(root / name, "w") as file:
+        for number, episode in enumerate(data or episodes()):
+            demo = file.create_group(f"data/demo_{number}")
+            demo["actions"], demo["obs/object"] = (
+                episode.actions.astype(float),
+                np.ones((len(episode), 4)),
+            )
+            demo["obs/robot0_gripper_qpos"] = episode.states[:, 2:]
+            demo["obs/robot0_eef_pos"] = episode.states[:, :2]
+            for camera, frames in enumerate(episode.frames):
+                demo.create_dataset(f"obs/{camera}", data=frames, **options)
+        file["data"].attrs.update({key: json.dumps(value) for key, value in dict(attrs).items()})
+        for mask, numbers in dict(masks).items():
+            file[f"mask/{mask}"] = np.array([f"demo_{number}" for number in numbers], "S")
+    return root
+
+
+def rlds_steps(episode, encode=png):
+    steps = {"is_first": np.arange(len(episode)) == 0, "action": episode.actions}
+    steps["observation/state"] = episode.states
+    return steps | {f"observation/{c}": list(map(encode, f)) for c, f in enumerate(episode.frames)}
+
+
+def write_rlds(root, data=None):
+    write_shards(root, {"train": list(map(rlds_steps, data or episodes()))}, per_shard=5)
+    return root
+
+
+def write_lerobot(root, data=None, version="v3.0", video=None, per_file=5, info=(), drop=()):
+    """`video` holds `write_video`'s options. Without it, images go into the parquet files."""
+    data, is_v3, first, rows, tables = data or episodes(), version == "v3.0", 0, [], {}
+    cameras = [f"observation.images.{camera}" for camera in range(len(data[0].frames))]
+    clips = {}
+    for number, episode in enumerate(data):
+        steps, file = np.arange(len(episode)), number // per_file
+        name = f"file-{file:03d}" if is_v3 else f"episode_{number:06d}"
+        columns = {"observation.state": list(episode.states), "action": list(episode.actions)}
+        columns |= {
+            "timestamp": (steps / 30).astype("f4"),
+            "frame_index": steps,
+            "index": first + steps,
+        }
+        columns |= {"episode_index": 0 * steps + number, "task_index": (number + steps // 4) % 2}
+        row = {"episode_index": number, "length": len(episode), "tasks": [f"task {number % 2}"]}
+        row |= {"data/chunk_index": 0, "data/file_index": file} if is_v3 else {}
+        for camera, frames in zip(cameras, episode.frames, strict=True):
+            if video is None:
+                columns[camera] = [{"bytes": png(image), "path": None} for image in frames]
+                continue
+            clip = clips.setdefault(
+                f"{camera}/chunk-000/{name}" if is_v3 else f"chunk-000/{camera}/{name}", []
+            )
+            place = {"chunk_index": 0, "file_index": file, "from_timestamp": len(clip) / 30}
+            row |= {f"videos/{camera}/{key}": value for key, value in place.items() if is_v3}
+            clip += list(frames)
+        tables.setdefault(name, []).append(
+            pa.table({k: v for k, v in columns.items() if k not in drop})
+        )
+        rows.append({key: value for key, value in row.items() if not key.startswith(tuple(drop))})
+        first += len(episode)
+    for folder in ("data/chunk-000", "meta/episodes/chunk-000" if is_v3 else "meta"):
+        (root / folder).mkdir(parents=True, exist_ok=True)
+    for name, parts in tables.items():
+        pq.write_table(pa.concat_tables(parts), root / f"data/chunk-000/{name}.parquet")
+    for name, frames in clips.items():
+        write_video(root / f"videos/{name}.mp4", frames, **video)
+    tasks = [{"task_index": index, "task": f"task {index}"} for index in (1, 0)]
+    for name, table in (
+        ("episodes/chunk-000/file-000" if is_v3 else "episodes", rows),
+        ("tasks", tasks),
+    ):
+        if is_v3:
+            pq.write_table(pa.Table.from_pylist(table), root / f"meta/{name}.parquet")
+        else:
+            (root / f"meta/{name}.jsonl").write_text(
+                "".join(json.dumps(row) + "\n" for row in table)
+            )
+    features = {camera: {"dtype": "image" if video is None else "video"} for camera in cameras}
+    content = {"codebase_version": version, "fps": 30, "features": features} | dict(info)
+    (root / "meta/info.json").write_text(json.dumps(content))
+    return root
+
+
 WRITERS = {
+    "lerobot": write_lerobot,
+    "robomimic": write_robomimic,
+    "rlds": write_rlds,
     "aloha": write_aloha,
     "stitched": write_stitched,
     "memmap": write_memmap,
@@ -234,6 +330,9 @@ def write_examples(folder):
     write_aloha(folder / "mobile", episodes([8, 8, 8]), base_action=np.ones((8, 2)))
     write_zarr(folder / "replay.zarr", rows_per_chunk=40)
     write_trajectory(folder / "pusht")
+    write_lerobot(folder / "lerobot")
+    write_robomimic(folder / "robomimic")
+    write_rlds(folder / "rlds")
     steps = sum(LENGTHS)
     write_stitched(folder / "dppo", rewards=np.ones(steps), terminals=np.zeros(steps, bool))
     latents = np.random.default_rng(0).normal(size=(300, 4, 4, 4)).astype(np.float16)

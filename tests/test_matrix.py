@@ -23,6 +23,10 @@ COLLATORS = {
     "sequence": collate.SequenceCollator(3, 2, 2, use_img=True),
     "transition": collate.TransitionCollator(2, use_img=True, get_mc_return=True),
     "slice": collate.SliceCollator(3, 2, future_conditional=True, future_seq_len=2),
+    "horizon": collate.HorizonCollator(4, 1, 2),
+    "lerobot": collate.LeRobotCollator(
+        {"action": [0, 0.1], "observation.images.0": [-1 / 30, 0]}, 30
+    ),
     "maskgit": collate.MaskGitCollator(3, 1, num_prompt_frames=1),
 }
 
@@ -67,7 +71,9 @@ def test_a_pair_gives_the_same_batches_or_names_what_it_lacks(roots, name, colla
         shared = [
             key
             for key in expected[0]
-            if key != "domain" and not (name == "memmap" and "state" in key)
+            if key != "domain"
+            and not key.startswith("next.")
+            and not (name == "memmap" and "state" in key)
         ]
         found, expected = (
             [{key: batch[key] for key in shared} for batch in side] for side in (found, expected)

@@ -3,15 +3,17 @@ import logging
 import shutil
 import sys
 from functools import partial
+from pathlib import Path
 
 import fakes
+import imagecodecs
 import numpy as np
 import pytest
 import zarr
 from contract import FormatContract
-from helpers import CAMERA, all_samples, everything, pixels
+from helpers import CAMERA, all_samples, assert_same, everything, pixels
 
-from robofeed.collate import WindowCollator
+from robofeed.collate import HorizonCollator, WindowCollator
 from robofeed.datamodules import AlohaDataModule, ZarrDataModule
 from robofeed.episodes import ACTION, STATE, DatasetError
 
@@ -95,7 +97,7 @@ def test_without_a_state_the_robots_own_arrays_are_joined_and_logged(tmp_path, c
         batch = samples(tmp_path, collate=WindowCollator(features=["stage"]))
     assert batch[STATE][0, 0].tolist() == [1, 2, 2]
     assert batch["stage"].tolist() == [[0], [1], [2]]
-    assert "the state is 'data/robot_eef_pose', 'data/robot_joint'" in caplog.text
+    assert "'observation.state' is 'data/robot_eef_pose', 'data/robot_joint'" in caplog.text
     assert samples(tmp_path, keys={STATE: "stage"})[STATE].tolist() == [[[0]], [[1]], [[2]]]
 
 
@@ -148,3 +150,89 @@ def test_pusht_equals_a_direct_read(pusht):
     assert len(samples(pusht, cameras=[])[ACTION]) == 25650
     with pytest.raises(DatasetError, match="episode 25: expected the chunk '20.0.0.0'"):
         ZarrDataModule(pusht).setup("fit")
+
+
+class TestZipContract(FormatContract):
+    name = "zarr"
+
+    def write(self, root, data=None):
+        folder = fakes.write_zarr(root.with_name(f"{root.name}_unzipped"), data, rows_per_chunk=1)
+        return Path(shutil.make_archive(f"{root}.zarr", "zip", folder))
+
+
+@needs_zarr3
+def test_format_3_and_a_zipped_folder(tmp_path):
+    expected = samples(fakes.write_zarr(tmp_path / "two"))
+    assert_same(samples(fakes.write_zarr(tmp_path / "three.zarr", zarr_format=3)), expected)
+    assert_same(
+        samples(shutil.make_archive(tmp_path / "x", "zip", tmp_path, "three.zarr")), expected
+    )
+
+
+@pytest.mark.parametrize("codec", ["jpeg2k", "jpegxl"])
+def test_chunks_that_are_image_files(tmp_path, codec):
+    data = fakes.episodes([3, 2], cameras=1)
+    folder = fakes.write_zarr(tmp_path / "store", data, rows_per_chunk=1) / "data/0"
+    metadata = json.loads((folder / ".zarray").read_text())
+    compressor = {"id": f"imagecodecs_{codec}", "level": 50, "an_option_of_another_version": None}
+    (folder / ".zarray").write_text(json.dumps(metadata | {"compressor": compressor}))
+    for row, frame in enumerate(stored_frames(data)):
+        options = {"lossless": True} if codec == "jpegxl" else {"reversible": True}
+        (folder / f"{row}.0.0.0").write_bytes(
+            getattr(imagecodecs, f"{codec}_encode")(frame, **options)
+        )
+    for root in (
+        tmp_path / "store",
+        shutil.make_archive(tmp_path / "store.zarr", "zip", tmp_path / "store"),
+    ):
+        assert (pixels(samples(root, num_workers=1)[CAMERA][:, 0]) == stored_frames(data)).all()
+
+
+def test_a_real_robots_rows_take_every_third_frame_of_its_videos(tmp_path):
+    times = {"data/timestamp": 1.7e9 + np.r_[0:4, 50:54] / 10}
+    fakes.write_zarr(
+        tmp_path / "replay_buffer.zarr", fakes.episodes([4, 4], cameras=0), extra=times
+    )
+    for episode, frames in enumerate([12, 6]):
+        fakes.write_video(
+            tmp_path / f"videos/{episode}/0.mp4",
+            [fakes.numbered_frame(100 * episode + n) for n in range(frames)],
+        )
+    numbers = fakes.frame_numbers(pixels(samples(tmp_path)[CAMERA][:, 0]))
+    assert numbers.tolist() == [0, 3, 6, 9, 100, 103, 105, 105]
+    assert ZarrDataModule(tmp_path).data.traits.fps == 10
+    (tmp_path / "videos/1/0.mp4").unlink()
+    with pytest.raises(DatasetError, match="videos/1/0.mp4.*no such file"):
+        samples(tmp_path)
+
+
+def test_umis_action_is_each_robots_pose_and_width(tmp_path):
+    parts = {"gripper_width": 3, "eef_pos": 1, "eef_rot_axis_angle": 2, "demo_end_pose": 9}
+    arrays = {
+        f"data/robot{r}_{part}": np.full((2, 1), 10.0 * r + v)
+        for r in (1, 0)
+        for part, v in parts.items()
+    }
+    batch = samples(
+        fakes.write_zarr_arrays(tmp_path, arrays | {"meta/episode_ends": np.array([2])})
+    )
+    assert batch[ACTION][0, 0].tolist() == batch[STATE][0, 0].tolist() == [1, 2, 3, 11, 12, 13]
+
+
+def test_the_diffusion_policy_recipe_gives_its_windows_and_limits(tmp_path):
+    data = fakes.episodes([20, 7, 9], cameras=1)
+    for episode in data:
+        episode.actions[:, 0] = 3
+    options = {"collate": HorizonCollator(16, 1, 7, obs_steps=2), "normalize": {ACTION: "min_max"}}
+    batch = samples(fakes.write_zarr(tmp_path, data), **options)
+    rows = np.array(
+        [
+            np.arange(start, start + 16).clip(0, n - 1)
+            for n in (20, 7, 9)
+            for start in range(-1, n - 16 + 8)
+        ]
+    )
+    assert len(rows) == 13 + 0 + 2 and batch[STATE][..., 1].tolist() == rows[:, :2].tolist()
+    np.testing.assert_allclose(
+        batch[ACTION], np.stack([0 * rows, 2 * rows / 19 - 1], -1), atol=1e-6
+    )

@@ -171,4 +171,4 @@ def _offset_and_scale(
         is_still = high == low
     else:
         is_still = high - low < still
-    return np.where(is_still, (low + high) / 2 - 1, low), np.where(is_still, 2, high - low)
+    return np.where(is_still, low - 1, low), np.where(is_still, 2, high - low)

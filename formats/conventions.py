@@ -1,0 +1,42 @@
+"""Choosing the state and the action where a format has no single array for them."""
+
+import logging
+import re
+from collections.abc import Iterable, Mapping
+
+from ..episodes.errors import listing
+from ..episodes.features import Feature
+from ..episodes.reader import KeyMap
+
+log = logging.getLogger(__name__)
+
+_OWN = re.compile(
+    r"robot\d*|gripper|joints?|eef|ee|effector|tcp|hand|proprio|q(pos|vel)|states?|cartesian"
+)
+_NOT_OWN = {"action", "actions", "object", "demo", "target", "goal", "commanded"}
+
+
+def robots_own(stored: Mapping[str, Feature], keys: Iterable[str]) -> list[str]:
+    """Those of `keys` that are low-dimensional and, by their name, describe the robot itself."""
+
+    def is_own(key: str) -> bool:
+        words, feature = key.rpartition("/")[2].lower().split("_"), stored[key]
+        is_vector = feature.is_numeric and feature.per_step and len(feature.shape) <= 1
+        return is_vector and any(map(_OWN.fullmatch, words)) and not _NOT_OWN.intersection(words)
+
+    return sorted(filter(is_own, keys))
+
+
+def first_stored(stored: Mapping[str, Feature], customary: Mapping[str, Iterable[str]]) -> KeyMap:
+    """For each name, the first of its customary keys that is there."""
+    found = {name: [key for key in keys if key in stored][:1] for name, keys in customary.items()}
+    return {name: keys for name, keys in found.items() if keys}
+
+
+def with_fallbacks(where: object, named: KeyMap, fallbacks: KeyMap) -> KeyMap:
+    """Add joined keys for the names that have none yet, and log that choice."""
+    for name, keys in fallbacks.items():
+        if keys and name not in named:
+            log.info("%s: %r is %s, joined. `keys` overrides that.", where, name, listing(keys))
+            named = named | {name: keys}
+    return named

@@ -1,0 +1,191 @@
+"""RLDS and Open X-Embodiment shards, with random access and without TensorFlow."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ..episodes.errors import mismatch
+from ..episodes.features import ACTION, DONE, REWARD, STATE, TASK, Feature, camera_feature
+from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ..storage.cache import Cache
+from ..storage.files import read_spans, stamps
+from ..storage.images import decode_steps, peek
+from .conventions import first_stored, robots_own, with_fallbacks
+from .rlds_schema import FEATURES, INFO, Leaf, find_folder, read_leaves, read_shards
+from .stored_splits import SPLIT_NAMES
+from .tfrecord import BYTES, FLOATS, Shard, unpack_integers
+
+_OBSERVED = "steps/observation/"
+_CUSTOMARY_KEYS = {
+    STATE: (
+        f"{_OBSERVED}state",
+        f"{_OBSERVED}proprio",
+        f"{_OBSERVED}robot_state",
+        "steps/observation",
+    ),
+    ACTION: ("steps/action",),
+    REWARD: ("steps/reward",),
+    DONE: ("steps/is_terminal",),
+    TASK: ("steps/language_instruction", f"{_OBSERVED}natural_language_instruction"),
+}
+_ARM_ACTION = ("world_vector", "rotation_delta", "gripper_closedness_action", "open_gripper")
+
+
+class RldsReader(Reader):
+    """Reads one dataset. An episode's id is its split and its number there, such as `train/7`."""
+
+    key_prefixes = ("steps/", "observation/")
+
+    def __init__(self, root: Path, cache: Cache | None = None) -> None:
+        super().__init__(root)
+        self._cache = cache or Cache()
+        self._shards: dict[Path, Shard] = {}
+        self._features: dict[str, Feature] = {}
+
+    @classmethod
+    def recognizes(cls, root: Path) -> bool:
+        return root.is_dir() and find_folder(root) is not None
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(name=self._declared[0])
+
+    def list_episodes(self) -> Mapping[str, Split | None]:
+        return {
+            i: SPLIT_NAMES.get(i.partition("/")[0].replace("eval", "val")) for i in self._records
+        }
+
+    def describe(self, episode_id: str) -> Episode:
+        shard, record = self._record(episode_id)
+        shard.check(record)
+        key = (
+            "steps/is_first"
+            if "steps/is_first" in self._leaves
+            else next(k for k, leaf in self._leaves.items() if leaf.feature.per_step)
+        )
+        kind, spans = shard.spans(record, key)
+        if not kind:
+            raise shard.error(record, f"{key!r}, as {FEATURES} says", "none")
+        length = (
+            len(spans)
+            if kind == BYTES
+            else len(self._numbers(shard, record, key)) // max(1, self._leaves[key].feature.size)
+        )
+        if length and not self._features:
+            self._features = {key: self._as_found(shard, record, key) for key in self._leaves}
+        return Episode(episode_id, shard.path, length, self._features, record)
+
+    def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
+        observed = [key for key in stored if key.startswith(_OBSERVED)]
+        named = first_stored(stored, _CUSTOMARY_KEYS)
+        for key in (key for key in observed if stored[key].is_image and "depth" not in key):
+            named[camera_feature(key.removeprefix(_OBSERVED).replace("/", "."))] = [key]
+        parts = [
+            key for key in stored if key.startswith("steps/action/") and stored[key].is_numeric
+        ]
+        arm = [key for name in _ARM_ACTION if (key := f"steps/action/{name}") in parts]
+        action = arm if "steps/action/world_vector" in arm else parts
+        return with_fallbacks(
+            self.root, named | chosen, {STATE: robots_own(stored, observed), ACTION: action}
+        )
+
+    def seekable(self, episode: Episode, key: str) -> bool:
+        return self._leaves[key].encoding != "none" and len(episode.arrays[key].shape) > 1
+
+    def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
+        shard, record = self._shards[episode.path], episode.start
+        feature, encoding = episode.arrays[key], self._leaves[key].encoding
+        rows, steps = (episode.length, steps) if feature.per_step else (1, 0 * steps)
+        if encoding == "none":
+            values = self._numbers(shard, record, key)
+            if values.size != rows * feature.size:
+                raise shard.error(record, f"{rows * feature.size} values of {key!r}", values.size)
+            out[...] = values.reshape(rows, *feature.shape)[steps]
+            return
+        kind, spans = shard.spans(record, key)
+        if kind != BYTES or len(spans) != rows:
+            raise shard.error(record, f"{rows} strings of {key!r}", len(spans) * (kind == BYTES))
+        items = read_spans(shard.path, spans[steps].tolist())
+        if encoding == "image":
+            decode_steps(items, out, True, episode, key, steps)
+        elif encoding == "text":
+            out[:] = [item.decode(errors="replace") for item in items]
+        else:
+            try:
+                if encoding == "zlib":
+                    items = [
+                        zlib.decompressobj().decompress(item, feature.step_bytes + 1)
+                        for item in items
+                    ]
+                out[...] = [
+                    np.frombuffer(item, feature.dtype).reshape(feature.shape) for item in items
+                ]
+            except (ValueError, zlib.error) as error:
+                raise shard.error(record, f"{feature} in {key!r}", error) from error
+
+    def fingerprint(self, episodes: Sequence[Episode]) -> object:
+        return stamps(
+            [self._folder / INFO, self._folder / FEATURES, *sorted({e.path for e in episodes})]
+        )
+
+    @cached_property
+    def _folder(self) -> Path:
+        if not self.root.is_dir() or not (folder := find_folder(self.root)):
+            fix = "Point `root` at one dataset's version folder, such as bridge/1.0.0."
+            raise mismatch(
+                self.root, "RLDS dataset", f"one {INFO} with {FEATURES}", "none, or several", fix
+            )
+        return folder
+
+    @cached_property
+    def _declared(self) -> tuple[str, dict[str, list[tuple[Path | None, int]]]]:
+        return read_shards(self._folder)
+
+    @cached_property
+    def _leaves(self) -> dict[str, Leaf]:
+        return read_leaves(self._folder)
+
+    @cached_property
+    def _records(self) -> dict[str, tuple[Path, int]]:
+        records = {}
+        for split, shards in self._declared[1].items():
+            first = 0
+            for path, count in shards:
+                if path is not None:
+                    # A record takes at least 16 bytes, which bounds what a wrong count can cost.
+                    listed = range(min(count, path.stat().st_size // 16 + 1))
+                    records |= {f"{split}/{first + record}": (path, record) for record in listed}
+                first += count
+        return records
+
+    def _record(self, episode_id: str) -> tuple[Shard, int]:
+        path, record = self._records[episode_id]
+        if path not in self._shards:
+            self._shards[path] = Shard(path, list(self._leaves), self._cache)
+        return self._shards[path], record
+
+    def _as_found(self, shard: Shard, record: int, key: str) -> Feature:
+        feature, encoding = self._leaves[key]
+        kind, spans = shard.spans(record, key)
+        if encoding == "image" and kind == BYTES and len(spans):
+            with suppress(ValueError):  # Reading it says what is wrong.
+                shape, dtype = peek(read_spans(shard.path, spans[:1].tolist())[0])
+                return replace(
+                    feature, shape=(*shape[:2], 3) if feature.is_image else shape, dtype=dtype
+                )
+        return replace(feature, shape=tuple(max(0, size) for size in feature.shape))
+
+    def _numbers(self, shard: Shard, record: int, key: str) -> np.ndarray:
+        kind, spans = shard.spans(record, key)
+        data = b"".join(read_spans(shard.path, spans.tolist()))
+        try:
+            if kind == BYTES:
+                raise ValueError("strings")
+            return np.frombuffer(data, "<f4") if kind == FLOATS else unpack_integers(data)
+        except ValueError as error:
+            raise shard.error(record, f"numbers in {key!r}", error) from error

@@ -1,0 +1,109 @@
+"""The files of a replay buffer, in a folder or in a zip archive."""
+
+import json
+import os
+import zipfile
+import zlib
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..episodes.errors import import_extra
+from ..storage.files import find_files, stamps, unreadable
+
+ENDS = "meta/episode_ends"
+METADATA_NAMES = (".zarray", "zarr.json")
+
+
+class FolderStore:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    @property
+    def is_replay_buffer(self) -> bool:
+        return any((self.root / ENDS / name).is_file() for name in METADATA_NAMES)
+
+    @cached_property
+    def names(self) -> set[str]:
+        """The path of every file under `data/` and `meta/`."""
+        folders = [folder for name in ("data", "meta") if (folder := self.root / name).is_dir()]
+        chunks = [path for folder in folders for path in find_files(folder, ("",))]
+        hidden = [path for folder in folders for path in folder.rglob(".zarray")]
+        return {path.relative_to(self.root).as_posix() for path in chunks + hidden}
+
+    def read(self, name: str) -> bytes:
+        return (self.root / name).read_bytes()
+
+    def metadata(self, name: str) -> Any:
+        try:
+            return json.loads(self.read(name))
+        except (OSError, ValueError, RecursionError, zipfile.BadZipFile, zlib.error) as error:
+            raise unreadable(self.root / name, "JSON", error) from error
+
+    def fingerprint(self) -> object:
+        return stamps(self.root / name for name in sorted(self.names))
+
+    def open(self, key: str) -> Any:
+        return import_extra("zarr", "zarr").open_array(str(self.root), path=key, mode="r")
+
+
+class ZipStore(FolderStore):
+    """Each process opens the archive itself, since a fork would share the file's position."""
+
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
+        self._archives: dict[int, zipfile.ZipFile] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_archives": {}}
+
+    @property
+    def is_replay_buffer(self) -> bool:
+        return zipfile.is_zipfile(self.root) and self._prefix is not None
+
+    @cached_property
+    def names(self) -> set[str]:
+        inside = (n.removeprefix(self._prefix or "") for n in self._archive.namelist())
+        return {name for name in inside if name.startswith(("data/", "meta/"))}
+
+    def read(self, name: str) -> bytes:
+        return self._archive.read(f"{self._prefix}{name}")
+
+    def fingerprint(self) -> object:
+        return stamps([self.root])
+
+    def open(self, key: str) -> Any:
+        zarr = import_extra("zarr", "zarr")
+        store = zarr.storage.ZipStore(str(self.root), mode="r")
+        return zarr.open_array(store, path=f"{self._prefix}{key}", mode="r")
+
+    @cached_property
+    def _prefix(self) -> str | None:
+        """Zipping a store's folder, and not its content, puts that folder's name first."""
+        markers = tuple(f"{ENDS}/{name}" for name in METADATA_NAMES)
+        found = [name for name in self._archive.namelist() if name.endswith(markers)]
+        return min(found, key=len).rpartition(ENDS)[0] if found else None
+
+    @property
+    def _archive(self) -> zipfile.ZipFile:
+        if os.getpid() not in self._archives:
+            try:
+                self._archives[os.getpid()] = zipfile.ZipFile(self.root)
+            except (OSError, zipfile.BadZipFile) as error:
+                raise unreadable(self.root, "a whole zip archive", error) from error
+        return self._archives[os.getpid()]
+
+
+def find_store(root: Path) -> FolderStore:
+    """The store at `root`, or the only one in it."""
+    if root.is_file():
+        return ZipStore(root)
+    inner = [
+        path for path in (*root.glob("*.zarr"), *root.glob("*.zarr.zip")) if path.name[0] != "."
+    ]
+    if len(inner) > 1 and (
+        unzipped := [path for path in inner if path.name == "replay_buffer.zarr"]
+    ):
+        inner = unzipped
+    outer = FolderStore(root)
+    return find_store(inner[0]) if len(inner) == 1 and not outer.is_replay_buffer else outer

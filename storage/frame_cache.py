@@ -1,0 +1,51 @@
+"""Cameras decoded and resized once, into the cache."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ..episodes.errors import mismatch
+from .derived import Derived, DerivedStore
+from .store import BLOCK_BYTES, EpisodeStore
+
+log = logging.getLogger(__name__)
+
+
+def with_cached_frames(data: EpisodeStore, size: tuple[int, int] | None) -> EpisodeStore:
+    """The same data. A camera is decoded when it is first read."""
+    derived: dict[str, Derived] = {}
+    for camera in data.cameras:
+        data.check(camera)
+        if size is None and len(sizes := data.frame_sizes(camera)) > 1:
+            raise mismatch(data.where, repr(camera), "one frame size", sizes, "Set `image_size`.")
+        feature = data.features[camera]
+        feature = replace(feature, shape=(*size, 3)) if size else feature
+        facts = ["frames", data.facts(camera), feature.shape]
+        derived[camera] = Derived(feature, facts, partial(_decode, data, camera, derived))
+    return DerivedStore(data, derived)
+
+
+def _decode(
+    data: EpisodeStore, camera: str, all_cameras: dict[str, Derived]
+) -> Iterator[np.ndarray]:
+    steps, names = int(data.lengths.sum()), list(all_cameras)
+    sizes = [steps * all_cameras[name].feature.step_bytes for name in names]
+    position, feature = names.index(camera), all_cameras[camera].feature
+    log.warning(
+        "Caching %s in %s: %.2f GB, of %.2f GB for all cameras.",
+        *(camera, data.cache.folder, sizes[position] / 1e9, sum(sizes) / 1e9),
+    )
+    if position == 0:
+        data.cache.require_space(sum(sizes))
+    rows = max(1, BLOCK_BYTES // data.features[camera].step_bytes)
+    with tqdm(desc=f"Decoding {camera}", total=steps, unit="frame", leave=False) as progress:
+        for episode, length in enumerate(data.lengths.tolist()):
+            for start in range(0, length, rows):
+                block = np.arange(start, min(start + rows, length))[None]
+                out = np.empty(block.shape + feature.shape, feature.dtype)
+                yield data.gather(camera, np.array([episode]), block, out)[0]
+                progress.update(block.size)

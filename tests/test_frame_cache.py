@@ -1,0 +1,67 @@
+import signal
+
+import fakes
+import pytest
+from helpers import CAMERA, all_samples, assert_same, python
+from test_lerobot import numbered
+
+from robofeed.collate import ActCollator
+from robofeed.datamodules import create
+from robofeed.episodes import DatasetError
+from robofeed.transforms import CropRotateJitter
+
+WRITERS = {
+    "aloha": lambda root: fakes.write_aloha(root, fakes.episodes([4, 3]), storage="padded"),
+    "lerobot": lambda root: fakes.write_lerobot(root, numbered([4, 3], cameras=2), video={}),
+    "rlds": lambda root: fakes.write_rlds(root, fakes.episodes([4, 3])),
+    "robomimic": lambda root: fakes.write_robomimic(
+        root, fakes.episodes([4, 3]), compression="gzip"
+    ),
+    "zarr": lambda root: fakes.write_zarr(root, fakes.episodes([4, 3]), rows_per_chunk=1),
+}
+
+
+@pytest.mark.parametrize("size", [None, (6, 10)])
+@pytest.mark.parametrize("name", WRITERS)
+def test_batches_are_the_same_and_frames_are_decoded_once(tmp_path, name, size, caplog, capsys):
+    def batches(**options):
+        module = create(
+            name,
+            root=root,
+            image_size=size,
+            augment=[CropRotateJitter()],
+            collate=ActCollator(2),
+            **options,
+        )
+        return [*module.train_dataloader(), *module.val_dataloader()]
+
+    root = WRITERS[name](tmp_path)
+    expected = batches()
+    for _ in range(2):
+        assert_same(batches(cache_frames=True), expected)
+        assert caplog.text.count("GB for all cameras") == 2
+    assert f"Decoding {CAMERA}" in capsys.readouterr().err
+
+
+def test_a_disk_that_is_too_small_is_refused_with_the_size(tmp_path):
+    module = create(
+        "rlds", root=WRITERS["rlds"](tmp_path), cache_frames=True, image_size=(10**7, 10**7)
+    )
+    with pytest.raises(DatasetError, match="expected 2100000.0 GB free"):
+        module.prepare_data()
+
+
+def test_a_kill_leaves_nothing_that_is_trusted(tmp_path):
+    root, cache = WRITERS["aloha"](tmp_path / "data"), tmp_path / "cache"
+    code = f"""
+import os, signal, tqdm.auto
+from robofeed.datamodules import create
+tqdm.auto.tqdm.update = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+create("aloha", root={str(root)!r}, cache_dir={str(cache)!r}, cache_frames=True).prepare_data()
+"""
+    assert python("-c", code).returncode == -signal.SIGKILL
+    assert len(list(cache.rglob("*.partial"))) == 1
+    assert_same(
+        all_samples("aloha", root, cache_dir=cache, cache_frames=True), all_samples("aloha", root)
+    )
+    assert list(cache.rglob("*.partial")) == []
