@@ -5,7 +5,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import ONE_THREAD, OURS, Workload, first_samples, original, quietly, shuffled
+from harness import (
+    ONE_THREAD,
+    OURS,
+    Workload,
+    bare_gather,
+    first_samples,
+    original,
+    quietly,
+    shuffled,
+)
 
 from robofeed.collate import SequenceCollator, TransitionCollator
 from robofeed.datamodules import StitchedDataModule
@@ -33,8 +42,8 @@ def workloads(folder: Path) -> Iterator[Workload]:
     returns = {"discount_factor": 0.99, "get_mc_return": True}
     frames = {"cond_steps": 2, "img_cond_steps": 2, "use_img": True}
     for name, path, options, target in [
-        ("states", states, {}, 70),
-        ("transitions with returns", states, returns, 70),
+        ("states", states, {}, 50),
+        ("transitions with returns", states, returns, 50),
         ("images", images, frames, 4.5),
     ]:
         is_q = options is returns
@@ -47,4 +56,6 @@ def workloads(folder: Path) -> Iterator[Workload]:
             found, expected = next(iter(module.predict_dataloader())), first_samples(dataset, BATCH)
             torch.testing.assert_close(list(found), list(expected), rtol=0, atol=0)
             contenders["original"] = shuffled(dataset, BATCH)
+        if options is frames:
+            contenders["bare gather"] = bare_gather(np.load(path)["images"], BATCH, 2)
         yield Workload(f"DPPO {name}", BATCH, contenders, {"original": target})

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
-from harness import ONE_THREAD, OURS, Workload, first_samples, original, shuffled
+from harness import ONE_THREAD, OURS, Workload, bare_gather, first_samples, original, shuffled
 
 from robofeed.collate import SliceCollator
 from robofeed.datamodules import TrajectoryDataModule
@@ -38,7 +38,7 @@ class Views(TrajectoryDataset):
 def workloads(folder: Path) -> Iterator[Workload]:
     dataset = Views(400)
     for name, encoder, target in [
-        ("60-d states", None, 35),
+        ("60-d states", None, 25),
         ("512-d embeddings", torch.nn.Linear(60, 512), 250),
     ]:
         options = {
@@ -54,4 +54,7 @@ def workloads(folder: Path) -> Iterator[Workload]:
             found = next(iter(module.predict_dataloader()))
             torch.testing.assert_close(list(found), first_samples(slices, BATCH))
             contenders["original"] = shuffled(slices, BATCH)
+        if encoder:
+            embeddings = encoder(dataset.fields[0]).detach().flatten(0, 1).numpy()
+            contenders["bare gather"] = bare_gather(embeddings.copy(), BATCH, WINDOW)
         yield Workload(f"DynaMo {name}", BATCH, contenders, {"original": target})

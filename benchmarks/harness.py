@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from importlib import import_module
-from itertools import chain, repeat
+from itertools import chain, cycle, repeat
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -60,6 +60,21 @@ class Repeated:
     def __iter__(self) -> Iterator[Any]:
         while True:
             yield self._batch()
+
+
+def bare_gather(table: np.ndarray, batch_size: int, window: int) -> Repeated:
+    """The floor: random windows copied into two buffers in turn, as one batch is always held."""
+    random = np.random.default_rng(0)
+    rows = cycle(
+        [
+            random.integers(len(table) - window, size=(batch_size, 1)) + np.arange(window)
+            for _ in range(2000)
+        ]
+    )
+    buffers = cycle(
+        [np.empty((batch_size, window, *table.shape[1:]), table.dtype) for _ in range(2)]
+    )
+    return Repeated(lambda: table.take(next(rows), axis=0, out=next(buffers), mode="clip"))
 
 
 def quietly(kind: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

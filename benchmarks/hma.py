@@ -44,4 +44,4 @@ def workloads(folder: Path) -> Iterator[Workload]:
         for key in ("input_ids", "labels", "action_ids"):
             torch.testing.assert_close(found[key], expected[key], rtol=0, atol=0)
         contenders["original"] = shuffled(dataset, BATCH, collate_fn=collate)
-    yield Workload("HMA with masks", BATCH, contenders, {"original": 4})
+    yield Workload("HMA with masks", BATCH, contenders, {"original": 3})

@@ -40,9 +40,10 @@ class Samples:
 
     def is_pad(self, key: str) -> torch.Tensor:
         """(batch, steps) bool: True where a step lies outside its episode."""
-        steps = self.steps[key]
-        outside = torch.from_numpy((steps < 0) | (steps >= self.anchors.lengths[:, None]))
-        return outside.contiguous().to(getattr(self.values[key], "device", "cpu"))
+        # Unsigned, a step before the start is larger than any length.
+        outside = self.steps[key].view(np.uint64) >= self.anchors.lengths.view(np.uint64)[:, None]
+        mask, values = torch.from_numpy(np.ascontiguousarray(outside)), self.values[key]
+        return mask if getattr(values, "is_cpu", True) else mask.to(values.device)
 
 
 class Collator(ABC):

@@ -19,7 +19,7 @@ from .masks import corrupt, cosine_masks
 log = logging.getLogger(__name__)
 
 _DEFAULT_VOCAB_SIZE = 262144
-_BLOCK_BYTES = 2**18
+_BLOCK_BYTES = 2**19
 
 
 @cache

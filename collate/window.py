@@ -71,8 +71,8 @@ class WindowCollator(Collator):
                 batch[name], batch[f"{name}_is_pad"] = values, samples.is_pad(name)
             else:
                 batch[name] = values[:, 0]
-        batch["episode_index"] = torch.tensor(samples.anchors.episodes)
-        batch["frame_index"] = torch.tensor(samples.anchors.steps)
+        batch["episode_index"] = torch.from_numpy(samples.anchors.episodes.copy())
+        batch["frame_index"] = torch.from_numpy(samples.anchors.steps.copy())
         return batch
 
     def _offsets(self, data: EpisodeStore, name: str) -> range:

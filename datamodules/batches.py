@@ -16,7 +16,7 @@ from .plan import PlannedWindow, SamplePlan
 from .samplers import Request
 
 _GROUP_BYTES = 2**22
-_MOST_IN_GROUP = 32
+_MOST_IN_GROUP = 64
 
 
 class Batches(Dataset[Any]):
@@ -97,10 +97,14 @@ class Batches(Dataset[Any]):
         draws = Draws(self._seed, request.numbers, request.batch_number)
         anchors = Anchors(episodes, anchor_steps, data.lengths[episodes], draws)
         samples = Samples(data, anchors, dict.fromkeys(self._plan.windows), {}, self._plan.buffers)
-        image_steps = {}
+        image_steps, known = {}, {}
         for key, planned in self._plan.windows.items():
-            samples.steps[key] = planned.steps(anchors)
-            steps = planned.held_to_episode(samples.steps[key], anchors)
+            # Windows with the same offsets share the arithmetic.
+            alike = key if planned.window.origin else planned.offsets.tobytes()
+            if alike not in known:
+                asked = planned.steps(anchors)
+                known[alike] = asked, planned.held_to_episode(asked, anchors)
+            samples.steps[key], steps = known[alike]
             if planned.is_image:
                 image_steps[key] = steps
             else:

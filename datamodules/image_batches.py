@@ -64,8 +64,12 @@ class ImageBatcher:
             for key, layout in self._layouts.items()
         }
 
+        # A plain copy gains nothing from staying in the CPU's cache.
+        is_copy = all(layout.is_one_copy for layout in self._layouts.values())
+        per_task = max(self._samples_per_task, -(-size // self._threads) * is_copy)
+
         def fill(start: int) -> None:
-            part = slice(start, start + self._samples_per_task)
+            part = slice(start, start + per_task)
             for key, layout in self._layouts.items():
                 self._fill(
                     layout,
@@ -75,7 +79,7 @@ class ImageBatcher:
                     outputs[key][part],
                 )
 
-        _run_all(fill, range(0, size, self._samples_per_task), self._threads)
+        _run_all(fill, range(0, size, per_task), self._threads)
         tensors = {
             key: as_tensor(frames if self._layouts[key].is_stacked else frames[:, :, 0])
             for key, frames in outputs.items()

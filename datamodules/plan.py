@@ -31,6 +31,7 @@ class PlannedWindow:
 
     def steps(self, anchors: Anchors) -> np.ndarray:
         origin = self.window.origin(anchors) if self.window.origin else anchors.steps
+        origin = origin.astype(np.int64, copy=False)
         # NumPy's loops are fast only along a long last axis, so short windows are laid out across.
         is_short = len(self.offsets) < len(origin)
         return (self.offsets[:, None] + origin).T if is_short else origin[:, None] + self.offsets
@@ -38,7 +39,10 @@ class PlannedWindow:
     def held_to_episode(self, steps: np.ndarray, anchors: Anchors) -> np.ndarray:
         if self.stays_inside:
             return steps
-        return np.maximum(np.minimum(steps, anchors.lengths[:, None] - 1), 0)
+        held = np.minimum(steps, anchors.lengths[:, None] - 1)
+        return (
+            np.maximum(held, 0, out=held) if self.window.origin or self.offsets.min() < 0 else held
+        )
 
 
 class SamplePlan:

@@ -69,7 +69,7 @@ class TrainSampler(_ShardingSampler):
             indices = self._pass(number, pace)[
                 offset + rank : offset + pace.batch_size : world_size
             ]
-            yield Request(indices.astype(np.int64), own + mark.sample, mark.sample)
+            yield Request(indices.astype(np.int64, copy=False), own + mark.sample, mark.sample)
             mark = pace.advance(mark, 1)
 
     def _pass(self, number: int, pace: Pace) -> np.ndarray:

@@ -35,7 +35,8 @@ class Shuffled:
         return self.size
 
     def of_pass(self, number: int, batch_size: int = 1) -> np.ndarray:
-        order = np.arange(self.size, dtype=np.int32 if self.size < 2**31 else np.int64)
+        # Whole words shuffle faster, but double the memory of a large order.
+        order = np.arange(self.size, dtype=np.int32 if 2**22 < self.size < 2**31 else np.int64)
         seeded(self.seed, "order", number).shuffle(order)
         return order
 

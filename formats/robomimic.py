@@ -17,7 +17,14 @@ from ..episodes.errors import DatasetError, check_choice, listing, mismatch
 from ..episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Feature, camera_feature
 from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
 from ..storage.files import find_files, stamps
-from ..storage.hdf5 import HDF5_SUFFIXES, Hdf5Rows, datasets_under, open_hdf5
+from ..storage.hdf5 import (
+    HDF5_SUFFIXES,
+    MOST_OPEN_FILES,
+    Hdf5Rows,
+    datasets_under,
+    open_hdf5,
+    plain_offset,
+)
 from .conventions import first_stored, robots_own, with_fallbacks
 from .stored_splits import SPLIT_NAMES
 
@@ -42,8 +49,13 @@ class RobomimicReader(Reader):
         super().__init__(root)
         self._mask = mask
         self._layouts: dict[tuple[object, ...], dict[str, Feature]] = {}
+        self._offsets: dict[tuple[str, str], int | None] = {}
+        self._mapped: dict[Path, np.ndarray] = {}
         self._tasks: dict[str, str] = {}
         self._rows: dict[tuple[str, str], Hdf5Rows] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_mapped": {}}
 
     @classmethod
     def recognizes(cls, root: Path) -> bool:
@@ -89,6 +101,8 @@ class RobomimicReader(Reader):
                 is_image = len(shape) == 3 and shape[2] == 3 and dataset.dtype == np.uint8
                 per_step = not key.startswith("initial_state")
                 arrays[key] = Feature(tuple(shape), dataset.dtype.name, is_image, per_step)
+                if is_image and per_step:
+                    self._offsets[episode_id, key] = plain_offset(dataset)
                 if rows != (length if per_step else 1):
                     what, fix = f"'{group_key}/{key}'", "Do without this array."
                     faults[key] = str(
@@ -122,6 +136,16 @@ class RobomimicReader(Reader):
         repeated = ("obs/ee_pos", "obs/ee_ori") if "obs/ee_states" in stored else ()
         own = [key for key in robots_own(stored, observed) if key not in repeated]
         return with_fallbacks(self.root, named | chosen, {STATE: own})
+
+    def flat(self, episode: Episode, key: str) -> np.ndarray | None:
+        # A mapping holds a descriptor, so a suite of many files is read by offset instead.
+        offset, feature = self._offsets.get((episode.id, key)), episode.arrays[key]
+        if offset is None or len(self._files) > MOST_OPEN_FILES // 2:
+            return None
+        if episode.path not in self._mapped:
+            self._mapped[episode.path] = np.asarray(np.memmap(episode.path, np.uint8, "r"))
+        stored = self._mapped[episode.path][offset : offset + episode.length * feature.size]
+        return stored.reshape(episode.length, *feature.shape)
 
     def seekable(self, episode: Episode, key: str) -> bool:
         feature = episode.arrays[key]

@@ -1,13 +1,15 @@
 """Rows of HDF5 datasets, read by file offset wherever they are stored unfiltered."""
 
 import errno
+import io
 import math
 import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import h5py
 import numpy as np
@@ -76,11 +78,17 @@ def _kept_dataset(path: Path, key: str) -> Iterator[h5py.Dataset]:
         yield datasets[key]
 
 
+def plain_offset(dataset: h5py.Dataset) -> int | None:
+    """Where a dataset starts in its file, if it lies there as one array in native byte order."""
+    is_plain = dataset.chunks is None and dataset.dtype.isnative and not dataset.file.userblock_size
+    return dataset.id.get_offset() if is_plain else None
+
+
 class Hdf5Rows:
     """Random access to the rows of one dataset, safe across threads and processes."""
 
     def __init__(self, path: Path, key: str) -> None:
-        self.path, self.key = path, key
+        self.path, self.key, self._name = path, key, str(path)
         _kept_open.pop(path, None)  # The file may have been replaced since it was opened.
         weakref.finalize(self, _kept_open.pop, path, None)
         with open_hdf5(path) as file:
@@ -98,7 +106,12 @@ class Hdf5Rows:
                 for position, step in enumerate(steps.tolist()):
                     out[position] = dataset[step]
         elif out.dtype == self.dtype and out[:1].flags.c_contiguous:
-            self._read_at(self._offsets[steps], [out[i : i + 1].data for i in range(len(out))])
+            offsets = self._offsets[steps].tolist()
+            # Rows that follow each other, in the file and in `out`, take one read.
+            gap = self._row_bytes if out.flags.c_contiguous else None
+            starts = [i for i, at in enumerate(offsets) if not i or at - offsets[i - 1] != gap]
+            runs = pairwise([*starts, len(offsets)])
+            self._read_at([offsets[i] for i in starts], [out[a:b].data for a, b in runs])
         else:
             stored = np.empty(out.shape, self.dtype)
             self.read_into(steps, stored)
@@ -110,15 +123,18 @@ class Hdf5Rows:
             with _kept_dataset(self.path, self.key) as dataset:
                 return [bytearray(dataset[step]) for step in steps.tolist()]
         rows = [bytearray(self._row_bytes) for _ in steps]
-        self._read_at(self._offsets[steps], rows)
+        self._read_at(self._offsets[steps].tolist(), list(map(memoryview, rows)))
         return rows
 
-    def _read_at(self, offsets: np.ndarray, targets: list[Any]) -> None:
-        with _naming_the_file(self.path), self.path.open("rb", buffering=0) as file:
-            for offset, target in zip(offsets.tolist(), targets, strict=True):
-                file.seek(offset)
-                if file.readinto(target) != self._row_bytes:
-                    raise OSError(f"it ends inside {self.key!r}")
+    def _read_at(self, offsets: list[int], targets: list[memoryview]) -> None:
+        try:
+            with io.FileIO(self._name) as file:
+                for offset, target in zip(offsets, targets, strict=True):
+                    file.seek(offset)
+                    if file.readinto(target) != target.nbytes:
+                        raise OSError(f"it ends inside {self.key!r}")
+        except OSError as error:
+            raise unreadable(self.path, "a whole HDF5 file", error) from error
 
     def _check_written(self, dataset: h5py.Dataset) -> None:
         """HDF5 serves zeros for what a recorder never wrote."""

@@ -100,6 +100,9 @@ class _Decoder:
         self._stream = self._container.streams.video[0]
         self._stream.thread_count = 1
         self._converter = import_extra("av.video.reformatter", "video").VideoReformatter()
+        # From this version on, colour conversion would start threads of its own.
+        is_threaded = int(import_extra("av", "video").__version__.partition(".")[0]) >= 17
+        self._one_thread = {"threads": 1} if is_threaded else {}
         self._frames: Iterator[Any] = iter(())
         self._next: int | None = None
 
@@ -115,7 +118,9 @@ class _Decoder:
             frame = next((f for f in self._frames if f.pts >= index.times[number]), None)
             if frame is not None and frame.pts == index.times[number]:
                 self._next = number + 1
-                return self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+                return self._converter.reformat(
+                    frame, format="rgb24", **self._one_thread
+                ).to_ndarray()
         raise LookupError(f"frame {number} does not decode")
 
     def __del__(self) -> None:

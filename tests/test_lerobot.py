@@ -116,7 +116,9 @@ def test_files_that_break_the_spec_but_are_clear(tmp_path):
     bare = fakes.write_lerobot(
         tmp_path / "bare", data, video={}, per_file=2, drop=("data/", "videos/", "frame_index")
     )
-    assert_same(samples(bare, collate=with_task), expected)
+    found = samples(bare, collate=with_task)
+    assert fakes.frame_numbers(pixels(found.pop(CAMERA))).ravel().tolist() == list(range(9))
+    assert_same(found, {key: value for key, value in expected.items() if key != CAMERA})
     info = {
         "data_path": "data/chunk-{episode_index:03d}/episode_{episode_index:06d}.parquet",
         "fps": "30",
@@ -294,6 +296,6 @@ class TestSamples:
         ]
         for camera, corner in (("top", 0), ("wrist", 1)):
             frames = pixels(batch[f"observation.images.{camera}"][:, 0])
-            spelled = (frames[:, [48, 80], 8::16, 0] > 127) @ (1 << np.arange(8))[::-1]
+            spelled = (frames[..., 0][:, [48, 80], 8::16] > 127) @ (1 << np.arange(8))[::-1]
             assert list(map(tuple, spelled.tolist())) == anchors(batch) and len(frames) == 122
             assert ((frames[:, 16, [16, 112]] > 127) == [[1, 0, 0], [corner] * 3]).all()
