@@ -11,6 +11,11 @@ COMMANDS = {
     "validate": ("lightning_cli", "evaluate on the validation episodes"),
     "test": ("lightning_cli", "evaluate on the test episodes"),
     "predict": ("lightning_cli", "run a model over every episode and save its output"),
+    "inspect": ("inspect", "describe a dataset: episodes, features, split and a config"),
+    "check": ("check", "read everything, and report what would stop or spoil a run"),
+    "preview": ("preview", "draw what the model gets, or play an episode"),
+    "stats": ("stats", "compute, print and save statistics"),
+    "bench": ("bench", "measure a config's loader, and say what would help"),
     "demo": ("demo", "record a simulated task, train on it, and run the policy in closed loop"),
 }
 
@@ -26,6 +31,7 @@ examples:
   robofeed fit --data aloha --data.root DIR --trainer.max_epochs 3
   robofeed fit --config act --data.root DIR     a YAML file, or a shipped config by name
   robofeed fit --data.help aloha                the options of one format
+  robofeed check DIR
   robofeed COMMAND --help
 """
 
@@ -47,12 +53,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             f"expected one of the commands {', '.join(COMMANDS)}, found {command!r}.{nearest}"
         )
 
-    from .errors import USER_MISTAKES, explain
+    from .errors import USER_MISTAKES, explain, printable
 
     try:
         return import_module(f".{COMMANDS[command][0]}", __name__).run(command, options) or 0
     except USER_MISTAKES as error:
-        return _fail(explain(error))
+        return _fail(printable(explain(error)))
     except KeyboardInterrupt:
         return 130
 

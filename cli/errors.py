@@ -29,6 +29,11 @@ _PARSER_NOISE = re.compile(
 )
 
 
+def printable(text: str) -> str:
+    """Text from a dataset with its control characters spelled out, so that a terminal only shows it."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def explain(error: BaseException) -> str:
     if isinstance(error, ArgumentError | UsageError):
         lines = [line.strip(" -") for line in str(error).splitlines()]
@@ -36,4 +41,4 @@ def explain(error: BaseException) -> str:
         message = " ".join(kept) or str(error)
         return re.sub(r"required: \w+\.data$", "required: --data FORMAT --data.root PATH", message)
     # An error from a loader worker arrives with that worker's traceback before its message.
-    return str(error).rpartition(f"{DatasetError.__name__}: ")[2].strip()
+    return str(error).rpartition(f"{DatasetError.__name__}: ")[2].strip().replace("\n", " ")

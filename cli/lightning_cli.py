@@ -1,5 +1,6 @@
 """`robofeed fit | validate | test | predict`: LightningCLI with short names and a default model."""
 
+import codecs
 import logging
 import pickle
 import signal
@@ -19,6 +20,7 @@ from ..datamodules import RobotDataModule, detect
 from ..datamodules.registry import DATAMODULES
 from ..demo import Policy
 from ..episodes.errors import check_choice
+from ..storage.files import expand, read_text
 from .errors import UsageError
 from .final_checkpoint import FinalCheckpoint
 from .names import register_short_names
@@ -120,9 +122,21 @@ def _completed(arguments: list[str]) -> list[str]:
     return completed
 
 
-def _config_path(value: str) -> str:
-    shipped = files("robofeed.configs") / f"{value.removesuffix('.yaml')}.yaml"
-    return str(shipped) if not Path(value).is_file() and shipped.is_file() else value
+def config_path(value: str, may_be_folder: bool = False) -> str:
+    """The shipped config of that name, unless the user has something that is called so."""
+    shipped = files("robofeed.configs") / f"{Path(value).name.removesuffix('.yaml')}.yaml"
+    is_taken = Path(value).exists() if may_be_folder else Path(value).is_file()
+    return (
+        str(shipped) if Path(value).name == value and not is_taken and shipped.is_file() else value
+    )
+
+
+def _config(value: str) -> str:
+    """A path or, since the parser reads only UTF-8 files, the text of one in UTF-16."""
+    path = expand(value)
+    if path.is_file() and path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return read_text(path)
+    return config_path(value)
 
 
 def _format_class(value: str) -> str:
@@ -133,4 +147,4 @@ def _format_class(value: str) -> str:
     return value
 
 
-_SPELLERS = {"--config": _config_path, "-c": _config_path, "--data": _format_class}
+_SPELLERS = {"--config": _config, "-c": _config, "--data": _format_class}

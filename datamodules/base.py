@@ -1,5 +1,6 @@
 """The base of every format's DataModule: episodes, their split, and a collator."""
 
+import logging
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -11,12 +12,13 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from ..collate import Collator, WindowCollator
-from ..episodes import ACTION, STATE, AnchorRanges, DatasetError, Feature, Reader
+from ..episodes import ACTION, LATENT, STATE, AnchorRanges, DatasetError, Feature, Reader
 from ..episodes.errors import listing, mismatch
 from ..episodes.reader import Split
 from ..episodes.selection import Selection
 from ..episodes.splits import Splitter
 from ..storage import Cache, EpisodeStore
+from ..storage.broken import broken_episodes
 from ..storage.files import existing
 from ..transforms import FeatureTransform, Normalizer
 from ..transforms.images import ImagePipeline
@@ -25,6 +27,8 @@ from .batches import Batches
 from .image_batches import ImageBatcher
 from .plan import SamplePlan
 from .robot import RobotDataModule, Stage
+
+log = logging.getLogger(__name__)
 
 Roots = str | Path | list[str | Path]
 
@@ -44,6 +48,7 @@ class FormatDataModule(RobotDataModule):
         include: Use only episodes whose id matches one of these globs, or this predicate.
         exclude: Leave out episodes whose id matches one of these globs.
         max_episodes: Use only the first so many episodes, before the split.
+        skip_broken: Leave out episodes that do not open, lack an array or hold NaN, with a warning.
         cache_dir: Where derived files go. Default: $ROBOFEED_CACHE, else the user's cache folder.
     """
 
@@ -62,6 +67,7 @@ class FormatDataModule(RobotDataModule):
         include: list[str | int] | str | Callable[[str], bool] | None = None,
         exclude: list[str | int] | str | None = None,
         max_episodes: int | None = None,
+        skip_broken: bool = False,
         cache_dir: str | Path | None = None,
         **kwargs: Any,
     ) -> None:
@@ -71,7 +77,7 @@ class FormatDataModule(RobotDataModule):
         self.root = root
         self.collate = collate or WindowCollator()
         self.cameras, self.keys = cameras, keys
-        self._selection = Selection(include, exclude, max_episodes)
+        self._selection = Selection(include, exclude, max_episodes, skip_broken)
         self._splitter = Splitter(val_fraction, test_fraction, split_seed)
         self._cache = Cache(cache_dir)
 
@@ -132,6 +138,33 @@ class FormatDataModule(RobotDataModule):
     def action_dim(self) -> int:
         """The width of one step's action, or 0 if there is none."""
         return self.data.features[ACTION].size if ACTION in self.data.features else 0
+
+    @property
+    def skipped_episodes(self) -> dict[str, str]:
+        """With `skip_broken`, the ids that were left out, each with the reason."""
+        return dict(self.data.skipped)
+
+    def readable_episodes(self) -> EpisodeStore:
+        """The chosen episodes that open, as stored, whatever else is wrong with them."""
+        selection = replace(self._selection, skip_broken=True)
+        return EpisodeStore(
+            self._open_readers(self.root, "root"), selection, self.keys, self.cameras, self._cache
+        )
+
+    def split_of(self, data: EpisodeStore) -> dict[Split, np.ndarray]:
+        """The episode indices of each split, as these options divide `data`."""
+        return self._splitter.split(data.entries, data.where)
+
+    def features_in_use(self, data: EpisodeStore) -> list[str]:
+        """The stored features that batches are made from."""
+        names = [STATE, ACTION]
+        if getattr(self, "encoder", None) is None:
+            names += [
+                name for window in self.collate.windows(data).values() for name in window.features
+            ]
+        else:
+            names += [*data.cameras, LATENT]
+        return [name for name in dict.fromkeys(names) if name in data.features]
 
     def prepare_data(self) -> None:
         """Fill the cache, once on each node."""
@@ -213,7 +246,20 @@ class FormatDataModule(RobotDataModule):
     ) -> EpisodeStore:
         readers = self._open_readers(roots, option)
         try:
-            return self._derive(EpisodeStore(readers, selection, self.keys, cameras, self._cache))
+            data = EpisodeStore(readers, selection, self.keys, cameras, self._cache)
+            # Leaving some out may let others in under `max_episodes`.
+            while selection.skip_broken and (
+                broken := broken_episodes(data, self.features_in_use(data))
+            ):
+                selection = replace(selection, broken=data.skipped | broken)
+                data = EpisodeStore(readers, selection, self.keys, cameras, self._cache)
+            if data.skipped:
+                log.warning(
+                    "Skipped %d broken episodes:\n%s",
+                    len(data.skipped),
+                    "\n".join(data.skipped.values()),
+                )
+            return self._derive(data)
         except DatasetError as error:
             from .registry import other_format_hint  # The registry imports this module.
 

@@ -1,5 +1,6 @@
 """A dataset as every layer above the readers sees it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -21,6 +22,7 @@ class Catalog:
         lengths: Steps in each episode, int64.
         features: Everything that can be read, by name.
         cameras: The feature names of the chosen cameras, in order.
+        skipped: Broken episodes that were left out on request, each with the reason.
         keys: Each feature's stored keys.
         chosen: The features whose keys the user named.
         traits: What the format stores about the dataset, such as its rate.
@@ -36,17 +38,14 @@ class Catalog:
     ) -> None:
         self.readers = list(readers)
         self.where = ", ".join(str(reader.root) for reader in readers)
-        self.entries = (selection or Selection()).choose(readers)
+        self.entries, self.skipped = (selection or Selection()).choose(readers)
         self.ids = [entry.id for entry in self.entries]
         self.lengths = np.array([entry.episode.length for entry in self.entries], np.int64)
         used = list({id(entry.reader): entry.reader for entry in self.entries}.values())
         self.traits = _shared_traits(used)
         self.name = self.traits.name or used[0].root.stem
 
-        stored: dict[str, Feature] = {}
-        for entry in self._representatives:
-            for key, feature in entry.episode.arrays.items():
-                stored.setdefault(key, feature)
+        stored = _usual_arrays(self.entries)
         self.keys = name_features(used[0], stored, keys, cameras)
         self.features = {
             name: joined_feature(
@@ -86,17 +85,27 @@ class Catalog:
         """Make sure that every episode can serve a feature. Frames may differ in size."""
         self.feature(name)
         for entry in self._representatives:
-            episode, fix = entry.episode, f"Do without {name!r}, or exclude {entry.id!r}."
-            for key in self.keys[name]:
-                if key in episode.unreadable:
-                    raise DatasetError(f"{episode.unreadable[key]} Or exclude {entry.id!r}.")
-                if key not in episode.arrays:
-                    expected, found = "an array, as in other episodes", listing(episode.arrays)
-                    raise mismatch(episode.path, repr(key), expected, f"only {found}", fix)
-                first, this = self._stored[key], episode.arrays[key]
-                if not _alike(first, this):
-                    expected = f"{first}, as in the first episode that has it"
-                    raise mismatch(episode.path, repr(key), expected, this, fix)
+            if fault := self.fault(name, entry):
+                raise fault
+
+    def fault(self, name: str, entry: Entry) -> DatasetError | None:
+        """Why an episode cannot serve a feature, as far as is known without reading it."""
+        episode, fix = entry.episode, f"Do without {name!r}, or exclude {entry.id!r}."
+        for key in self.keys[name]:
+            if key in episode.unreadable:
+                return DatasetError(f"{episode.unreadable[key]} Or exclude {entry.id!r}.")
+            if key not in episode.arrays:
+                expected, found = "an array, as in other episodes", listing(episode.arrays)
+                return mismatch(episode.path, repr(key), expected, f"only {found}", fix)
+            if not _alike(usual := self._stored[key], episode.arrays[key]):
+                return mismatch(
+                    episode.path,
+                    repr(key),
+                    f"{usual}, as in most episodes",
+                    episode.arrays[key],
+                    fix,
+                )
+        return None
 
     def frame_sizes(self, name: str) -> dict[tuple[int, ...], str]:
         """Each (height, width) that an image feature has, with an episode that has it."""
@@ -124,6 +133,19 @@ class Catalog:
     def close(self) -> None:
         for reader in self.readers:
             reader.close()
+
+
+def _usual_arrays(entries: Sequence[Entry]) -> dict[str, Feature]:
+    """Each stored key as most episodes have it, so that an odd first one is the one to blame."""
+    layouts = {id(entry.episode.arrays): entry.episode.arrays for entry in entries}
+    votes: dict[str, Counter[Feature]] = {}
+    for layout, count in Counter(id(entry.episode.arrays) for entry in entries).items():
+        for key, feature in layouts[layout].items():
+            votes.setdefault(key, Counter())[feature] += count
+    return {
+        key: max(kinds, key=lambda kind: (kind.size > 0, kinds[kind]))
+        for key, kinds in votes.items()
+    }
 
 
 def _shared_traits(readers: Sequence[Reader]) -> Traits:

@@ -4,8 +4,8 @@ import logging
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
@@ -41,12 +41,14 @@ class Selection:
     include: Patterns | Callable[[str], bool] | None = None
     exclude: Patterns | None = None
     max_episodes: int | None = None
+    skip_broken: bool = False
+    broken: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_at_least(1, max_episodes=self.max_episodes)
 
-    def choose(self, readers: Sequence[Reader]) -> list[Entry]:
-        """The chosen episodes, in natural order."""
+    def choose(self, readers: Sequence[Reader]) -> tuple[list[Entry], dict[str, str]]:
+        """The chosen episodes in natural order, and the broken ones that were skipped, with why."""
         listed: dict[str, tuple[Split | None, Reader, str]] = {
             prefix + local_id: (split, reader, local_id)
             for reader, prefix in zip(readers, _prefixes([r.root for r in readers]), strict=True)
@@ -55,10 +57,18 @@ class Selection:
         ids = self._filter(sorted(listed, key=natural_key))
         queue = _interleave(ids, [listed[i][0] for i in ids]) if self.max_episodes else ids
         chosen: dict[str, Entry] = {}
-        skipped = []
+        skipped, broken = [], dict(self.broken)
         for episode_id in queue:
             split, reader, local_id = listed[episode_id]
-            episode = reader.describe(local_id)
+            if episode_id in broken:
+                continue
+            try:
+                episode = reader.describe(local_id)
+            except DatasetError as error:
+                if not self.skip_broken:
+                    raise
+                broken[episode_id] = str(error)
+                continue
             if episode is None or episode.length == 0:
                 skipped.append(episode_id)
                 continue
@@ -72,8 +82,9 @@ class Selection:
                 f"{', '.join(str(reader.root) for reader in readers)}: expected at least one "
                 f"episode with steps, found none among {listing(listed)} with "
                 f"include={self.include!r} and exclude={self.exclude!r}. Check those and the root."
+                + "".join(f" The first is broken: {why}" for why in list(broken.values())[:1])
             )
-        return [chosen[episode_id] for episode_id in ids if episode_id in chosen]
+        return [chosen[episode_id] for episode_id in ids if episode_id in chosen], broken
 
     def _filter(self, ids: list[str]) -> list[str]:
         excluded = _matching("exclude", self.exclude, ids) if self.exclude is not None else ()

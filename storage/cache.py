@@ -5,7 +5,10 @@ import json
 import math
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -28,12 +31,30 @@ def digest(facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def _default_folder() -> Path:
+    """The user's cache folder or, where the home folder is read-only, a private temporary one."""
+    usual = user_cache_path("robofeed")
+    with suppress(OSError):
+        usual.mkdir(parents=True, exist_ok=True)
+        if os.access(usual, os.W_OK):
+            return usual
+    user = os.getuid() if hasattr(os, "getuid") else 0
+    spare = Path(tempfile.gettempdir(), f"robofeed-{user}")
+    spare.mkdir(mode=0o700, exist_ok=True)
+    if spare.lstat().st_uid != user:
+        raise mismatch(spare, "cache", "a folder of your own", "another user's", _FIX)
+    return spare
+
+
 class Cache:
     """A folder of entries, each named by the facts that its content follows from."""
 
     def __init__(self, folder: PathLike | None = None) -> None:
-        folder = folder or os.environ.get("ROBOFEED_CACHE") or user_cache_path("robofeed")
-        self.folder = expand(folder) / f"v{FORMAT_VERSION}"
+        self._chosen = folder or os.environ.get("ROBOFEED_CACHE")
+
+    @cached_property
+    def folder(self) -> Path:
+        return (expand(self._chosen) if self._chosen else _default_folder()) / f"v{FORMAT_VERSION}"
 
     def json(self, facts: object, compute: Callable[[], Any]) -> Any:
         """JSON data, computed if it is not stored yet."""

@@ -20,7 +20,7 @@ from .images import resize
 
 BLOCK_BYTES = 8 * 2**20
 # Narrower features are searched for NaN once; wider ones would take too long, so each batch is.
-_SCANNED_STEP_BYTES = 4096
+SCANNED_STEP_BYTES = 4096
 
 
 class EpisodeStore(Catalog):
@@ -176,7 +176,7 @@ class EpisodeStore(Catalog):
     def _is_narrow(self, name: str) -> bool:
         feature = self.features[name]
         is_float = feature.dtype.startswith("float") and not feature.is_image
-        return is_float and feature.step_bytes <= _SCANNED_STEP_BYTES
+        return is_float and feature.step_bytes <= SCANNED_STEP_BYTES
 
     def _scan(self, name: str) -> int:
         """Read every step, which checks it, and count them."""

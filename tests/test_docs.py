@@ -24,7 +24,8 @@ def examples(tmp_path_factory):
 
 def run_command(words):
     words = [match for word in words for match in (glob.glob(word) or [word])]  # noqa: PTH207
-    short = ["--trainer.max_steps=2"] if words[0] == "fit" else []
+    short = ["--seconds=0.05"] if words[0] == "bench" else []
+    short += ["--trainer.max_steps=2"] if words[0] == "fit" else []
     with contextlib.suppress(SystemExit) if "--print_config" in words else contextlib.nullcontext():
         assert main([words[0], *words[1:], *short]) == 0, words
 

@@ -1,0 +1,116 @@
+"""Measure a config's training loader: its rate and memory, where the time goes, and what would help."""
+
+import cProfile
+import pstats
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, repeat
+from pathlib import Path
+from typing import Any
+
+import psutil
+from tqdm.auto import tqdm
+
+from ..datamodules.loader import usable_cores
+from .tools import datasets_of, parse, print_json, print_table, tool_parser
+
+# The functions whose time, with that of their callees, makes up each stage.
+_STAGES = {
+    "read": {("store.py", "gather")},
+    "decode": {("images.py", "decode"), ("video.py", "frame"), ("zarr_arrays.py", "decode")},
+    "resize": {("images.py", "resize")},
+    "augment": {("images.py", "_apply"), ("images.py", "finish_tensors")},
+    "convert": {("frames.py", "convert_into")},
+}
+_WORTH_SAYING = 1.15
+_LARGE_SHARE = 0.3
+
+
+def run(command: str, arguments: list[str]) -> None:
+    parser = tool_parser(command, __doc__)
+    parser.add_argument("--seconds", type=float, default=2, help="for each measurement")
+    options, module = parse(parser, arguments)
+    module.setup("fit")
+    rate, memory = _measure(module, options.seconds)
+    shares = _shares(module, options.seconds)
+    report = {"samples_per_second": rate, "memory_mb": memory, "time_shares": shares}
+    report["advice"] = list(_advice(module, rate, shares, options.seconds))
+    if options.json:
+        print_json({"": report})
+        return
+    print(
+        f"{rate:,.0f} samples a second, in {memory:,.0f} MB over all processes\n\nTime on one thread"
+    )
+    print_table((stage, f"{share:.0%}") for stage, share in shares.items())
+    print("\n" + ("\n".join(report["advice"]) or "No setting that was tried is clearly faster."))
+
+
+@contextmanager
+def _changed(owners: list[Any], **options: Any) -> Iterator[None]:
+    before = [{name: getattr(owner, name) for name in options} for owner in owners]
+    for owner in owners:
+        vars(owner).update(options)
+    try:
+        yield
+    finally:
+        for owner, values in zip(owners, before, strict=True):
+            vars(owner).update(values)
+
+
+def _drain(batches: Iterator[Any], seconds: float) -> float:
+    """Batches a second."""
+    count, start = 0, time.perf_counter()
+    while not count or time.perf_counter() - start < seconds:
+        _held, count = next(batches), count + 1
+    return count / (time.perf_counter() - start)
+
+
+def _measure(module: Any, seconds: float) -> tuple[float, float]:
+    loader = module.train_dataloader()
+    batches = chain.from_iterable(repeat(loader))
+    _drain(batches, seconds / 4)
+    rate = _drain(batches, seconds) * loader.sampler.pace.batch_size
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    # The proportional size counts shared pages once, where the system reports it.
+    sizes = [getattr(info := process.memory_full_info(), "pss", info.rss) for process in processes]
+    return rate, sum(sizes) / 1e6
+
+
+def _shares(module: Any, seconds: float) -> dict[str, float]:
+    with _changed([module], num_workers=0, num_threads=1), cProfile.Profile() as profile:
+        batches = chain.from_iterable(repeat(module.train_dataloader()))
+        next(batches)
+        profile.clear()
+        start = time.perf_counter()
+        _drain(batches, seconds)
+        total = time.perf_counter() - start
+    spent = dict.fromkeys(_STAGES, 0.0)
+    for (file, _, function), (*_, cumulative, _) in vars(pstats.Stats(profile))["stats"].items():
+        for stage, functions in _STAGES.items():
+            spent[stage] += cumulative * ((Path(file).name, function) in functions)
+    spent["read"] = max(0, spent["read"] - spent["decode"] - spent["resize"])
+    spent["other"] = max(0, total - sum(spent.values()))
+    return {stage: value / sum(spent.values()) for stage, value in spent.items()}
+
+
+def _advice(module: Any, rate: float, shares: dict[str, float], seconds: float) -> Iterator[str]:
+    trials = [
+        ([module], {"num_workers": 0, "num_threads": usable_cores()}),
+        ([module], {"num_workers": usable_cores(), "num_threads": 1}),
+    ]
+    trials += [(list(datasets_of(module).values()), {"image_dtype": "uint8"})] * (
+        shares["convert"] > 0.1
+    )
+    for owners, options in tqdm(trials, "Trying settings", leave=False):
+        try:
+            with _changed(owners, **options):
+                gain = _measure(module, seconds)[0] / rate
+        except TypeError:  # A transform that needs floats.
+            continue
+        if gain > _WORTH_SAYING:
+            yield f"{', '.join(f'{k}={v}' for k, v in options.items())} measured {gain:.1f} times as fast."
+    if shares["decode"] + shares["resize"] > _LARGE_SHARE:
+        yield "cache_frames=True would decode and resize each frame only once."
+    if shares["augment"] > _LARGE_SHARE:
+        yield "images_on_device=True would move augmentation to the accelerator."

@@ -1,0 +1,186 @@
+"""Reads a whole dataset, and notes everything in it that would spoil a run."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ..episodes import ACTION, STATE, DatasetError
+from ..storage.store import BLOCK_BYTES
+from ..transforms import Normalizer
+from ..transforms.statistics import compute_statistics
+
+_BLACK_LEVEL = 8
+_FROZEN_STEPS, _FEWEST_FROZEN_STEPS = 20, 3
+_EXTREME = 25
+
+
+@dataclass
+class Finding:
+    """An error stops training or spoils its result. A warning may be what the data really is."""
+
+    severity: Literal["error", "warning"]
+    kind: str
+    message: str
+    episode: str | None = None
+    feature: str | None = None
+    steps: list[int] = field(default_factory=list)
+
+
+class Examiner:
+    def __init__(self, module: Any) -> None:
+        self._module, self._data = module, module.readable_episodes()
+        self._used = module.features_in_use(self._data)
+        self._split = {
+            i: name for name, part in module.split_of(self._data).items() for i in part.tolist()
+        }
+        self._vectors = [name for name in (STATE, ACTION) if name in self._data.features]
+        self._sound: dict[int, dict[str, np.ndarray]] = {}
+
+    def findings(self) -> Iterator[Finding]:
+        data = self._data
+        for episode_id, message in data.skipped.items():
+            yield Finding("error", "unreadable", message, episode_id)
+        for key in {
+            key for e in data.entries for key in e.episode.arrays if not e.reader.has_files(key)
+        }:
+            yield Finding(
+                "warning", "absent camera", "It is declared, but has no files.", feature=key
+            )
+        for episode in tqdm(range(len(data.ids)), "Checking", unit="episode", leave=False):
+            yield from self._episode(episode)
+        for name in self._vectors:
+            yield from self._columns(name)
+        yield from self._duplicates()
+        with suppress(DatasetError):  # What it trips over has been reported.
+            sampled = set(self._module.collate.anchors(data).episodes.tolist())
+            for episode in sorted(set(range(len(data.ids))) - sampled):
+                message = f"Its {data.lengths[episode]} steps give no sample."
+                yield Finding("warning", "too short", message, data.ids[episode])
+
+    def _episode(self, episode: int) -> Iterator[Finding]:
+        data, vectors = self._data, {}
+        for name in sorted(data.features, key=lambda name: name not in self._vectors):
+            feature, where = data.features[name], (data.ids[episode], name)
+            severity = "error" if name in self._used else "warning"
+            if fault := data.fault(name, data.entries[episode]):
+                yield Finding(severity, "unreadable", str(fault), *where)
+                continue
+            failures: dict[int, str] = {}
+            not_finite, digests, brightest, kept = [], [], 0, []
+            for steps, values in self._blocks(name, episode, failures):
+                if values.dtype.kind == "f":
+                    not_finite += steps[
+                        ~np.isfinite(values).reshape(len(steps), -1).all(axis=1)
+                    ].tolist()
+                if name in data.cameras:
+                    digests += [hashlib.sha1(frame.data).digest() for frame in values]
+                    brightest = max(
+                        brightest, values.max() * (1 if feature.dtype == "uint8" else 255)
+                    )
+                kept += [values.reshape(len(steps), -1)] if name in self._vectors else []
+            if failures:
+                yield Finding(
+                    severity, "unreadable", next(iter(failures.values())), *where, list(failures)
+                )
+            elif not_finite:
+                yield Finding(
+                    severity, "not finite", "It holds NaN or infinity.", *where, not_finite
+                )
+            elif kept:
+                vectors[name] = np.concatenate(kept)
+            elif digests and brightest <= _BLACK_LEVEL:
+                yield Finding("warning", "black camera", "Every frame is black.", *where)
+            elif frozen := _frozen_steps(digests, next(iter(vectors.values()), None)):
+                yield Finding(
+                    "warning",
+                    "frozen camera",
+                    "It repeats a frame while the robot moves.",
+                    *where,
+                    frozen,
+                )
+        if vectors and len(vectors) == len(self._vectors):
+            self._sound[episode] = vectors
+
+    def _blocks(
+        self, name: str, episode: int, failures: dict[int, str]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        feature = self._data.features[name]
+        steps = np.arange(self._data.lengths[episode] if feature.per_step else 1)
+        rows = max(1, BLOCK_BYTES // max(1, feature.step_bytes))
+        for block in np.split(steps, range(rows, len(steps), rows)):
+            try:
+                yield block, self._data.read(name, episode, block)
+            except DatasetError as error:
+                # Frames fail one by one; anything else fails as a whole.
+                for step in block.tolist():
+                    try:
+                        if not feature.is_image:
+                            raise error
+                        self._data.read(name, episode, np.array([step]))
+                    except DatasetError as cause:
+                        failures[step] = str(cause)
+
+    def _columns(self, name: str) -> Iterator[Finding]:
+        trained = [vectors[name] for e, vectors in self._sound.items() if self._split[e] == "train"]
+        if not trained:
+            return
+        stats = compute_statistics(lambda: trained)
+        if constant := np.flatnonzero(stats["min"] == stats["max"]).tolist():
+            yield Finding(
+                "warning",
+                "constant column",
+                f"Columns {constant} never change in training.",
+                feature=name,
+            )
+        module = self._module
+        modes = (
+            module.collate.normalization(self._data)
+            if module.normalize is None
+            else module.normalize
+        )
+        normalizer = Normalizer(
+            {name: stats}, {name: modes.get(name, "mean_std")}, module.collate.floors
+        )
+        for episode, vectors in self._sound.items():
+            sizes = normalizer.normalize(name, vectors[name]).abs().numpy()
+            if sizes.max() > _EXTREME:
+                message = f"Column {sizes.max(axis=0).argmax()} reaches {sizes.max():.0f} once normalized."
+                steps = np.flatnonzero(sizes.max(axis=1) > _EXTREME).tolist()
+                yield Finding(
+                    "warning", "extreme value", message, self._data.ids[episode], name, steps
+                )
+
+    def _duplicates(self) -> Iterator[Finding]:
+        first_with: dict[bytes, int] = {}
+        # Training episodes come first, so that the held-out copy is the one to exclude.
+        for episode in sorted(self._sound, key=lambda e: self._split[e] != "train"):
+            content = hashlib.sha1(
+                b"".join(values.tobytes() for values in self._sound[episode].values())
+            )
+            if (first := first_with.setdefault(content.digest(), episode)) != episode:
+                here, there = self._split[episode], self._split[first]
+                message = (
+                    f"This {here} episode repeats the {there} episode {self._data.ids[first]!r}."
+                )
+                kind = "duplicate" if here == there else "duplicate across splits"
+                yield Finding(
+                    "warning" if here == there else "error", kind, message, self._data.ids[episode]
+                )
+
+
+def _frozen_steps(digests: list[bytes], vectors: np.ndarray | None) -> list[int]:
+    """Long runs of one frame, during which a column covers a quarter of its range in the episode."""
+    changes = [i for i in range(len(digests)) if not i or digests[i] != digests[i - 1]]
+    frozen = []
+    for start, stop in zip(changes, [*changes[1:], len(digests)], strict=False):
+        if stop - start >= max(_FEWEST_FROZEN_STEPS, min(_FROZEN_STEPS, len(digests))):
+            moves = (
+                vectors is None or (np.ptp(vectors[start:stop], 0) > np.ptp(vectors, 0) / 4).any()
+            )
+            frozen += range(start, stop) if moves else []
+    return frozen

@@ -1,0 +1,93 @@
+"""Describe a dataset: its episodes, features and split, and a config to start from."""
+
+from typing import Any
+
+import numpy as np
+import yaml
+
+from ..episodes.features import CAMERA_PREFIX
+from .errors import printable
+from .tools import datasets_of, format_name, parse, print_json, print_table, tool_parser
+
+_BINS, _BAR_WIDTH = 8, 30
+
+
+def run(command: str, arguments: list[str]) -> None:
+    options, module = parse(tool_parser(command, __doc__), arguments)
+    reports = {name: _report(dataset) for name, dataset in datasets_of(module).items()}
+    if options.json:
+        print_json(reports)
+        return
+    for name, report in reports.items():
+        _print(name, report)
+
+
+def _report(module: Any) -> dict[str, Any]:
+    data = module.data
+    used = {name for window in module.collate.windows(data).values() for name in window.features}
+    width = -(-(int(np.ptp(data.lengths)) + 1) // _BINS)
+    shortest = int(data.lengths.min())
+    counts = np.bincount((data.lengths - shortest) // width).tolist()
+    roots = [str(reader.root) for reader in data.readers]
+    cameras = [camera.removeprefix(CAMERA_PREFIX) for camera in data.recorded.cameras]
+    init_args = {"root": roots if len(roots) > 1 else roots[0], "cameras": cameras}
+    return {
+        "format": format_name(module),
+        "episodes": len(data.ids),
+        "steps": int(data.lengths.sum()),
+        "fps": data.traits.fps,
+        "lengths": [
+            {"from": shortest + i * width, "to": shortest + (i + 1) * width - 1, "episodes": count}
+            for i, count in enumerate(counts)
+        ],
+        "features": {
+            name: {
+                "shape": list(feature.shape),
+                "dtype": feature.dtype.replace("object", "text"),
+                "used": name in used,
+                "stored_as": data.keys.get(name, []),
+            }
+            for name, feature in data.features.items()
+        },
+        "split": {
+            split: getattr(module, f"{split}_episodes") for split in ("train", "val", "test")
+        },
+        "config": {
+            "data": {
+                "class_path": f"robofeed.datamodules.{type(module).__name__}",
+                "init_args": init_args,
+            }
+        },
+    }
+
+
+def _print(name: str, report: dict[str, Any]) -> None:
+    rate = f"{report['fps']:g} Hz" if report["fps"] else "no stored rate"
+    title = printable(f"{name}: " * bool(name))
+    print(
+        f"{title}{report['format']}, {report['episodes']:,} episodes, {report['steps']:,} steps, {rate}"
+    )
+    print("Split: " + ", ".join(f"{len(ids)} {split}" for split, ids in report["split"].items()))
+    print("\nSteps in an episode")
+    most = max(row["episodes"] for row in report["lengths"])
+    print_table(
+        (
+            f"{row['from']}-{row['to']}",
+            row["episodes"],
+            "#" * -(-_BAR_WIDTH * row["episodes"] // most),
+        )
+        for row in report["lengths"]
+    )
+    print("\nFeatures")
+    rows = [
+        (
+            key,
+            tuple(f["shape"]),
+            f["dtype"],
+            "used" if f["used"] else "-",
+            " + ".join(f["stored_as"]),
+        )
+        for key, f in report["features"].items()
+    ]
+    print_table([("name", "shape", "dtype", "", "stored as"), *rows])
+    print("\nA config to start from\n" + yaml.safe_dump(report["config"], sort_keys=False))

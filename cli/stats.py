@@ -1,0 +1,35 @@
+"""Compute the training episodes' statistics, print them, and save them for `stats_file`."""
+
+import numpy as np
+
+from ..storage.files import expand
+from ..transforms.statistics import to_plain
+from .errors import printable
+from .tools import datasets_of, parse, print_json, print_table, tool_parser
+
+_KINDS = ("mean", "std", "min", "q01", "q99", "max")
+
+
+def run(command: str, arguments: list[str]) -> None:
+    parser = tool_parser(command, __doc__)
+    parser.add_argument("--out", default="stats.json", help="the file; .pkl writes ACT's format")
+    options, module = parse(parser, arguments)
+    reports, out = {}, expand(options.out)
+    for name, dataset in datasets_of(module).items():
+        dataset.save_stats(path := out.with_stem(f"{out.stem}_{name}") if name else out)
+        reports[name] = to_plain(dataset.stats)
+        if options.json:
+            continue
+        for feature, stats in dataset.stats.items():
+            kinds = [kind for kind in _KINDS if kind in stats]
+            columns = np.stack([stats[kind].ravel() for kind in kinds], axis=1)
+            print(printable(f"{name} {feature}".strip()))
+            print_table(
+                [
+                    ("column", *kinds),
+                    *((i, *(f"{v:.5g}" for v in row)) for i, row in enumerate(columns)),
+                ]
+            )
+        print(f"Saved to {path}")
+    if options.json:
+        print_json(reports)

@@ -1,0 +1,93 @@
+"""What the data tools share: their arguments, and printing text that came from a dataset."""
+
+import argparse
+import json
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jsonargparse
+import yaml
+
+from ..datamodules import MixtureDataModule, NormalizationMixin, RobotDataModule, detect
+from ..datamodules.registry import DATAMODULES
+from ..storage.files import existing, read_text
+from .errors import UsageError, printable
+from .lightning_cli import config_path
+from .names import register_short_names
+from .quiet import quiet_lightning
+
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+def tool_parser(
+    command: str, description: str | None, prints_facts: bool = True
+) -> argparse.ArgumentParser:
+    epilog = "Further --data.OPTION VALUE arguments are passed to the DataModule."
+    parser = argparse.ArgumentParser(
+        f"robofeed {command}", description=description, epilog=epilog, allow_abbrev=False
+    )
+    parser.add_argument("source", help="a dataset's path, or a training config")
+    if prints_facts:
+        parser.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def parse(
+    parser: argparse.ArgumentParser, arguments: list[str], **defaults: Any
+) -> tuple[argparse.Namespace, Any]:
+    """The tool's options and the DataModule. `defaults` are its options if a path was given."""
+    options, overrides = parser.parse_known_args(arguments)
+    quiet_lightning()
+    register_short_names()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("robofeed").setLevel(logging.INFO)
+    data_parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    data_parser.add_subclass_arguments(RobotDataModule, "data", required=True)
+    section = json.dumps(_data_section(options.source, defaults), default=str)
+    config = data_parser.parse_args(["--data", section, *overrides])
+    try:
+        return options, data_parser.instantiate_classes(config).data
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+
+
+def datasets_of(module: Any) -> dict[str, NormalizationMixin]:
+    """A mixture's datasets by name, or the one dataset under an empty name."""
+    return module.datasets if isinstance(module, MixtureDataModule) else {"": module}
+
+
+def format_name(module: RobotDataModule) -> str:
+    return next(
+        (n for n, kind in DATAMODULES.items() if isinstance(module, kind)), type(module).__name__
+    )
+
+
+def print_json(reports: dict[str, Any]) -> None:
+    print(json.dumps(reports.get("", reports), indent=1))
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _data_section(source: str, defaults: dict[str, Any]) -> Any:
+    path = existing(
+        source if source.startswith(("~", "$")) else config_path(source, True), "source"
+    )
+    if not (path.is_file() and path.suffix.lower() in _CONFIG_SUFFIXES):
+        kind = DATAMODULES[detect(path)].__name__
+        return {
+            "class_path": f"robofeed.datamodules.{kind}",
+            "init_args": {"root": str(path), **defaults},
+        }
+    try:
+        config = yaml.safe_load(read_text(path))
+        return config.get("fit", config)["data"]
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+        raise UsageError(
+            f"{path}: expected a config with a `data` section, found {error!r}."
+        ) from error
