@@ -107,7 +107,7 @@ def _plot(actions: np.ndarray, is_pad: np.ndarray) -> np.ndarray:
 
 def _side_by_side(tiles: list[np.ndarray]) -> np.ndarray:
     margins = ((_MARGIN, _MARGIN), (_MARGIN, _MARGIN), (0, 0))
-    return np.hstack([np.pad(tile, margins, constant_values=255) for tile in tiles])
+    return np.hstack([np.pad(tile, margins, constant_values=110) for tile in tiles])
 
 
 def _episode_frames(module: Any, episode: int) -> Iterator[np.ndarray]:

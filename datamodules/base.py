@@ -190,7 +190,7 @@ class FormatDataModule(RobotDataModule):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if "datasets" in state_dict:
             raise DatasetError(
-                "Expected one dataset's state, found a mixture's. Take one of its 'datasets'."
+                "Expected one dataset's state, found a mixture's. Put it in a mixture, under its name."
             )
         super().load_state_dict(state_dict)
         self._forget("_split", "_record")

@@ -15,6 +15,7 @@ from .image_batches import ImageBatcher
 from .plan import PlannedWindow, SamplePlan
 from .samplers import Request
 
+_LIGHT_BYTES = 2**19
 _GROUP_BYTES = 2**22
 _MOST_IN_GROUP = 64
 
@@ -62,57 +63,78 @@ class Batches(Dataset[Any]):
         }
 
     def stream(self, requests: Iterable[Request]) -> Iterator[Any]:
-        """The batches of many requests. Small ones are read in groups, to share the overhead."""
+        """The batches of many requests. Their steps and light windows are worked out in groups."""
         requests = iter(requests)
         for first in requests:
-            group = [first, *islice(requests, self._group_size(len(first.indices)) - 1)]
-            yield from map(self.layout, self._split(group)) if len(group) > 1 else [self[first]]
+            size, light = self._grouping(len(first.indices))
+            group = [first, *islice(requests, size - 1)]
+            yield from self._grouped(group, light) if len(group) > 1 else [self[first]]
 
-    def _group_size(self, batch_size: int) -> int:
-        for planned in self._plan.windows.values():
-            # An origin may draw for the batch as a whole.
-            if planned.window.origin or planned.is_image:
-                return 1
-        return max(1, min(_MOST_IN_GROUP, _GROUP_BYTES // max(1, self.sample_bytes * batch_size)))
+    def samples(self, request: Request) -> Samples:
+        samples, held = self._locate(request)
+        self._fill(samples, held)
+        return samples
 
-    def _split(self, group: list[Request]) -> Iterator[Samples]:
+    def _grouping(self, batch_size: int) -> tuple[int, list[str]]:
+        """How many batches form a group, and the windows that are read for all of them at once."""
+        light, group_bytes = [], 0
+        for key, planned in self._plan.windows.items():
+            if planned.window.origin:  # It may draw for the batch as a whole.
+                return 1, []
+            steps = batch_size * len(planned.offsets)
+            size = steps * sum(self._plan.feature(name).step_bytes for name in planned.features)
+            is_light = size <= _LIGHT_BYTES and not planned.is_image
+            light += [key] * is_light
+            group_bytes += 8 * steps + size * is_light
+        return max(1, min(_MOST_IN_GROUP, _GROUP_BYTES // group_bytes)), light
+
+    def _grouped(self, group: list[Request], light: list[str]) -> Iterator[Any]:
         indices, numbers, _ = zip(*group, strict=True)
-        whole = self.samples(Request(np.concatenate(indices), np.concatenate(numbers), 0))
+        whole, held = self._locate(Request(np.concatenate(indices), np.concatenate(numbers), 0))
+        self._fill(whole, {key: held.pop(key) for key in light})
         # Slices of arrays become independent tensors, which views of one tensor would not be.
-        arrays, joint, stop = {k: np.asarray(v) for k, v in whole.values.items()}, whole.anchors, 0
-        convert = {
-            k: np.asarray if v.dtype == object else torch.from_numpy for k, v in arrays.items()
-        }
+        arrays = [(key, np.asarray(whole[key]), torch.is_tensor(whole[key])) for key in light]
+        joint, stop = whole.anchors, 0
         for request in group:
             part = slice(stop, stop := stop + len(request.indices))
             draws = Draws(self._seed, request.numbers, request.batch_number)
             anchors = Anchors(joint.episodes[part], joint.steps[part], joint.lengths[part], draws)
-            values = {key: convert[key](array[part]) for key, array in arrays.items()}
-            steps = {key: array[part] for key, array in whole.steps.items()}
-            yield Samples(whole.data, anchors, values, steps, self._plan.buffers)
+            samples = Samples(whole.data, anchors, whole.values.copy(), {}, whole.buffers)
+            for key, array, is_tensor in arrays:
+                samples.values[key] = torch.from_numpy(array[part]) if is_tensor else array[part]
+            for key, steps in whole.steps.items():
+                samples.steps[key] = steps[part]
+            if held:
+                self._fill(samples, {key: steps[part] for key, steps in held.items()})
+            yield self.layout(samples)
 
-    def samples(self, request: Request) -> Samples:
-        data = self._plan.data
+    def _locate(self, request: Request) -> tuple[Samples, dict[str, np.ndarray]]:
+        """Samples with nothing read yet, and each window's steps, held to their episodes."""
+        plan = self._plan
         episodes, anchor_steps = self._anchors.locate(request.indices)
         draws = Draws(self._seed, request.numbers, request.batch_number)
-        anchors = Anchors(episodes, anchor_steps, data.lengths[episodes], draws)
-        samples = Samples(data, anchors, dict.fromkeys(self._plan.windows), {}, self._plan.buffers)
-        image_steps, known = {}, {}
-        for key, planned in self._plan.windows.items():
+        anchors = Anchors(episodes, anchor_steps, plan.data.lengths[episodes], draws)
+        samples = Samples(plan.data, anchors, dict.fromkeys(plan.windows), {}, plan.buffers)
+        held, known = {}, {}
+        for key, planned in plan.windows.items():
             # Windows with the same offsets share the arithmetic.
             alike = key if planned.window.origin else planned.offsets.tobytes()
             if alike not in known:
                 asked = planned.steps(anchors)
                 known[alike] = asked, planned.held_to_episode(asked, anchors)
-            samples.steps[key], steps = known[alike]
-            if planned.is_image:
+            samples.steps[key], held[key] = known[alike]
+        return samples, held
+
+    def _fill(self, samples: Samples, held: dict[str, np.ndarray]) -> None:
+        image_steps = {}
+        for key, steps in held.items():
+            if (planned := self._plan.windows[key]).is_image:
                 image_steps[key] = steps
             else:
                 samples.values[key] = self._read_window(samples, key, planned, steps)
         if image_steps:
-            for key, images in self._read_images(anchors, image_steps).items():
+            for key, images in self._read_images(samples.anchors, image_steps).items():
                 samples.values[key] = self._filled(samples, key, images)
-        return samples
 
     def _read_window(
         self, samples: Samples, key: str, planned: PlannedWindow, steps: np.ndarray

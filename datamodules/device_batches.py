@@ -32,8 +32,8 @@ class DeviceBatches(Batches):
         super().__init__(*arguments)
         self._tables, self._device, self._floats = tables, device, floats
 
-    def _group_size(self, batch_size: int) -> int:
-        return 1
+    def _grouping(self, batch_size: int) -> tuple[int, list[str]]:
+        return 1, []
 
     def _read(self, name: str, episodes: np.ndarray, steps: np.ndarray) -> Any:
         if name not in self._tables:

@@ -159,6 +159,7 @@ class MixtureDataModule(RobotDataModule):
         """One loader or, with `val_per_dataset`, a dict of one for each that has validation samples."""
         if not self.val_per_dataset:
             return super().val_dataloader()
+        self._adopt_trainers_checkpoint()
         parts = {
             name: self._batches("val", self._threads("val"), only=name) for name in self.datasets
         }
@@ -171,7 +172,8 @@ class MixtureDataModule(RobotDataModule):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        stored = state_dict["datasets"]
+        # A single dataset's checkpoint gives its statistics to all.
+        stored = state_dict.get("datasets") or dict.fromkeys(self.datasets, state_dict)
         for name, dataset in self.datasets.items():
             if name in stored:
                 dataset.load_state_dict(stored[name])

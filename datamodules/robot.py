@@ -5,6 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
 
 from ..episodes.errors import DatasetError, check_at_least
-from ..transforms.checkpoints import STATE_MARKER, STATE_VERSION, check_version
+from ..transforms.checkpoints import STATE_MARKER, STATE_VERSION, check_version, read_state
 from .loader import (
     BatchLoader,
     TrainLoader,
@@ -117,6 +118,7 @@ class RobotDataModule(_EitherLightning, ABC):
 
     def train_dataloader(self) -> TrainLoader:
         """Shuffled, augmented batches. Every iteration goes on where the last one stopped."""
+        self._adopt_trainers_checkpoint()
         batches = self._batches("train", self._threads("train"))
         order = self._order(batches)
         sampler = TrainSampler(order, self.batch_size, self._placement, self.batches_per_epoch)
@@ -152,6 +154,21 @@ class RobotDataModule(_EitherLightning, ABC):
         self._restored = state_dict
         self._progress, self._trainer_count = Progress(Mark(**state_dict["stream"])), None
 
+    def adopt_checkpoint(self, path: str | Path) -> None:
+        """Take a checkpoint's robofeed state, if it has one, whichever class saved it."""
+        try:
+            state = read_state(path)
+        except DatasetError:
+            return
+        self.load_state_dict(state)
+
+    def _adopt_trainers_checkpoint(self) -> None:
+        # Lightning hands state only to a class of the same name. Another format, or a subclass,
+        # would normalize with statistics that the model has never seen.
+        trainer = self._running_trainer
+        if self._restored is None and trainer is not None and trainer.ckpt_path:
+            self.adopt_checkpoint(trainer.ckpt_path)
+
     @property
     def _running_trainer(self) -> Any:
         trainer = self.trainer
@@ -181,6 +198,7 @@ class RobotDataModule(_EitherLightning, ABC):
         return self._progress
 
     def _eval_loader(self, stage: Stage, batches: Any = None) -> BatchLoader:
+        self._adopt_trainers_checkpoint()
         batches = self._batches(stage, self._threads(stage)) if batches is None else batches
         sampler = EvalSampler(
             self._segments(batches), self.val_batch_size or self.batch_size, self._placement

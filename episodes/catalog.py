@@ -13,6 +13,8 @@ from .naming import Cameras, Keys, joined_feature, name_features
 from .reader import Reader, Traits
 from .selection import Entry, Selection
 
+MOST_STEP_BYTES = 2**28
+
 
 class Catalog:
     """The chosen episodes of one or more readers, under our feature names.
@@ -97,6 +99,14 @@ class Catalog:
             if key not in episode.arrays:
                 expected, found = "an array, as in other episodes", listing(episode.arrays)
                 return mismatch(episode.path, repr(key), expected, f"only {found}", fix)
+            if (feature := episode.arrays[key]).step_bytes > MOST_STEP_BYTES:
+                return mismatch(
+                    episode.path,
+                    repr(key),
+                    f"a step of up to {MOST_STEP_BYTES:,} bytes",
+                    feature,
+                    fix,
+                )
             if not _alike(usual := self._stored[key], episode.arrays[key]):
                 return mismatch(
                     episode.path,

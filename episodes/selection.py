@@ -10,10 +10,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from .errors import DatasetError, check_at_least, listing, suggestion
+from .errors import DatasetError, check_at_least, listing, mismatch, suggestion
 from .reader import Episode, Reader, Split
 
 log = logging.getLogger(__name__)
+
+MOST_STEPS = 10**9
 
 Patterns = str | int | Sequence[str | int]
 _NUMBER = re.compile(r"[0-9]+")
@@ -63,7 +65,7 @@ class Selection:
             if episode_id in broken:
                 continue
             try:
-                episode = reader.describe(local_id)
+                episode = _within_limits(reader.describe(local_id))
             except DatasetError as error:
                 if not self.skip_broken:
                     raise
@@ -93,6 +95,19 @@ class Selection:
         elif self.include is not None:
             ids = list(filter(_matching("include", self.include, ids).__contains__, ids))
         return [episode_id for episode_id in ids if episode_id not in excluded]
+
+
+def _within_limits(episode: Episode | None) -> Episode | None:
+    if episode is not None and not 0 <= episode.length <= MOST_STEPS:
+        fix = f"Its metadata is wrong: correct it, or exclude {episode.id!r}."
+        raise mismatch(
+            episode.path,
+            f"episode {episode.id!r}",
+            f"0 to {MOST_STEPS:,} steps",
+            episode.length,
+            fix,
+        )
+    return episode
 
 
 def _matching(option: str, patterns: Patterns, ids: list[str]) -> set[str]:

@@ -9,6 +9,7 @@ import h5py
 from ..episodes.errors import mismatch
 from ..episodes.features import TEXT, Feature
 from ..storage.files import read_json
+from ..storage.hdf5 import unwritten
 from ..storage.images import peek
 
 ACTION_KEY, STATE_KEY, BASE_KEY = "action", "observations/qpos", "base_action"
@@ -57,6 +58,8 @@ def describe_arrays(
         elif dataset.dtype.kind in "fiub":
             per_step = len(dataset) != 1 or length == 1 or key in (STATE_KEY, BASE_KEY)
             arrays[key] = Feature(dataset.shape[1:], dataset.dtype.name, per_step=per_step)
+        if key in (ACTION_KEY, STATE_KEY) and (fault := unwritten(path, key, dataset)):
+            faults[key] = str(fault)
         if key in arrays and arrays[key].per_step and len(dataset) != length:
             expected, fix = f"{length} rows, one per action", "Cut the arrays to one length."
             faults[key] = str(mismatch(path, repr(key), expected, len(dataset), fix))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..episodes.errors import listing, mismatch
-from ..storage.files import read_json, unreadable
+from ..storage.files import read_json, refuse_lfs_pointer, unreadable
 
 METADATA, VIDEO, SEGMENTS = "metadata.json", "video.bin", "segment_ids.bin"
 _DEFAULT_CHANNELS = 4
@@ -123,6 +123,7 @@ def _guesses(channels: int) -> list[str]:
 
 
 def _size(path: Path) -> int:
+    refuse_lfs_pointer(path, "a headerless array")
     try:
         return path.stat().st_size
     except OSError as error:

@@ -24,6 +24,7 @@ from ..storage.hdf5 import (
     datasets_under,
     open_hdf5,
     plain_offset,
+    unwritten,
 )
 from .conventions import first_stored, robots_own, with_fallbacks
 from .stored_splits import SPLIT_NAMES
@@ -101,6 +102,8 @@ class RobomimicReader(Reader):
                 is_image = len(shape) == 3 and shape[2] == 3 and dataset.dtype == np.uint8
                 per_step = not key.startswith("initial_state")
                 arrays[key] = Feature(tuple(shape), dataset.dtype.name, is_image, per_step)
+                if key == "actions" and (fault := unwritten(path, f"{group_key}/{key}", dataset)):
+                    faults[key] = str(fault)
                 if is_image and per_step:
                     self._offsets[episode_id, key] = plain_offset(dataset)
                 if rows != (length if per_step else 1):

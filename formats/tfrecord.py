@@ -10,7 +10,7 @@ import numpy as np
 
 from ..episodes.errors import DatasetError, mismatch
 from ..storage.cache import Cache
-from ..storage.files import stamps, unreadable
+from ..storage.files import refuse_lfs_pointer, stamps, unreadable
 
 BYTES, FLOATS, INTEGERS = 1, 2, 3
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
@@ -129,6 +129,7 @@ class Shard:
 
     def _records(self) -> Iterator[tuple[int, bytes, str]]:
         """Offset, payload and fault. Some writers leave checksums at zero, which means none."""
+        refuse_lfs_pointer(self.path, "a TFRecord shard")
         size = self.path.stat().st_size
         try:
             file = self.path.open("rb")
@@ -138,8 +139,6 @@ class Shard:
             while (offset := file.tell()) < size:
                 header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
                 length, stored = _HEADER.unpack(header)
-                if header.startswith(b"version http"):
-                    raise unreadable(self.path, "a TFRecord shard", "text")
                 if offset + _HEADER.size + length + _FOOTER.size > size or stored not in (
                     0,
                     checksum(header[:8]),

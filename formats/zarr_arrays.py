@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from ..episodes.errors import DatasetError, import_extra, mismatch
+from ..storage.files import refuse_lfs_pointer
 from .zarr_store import METADATA_NAMES, FolderStore
 
+_MOST_ABSENT_CHUNKS = 10**6
 _IMAGE_CODECS = {"imagecodecs_jpeg2k": "jpeg2k_decode", "imagecodecs_jpegxl": "jpegxl_decode"}
 
 
@@ -56,6 +58,11 @@ class ZarrArray:
     def absent_chunks(self) -> dict[int, str]:
         """For each block of rows that lacks a chunk file, that file's name."""
         counts = [math.ceil(n / chunk) for n, chunk in zip(self.shape, self.chunks, strict=True)]
+        if math.prod(counts) > len(self.store.names) + _MOST_ABSENT_CHUNKS:
+            found = f"{math.prod(counts):,} declared, in a store of {len(self.store.names):,} files"
+            raise mismatch(
+                self.where, "chunks", "about as many as files", found, "Correct its shape."
+            )
         absent = {}
         for index in itertools.product(*map(range, counts)):
             name = self._prefix + self._separator.join(map(str, index))
@@ -78,6 +85,10 @@ class ZarrArray:
         except DatasetError:
             raise
         except Exception as error:  # Each codec has errors of its own.
+            index = [(rows.start or 0) // self.chunks[0]] + [0] * (len(self.shape) - 1)
+            refuse_lfs_pointer(
+                self.where / (self._prefix + self._separator.join(map(str, index))), "a chunk"
+            )
             what, fix = f"rows from {rows.start or 0}", "Copy the store again."
             raise mismatch(self.where, what, "chunks that decode", repr(error), fix) from error
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 _WORTH_REUSING_BYTES = 2**20
+_HUGE_PAGE_BYTES = 2**21
 _MOST_KEPT_PER_SIZE = 8
 
 
@@ -32,7 +33,9 @@ class BufferPool:
         try:
             memory = free.pop()
         except IndexError:
-            memory = np.empty(size, np.uint8)
+            # Starting on a huge page makes room for whole ones, which take fewer address lookups.
+            padded = np.empty(size + 2 * _HUGE_PAGE_BYTES, np.uint8)
+            memory = padded[-padded.ctypes.data % _HUGE_PAGE_BYTES :][:size]
         # NumPy makes every view point at the last array in its chain of bases. The memoryview
         # ends that chain at `lease`, which therefore lives exactly as long as any view does.
         lease = np.frombuffer(memory.data, dtype)

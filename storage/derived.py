@@ -35,8 +35,12 @@ class DerivedStore(EpisodeStore):
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker finds the result in the cache, and needs no encoder.
-        built = {name: replace(item, blocks=_cleared) for name, item in self._derived.items()}
-        return super().__getstate__() | {"_derived": built}
+        built = {
+            n: replace(item, blocks=_cleared)
+            for n, item in self._derived.items()
+            if n in self._columns
+        }
+        return super().__getstate__() | {"_derived": self._derived | built}
 
     def check(self, name: str) -> None:
         if name not in self._derived:

@@ -5,13 +5,14 @@ import os
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
 from ..episodes.errors import DatasetError, mismatch, suggestion
 
 PathLike = str | Path
+MOST_TEXT_BYTES = 2**29
 _LFS_HEADER = b"version https://git-lfs"
 
 
@@ -60,6 +61,12 @@ def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
     return [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in paths]
 
 
+def refuse_lfs_pointer(path: Path, expected: str) -> None:
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(len(_LFS_HEADER)) == _LFS_HEADER:
+            raise unreadable(path, expected, "a pointer")
+
+
 def unreadable(path: Path, expected: str, cause: object) -> DatasetError:
     """The error for a file that its library rejects."""
     try:
@@ -99,6 +106,8 @@ def read_spans(path: Path, spans: Iterable[Sequence[int]]) -> list[bytes]:
 def read_text(path: Path) -> str:
     """Text in UTF-8 or UTF-16, with or without a byte order mark."""
     try:
+        if (size := path.stat().st_size) > MOST_TEXT_BYTES:
+            raise OSError(f"{size:,} bytes is over the limit of {MOST_TEXT_BYTES:,} for metadata")
         content = path.read_bytes()
         return content.decode(json.detect_encoding(content))
     except (OSError, ValueError) as error:
@@ -107,9 +116,10 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> Any:
     """Parse JSON in UTF-8 or UTF-16, with or without a byte order mark."""
+    text = read_text(path)
     try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise unreadable(path, "JSON", error) from error
 
 

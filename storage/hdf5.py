@@ -14,7 +14,7 @@ from typing import cast
 import h5py
 import numpy as np
 
-from ..episodes.errors import mismatch
+from ..episodes.errors import DatasetError, mismatch
 from .files import unreadable
 
 HDF5_SUFFIXES = (".hdf5", ".h5")
@@ -78,6 +78,23 @@ def _kept_dataset(path: Path, key: str) -> Iterator[h5py.Dataset]:
         yield datasets[key]
 
 
+def unwritten(path: Path, key: str, dataset: h5py.Dataset) -> DatasetError | None:
+    """HDF5 serves zeros for what a file declares but its recorder never wrote."""
+    if dataset.chunks:
+        expected = math.prod(-(-n // c) for n, c in zip(dataset.shape, dataset.chunks, strict=True))
+        written = dataset.id.get_num_chunks()
+    else:
+        expected, written = (
+            int(dataset.size > 0),
+            int(dataset.is_virtual or dataset.id.get_storage_size() > 0),
+        )
+    if written < expected:
+        return mismatch(
+            path, repr(key), f"{expected} written chunks", written, "The recording stopped early."
+        )
+    return None
+
+
 def plain_offset(dataset: h5py.Dataset) -> int | None:
     """Where a dataset starts in its file, if it lies there as one array in native byte order."""
     is_plain = dataset.chunks is None and dataset.dtype.isnative and not dataset.file.userblock_size
@@ -93,7 +110,8 @@ class Hdf5Rows:
         weakref.finalize(self, _kept_open.pop, path, None)
         with open_hdf5(path) as file:
             dataset = cast(h5py.Dataset, file[key])
-            self._check_written(dataset)
+            if fault := unwritten(path, key, dataset):
+                raise fault
             self.dtype: np.dtype = dataset.dtype
             self.row_shape: tuple[int, ...] = dataset.shape[1:]
             self._row_bytes = math.prod(self.row_shape) * self.dtype.itemsize
@@ -135,19 +153,6 @@ class Hdf5Rows:
                         raise OSError(f"it ends inside {self.key!r}")
         except OSError as error:
             raise unreadable(self.path, "a whole HDF5 file", error) from error
-
-    def _check_written(self, dataset: h5py.Dataset) -> None:
-        """HDF5 serves zeros for what a recorder never wrote."""
-        if dataset.chunks:
-            expected = math.prod(
-                -(-n // c) for n, c in zip(dataset.shape, dataset.chunks, strict=True)
-            )
-            written = dataset.id.get_num_chunks()
-        else:
-            expected, written = 1, int(dataset.is_virtual or dataset.id.get_storage_size() > 0)
-        if written < expected:
-            fix = "The recording stopped early: exclude this episode."
-            raise mismatch(self.path, repr(self.key), f"{expected} written chunks", written, fix)
 
     def _find_offsets(self, dataset: h5py.Dataset) -> np.ndarray | None:
         """Where each row starts in the file, if rows are stored as they are."""

@@ -124,3 +124,10 @@ def test_a_latent_grid_feeds_maskgit(root):
 def test_what_cannot_work_is_refused(root, options, message):
     with pytest.raises(DatasetError, match=message):
         all_samples("aloha", root, **options)
+
+
+def test_a_datamodule_that_is_pickled_before_setup_can_still_embed(root):
+    module = AlohaDataModule(root, encoder=Corner(), cache_frames=True)
+    assert module.action_dim == 2
+    batch = everything(pickle.loads(pickle.dumps(module)).predict_dataloader())
+    assert batch[LATENT][-1, 0, 0].tolist() == [20, 85, 40]

@@ -17,7 +17,7 @@ from runs import SaveEverywhere, data, fit
 
 from robofeed.cli import main
 from robofeed.collate import WindowCollator
-from robofeed.datamodules import AlohaDataModule
+from robofeed.datamodules import AlohaDataModule, create
 from robofeed.episodes import DatasetError
 
 pytestmark = pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
@@ -158,6 +158,26 @@ class TestChangedData:
         AlohaDataModule(root, val_fraction=0.3).save_stats("stats.json")
         fresh = AlohaDataModule(other, val_fraction=0, batch_size=35, stats_file="stats.json")
         assert_same(fit(tuned, max_epochs=4)["train"], fit(fresh, max_epochs=4)["train"])
+
+    def test_another_format_gets_the_checkpoints_statistics_too(self, root, tmp_path):
+        other = create("zarr", root=fakes.write_zarr(tmp_path / "z", fakes.episodes([30, 9])))
+        trainer().predict(model := Recorder(), other, ckpt_path="run.ckpt")
+        expected = AlohaDataModule(root, val_fraction=0.3).normalizer.normalize(
+            "action", fakes.action(0, 1)
+        )
+        assert_same(model.seen["predict"][0]["action"][1, 0], expected)
+
+    def test_the_command_line_tests_on_data_without_training_episodes(self, root):
+        assert main(["fit", "--data.root", str(root), "--trainer.max_steps=1"]) == 0
+        (path,) = Path("lightning_logs").rglob("*.ckpt")
+        everything_held_out = ["--data.val_fraction=0", "--data.test_fraction=1"]
+        with pytest.warns(UserWarning, match="was trained on these test episodes"):
+            assert (
+                main(
+                    ["test", "--data.root", str(root), *everything_held_out, f"--ckpt_path={path}"]
+                )
+                == 0
+            )
 
     def test_evaluating_other_data_just_works_and_a_leak_is_pointed_out(self, root, tmp_path):
         other = AlohaDataModule(

@@ -1,6 +1,7 @@
 """Finding a DataModule's state in a checkpoint, without Lightning."""
 
 import pickle
+import zipfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,11 +23,11 @@ def check_version(state: Mapping[str, Any], where: object = "checkpoint") -> Non
         )
 
 
-def read_dataset_state(path: PathLike, dataset: str | None) -> Mapping[str, Any]:
-    """The state of the DataModule, whatever its class was called, or of one dataset of a mixture."""
+def read_state(path: PathLike) -> Mapping[str, Any]:
+    """The state of the DataModule, whatever its class was called."""
     file = existing(path, "checkpoint")
     try:
-        content = torch.load(file, map_location="cpu", weights_only=True)
+        content = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except (pickle.UnpicklingError, RuntimeError, EOFError, IndexError, KeyError, OSError) as error:
         raise unreadable(
             file, "a checkpoint of plain data", str(error).partition("\n")[0]
@@ -37,14 +38,20 @@ def read_dataset_state(path: PathLike, dataset: str | None) -> Mapping[str, Any]
         fix = "Give `fit` the DataModule and not its loaders, or save its `state_dict()` too."
         raise mismatch(file, "checkpoint", "the state of one robofeed DataModule", len(states), fix)
     check_version(states[0], file)
-    children = states[0].get("datasets")
+    return states[0]
+
+
+def read_dataset_state(path: PathLike, dataset: str | None) -> Mapping[str, Any]:
+    """The same, or the state of one dataset of a mixture."""
+    state = read_state(path)
+    children = state.get("datasets")
     if children is None:
         if dataset is not None:
             raise DatasetError(
-                f"{file}: expected a mixture with {dataset!r}, found a single dataset."
+                f"{path}: expected a mixture with {dataset!r}, found a single dataset."
             )
-        return states[0]
+        return state
     if dataset is None and len(children) == 1:
         (dataset,) = children
-    check_choice(f"{file} is of a mixture: dataset", dataset, children)
+    check_choice(f"{path} is of a mixture: dataset", dataset, children)
     return children[dataset]
