@@ -13,6 +13,7 @@ from ..episodes.errors import DatasetError, mismatch, suggestion
 
 PathLike = str | Path
 MOST_TEXT_BYTES = 2**29
+_WRITE_BUFFER_BYTES = 2**23
 _LFS_HEADER = b"version https://git-lfs"
 
 
@@ -129,7 +130,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("wb") as file:
+        # Large writes let the kernel cache the file in huge pages, which map and gather faster.
+        with partial.open("wb", buffering=_WRITE_BUFFER_BYTES) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
