@@ -48,7 +48,7 @@ class RobofeedCLI(LightningCLI):
     def after_instantiate_classes(self) -> None:
         if isinstance(self.model, Policy):
             # Sizing reads a batch, which should not need statistics of the data's own.
-            if path := self.config[self.subcommand].get("ckpt_path"):
+            if path := self.config[str(self.subcommand)].get("ckpt_path"):
                 self.datamodule.adopt_checkpoint(path)
             self.model.size_for(self.datamodule)
 

@@ -47,7 +47,7 @@ def parse(
     section = json.dumps(_data_section(options.source, defaults), default=str)
     config = data_parser.parse_args(["--data", section, *overrides])
     try:
-        return options, data_parser.instantiate_classes(config).data
+        return options, data_parser.instantiate_classes(config)["data"]
     except ValueError as error:
         raise UsageError(str(error)) from error
 

@@ -39,13 +39,13 @@ class NormalizationMixin(FormatDataModule):
 
     def __init__(
         self,
-        *,
+        *args: Any,
         normalize: dict[str, Mode] | None = None,
         stats_dir: Roots | None = None,
         stats_file: str | Path | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(*args, **kwargs)
         if not isinstance(normalize, Mapping | None):
             raise DatasetError(
                 f"normalize: expected a dict of feature to mode, found {normalize!r}."

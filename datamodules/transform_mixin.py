@@ -44,7 +44,7 @@ class TransformMixin(FormatDataModule):
 
     def __init__(
         self,
-        *,
+        *args: Any,
         image_size: tuple[int, int] | None = None,
         image_dtype: ImageDtype | None = None,
         transforms: list[Transform] | None = None,
@@ -56,7 +56,7 @@ class TransformMixin(FormatDataModule):
         encoder_batch_size: int = 64,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(*args, **kwargs)
         check_at_least(1, encoder_batch_size=encoder_batch_size)
         self.image_size, self.images_on_device = image_size, images_on_device
         self.cache_frames = cache_frames

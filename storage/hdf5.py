@@ -85,7 +85,7 @@ def unwritten(path: Path, key: str, dataset: h5py.Dataset) -> DatasetError | Non
         written = dataset.id.get_num_chunks()
     else:
         expected, written = (
-            int(dataset.size > 0),
+            int(bool(dataset.size)),
             int(dataset.is_virtual or dataset.id.get_storage_size() > 0),
         )
     if written < expected:
