@@ -57,6 +57,7 @@ class AlohaDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
             self.base_calibration,
             self.channel_order,
             self.skip_mirrored_data,
+            self._cache,
         )
 
     @property

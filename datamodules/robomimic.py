@@ -42,7 +42,7 @@ class RobomimicDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
         self.mask, self.orientation = mask, orientation
 
     def open_reader(self, root: Path) -> RobomimicReader:
-        return RobomimicReader(root, self.mask)
+        return RobomimicReader(root, self.mask, self._cache)
 
     def _all_transforms(self) -> list[Any]:
         # As a transform, it also reaches the Processor: the simulator's frames are upside down too.

@@ -46,7 +46,7 @@ class TrajectoryDataModule(TransformMixin, NormalizationMixin, FormatDataModule)
         self.dataset, self.relative, self.action_scale = dataset, relative, action_scale
 
     def open_reader(self, root: Path) -> TrajectoryReader:
-        return TrajectoryReader(root, self.relative, self.action_scale)
+        return TrajectoryReader(root, self.relative, self.action_scale, self._cache)
 
     def get_all_actions(self, split: Stage = "train") -> torch.Tensor:
         """The actions of one split, or of all for `predict`, end to end and not normalized."""

@@ -38,4 +38,4 @@ class ZarrDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
         self.missing_chunks: MissingChunks = missing_chunks
 
     def open_reader(self, root: Path) -> ZarrReader:
-        return ZarrReader(root, self.float_image_max, self.missing_chunks)
+        return ZarrReader(root, self.float_image_max, self.missing_chunks, self._cache)

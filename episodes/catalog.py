@@ -94,19 +94,14 @@ class Catalog:
         """Why an episode cannot serve a feature, as far as is known without reading it."""
         episode, fix = entry.episode, f"Do without {name!r}, or exclude {entry.id!r}."
         for key in self.keys[name]:
+            if (feature := episode.arrays.get(key)) and feature.step_bytes > MOST_STEP_BYTES:
+                expected = f"a step of up to {MOST_STEP_BYTES:,} bytes"
+                return mismatch(episode.path, repr(key), expected, feature, fix)
             if key in episode.unreadable:
                 return DatasetError(f"{episode.unreadable[key]} Or exclude {entry.id!r}.")
             if key not in episode.arrays:
                 expected, found = "an array, as in other episodes", listing(episode.arrays)
                 return mismatch(episode.path, repr(key), expected, f"only {found}", fix)
-            if (feature := episode.arrays[key]).step_bytes > MOST_STEP_BYTES:
-                return mismatch(
-                    episode.path,
-                    repr(key),
-                    f"a step of up to {MOST_STEP_BYTES:,} bytes",
-                    feature,
-                    fix,
-                )
             if not _alike(usual := self._stored[key], episode.arrays[key]):
                 return mismatch(
                     episode.path,

@@ -3,17 +3,19 @@
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Literal
 
 import h5py
 import numpy as np
 
 from ..episodes.errors import DatasetError, mismatch
-from ..episodes.features import ACTION, STATE, Feature, camera_feature
+from ..episodes.features import ACTION, STATE, TASK, TEXT, Feature, camera_feature
 from ..episodes.reader import Episode, KeyMap, Reader, Split
+from ..storage.cache import Cache
 from ..storage.files import find_files, stamps
-from ..storage.hdf5 import HDF5_SUFFIXES, Hdf5Rows, datasets_under, open_hdf5
+from ..storage.hdf5 import HDF5_SUFFIXES, Hdf5Rows, open_hdf5, own_item
 from ..storage.images import decode_steps, swap_red_and_blue
+from ..storage.notes import Notes
 from . import aloha_layout as layout
 from .aloha_layout import ACTION_KEY, BASE_KEY, STATE_KEY
 from .base_action import Smoothing, preprocess_base_action
@@ -44,8 +46,10 @@ class AlohaReader(Reader):
         base_calibration: float = 0.0,
         channel_order: ChannelOrder = "rgb",
         skip_mirrored_data: bool = False,
+        cache: Cache | None = None,
     ) -> None:
         super().__init__(root)
+        self._notes = Notes(root, cache)
         self._base_action = base_action
         self._smoothing: Smoothing = base_smoothing
         self._calibration = base_calibration
@@ -53,11 +57,8 @@ class AlohaReader(Reader):
         self._skips_mirrored = skip_mirrored_data
         self._folder = root if root.is_dir() else root.parent
         self._layouts: dict[tuple[object, ...], dict[str, Feature]] = {}
-        self._languages: dict[str, str | Path | None] = {}
+        self._languages: dict[str, str | Path] = {}
         self._rows: dict[tuple[str, str], Hdf5Rows] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_rows": {}}
 
     @classmethod
     def recognizes(cls, root: Path) -> bool:
@@ -83,18 +84,17 @@ class AlohaReader(Reader):
 
     def describe(self, episode_id: str) -> Episode | None:
         path = self._folder / episode_id
-        with open_hdf5(path) as file:
-            if list(file) == ["features"]:
-                return None
-            if "observations" not in file and ACTION_KEY not in file:
-                fix = f"If it is not an episode, exclude {episode_id!r}."
-                raise mismatch(path, "ALOHA episode", "'action' or 'observations'", list(file), fix)
-            datasets = datasets_under(file)
-            if not (length := layout.episode_length(datasets)):
-                return None
-            arrays, faults = layout.describe_arrays(path, datasets, length)
-            self._languages[episode_id] = layout.find_language(path, datasets)
-            is_sim = str(file.attrs.get("sim")).strip("[]b'").lower() in ("true", "1", "1.0")
+        found = self._notes.about(path, "aloha", lambda: layout.survey(path, episode_id))
+        if found is None:
+            return None
+        arrays, faults = found["arrays"], found["faults"]
+        for key, rows in found["rows"].items():
+            self._rows[episode_id, key] = Hdf5Rows(path, key, rows)
+        language = found["language"]
+        language = layout.language_file(path.parent) if language is None else language
+        if language is not None:
+            self._languages[episode_id] = language
+            arrays[TASK] = Feature((), TEXT, per_step=False)
         if BASE_KEY in arrays and arrays[BASE_KEY].shape != (2,):
             fix = "Set base_action='never'."
             faults[BASE_KEY] = str(
@@ -112,10 +112,10 @@ class AlohaReader(Reader):
         return Episode(
             episode_id,
             path,
-            length,
+            found["length"],
             self._layouts.setdefault(tuple(arrays.items()), arrays),
             source=source if source != episode_id else None,
-            real_robot=not is_sim,
+            real_robot=not found["is_sim"],
             unreadable=faults,
         )
 
@@ -137,7 +137,7 @@ class AlohaReader(Reader):
         return len(episode.arrays[key].shape) > 1
 
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
-        if not episode.arrays[key].is_numeric and key == "task":
+        if not episode.arrays[key].is_numeric and key == TASK:
             language = self._languages[episode.id]
             out[:] = layout.read_instruction(language) if isinstance(language, Path) else language
         elif self.seekable(episode, key) and episode.arrays[key].per_step:
@@ -152,22 +152,23 @@ class AlohaReader(Reader):
         return [options, stamps([*(episode.path for episode in episodes), *sorted(beside)])]
 
     def close(self) -> None:
-        self._rows.clear()
+        for rows in self._rows.values():
+            rows.close()
 
     def _read_whole(self, episode: Episode, key: str) -> np.ndarray:
         with open_hdf5(episode.path) as file:
             if key == BASE_KEY and key not in file:
                 return np.zeros((episode.length, 2), np.float32)
-            values = cast(h5py.Dataset, file[key])[()]
+            values = own_item(file, key)[()]
         # Smoothing would spread a NaN, and hide the step that the error has to name.
         if key == BASE_KEY and np.isfinite(values).all():
             return preprocess_base_action(values, self._smoothing, self._calibration)
         return values
 
     def _read_frames(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
-        rows = self._rows.get((episode.id, key))
-        if rows is None:
-            rows = self._rows[episode.id, key] = Hdf5Rows(episode.path, key)
+        if key in episode.unreadable:
+            raise DatasetError(episode.unreadable[key])
+        rows = self._rows[episode.id, key]
         swaps = self._is_bgr and episode.arrays[key].is_image
         if len(rows.row_shape) > 1:
             rows.read_into(steps, out)

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import h5py
 
 from ..episodes.errors import mismatch
-from ..episodes.features import TEXT, Feature
+from ..episodes.features import Feature
 from ..storage.files import read_json
-from ..storage.hdf5 import unwritten
+from ..storage.hdf5 import datasets_under, open_hdf5, row_layout, unwritten
 from ..storage.images import peek
 
 ACTION_KEY, STATE_KEY, BASE_KEY = "action", "observations/qpos", "base_action"
@@ -29,7 +30,30 @@ def is_camera(key: str) -> bool:
     return key.rpartition("/")[0] in _CAMERA_GROUPS and not is_depth(key)
 
 
-def episode_length(datasets: Mapping[str, h5py.Dataset]) -> int:
+def survey(path: Path, episode_id: str) -> dict[str, Any] | None:
+    """All that needs the file open, short of reading steps. None if it holds no episode."""
+    with open_hdf5(path) as file:
+        if list(file) == ["features"]:
+            return None
+        if "observations" not in file and ACTION_KEY not in file:
+            fix = f"If it is not an episode, exclude {episode_id!r}."
+            raise mismatch(path, "ALOHA episode", "'action' or 'observations'", list(file), fix)
+        datasets = datasets_under(file)
+        if not (length := _episode_length(datasets)):
+            return None
+        arrays, faults = _describe_arrays(path, datasets, length)
+        frames = [key for key in arrays if len(arrays[key].shape) > 1 and key not in faults]
+        return {
+            "length": length,
+            "arrays": arrays,
+            "faults": faults,
+            "rows": {key: row_layout(datasets[key]) for key in frames},
+            "language": _stored_language(file, datasets),
+            "is_sim": str(file.attrs.get("sim")).strip("[]b'").lower() in ("true", "1", "1.0"),
+        }
+
+
+def _episode_length(datasets: Mapping[str, h5py.Dataset]) -> int:
     for key in (ACTION_KEY, STATE_KEY):
         if key in datasets and datasets[key].ndim:
             return len(datasets[key])
@@ -37,7 +61,7 @@ def episode_length(datasets: Mapping[str, h5py.Dataset]) -> int:
     return lengths.most_common(1)[0][0] if lengths else 0
 
 
-def describe_arrays(
+def _describe_arrays(
     path: Path, datasets: Mapping[str, h5py.Dataset], length: int
 ) -> tuple[dict[str, Feature], dict[str, str]]:
     """Each array with one row per step, and what is wrong with those that cannot be served."""
@@ -58,27 +82,28 @@ def describe_arrays(
         elif dataset.dtype.kind in "fiub":
             per_step = len(dataset) != 1 or length == 1 or key in (STATE_KEY, BASE_KEY)
             arrays[key] = Feature(dataset.shape[1:], dataset.dtype.name, per_step=per_step)
-        if key in (ACTION_KEY, STATE_KEY) and (fault := unwritten(path, key, dataset)):
+        if key in arrays and (fault := unwritten(path, key, dataset)):
             faults[key] = str(fault)
         if key in arrays and arrays[key].per_step and len(dataset) != length:
             expected, fix = f"{length} rows, one per action", "Cut the arrays to one length."
             faults[key] = str(mismatch(path, repr(key), expected, len(dataset), fix))
-    if find_language(path, datasets) is not None:
-        arrays["task"] = Feature((), TEXT, per_step=False)
     return arrays, faults
 
 
-def find_language(path: Path, datasets: Mapping[str, h5py.Dataset]) -> str | Path | None:
-    """The episode's instruction, or the file beside it that holds one."""
+def _stored_language(file: h5py.File, datasets: Mapping[str, h5py.Dataset]) -> str | None:
     for key in LANGUAGE_KEYS:
         if key in datasets and datasets[key].size and h5py.check_string_dtype(datasets[key].dtype):
             dataset = datasets[key]
             return _text(dataset[(0,) * dataset.ndim])
-    attributes = next(iter(datasets.values())).file.attrs
     for key in LANGUAGE_KEYS:
-        if isinstance(value := attributes.get(key), str | bytes):
+        if isinstance(value := file.attrs.get(key), str | bytes):
             return _text(value)
-    return next(filter(Path.is_file, (path.with_name(name) for name in LANGUAGE_FILES)), None)
+    return None
+
+
+def language_file(folder: Path) -> Path | None:
+    """The file that holds the instruction for a folder's episodes."""
+    return next(filter(Path.is_file, (folder / name for name in LANGUAGE_FILES)), None)
 
 
 def read_instruction(path: Path) -> str:

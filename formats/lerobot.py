@@ -12,8 +12,9 @@ from ..episodes.errors import DatasetError, mismatch
 from ..episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Feature, camera_feature
 from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
 from ..storage.cache import Cache
-from ..storage.files import find_files, stamps
+from ..storage.files import as_spelled, find_files, stamps
 from ..storage.images import decode_steps, peek
+from ..storage.notes import Notes
 from ..storage.video import Video
 from .conventions import first_stored, robots_own, with_fallbacks
 from .lerobot_metadata import INFO, Metadata
@@ -34,13 +35,14 @@ class LeRobotReader(Reader):
 
     def __init__(self, root: Path, cache: Cache | None = None) -> None:
         super().__init__(root)
-        self._columns = ParquetColumns(root, cache or Cache())
+        self._notes = Notes(root, cache)
+        self._columns = ParquetColumns(root, cache or Cache(), self._notes)
         self._videos: dict[Path, Video] = {}
         self._places: dict[tuple[str, str | None], tuple[Path, int]] = {}
 
     @classmethod
     def recognizes(cls, root: Path) -> bool:
-        return (root / INFO).is_file()
+        return as_spelled(root / INFO).is_file()
 
     @property
     def traits(self) -> Traits:
@@ -57,9 +59,8 @@ class LeRobotReader(Reader):
             raise mismatch(path, f"episode {episode_id}", "its data file", "no such file", fix)
         for key in self._video_keys:
             video, _ = self._places[episode_id, key] = self._meta.video_file(index, key)
-            if not video.exists():
-                fix = "Copy it, or leave the camera out of `cameras`."
-                faults[key] = str(mismatch(video, repr(key), "a video", "no such file", fix))
+            if fault := self._video(video).fault:
+                faults[key] = fault
         length = self._meta.episodes[index]["length"]
         return Episode(
             episode_id, path, length, self._features, unreadable=faults | self._broken_videos
@@ -152,6 +153,9 @@ class LeRobotReader(Reader):
     def _columns_found(self) -> dict[str, Feature]:
         """By the first data file's own first row, since declared shapes and dtypes are often wrong."""
         path = next(filter(Path.exists, map(self._meta.data_file, self._meta.episodes)))
+        return self._notes.about(path, self._meta.kinds, lambda: self._describe_columns(path))
+
+    def _describe_columns(self, path: Path) -> dict[str, Feature]:
         row, features = first_row(path), {}
         for key in row.schema.names:
             with suppress(ValueError):  # Such as the language columns, which are lists of structs.
@@ -181,7 +185,7 @@ class LeRobotReader(Reader):
         return (
             self._videos[path]
             if path in self._videos
-            else self._videos.setdefault(path, Video(path))
+            else self._videos.setdefault(path, Video(path, self._notes))
         )
 
     def _first_row(self, episode: Episode) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..episodes.errors import DatasetError, listing, mismatch
 from ..episodes.reader import Split
-from ..storage.files import inside, read_json, read_text
+from ..storage.files import as_spelled, files_in, inside, read_json, read_text
 from .parquet import ParquetColumns, read_table
 from .stored_splits import SPLIT_NAMES
 
@@ -37,11 +37,11 @@ class Metadata:
 
     def __init__(self, root: Path, columns: ParquetColumns) -> None:
         self.root, self._columns = root, columns
-        if not (root / INFO).exists():
+        if not as_spelled(root / INFO).exists():
             raise mismatch(
                 root, "LeRobot dataset", INFO, "none", "Point `root` at the folder above meta/."
             )
-        self._info = info = read_json(root / INFO)
+        self._info = info = read_json(as_spelled(root / INFO))
         try:
             self.version = int(str(info["codebase_version"]).lstrip("v").partition(".")[0])
             self.fps = float(info["fps"])
@@ -84,7 +84,9 @@ class Metadata:
 
     @cached_property
     def tasks(self) -> dict[int, str]:
-        path = self.root / ("meta/tasks.jsonl" if self.version == 2 else "meta/tasks.parquet")
+        path = as_spelled(
+            self.root / ("meta/tasks.jsonl" if self.version == 2 else "meta/tasks.parquet")
+        )
         if not path.exists():
             return {}
         rows = _json_lines(path) if self.version == 2 else read_table(path).to_pylist()
@@ -122,8 +124,8 @@ class Metadata:
 
     def _episode_rows(self) -> list[dict[str, Any]]:
         if self.version == 2:
-            return _json_lines(self.root / "meta/episodes.jsonl")
-        paths = sorted(p for p in self.root.glob("meta/episodes/*/*.parquet") if p.name[0] != ".")
+            return _json_lines(as_spelled(self.root / "meta/episodes.jsonl"))
+        paths = files_in(self.root, "meta/episodes/*/*.parquet")
         if not paths:
             raise mismatch(
                 self.root / "meta/episodes", "episode table", "parquet files", "none", "Copy them."
@@ -132,7 +134,7 @@ class Metadata:
 
     @cached_property
     def _files_by_search(self) -> dict[int, Path]:
-        paths = sorted(p for p in self.root.glob("data/*/*.parquet") if p.name[0] != ".")
+        paths = files_in(self.root, "data/*/*.parquet")
         return {index: path for path in paths for index in self._columns.episode_rows(path)}
 
     def _path(self, kind: str, index: int, prefix: str, video_key: str = "") -> Path:
@@ -160,7 +162,8 @@ class Metadata:
 
         # Some datasets declare a template that their files do not follow.
         templates = [self._info.get(kind), _TEMPLATES[self.version, kind]]
-        paths = (inside(self.root, _FIELD.sub(fill, str(text))) for text in templates if text)
+        names = (_FIELD.sub(fill, str(text)) for text in templates if text)
+        paths = (as_spelled(inside(self.root, name)) for name in names)
         first = next(paths)
         return first if first.exists() else next(filter(Path.exists, paths), first)
 

@@ -12,7 +12,7 @@ import numpy as np
 from ..episodes.errors import DatasetError, mismatch
 from ..episodes.features import ACTION, LATENT, Feature, camera_feature
 from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
-from ..storage.files import read_json, stamps
+from ..storage.files import as_spelled, files_in, read_json, stamps
 from .memmap_folder import METADATA, SEGMENTS, VIDEO, MemmapFolder
 from .stored_splits import SPLIT_NAMES
 
@@ -50,7 +50,8 @@ class MemmapReader(Reader):
     def recognizes(cls, root: Path) -> bool:
         try:
             return any(
-                (folder / VIDEO).exists() or "num_shards" in read_json(folder / METADATA)
+                as_spelled(folder / VIDEO).exists()
+                or "num_shards" in read_json(as_spelled(folder / METADATA))
                 for folder in _find_folders(root)
             )
         except (DatasetError, TypeError):
@@ -104,7 +105,9 @@ class MemmapReader(Reader):
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
         folders = [part.folder for part in self._parts.values()]
         paths = [stored.path for folder in folders for stored in folder.stored.values()]
-        paths += [folder.path / name for folder in folders for name in (METADATA, SEGMENTS)]
+        paths += [
+            as_spelled(folder.path / name) for folder in folders for name in (METADATA, SEGMENTS)
+        ]
         return [self._pixels_as_latent, stamps(filter(Path.exists, paths))]
 
     def _part_of(self, episode_id: str) -> _Part:
@@ -148,9 +151,9 @@ class MemmapReader(Reader):
 
 
 def _find_folders(root: Path) -> list[Path]:
-    if (root / METADATA).exists():
+    if as_spelled(root / METADATA).exists():
         return [root]
-    return sorted(path.parent for path in root.glob(f"*/{METADATA}"))
+    return [path.parent for path in files_in(root, f"*/{METADATA}")]
 
 
 def _split_by_name(name: str) -> Split | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..episodes.errors import listing, mismatch
-from ..storage.files import read_json, refuse_lfs_pointer, unreadable
+from ..storage.files import as_spelled, files_in, read_json, refuse_lfs_pointer, unreadable
 
 METADATA, VIDEO, SEGMENTS = "metadata.json", "video.bin", "segment_ids.bin"
 _DEFAULT_CHANNELS = 4
@@ -26,12 +26,12 @@ class MemmapFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.metadata = read_json(path / METADATA)
+        self.metadata = read_json(as_spelled(path / METADATA))
         if not isinstance(self.metadata, dict):
             raise mismatch(
                 path / METADATA, "metadata", "a JSON object", self.metadata, "Correct it."
             )
-        if not (path / VIDEO).exists() and "num_shards" in self.metadata:
+        if not as_spelled(path / VIDEO).exists() and "num_shards" in self.metadata:
             found = "1X v2.0, whose sharded Cosmos tokens are another format"
             raise mismatch(path, "release", "HMA's or 1X's up to v1.1", found, "Use 1X's v1.1.")
         self.frames = self._required("num_images")
@@ -59,7 +59,7 @@ class MemmapFolder:
 
     def episode_bounds(self) -> list[int]:
         """The first frame, each one at which the segment id changes, and the end."""
-        path = self.path / SEGMENTS
+        path = as_spelled(self.path / SEGMENTS)
         if not path.exists():
             fix = "Set filter_interrupts=False to read the whole file as one episode."
             raise mismatch(path, "episode ends", "this file", "none", fix)
@@ -77,7 +77,10 @@ class MemmapFolder:
         return int(value)
 
     def _describe_video(self) -> _Stored:
-        path, grid = self.path / VIDEO, (self._required("h", "s"), self._required("w", "s"))
+        path, grid = (
+            as_spelled(self.path / VIDEO),
+            (self._required("h", "s"), self._required("w", "s")),
+        )
         cell_bytes = _size(path) / (self.frames * grid[0] * grid[1])
         declared, channels = (
             self.metadata.get("token_dtype"),
@@ -105,7 +108,7 @@ class MemmapFolder:
         raise mismatch(path, "size", expected, found, f"Copy it again, or correct {METADATA}.")
 
     def _describe_actions(self) -> dict[str, _Stored]:
-        paths = sorted(p for p in self.path.glob("actions/*.bin") if not p.name.startswith("."))
+        paths = files_in(self.path, "actions/*.bin")
         stored = {}
         for path in paths:
             width, rest = divmod(_size(path), 4 * self.frames)

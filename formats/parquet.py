@@ -12,6 +12,7 @@ import numpy as np
 from ..episodes.errors import import_extra, listing, mismatch
 from ..storage.cache import Cache
 from ..storage.files import inside, read_spans, stamps, unreadable
+from ..storage.notes import Notes
 
 
 @contextmanager
@@ -63,8 +64,8 @@ def as_array(column: Any) -> np.ndarray:
 class ParquetColumns:
     """Reads in order cost one pass over each file's column."""
 
-    def __init__(self, root: Path, cache: Cache) -> None:
-        self._root, self._cache = root, cache
+    def __init__(self, root: Path, cache: Cache, notes: Notes) -> None:
+        self._root, self._cache, self._notes = root, cache, notes
         self._last: tuple[Path, str, np.ndarray] | None = None
         self._episode_rows: dict[Path, dict[int, tuple[int, int]]] = {}
         self._unpacked: dict[tuple[Path, str], tuple[Path, np.ndarray]] = {}
@@ -87,15 +88,23 @@ class ParquetColumns:
         return last[2]
 
     def row_count(self, path: Path) -> int:
-        with _opened(path) as file:
-            return file.metadata.num_rows
+        def count() -> int:
+            with _opened(path) as file:
+                return file.metadata.num_rows
+
+        return self._notes.about(path, "rows", count)
 
     def episode_rows(self, path: Path) -> dict[int, tuple[int, int]]:
         """Each episode's first row and the row after its last."""
-        if path not in self._episode_rows:
+
+        def find() -> list[tuple[int, int, int]]:
             owners = self.values(path, "episode_index").ravel()
             bounds = [0, *(np.flatnonzero(np.diff(owners)) + 1).tolist(), len(owners)]
-            self._episode_rows[path] = {int(owners[a]): (a, b) for a, b in pairwise(bounds)}
+            return [(int(owners[a]), a, b) for a, b in pairwise(bounds)]
+
+        if path not in self._episode_rows:
+            found = self._notes.about(path, "episodes", find)
+            self._episode_rows[path] = {episode: (a, b) for episode, a, b in found}
         return self._episode_rows[path]
 
     def encoded(self, path: Path, key: str, rows: np.ndarray) -> list[bytes]:

@@ -12,9 +12,10 @@ import numpy as np
 from ..episodes.errors import mismatch
 from ..episodes.features import ACTION, DONE, REWARD, STATE, TASK, Feature, camera_feature
 from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
-from ..storage.cache import Cache
-from ..storage.files import read_spans, stamps
+from ..storage.cache import Cache, digest
+from ..storage.files import as_spelled, read_spans, stamps
 from ..storage.images import decode_steps, peek
+from ..storage.notes import Notes
 from .conventions import first_stored, robots_own, with_fallbacks
 from .rlds_schema import FEATURES, INFO, Leaf, find_folder, read_leaves, read_shards
 from .stored_splits import SPLIT_NAMES
@@ -43,7 +44,7 @@ class RldsReader(Reader):
 
     def __init__(self, root: Path, cache: Cache | None = None) -> None:
         super().__init__(root)
-        self._cache = cache or Cache()
+        self._cache, self._notes = cache or Cache(), Notes(root, cache)
         self._shards: dict[Path, Shard] = {}
         self._features: dict[str, Feature] = {}
 
@@ -63,21 +64,14 @@ class RldsReader(Reader):
     def describe(self, episode_id: str) -> Episode:
         shard, record = self._record(episode_id)
         shard.check(record)
-        key = (
-            "steps/is_first"
-            if "steps/is_first" in self._leaves
-            else next(k for k, leaf in self._leaves.items() if leaf.feature.per_step)
-        )
-        kind, spans = shard.spans(record, key)
-        if not kind:
-            raise shard.error(record, f"{key!r}, as {FEATURES} says", "none")
-        length = (
-            len(spans)
-            if kind == BYTES
-            else len(self._numbers(shard, record, key)) // max(1, self._leaves[key].feature.size)
-        )
+        topic = [record, self._schema]
+        length = self._notes.about(shard.path, topic, lambda: self._length(shard, record))
         if length and not self._features:
-            self._features = {key: self._as_found(shard, record, key) for key in self._leaves}
+            self._features = self._notes.about(
+                shard.path,
+                [*topic, "features"],
+                lambda: {key: self._as_found(shard, record, key) for key in self._leaves},
+            )
         return Episode(episode_id, shard.path, length, self._features, record)
 
     def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
@@ -129,9 +123,8 @@ class RldsReader(Reader):
                 raise shard.error(record, f"{feature} in {key!r}", error) from error
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
-        return stamps(
-            [self._folder / INFO, self._folder / FEATURES, *sorted({e.path for e in episodes})]
-        )
+        declarations = [as_spelled(self._folder / name) for name in (INFO, FEATURES)]
+        return stamps([*declarations, *sorted({episode.path for episode in episodes})])
 
     @cached_property
     def _folder(self) -> Path:
@@ -151,6 +144,10 @@ class RldsReader(Reader):
         return read_leaves(self._folder)
 
     @cached_property
+    def _schema(self) -> str:
+        return digest(repr(self._leaves))
+
+    @cached_property
     def _records(self) -> dict[str, tuple[Path, int]]:
         records = {}
         for split, shards in self._declared[1].items():
@@ -168,6 +165,16 @@ class RldsReader(Reader):
         if path not in self._shards:
             self._shards[path] = Shard(path, list(self._leaves), self._cache)
         return self._shards[path], record
+
+    def _length(self, shard: Shard, record: int) -> int:
+        per_step = (key for key, leaf in self._leaves.items() if leaf.feature.per_step)
+        key = "steps/is_first" if "steps/is_first" in self._leaves else next(per_step)
+        kind, spans = shard.spans(record, key)
+        if not kind:
+            raise shard.error(record, f"{key!r}, as {FEATURES} says", "none")
+        if kind == BYTES:
+            return len(spans)
+        return len(self._numbers(shard, record, key)) // max(1, self._leaves[key].feature.size)
 
     def _as_found(self, shard: Shard, record: int, key: str) -> Feature:
         feature, encoding = self._leaves[key]

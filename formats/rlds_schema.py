@@ -11,7 +11,7 @@ import numpy as np
 from ..episodes.errors import DatasetError, listing, mismatch
 from ..episodes.features import TEXT, Feature
 from ..episodes.selection import natural_key
-from ..storage.files import read_json
+from ..storage.files import as_spelled, files_in, read_json
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,8 @@ class Leaf(NamedTuple):
 def find_folder(root: Path) -> Path | None:
     """The folder with the shards: `root`, or the newest version of the only dataset under it."""
     for pattern in (INFO, f"*/{INFO}", f"*/*/{INFO}"):
-        folders = [path.parent for path in root.glob(pattern) if path.with_name(FEATURES).exists()]
+        folders = [path.parent for path in files_in(root, pattern)]
+        folders = [folder for folder in folders if as_spelled(folder / FEATURES).exists()]
         if folders:
             newest = max(folders, key=lambda folder: natural_key(folder.name))
             is_one = all(
@@ -40,14 +41,14 @@ def find_folder(root: Path) -> Path | None:
 
 def read_shards(folder: Path) -> tuple[str, dict[str, list[tuple[Path | None, int]]]]:
     """The dataset's name, and for each split its shards (None if absent) with their episode counts."""
-    info, splits = read_json(folder / INFO), {}
+    info, splits = read_json(as_spelled(folder / INFO)), {}
     try:
         if info.get("fileFormat", "tfrecord") != "tfrecord":
             raise mismatch(
                 folder / INFO, "fileFormat", "tfrecord", info["fileFormat"], "Convert it."
             )
         for split in info["splits"]:
-            pattern = re.compile(rf".*-{re.escape(split['name'])}\.tfrecord-(\d+)-of-\d+")
+            pattern = re.compile(rf".*-{re.escape(split['name'])}\.tfrecord-(\d+)-of-\d+", re.I)
             present = {
                 int(m[1]): p
                 for p in folder.iterdir()
@@ -74,7 +75,7 @@ def read_shards(folder: Path) -> tuple[str, dict[str, list[tuple[Path | None, in
 
 
 def read_leaves(folder: Path) -> dict[str, Leaf]:
-    content = read_json(folder / FEATURES)
+    content = read_json(as_spelled(folder / FEATURES))
     try:
         leaves = dict(_walk(content, "", per_step=False))
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:

@@ -1,32 +1,24 @@
 """robomimic, MimicGen, LIBERO and Isaac Lab: HDF5 files with many demos each."""
 
-import json
 import logging
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import h5py
 import numpy as np
 
 from ..episodes.errors import DatasetError, check_choice, listing, mismatch
 from ..episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Feature, camera_feature
 from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ..storage.cache import Cache
 from ..storage.files import find_files, stamps
-from ..storage.hdf5 import (
-    HDF5_SUFFIXES,
-    MOST_OPEN_FILES,
-    Hdf5Rows,
-    datasets_under,
-    open_hdf5,
-    plain_offset,
-    unwritten,
-)
+from ..storage.hdf5 import HDF5_SUFFIXES, MOST_OPEN_FILES, Hdf5Rows, open_hdf5, own_item
+from ..storage.notes import Notes
 from .conventions import first_stored, robots_own, with_fallbacks
+from .robomimic_layout import demos_of, survey_demo, survey_file
 from .stored_splits import SPLIT_NAMES
 
 log = logging.getLogger(__name__)
@@ -37,8 +29,6 @@ _CUSTOMARY_KEYS = {
     REWARD: ("rewards",),
     DONE: ("dones",),
 }
-_DEMO = re.compile(r"demo_?\d+")
-_SEEKS_FROM_BYTES = 4096
 
 
 class RobomimicReader(Reader):
@@ -46,11 +36,10 @@ class RobomimicReader(Reader):
 
     key_prefixes = ("obs/",)
 
-    def __init__(self, root: Path, mask: str | None = None) -> None:
+    def __init__(self, root: Path, mask: str | None = None, cache: Cache | None = None) -> None:
         super().__init__(root)
-        self._mask = mask
+        self._mask, self._notes = mask, Notes(root, cache)
         self._layouts: dict[tuple[object, ...], dict[str, Feature]] = {}
-        self._offsets: dict[tuple[str, str], int | None] = {}
         self._mapped: dict[Path, np.ndarray] = {}
         self._tasks: dict[str, str] = {}
         self._rows: dict[tuple[str, str], Hdf5Rows] = {}
@@ -62,67 +51,31 @@ class RobomimicReader(Reader):
     def recognizes(cls, root: Path) -> bool:
         for path in islice(find_files(root, HDF5_SUFFIXES), 5):
             with suppress(DatasetError), open_hdf5(path) as file:
-                return bool(_demos(file))
+                return bool(demos_of(file))
         return False
 
     @property
     def traits(self) -> Traits:
-        with open_hdf5(next(iter(self._files.values()))) as file:
-            options = _json_attribute(file["data"], "env_args").get("env_kwargs")
-        rate = options.get("control_freq") if isinstance(options, dict) else None
-        return Traits(fps=float(rate) if isinstance(rate, int | float) else None)
+        return Traits(fps=self._contents(next(iter(self._files.values())))["fps"])
 
     def list_episodes(self) -> Mapping[str, Split | None]:
-        listed = {}
-        for prefix, path in self._files.items():
-            with open_hdf5(path) as file:
-                if not (demos := _demos(file)):
-                    fix = "Point `root` at robomimic files only."
-                    raise mismatch(path, "demos", "groups data/demo_<i>", listing(file), fix)
-                listed |= {
-                    prefix + demo: split for demo, split in self._splits(path, file, demos).items()
-                }
-        return listed
+        return {
+            prefix + demo: split
+            for prefix, path in self._files.items()
+            for demo, split in self._splits(path).items()
+        }
 
     def describe(self, episode_id: str) -> Episode:
-        path, group_key = self._locate(episode_id)
-        with open_hdf5(path) as file:
-            group = cast(h5py.Group, file[group_key])
-            datasets = {
-                k: d for k, d in datasets_under(group).items() if d.shape and d.dtype.kind in "fiub"
-            }
-            length = (
-                len(datasets["actions"])
-                if "actions" in datasets
-                else int(group.attrs.get("num_samples", 0))
-            )
-            arrays, faults = {}, {}
-            for key, dataset in datasets.items():
-                rows, *shape = dataset.shape
-                is_image = len(shape) == 3 and shape[2] == 3 and dataset.dtype == np.uint8
-                per_step = not key.startswith("initial_state")
-                arrays[key] = Feature(tuple(shape), dataset.dtype.name, is_image, per_step)
-                if key == "actions" and (fault := unwritten(path, f"{group_key}/{key}", dataset)):
-                    faults[key] = str(fault)
-                if is_image and per_step:
-                    self._offsets[episode_id, key] = plain_offset(dataset)
-                if rows != (length if per_step else 1):
-                    what, fix = f"'{group_key}/{key}'", "Do without this array."
-                    faults[key] = str(
-                        mismatch(path, what, f"{length} rows, one per action", rows, fix)
-                    )
-            task = _json_attribute(group, "ep_meta").get("lang")
-            task = task or _json_attribute(file["data"], "problem_info").get("language_instruction")
-        if task:
+        path, group = self._locate(episode_id)
+        found = self._notes.about(path, group, lambda: survey_demo(path, group))
+        arrays = found["arrays"]
+        for key, rows in found["rows"].items():
+            self._rows[episode_id, key] = Hdf5Rows(path, f"{group}/{key}", rows)
+        if found["task"]:
             arrays[TASK] = Feature((), TEXT, per_step=False)
-            self._tasks[episode_id] = "".join(task).strip('"')
-        return Episode(
-            episode_id,
-            path,
-            length,
-            self._layouts.setdefault(tuple(arrays.items()), arrays),
-            unreadable=faults,
-        )
+            self._tasks[episode_id] = found["task"]
+        arrays = self._layouts.setdefault(tuple(arrays.items()), arrays)
+        return Episode(episode_id, path, found["length"], arrays, unreadable=found["faults"])
 
     def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
         observed = [key for key in stored if key.startswith("obs/")]
@@ -142,7 +95,8 @@ class RobomimicReader(Reader):
 
     def flat(self, episode: Episode, key: str) -> np.ndarray | None:
         # A mapping holds a descriptor, so a suite of many files is read by offset instead.
-        offset, feature = self._offsets.get((episode.id, key)), episode.arrays[key]
+        rows, feature = self._rows.get((episode.id, key)), episode.arrays[key]
+        offset = rows.plain_offset if rows and feature.is_image else None
         if offset is None or len(self._files) > MOST_OPEN_FILES // 2:
             return None
         if episode.path not in self._mapped:
@@ -151,29 +105,24 @@ class RobomimicReader(Reader):
         return stored.reshape(episode.length, *feature.shape)
 
     def seekable(self, episode: Episode, key: str) -> bool:
-        feature = episode.arrays[key]
-        return feature.per_step and (feature.is_image or feature.step_bytes >= _SEEKS_FROM_BYTES)
+        return (episode.id, key) in self._rows
 
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
         if rows := self._rows.get((episode.id, key)):
             rows.read_into(steps, out)
         elif key == TASK:
             out[:] = self._tasks[episode.id]
-        elif self.seekable(episode, key):
-            self._rows[episode.id, key] = Hdf5Rows(
-                episode.path, f"{self._locate(episode.id)[1]}/{key}"
-            )
-            self.read(episode, key, steps, out)
         else:
             with open_hdf5(episode.path) as file:
-                values = cast(h5py.Dataset, file[f"{self._locate(episode.id)[1]}/{key}"])[()]
+                values = own_item(file, f"{self._locate(episode.id)[1]}/{key}")[()]
             out[...] = values[steps] if episode.arrays[key].per_step else values
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
         return stamps(sorted({episode.path for episode in episodes}))
 
     def close(self) -> None:
-        self._rows.clear()
+        for rows in self._rows.values():
+            rows.close()
 
     @cached_property
     def _files(self) -> dict[str, Path]:
@@ -190,14 +139,12 @@ class RobomimicReader(Reader):
         prefix, slash, demo = episode_id.rpartition("/")
         return self._files[prefix + slash], f"data/{demo}"
 
-    def _splits(self, path: Path, file: h5py.File, demos: list[str]) -> dict[str, Split | None]:
-        group = file.get("mask")
-        masks = {
-            name: {item.decode() if isinstance(item, bytes) else str(item) for item in dataset[()]}
-            for name, dataset in (
-                datasets_under(group) if isinstance(group, h5py.Group) else {}
-            ).items()
-        }
+    def _contents(self, path: Path) -> dict[str, Any]:
+        return self._notes.about(path, "robomimic", lambda: survey_file(path))
+
+    def _splits(self, path: Path) -> dict[str, Split | None]:
+        contents = self._contents(path)
+        demos, masks = contents["demos"], {k: set(v) for k, v in contents["masks"].items()}
         if self._mask is not None:
             check_choice(f"{path}: mask", self._mask, masks)
             demos = [demo for demo in demos if demo in masks[self._mask]]
@@ -218,19 +165,3 @@ class RobomimicReader(Reader):
                 listing(unassigned),
             )
         return {demo: stored[demo] for demo in demos if demo in stored}
-
-
-def _demos(file: h5py.File) -> list[str]:
-    data = file.get("data")
-    return (
-        [str(name) for name in data if _DEMO.fullmatch(str(name))]
-        if isinstance(data, h5py.Group)
-        else []
-    )
-
-
-def _json_attribute(item: Any, name: str) -> dict[str, Any]:
-    with suppress(TypeError, ValueError):
-        if isinstance(content := json.loads(item.attrs.get(name)), dict):
-            return content
-    return {}

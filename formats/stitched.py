@@ -12,7 +12,7 @@ from ..episodes.errors import listing, mismatch
 from ..episodes.features import ACTION, DONE, REWARD, STATE, Feature, camera_feature
 from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
 from ..storage.cache import Cache
-from ..storage.files import stamps
+from ..storage.files import as_spelled, stamps
 from ..storage.npz import Npz
 from .float_images import to_uint8, white_level
 from .stitched_file import IMAGES, LENGTHS, StitchedFile
@@ -42,7 +42,8 @@ class StitchedReader(Reader):
 
     @cached_property
     def traits(self) -> Traits:  # pyright: ignore[reportIncompatibleMethodOverride]
-        path = (self.root if self.root.is_dir() else self.root.parent) / _NORMALIZATION
+        folder = self.root if self.root.is_dir() else self.root.parent
+        path = as_spelled(folder / _NORMALIZATION)
         if not path.exists():
             return Traits()
         file, ranges = Npz(path, self._cache), {}
@@ -119,7 +120,9 @@ def _find_files(root: Path) -> dict[str, Path]:
         path.stem.lower(): path
         for suffix in reversed(_SUFFIXES)
         for path in sorted(root.iterdir())
-        if path.suffix.lower() == suffix and path.name != _NORMALIZATION and path.name[0] != "."
+        if path.suffix.lower() == suffix
+        and path.name.lower() != _NORMALIZATION
+        and path.name[0] != "."
     }
     if "train" in found:
         return {name: found[name] for name in SPLIT_NAMES if name in found}

@@ -9,7 +9,9 @@ import numpy as np
 from ..episodes.errors import DatasetError, mismatch
 from ..episodes.features import ACTION, STATE, Feature, camera_feature
 from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ..storage.cache import Cache
 from ..storage.files import stamps
+from ..storage.notes import Notes
 from ..storage.tensor_files import TensorFiles
 from ..storage.video import Video
 from .float_images import to_uint8
@@ -23,11 +25,16 @@ class TrajectoryReader(Reader):
     key_prefixes = (CAMERA,)
 
     def __init__(
-        self, root: Path, relative: bool = False, action_scale: float | None = None
+        self,
+        root: Path,
+        relative: bool = False,
+        action_scale: float | None = None,
+        cache: Cache | None = None,
     ) -> None:
         super().__init__(root)
         self._relative, self._given_scale = relative, action_scale
-        self._files = TensorFiles()
+        self._notes = Notes(root, cache)
+        self._files = TensorFiles(self._notes)
         self._parts: dict[str, dict[str, Part]] = {}
         self._videos: dict[Path, Video] = {}
         self._shared: dict[tuple[object, ...], dict[str, Feature]] = {}
@@ -90,7 +97,7 @@ class TrajectoryReader(Reader):
             and (found := self._describe(key, part, episode.length)) != feature
         ):
             raise mismatch(part.path, "frames", feature, found, f"Exclude {episode.id!r}.")
-        array = part.load(self._files)
+        array = part.load(self._files.load)
         rows = steps if feature.per_step else 0 * steps
         if not feature.is_image:
             out[...] = (
@@ -131,10 +138,10 @@ class TrajectoryReader(Reader):
 
     def _describe(self, key: str, part: Part, length: int) -> Feature:
         if part.path.suffix.lower() == ".mp4":
-            video = self._videos.setdefault(part.path, Video(part.path))
+            video = self._videos.setdefault(part.path, Video(part.path, self._notes))
             shape, dtype = (len(video), *video.size, 3), "uint8"
         else:
-            array = part.load(self._files)
+            array = part.load(self._files.outline)
             shape, dtype = array.shape, "float32" if key == ACTIONS else array.dtype.name
         is_goal_image = isinstance(part, LastFrames)
         if not is_goal_image and (not shape or shape[0] < length):

@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 
 from ..episodes.errors import mismatch
 from ..episodes.selection import natural_key
+from ..storage.files import as_spelled, files_in
 from ..storage.tensor_files import TensorFiles
 
 STATES, ACTIONS, GOALS, CAMERA = "states", "actions", "goal", "cameras/"
@@ -20,6 +22,8 @@ _LIBERO_STATE_WIDTH = 128
 _LIBERO_STATE_FILES = ("robot0_joint_pos", "robot0_eef", "robot0_gripper_pos", "object_states")
 _LIBERO_CAMERAS = ("agentview", "robot0_eye_in_hand")
 
+Open = Callable[[Path], np.ndarray]
+
 
 @dataclass(frozen=True)
 class Part:
@@ -28,8 +32,8 @@ class Part:
     path: Path
     index: tuple[Any, ...] = ()
 
-    def load(self, files: TensorFiles) -> np.ndarray:
-        array = files.load(self.path)
+    def load(self, open_array: Open) -> np.ndarray:
+        array = open_array(self.path)
         try:
             return array[self.index]
         except IndexError:
@@ -41,8 +45,8 @@ class Part:
 class PaddedState(Part):
     """LIBERO's state: the files in `path`, joined and padded to one width for all tasks."""
 
-    def load(self, files: TensorFiles) -> np.ndarray:
-        parts = [files.load(self.path / f"{name}.npy") for name in _LIBERO_STATE_FILES]
+    def load(self, open_array: Open) -> np.ndarray:
+        parts = [open_array(as_spelled(self.path / f"{name}.npy")) for name in _LIBERO_STATE_FILES]
         parts = [part.reshape(len(part), -1) for part in parts]
         spare = _LIBERO_STATE_WIDTH - sum(part.shape[1] for part in parts)
         if spare < 0 or len({len(part) for part in parts}) > 1:
@@ -55,10 +59,10 @@ class PaddedState(Part):
 class LastFrames(Part):
     """LIBERO's goal: each camera's last frame of the demo in the folder `path`, as one step."""
 
-    def load(self, files: TensorFiles) -> np.ndarray:
-        return np.stack([files.load(self.path / f"{c}_image.pth")[-1] for c in _LIBERO_CAMERAS])[
-            None
-        ]
+    def load(self, open_array: Open) -> np.ndarray:
+        return np.stack(
+            [open_array(as_spelled(self.path / f"{c}_image.pth"))[-1] for c in _LIBERO_CAMERAS]
+        )[None]
 
 
 class Layout(ABC):
@@ -72,7 +76,7 @@ class Layout(ABC):
 
     @classmethod
     def fits(cls, folder: Path) -> bool:
-        return (folder / cls.marker).exists()
+        return as_spelled(folder / cls.marker).exists()
 
     def ids(self) -> list[str]:
         return [str(number) for number in range(len(self.lengths))]
@@ -90,6 +94,9 @@ class Layout(ABC):
     @abstractmethod
     def parts(self, episode_id: str) -> dict[str, Part]:
         """An episode's arrays by key."""
+
+    def _file(self, name: str) -> Path:
+        return as_spelled(self.folder / name)
 
     def _cameras(self, subfolder: str, number: int) -> dict[str, Part]:
         """The views in an episode's frame file. None if the dataset has no such files at all."""
@@ -114,7 +121,9 @@ class Layout(ABC):
 
     def _views(self, sample: Path) -> int | None:
         if not hasattr(self, "_shape"):
-            self._shape = () if sample.suffix.lower() == ".mp4" else self.files.load(sample).shape
+            self._shape = (
+                () if sample.suffix.lower() == ".mp4" else self.files.outline(sample).shape
+            )
         return self._shape[1] if len(self._shape) == 5 else None
 
 
@@ -125,9 +134,7 @@ class PaddedTensors(Layout):
 
     def __init__(self, folder: Path, files: TensorFiles, relative: bool) -> None:
         super().__init__(folder, files, relative)
-        self._paths = {
-            p.stem: p for p in sorted(folder.glob("*.pth")) if not p.name.startswith(".")
-        }
+        self._paths = {path.stem: path for path in files_in(folder, "*.pth")}
         self._paths.pop("seq_lengths", None)
         self._paths[STATES] = self._paths.pop(STATES, None) or self._paths.pop("latents")
         choices = ["rel_actions"] if relative else ["abs_actions", ACTIONS, "rel_actions"]
@@ -139,11 +146,11 @@ class PaddedTensors(Layout):
 
     @classmethod
     def fits(cls, folder: Path) -> bool:
-        return super().fits(folder) or (folder / "latents.pth").exists()
+        return super().fits(folder) or as_spelled(folder / "latents.pth").exists()
 
     def _read_lengths(self) -> np.ndarray:
-        episodes, longest = self.files.load(self._paths[ACTIONS]).shape[:2]
-        for path in (self.folder / "seq_lengths.pkl", self.folder / "seq_lengths.pth"):
+        episodes, longest = self.files.outline(self._paths[ACTIONS]).shape[:2]
+        for path in (self._file("seq_lengths.pkl"), self._file("seq_lengths.pth")):
             if path.exists():
                 if (lengths := self.files.load(path)).shape != (episodes,):
                     raise mismatch(
@@ -167,13 +174,13 @@ class BlockPush(Layout):
     action_scale = 0.03
 
     def _read_lengths(self) -> np.ndarray:
-        return self.files.load(self.folder / "multimodal_push_masks.npy").sum(axis=1, dtype=float)
+        return self.files.load(self._file("multimodal_push_masks.npy")).sum(axis=1, dtype=float)
 
     def parts(self, episode_id: str) -> dict[str, Part]:
-        index, goals = (int(episode_id),), self.folder / "onehot_goals.pth"
+        index, goals = (int(episode_id),), self._file("onehot_goals.pth")
         parts = {
-            STATES: Part(self.folder / "multimodal_push_observations.npy", index),
-            ACTIONS: Part(self.folder / self.marker, index),
+            STATES: Part(self._file("multimodal_push_observations.npy"), index),
+            ACTIONS: Part(self._file(self.marker), index),
         }
         parts |= {GOALS: Part(goals, index)} if goals.exists() else {}
         return parts | self._cameras("obs_multiview", *index)
@@ -185,15 +192,13 @@ class Kitchen(Layout):
     marker = "actions_seq.npy"
 
     def _read_lengths(self) -> np.ndarray:
-        return self.files.load(self.folder / "existence_mask.npy").sum(axis=0, dtype=float)
+        return self.files.load(self._file("existence_mask.npy")).sum(axis=0, dtype=float)
 
     def parts(self, episode_id: str) -> dict[str, Part]:
-        index, goals = (slice(None), int(episode_id)), self.folder / "onehot_goals.pth"
+        index, goals = (slice(None), int(episode_id)), self._file("onehot_goals.pth")
         parts = {
-            STATES: Part(
-                self.folder / "observations_seq.npy", (*index, slice(_KITCHEN_STATE_WIDTH))
-            ),
-            ACTIONS: Part(self.folder / self.marker, index),
+            STATES: Part(self._file("observations_seq.npy"), (*index, slice(_KITCHEN_STATE_WIDTH))),
+            ACTIONS: Part(self._file(self.marker), index),
         }
         parts |= {GOALS: Part(goals, index)} if goals.exists() else {}
         return parts | self._cameras("obses", index[1])
@@ -206,26 +211,30 @@ class LiberoGoal(Layout):
 
     @classmethod
     def fits(cls, folder: Path) -> bool:
-        return any(next(folder.glob(pattern), None) for pattern in cls._PATTERNS)
+        return any(files_in(folder, pattern) for pattern in cls._PATTERNS)
 
     def ids(self) -> list[str]:
         return self._ids
 
     def length(self, episode_id: str) -> int:
-        return len(self.files.load(self.folder / episode_id / "robot0_joint_pos.npy"))
+        return len(
+            self.files.outline(as_spelled(self.folder / episode_id / "robot0_joint_pos.npy"))
+        )
 
     def parts(self, episode_id: str) -> dict[str, Part]:
         demo = self.folder / episode_id
-        parts = {STATES: PaddedState(demo), ACTIONS: Part(demo / "actions.npy")}
+        parts = {STATES: PaddedState(demo), ACTIONS: Part(as_spelled(demo / "actions.npy"))}
         first_demo = self.folder / self._first_demos[episode_id.rpartition("/")[0]]
-        if any(first_demo.glob("*_image.pth")):
-            parts |= {f"{CAMERA}{c}": Part(demo / f"{c}_image.pth") for c in _LIBERO_CAMERAS}
+        if any(files_in(first_demo, "*_image.pth")):
+            parts |= {
+                f"{CAMERA}{c}": Part(as_spelled(demo / f"{c}_image.pth")) for c in _LIBERO_CAMERAS
+            }
             parts[GOALS] = LastFrames(first_demo)
         return parts
 
     @cached_property
     def _ids(self) -> list[str]:
-        paths = [path for pattern in self._PATTERNS for path in self.folder.glob(pattern)]
+        paths = [path for pattern in self._PATTERNS for path in files_in(self.folder, pattern)]
         return sorted(
             (p.parent.relative_to(self.folder).as_posix() for p in paths), key=natural_key
         )

@@ -11,7 +11,10 @@ import numpy as np
 from ..episodes.errors import DatasetError, mismatch
 from ..episodes.features import ACTION, DONE, REWARD, STATE, Feature, camera_feature
 from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ..storage.cache import Cache
 from ..storage.files import stamps
+from ..storage.notes import Notes
+from ..storage.video import Video
 from .conventions import first_stored, robots_own, with_fallbacks
 from .float_images import to_uint8, white_level
 from .zarr_arrays import ZarrArray, arrays_of
@@ -39,8 +42,10 @@ class ZarrReader(Reader):
         root: Path,
         float_image_max: float | None = None,
         missing_chunks: MissingChunks = "error",
+        cache: Cache | None = None,
     ) -> None:
         super().__init__(root)
+        self._notes = Notes(root, cache)
         self._store = find_store(root)
         self._float_image_max = float_image_max
         self._fills_missing = missing_chunks == "fill"
@@ -107,18 +112,22 @@ class ZarrReader(Reader):
         return [
             self._float_image_max,
             self._store.fingerprint(),
-            stamps(self._videos.videos if self._videos else ()),
+            stamps(video.path for video in self._all_videos),
         ]
 
     def close(self) -> None:
-        for video in self._videos.videos.values() if self._videos else ():
+        for video in self._all_videos:
             video.close()
+
+    @property
+    def _all_videos(self) -> list[Video]:
+        return list(self._videos.videos.values()) if self._videos else []
 
     @cached_property
     def _videos(self) -> RobotVideos | None:
         folder = self._store.root.with_name("videos")
         is_real_robot = self._store.root.name.startswith("replay_buffer.") and folder.is_dir()
-        return RobotVideos(folder) if is_real_robot else None
+        return RobotVideos(folder, self._notes) if is_real_robot else None
 
     @cached_property
     def _step_seconds(self) -> float:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..episodes.errors import import_extra
-from ..storage.files import find_files, stamps, unreadable
+from ..storage.files import check_text_size, files_in, find_files, stamps, unreadable
 
 ENDS = "meta/episode_ends"
 METADATA_NAMES = (".zarray", "zarr.json")
@@ -34,8 +34,12 @@ class FolderStore:
     def read(self, name: str) -> bytes:
         return (self.root / name).read_bytes()
 
+    def size(self, name: str) -> int:
+        return (self.root / name).stat().st_size
+
     def metadata(self, name: str) -> Any:
         try:
+            check_text_size(self.size(name))
             return json.loads(self.read(name))
         except (OSError, ValueError, RecursionError, zipfile.BadZipFile, zlib.error) as error:
             raise unreadable(self.root / name, "JSON", error) from error
@@ -69,6 +73,9 @@ class ZipStore(FolderStore):
     def read(self, name: str) -> bytes:
         return self._archive.read(f"{self._prefix}{name}")
 
+    def size(self, name: str) -> int:
+        return self._archive.getinfo(f"{self._prefix}{name}").file_size
+
     def fingerprint(self) -> object:
         return stamps([self.root])
 
@@ -98,9 +105,7 @@ def find_store(root: Path) -> FolderStore:
     """The store at `root`, or the only one in it."""
     if root.is_file():
         return ZipStore(root)
-    inner = [
-        path for path in (*root.glob("*.zarr"), *root.glob("*.zarr.zip")) if path.name[0] != "."
-    ]
+    inner = [*files_in(root, "*.zarr"), *files_in(root, "*.zarr.zip")]
     if len(inner) > 1 and (
         unzipped := [path for path in inner if path.name == "replay_buffer.zarr"]
     ):

@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+import google_crc32c
 import numpy as np
 from filelock import FileLock
 from platformdirs import user_cache_path
@@ -21,6 +22,7 @@ from .files import PathLike, atomic_write, expand
 
 FORMAT_VERSION = 1
 _IN_MEMORY_BYTES = 16 * 2**20
+_SEALED_BLOCKS, _SEALED_BLOCK_BYTES = 64, 2**20
 _FIX = "Free some space, or point `cache_dir` or ROBOFEED_CACHE at another folder."
 
 Loaded = TypeVar("Loaded")
@@ -44,6 +46,17 @@ def _default_folder() -> Path:
     if spare.lstat().st_uid != user:
         raise mismatch(spare, "cache", "a folder of your own", "another user's", _FIX)
     return spare
+
+
+def _seal(path: Path) -> bytes:
+    """A file's size and checksum. Of a large file, only blocks spread through it count."""
+    size, checksum = path.stat().st_size, 0
+    starts = range(0, size, max(_SEALED_BLOCK_BYTES, size // _SEALED_BLOCKS))
+    with path.open("rb", buffering=0) as file:
+        for start in (*starts, max(0, size - _SEALED_BLOCK_BYTES)):
+            file.seek(start)
+            checksum = google_crc32c.extend(checksum, file.read(_SEALED_BLOCK_BYTES))
+    return f"{size} {checksum}".encode()
 
 
 class Cache:
@@ -86,30 +99,27 @@ class Cache:
             for block in blocks():
                 file.write(np.ascontiguousarray(block, dtype).data)
 
-        def load(path: Path) -> np.ndarray:
-            if path.stat().st_size != size:
-                raise ValueError(f"{path} is not {size} bytes long")
-            if size <= _IN_MEMORY_BYTES:
-                return np.fromfile(path, dtype).reshape(shape)
-            return np.asarray(np.memmap(path, dtype, "r", shape=shape))
-
-        return self._entry(f"{digest([facts, shape, dtype])}.bin", write, load)
+        path = self.file([facts, shape, dtype], write)
+        if size <= _IN_MEMORY_BYTES:
+            return np.fromfile(path, dtype).reshape(shape)
+        return np.asarray(np.memmap(path, dtype, "r", shape=shape))
 
     def file(self, facts: object, write: Callable[[BinaryIO], None]) -> Path:
-        """A file in any format. Its size is kept beside it, so that a cut one is rebuilt."""
-        size_path = self.folder / f"{digest(facts)}.size"
+        """A file in any format. A seal is kept beside it, so that a damaged one is rebuilt."""
+        seal_path = self.folder / f"{digest(facts)}.seal"
 
-        def write_with_size(file: BinaryIO) -> None:
+        def write_sealed(file: BinaryIO) -> None:
             write(file)
-            with atomic_write(size_path) as note:
-                note.write(str(file.seek(0, os.SEEK_END)).encode())
+            file.flush()
+            with atomic_write(seal_path) as seal:
+                seal.write(_seal(Path(file.name)))
 
         def load(path: Path) -> Path:
-            if path.stat().st_size != int(size_path.read_text()):
-                raise ValueError(f"{path} is cut")
+            if _seal(path) != seal_path.read_bytes():
+                raise ValueError(f"{path} is damaged")
             return path
 
-        return self._entry(f"{digest(facts)}.file", write_with_size, load)
+        return self._entry(f"{digest(facts)}.bin", write_sealed, load)
 
     def require_space(self, size: int) -> None:
         if size > (free := shutil.disk_usage(self.folder).free):

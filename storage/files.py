@@ -53,6 +53,21 @@ def find_files(root: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
                 yield Path(folder, name)
 
 
+def files_in(folder: Path, pattern: str) -> list[Path]:
+    """What a glob finds, in order, with its suffix in any case. Hidden names are litter."""
+    stem, _, suffix = pattern.rpartition(".")
+    any_case = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in suffix)
+    return sorted(path for path in folder.glob(f"{stem}.{any_case}") if path.name[0] != ".")
+
+
+def as_spelled(path: Path) -> Path:
+    """A file whose name a format fixes, as it is there: its suffix may be in upper case."""
+    if path.exists():
+        return path
+    upper = path.with_suffix(path.suffix.upper())
+    return upper if upper.exists() else path
+
+
 def _unlistable(error: OSError) -> None:
     raise mismatch(error.filename, "folder", "to list it", error.strerror, "Check its permissions.")
 
@@ -104,11 +119,15 @@ def read_spans(path: Path, spans: Iterable[Sequence[int]]) -> list[bytes]:
     return found
 
 
+def check_text_size(size: int) -> None:
+    if size > MOST_TEXT_BYTES:
+        raise OSError(f"{size:,} bytes is over the limit of {MOST_TEXT_BYTES:,} for metadata")
+
+
 def read_text(path: Path) -> str:
     """Text in UTF-8 or UTF-16, with or without a byte order mark."""
     try:
-        if (size := path.stat().st_size) > MOST_TEXT_BYTES:
-            raise OSError(f"{size:,} bytes is over the limit of {MOST_TEXT_BYTES:,} for metadata")
+        check_text_size(path.stat().st_size)
         content = path.read_bytes()
         return content.decode(json.detect_encoding(content))
     except (OSError, ValueError) as error:

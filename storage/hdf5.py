@@ -5,17 +5,19 @@ import io
 import math
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import h5py
 import numpy as np
 
 from ..episodes.errors import DatasetError, mismatch
 from .files import unreadable
+from .notes import from_runs, to_runs
 
 HDF5_SUFFIXES = (".hdf5", ".h5")
 
@@ -57,7 +59,26 @@ def datasets_under(group: h5py.Group) -> dict[str, h5py.Dataset]:
             found[key] = item
 
     group.visititems(collect)
+    for dataset in found.values():
+        sources = dataset.virtual_sources() if dataset.is_virtual else []
+        elsewhere = [name for name, *_ in dataset.external or []]
+        elsewhere += [source.file_name for source in sources if source.file_name != "."]
+        if elsewhere:
+            raise _stored_elsewhere(group.file, dataset.name, elsewhere[0])
     return found
+
+
+def own_item(file: h5py.File, key: str) -> Any:
+    """A group or dataset, which no link may have taken from another file."""
+    item = file[key]
+    if item.file.filename != file.filename:
+        raise _stored_elsewhere(file, key, item.file.filename)
+    return item
+
+
+def _stored_elsewhere(file: h5py.File, key: object, where: str) -> DatasetError:
+    fix = "Copy the data into the file, as `h5repack --merge -l CONTI` does."
+    return mismatch(file.filename, repr(key), "data in this file", f"a link to {where!r}", fix)
 
 
 # The files that this process keeps open, the most recently used last. Dropping an entry closes
@@ -95,27 +116,52 @@ def unwritten(path: Path, key: str, dataset: h5py.Dataset) -> DatasetError | Non
     return None
 
 
-def plain_offset(dataset: h5py.Dataset) -> int | None:
-    """Where a dataset starts in its file, if it lies there as one array in native byte order."""
-    is_plain = dataset.chunks is None and dataset.dtype.isnative and not dataset.file.userblock_size
-    return dataset.id.get_offset() if is_plain else None
+def row_layout(dataset: h5py.Dataset) -> list[Any]:
+    """All that `Hdf5Rows` needs to know about a dataset that was written in full, as JSON data."""
+    return [dataset.dtype.str, dataset.shape[1:], _row_offsets(dataset)]
+
+
+def _row_offsets(dataset: h5py.Dataset) -> list[list[int]] | None:
+    """Where each row starts in the file, as runs, if rows are stored as they are."""
+    is_filtered = dataset.id.get_create_plist().get_nfilters() > 0
+    if is_filtered or dataset.dtype.hasobject or dataset.file.userblock_size or not dataset.size:
+        return None
+    row_bytes = math.prod(dataset.shape[1:]) * dataset.dtype.itemsize
+    if dataset.chunks is None:
+        start = dataset.id.get_offset()
+        return None if start is None else [[start, row_bytes], [1, len(dataset) - 1]]
+    if dataset.chunks[1:] != dataset.shape[1:] or not hasattr(dataset.id, "chunk_iter"):
+        return None
+    rows, rows_per_chunk, starts = np.arange(len(dataset)), dataset.chunks[0], {}
+    dataset.id.chunk_iter(lambda c: starts.__setitem__(c.chunk_offset[0], c.byte_offset))
+    in_order = np.array([starts[row] for row in range(0, len(rows), rows_per_chunk)])
+    return to_runs(in_order[rows // rows_per_chunk] + rows % rows_per_chunk * row_bytes)
 
 
 class Hdf5Rows:
     """Random access to the rows of one dataset, safe across threads and processes."""
 
-    def __init__(self, path: Path, key: str) -> None:
-        self.path, self.key, self._name = path, key, str(path)
-        _kept_open.pop(path, None)  # The file may have been replaced since it was opened.
-        weakref.finalize(self, _kept_open.pop, path, None)
-        with open_hdf5(path) as file:
-            dataset = cast(h5py.Dataset, file[key])
-            if fault := unwritten(path, key, dataset):
-                raise fault
-            self.dtype: np.dtype = dataset.dtype
-            self.row_shape: tuple[int, ...] = dataset.shape[1:]
-            self._row_bytes = math.prod(self.row_shape) * self.dtype.itemsize
-            self._offsets = self._find_offsets(dataset)
+    def __init__(self, path: Path, key: str, layout: Sequence[Any]) -> None:
+        dtype, shape, runs = layout
+        self.path, self.key = path, key
+        self.dtype, self.row_shape = np.dtype(dtype), tuple(shape)
+        self._row_bytes = math.prod(shape) * self.dtype.itemsize
+        self._runs = runs and np.array(runs, np.int64)
+        if runs is None:
+            self.close()  # The file may have been replaced since it was opened.
+            weakref.finalize(self, _kept_open.pop, path, None)
+
+    @property
+    def plain_offset(self) -> int | None:
+        """Where the rows start in the file, if they lie there as one array in native byte order."""
+        if self._runs is None or not self.dtype.isnative:
+            return None
+        start, *gaps = self._runs[0].tolist()
+        is_plain = gaps == [self._row_bytes] and self._runs[1, 0] == 1
+        return start if is_plain else None
+
+    def close(self) -> None:
+        _kept_open.pop(self.path, None)
 
     def read_into(self, steps: np.ndarray, out: np.ndarray) -> None:
         """Fill `out[i]` with row `steps[i]`."""
@@ -146,7 +192,7 @@ class Hdf5Rows:
 
     def _read_at(self, offsets: list[int], targets: list[memoryview]) -> None:
         try:
-            with io.FileIO(self._name) as file:
+            with io.FileIO(self.path) as file:
                 for offset, target in zip(offsets, targets, strict=True):
                     file.seek(offset)
                     if file.readinto(target) != target.nbytes:
@@ -154,18 +200,6 @@ class Hdf5Rows:
         except OSError as error:
             raise unreadable(self.path, "a whole HDF5 file", error) from error
 
-    def _find_offsets(self, dataset: h5py.Dataset) -> np.ndarray | None:
-        """Where each row starts in the file, if rows are stored as they are."""
-        is_filtered = dataset.id.get_create_plist().get_nfilters() > 0
-        if is_filtered or self.dtype.hasobject or dataset.file.userblock_size:
-            return None
-        rows = np.arange(len(dataset))
-        if dataset.chunks is None:
-            start = dataset.id.get_offset()
-            return None if start is None else start + rows * self._row_bytes
-        if dataset.chunks[1:] != self.row_shape or not hasattr(dataset.id, "chunk_iter"):
-            return None
-        rows_per_chunk, starts = dataset.chunks[0], {}
-        dataset.id.chunk_iter(lambda c: starts.__setitem__(c.chunk_offset[0], c.byte_offset))
-        in_order = np.array([starts[row] for row in range(0, len(rows), rows_per_chunk)])
-        return in_order[rows // rows_per_chunk] + rows % rows_per_chunk * self._row_bytes
+    @cached_property
+    def _offsets(self) -> np.ndarray | None:
+        return None if self._runs is None else from_runs(self._runs)

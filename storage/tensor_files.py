@@ -10,6 +10,7 @@ import torch
 
 from ..episodes.errors import DatasetError, mismatch
 from .files import unreadable
+from .notes import Notes
 from .npz import open_zip
 from .pickles import load_plain_pickle
 
@@ -21,12 +22,14 @@ _SMALL_BYTES = 2**16
 class TensorFiles:
     """Loads arrays, and keeps those that cost no memory, and the last one that does."""
 
-    def __init__(self) -> None:
+    def __init__(self, notes: Notes) -> None:
+        self._notes = notes
+        self._headers: dict[Path, list[Any]] = {}
         self._mapped: dict[Path, np.ndarray] = {}
         self._last: dict[str, tuple[Path, np.ndarray]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TensorFiles, ()
+        return TensorFiles, (self._notes,)
 
     def load(self, path: Path) -> np.ndarray:
         if (array := self._mapped.get(path)) is not None:
@@ -43,10 +46,23 @@ class TensorFiles:
             self._mapped.pop(oldest, None)
         return self._mapped.setdefault(path, array)
 
+    def outline(self, path: Path) -> np.ndarray:
+        """Zeros of a file's shape and dtype, which take no memory and seldom need the file."""
+        shape, dtype, _ = self._header(path)
+        return np.broadcast_to(np.zeros((), dtype), shape)
+
     def is_mapped(self, path: Path) -> bool:
         """Whether steps of a file can be read without loading all of it."""
-        self.load(path)
-        return path in self._mapped
+        return self._header(path)[2]
+
+    def _header(self, path: Path) -> list[Any]:
+        def find() -> list[Any]:
+            array = self.load(path)
+            return [array.shape, array.dtype.name, path in self._mapped]
+
+        if path not in self._headers:
+            self._headers[path] = self._notes.about(path, "tensor", find)
+        return self._headers[path]
 
 
 def _load(path: Path) -> tuple[np.ndarray, bool]:

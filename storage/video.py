@@ -1,6 +1,7 @@
 """Video frames by their number, through a bounded set of open decoders."""
 
 import os
+import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..episodes.errors import DatasetError, import_extra, mismatch
-from .files import unreadable
+from .files import refuse_lfs_pointer, unreadable
+from .notes import Notes, from_runs, to_runs
 
 MOST_IDLE_DECODERS = 24
 # FFmpeg would otherwise follow a playlist, whatever its file is called, to other files or hosts.
@@ -30,8 +32,8 @@ class _Index(NamedTuple):
 class Video:
     """One file. Frames are found by counting, since stored timestamps and rates are unreliable."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, notes: Notes) -> None:
+        self.path, self._notes = path, notes
 
     def __len__(self) -> int:
         return len(self._index.times)
@@ -64,7 +66,20 @@ class Video:
             _idle.decoders[:] = [decoder for decoder in _idle.decoders if decoder.video is not self]
 
     @cached_property
+    def fault(self) -> str | None:
+        """Why it cannot be read, as far as a few bytes tell."""
+        try:
+            self._notes.about(self.path, "is whole", lambda: _check_whole(self.path))
+        except DatasetError as error:
+            return str(error)
+        return None
+
+    @cached_property
     def _index(self) -> _Index:
+        times, keyframes, size, tick = self._notes.about(self.path, "frames", self._count_frames)
+        return _Index(from_runs(times), from_runs(keyframes), tuple(size), tick)
+
+    def _count_frames(self) -> list[Any]:
         with self._errors(), _open(self.path) as container:
             stream = container.streams.video[0]
             packets = [
@@ -76,7 +91,7 @@ class Video:
             tick = float(stream.time_base)
         times = np.sort([time for time, _, is_hidden in packets if not is_hidden]).astype(np.int64)
         keys = [time for time, is_key, _ in packets if is_key]
-        return _Index(times, np.union1d([0], times.searchsorted(keys)), size, tick)
+        return [to_runs(times), to_runs(np.union1d([0], times.searchsorted(keys))), size, tick]
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -87,6 +102,30 @@ class Video:
             raise
         except (av.FFmpegError, OSError, IndexError, LookupError) as error:
             raise unreadable(self.path, "a whole video", error) from error
+
+
+def _check_whole(path: Path) -> None:
+    """An MP4 file is a row of boxes that state their sizes, and one of them is the index."""
+    if not path.exists():
+        fix = "Copy it, or leave the camera out of `cameras`."
+        raise mismatch(path, "camera", "a video", "no such file", fix)
+    refuse_lfs_pointer(path, "a whole video")
+    try:
+        size, position, kinds = path.stat().st_size, 0, set()
+        with path.open("rb", buffering=0) as file:
+            while position + 8 <= size:
+                file.seek(position)
+                length, kind, long_length = struct.unpack(">I4sQ", file.read(16).ljust(16))
+                if not position and kind != b"ftyp":
+                    return  # Another container, which only a full read can judge.
+                kinds.add(kind)
+                position += max(8, {0: size - position, 1: long_length}.get(length, length))
+                if position > size and kind in (b"mdat", b"moov"):
+                    kinds.clear()
+        if b"moov" not in kinds:
+            raise OSError(f"it is cut short, at {size:,} bytes")
+    except OSError as error:
+        raise unreadable(path, "a whole video", error) from error
 
 
 def _open(path: Path) -> Any:

@@ -43,3 +43,17 @@ def originals(reference):
 @pytest.fixture(scope="session")
 def pusht(reference):
     return reference / "samples/zarr-pusht-cchi/pusht_cchi_v7_replay.zarr"
+
+
+@pytest.fixture
+def limit():
+    """Lowers one of this process's limits for the rest of the test."""
+    resource, before = pytest.importorskip("resource"), {}
+
+    def lower(kind, value):
+        before[kind] = resource.getrlimit(kind)
+        resource.setrlimit(kind, (value, before[kind][1]))
+
+    yield lower
+    for kind, values in before.items():
+        resource.setrlimit(kind, values)

@@ -1,6 +1,7 @@
 """What every format promises. A format's test class inherits this and names its writer."""
 
 import pickle
+import shutil
 
 import fakes
 import numpy as np
@@ -153,6 +154,14 @@ class FormatContract:
             module = self.module(self.write(tmp_path / "data", data), val_fraction=0, normalize={})
             assert module.stats[ACTION]["max"][1] == 5.5 + shift
             assert everything(module.predict_dataloader())[ACTION].max() == 5.5 + shift
+
+    def test_added_and_removed_episodes_are_noticed(self, tmp_path):
+        for lengths in ([4, 6], [4, 6, 3], [4]):
+            shutil.rmtree(tmp_path / "data", ignore_errors=True)
+            root = self.write(tmp_path / "data", fakes.episodes(lengths))
+            module = self.module(root, val_fraction=0)
+            assert module.stats[ACTION]["min"][0] == 1 - len(lengths)
+            assert len(anchors(everything(module.predict_dataloader()))) == sum(lengths)
 
     def test_editing_a_batch_changes_neither_later_ones_nor_the_files(self, root):
         before, module = snapshot(root), self.module(root, normalize={}, image_dtype="uint8")

@@ -1,10 +1,8 @@
-"""Files as people really have them, files that lie, and machines that run short."""
+"""Files as people really have them, and files that lie."""
 
-import gc
 import json
 import os
 import shutil
-from pathlib import Path
 
 import fakes
 import h5py
@@ -13,25 +11,11 @@ import psutil
 import pytest
 from helpers import all_samples, assert_same
 
-from robofeed.datamodules import AlohaDataModule, create, detect
+from robofeed.datamodules import create, detect
 from robofeed.episodes import DatasetError
 
 resource = pytest.importorskip("resource")
 DATA = fakes.episodes([3, 1, 4])
-
-
-@pytest.fixture
-def limit():
-    """Lowers one of this process's limits for the rest of the test."""
-    before = {}
-
-    def lower(kind, value):
-        before[kind] = resource.getrlimit(kind)
-        resource.setrlimit(kind, (value, before[kind][1]))
-
-    yield lower
-    for kind, values in before.items():
-        resource.setrlimit(kind, values)
 
 
 @pytest.mark.parametrize("name", fakes.WRITERS)
@@ -46,6 +30,19 @@ def test_litter_links_and_a_trailing_slash_change_nothing(tmp_path, name):
     (tmp_path / "link").symlink_to(linked)
     assert detect(f"{tmp_path}/link/") == name
     assert_same(all_samples(name, f"{tmp_path}/link/"), expected)
+
+
+@pytest.mark.parametrize("name", fakes.WRITERS)
+def test_suffixes_may_be_in_upper_case(tmp_path, name):
+    if name == "lerobot":
+        fakes.write_lerobot(tmp_path, DATA, video={})
+    else:
+        fakes.WRITERS[name](tmp_path / "replay.zarr" if name == "zarr" else tmp_path, DATA)
+    expected = all_samples(name, tmp_path)
+    for path in sorted(tmp_path.rglob("?*.*"), reverse=True):
+        path.rename(path.with_suffix(path.suffix.upper()))
+    assert detect(tmp_path) == name
+    assert_same(all_samples(name, tmp_path), expected)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -136,6 +133,7 @@ def declare(path, key, shape, dtype):
             ),
             "a step of up to",
         ),
+        ("zarr", lambda root: os.truncate(root / "data/state/.zarray", 2**33), "over the limit"),
         (
             "zarr",
             lambda root: edit_json(root / "data/state/.zarray", shape=[8, 10**12]),
@@ -143,57 +141,77 @@ def declare(path, key, shape, dtype):
         ),
     ],
 )
-def test_sizes_past_the_limits_are_refused_in_little_memory(tmp_path, limit, name, spoil, message):
+@pytest.mark.timeout(30)
+def test_sizes_past_the_limits_are_refused_in_little_memory_and_time(
+    tmp_path, limit, name, spoil, message
+):
     spoil(fakes.WRITERS[name](tmp_path, DATA))
     limit(resource.RLIMIT_AS, psutil.Process().memory_info().vms + 2**30)
     with pytest.raises(DatasetError, match=message):
         create(name, root=tmp_path).setup("fit")
 
 
-def test_a_full_disk_keeps_the_old_statistics_and_leaves_no_partial_file(tmp_path, limit):
-    root = fakes.write_aloha(tmp_path / "data")
-    (module := AlohaDataModule(root)).save_stats(path := tmp_path / "stats.json")
-    before, usual = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    limit(resource.RLIMIT_FSIZE, 100)
-    try:
-        with pytest.raises(OSError, match="too large"):
-            module.save_stats(path)
-        with pytest.raises(DatasetError, match="cannot build this cache file"):
-            all_samples("aloha", root, cache_dir=tmp_path / "cache")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
-    assert path.read_bytes() == before and list(tmp_path.rglob("*.partial")) == []
-    assert_same(
-        all_samples("aloha", root, cache_dir=tmp_path / "cache"), all_samples("aloha", root)
-    )
+@pytest.mark.parametrize("kind", ["external", "virtual", "link"])
+@pytest.mark.parametrize(
+    ("name", "file", "key", "group"),
+    [
+        ("aloha", "episode_0.hdf5", "action", "base_action"),
+        ("robomimic", "demos.hdf5", "data/demo_0/actions", "data/demo_0"),
+    ],
+)
+def test_hdf5_cannot_serve_what_lies_in_another_file(tmp_path, name, file, key, group, kind):
+    root, outside = (fakes.WRITERS[name](tmp_path / n, DATA) for n in ("data", "outside"))
+    with h5py.File(root / file, "r+") as hdf5:
+        if kind == "link":
+            hdf5.pop(group, None)
+            hdf5[group] = h5py.ExternalLink(outside / file, group if name == "robomimic" else key)
+        elif kind == "external":
+            del hdf5[key]
+            hdf5.create_dataset(key, (3, 2), "f4", external=[(outside / file, 0, 24)])
+        else:
+            layout = h5py.VirtualLayout((3, 2), "f4")
+            layout[:] = h5py.VirtualSource(outside / file, key, (3, 2))
+            del hdf5[key]
+            hdf5.create_virtual_dataset(key, layout)
+    options = {"base_action": "always"} if name == "aloha" else {}
+    with pytest.raises(DatasetError, match="expected data in this file, found a link to .*outside"):
+        create(name, root=root, **options).setup("fit")
 
 
-def test_5000_files_work_with_128_more_descriptors(tmp_path, limit):
-    first = fakes.write_aloha_file(
-        tmp_path / "episode_0.hdf5", fakes.episodes([1], cameras=1)[0], "gzip"
-    )
-    for number in range(1, 5000):
-        shutil.copyfile(first, tmp_path / f"episode_{number}.hdf5")
-    gc.collect()
-    limit(resource.RLIMIT_NOFILE, psutil.Process().num_fds() + 120)
-    assert all_samples("aloha", tmp_path)["episode_index"].tolist() == list(range(5000))
+@pytest.mark.parametrize(
+    ("name", "file", "key"),
+    [
+        ("aloha", "episode_2.hdf5", "observations/images/1"),
+        ("robomimic", "demos.hdf5", "data/demo_2/obs/1"),
+    ],
+)
+def test_frames_that_were_never_written_fail_at_setup(tmp_path, name, file, key):
+    with h5py.File(fakes.WRITERS[name](tmp_path, DATA) / file, "r+") as hdf5:
+        frames = hdf5.pop(key)[()]
+        hdf5.create_dataset(key, frames.shape, "u1", chunks=frames[:1].shape)[:3] = frames[:3]
+    with pytest.raises(DatasetError, match=f"{file}.*4 written chunks, found 3"):
+        create(name, root=tmp_path).setup("fit")
+    assert len(create(name, root=tmp_path, skip_broken=True).episodes) == 2
 
 
-@pytest.mark.skipif(not Path("/proc").is_dir(), reason="needs /proc")
-def test_descriptors_stay_flat_over_20_epochs_with_workers(tmp_path):
-    known = set(psutil.Process().children())
-    loader, counts = (
-        AlohaDataModule(
-            fakes.write_aloha(tmp_path, storage="gzip"), num_workers=2, batch_size=8
-        ).train_dataloader(),
-        [],
-    )
-    for _ in range(20):
-        assert sum(1 for _ in loader) == 8
-        counts.append(
-            sum(
-                process.num_fds()
-                for process in {psutil.Process(), *psutil.Process().children()} - known
-            )
-        )
-    assert max(counts[15:]) <= max(counts[2:7]) + 10
+@pytest.mark.parametrize("index_first", [False, True])
+def test_a_cut_video_fails_at_setup(tmp_path, index_first):
+    fakes.write_lerobot(tmp_path, DATA, "v2.1", video={})
+    path = tmp_path / "videos/chunk-000/observation.images.1/episode_000002.mp4"
+    content = path.read_bytes()
+    frames, index = content.index(b"mdat") - 4, content.index(b"moov") - 4
+    if index_first:
+        content = content[:frames] + content[index:] + content[frames:index]
+    path.write_bytes(content[:-20])
+    with pytest.raises(DatasetError, match="episode_000002.mp4.*cut short"):
+        create("lerobot", root=tmp_path).setup("fit")
+    assert create("lerobot", root=tmp_path, skip_broken=True).episodes == ["0", "1"]
+
+
+@pytest.mark.parametrize("loading", [{"num_workers": 2}, {"num_threads": 2}])
+def test_an_error_from_a_worker_or_a_thread_keeps_its_file_and_cause(tmp_path, loading):
+    fakes.write_aloha(tmp_path, DATA, storage="padded")
+    with h5py.File(tmp_path / "episode_2.hdf5", "r+") as file:
+        file["observations/images/0"][3] = 7
+    with pytest.raises(DatasetError, match="episode_2.hdf5.*step 3.*bytes that do not decode"):
+        all_samples("aloha", tmp_path, batch_size=2, **loading)

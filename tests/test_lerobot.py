@@ -18,6 +18,7 @@ from robofeed.collate import LeRobotCollator, WindowCollator
 from robofeed.datamodules import LeRobotDataModule, detect
 from robofeed.episodes import ACTION, STATE, DatasetError
 from robofeed.storage import video
+from robofeed.storage.notes import Notes
 
 samples = partial(all_samples, "lerobot")
 with_task = WindowCollator(features=["task"])
@@ -85,7 +86,9 @@ class CountingSeeks:
 
 
 def test_a_window_takes_one_seek(tmp_path):
-    clip = video.Video(fakes.write_video(tmp_path / "clip.mp4", numbered([60])[0].frames[0]))
+    clip = video.Video(
+        fakes.write_video(tmp_path / "clip.mp4", numbered([60])[0].frames[0]), Notes(tmp_path)
+    )
     out, seeks = np.empty((5, 32, 64, 3), np.uint8), []
     clip.read_into(np.arange(50, 55), out)
     decoder = video._idle.decoders[-1]

@@ -36,8 +36,7 @@ def load_stats(path: PathLike, after: list[str] | None = None) -> dict[str, Stat
 
 
 def write_stats_json(path: PathLike, content: Mapping[str, Any]) -> None:
-    with atomic_write(expand(path)) as file:
-        file.write(json.dumps({_MARKER: FORMAT_VERSION, **content}, indent=1).encode() + b"\n")
+    _write(path, json.dumps({_MARKER: FORMAT_VERSION, **content}, indent=1).encode() + b"\n")
 
 
 def read_stats_json(path: PathLike) -> dict[str, Any]:
@@ -69,8 +68,16 @@ def write_act_stats(
     pickled = pickle.dumps(content, 3).replace(
         b"cnumpy._core.multiarray\n", b"cnumpy.core.multiarray\n"
     )
-    with atomic_write(expand(path)) as file:
-        file.write(pickled)
+    _write(path, pickled)
+
+
+def _write(path: PathLike, content: bytes) -> None:
+    try:
+        with atomic_write(expand(path)) as file:
+            file.write(content)
+    except OSError as error:
+        fix = "Free some space, or choose another path. What was there is unchanged."
+        raise mismatch(path, "statistics file", "to write it", error.strerror, fix) from error
 
 
 def _read_act_stats(path: PathLike) -> dict[str, Any]:

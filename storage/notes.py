@@ -1,0 +1,85 @@
+"""What opening a file revealed, kept in the cache so that a later start need not open it."""
+
+import json
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..episodes.features import Feature
+from .cache import Cache, digest
+from .files import stamps
+
+_FEATURE = "\0feature"
+
+
+class Notes:
+    """One dataset's notes: a file of lines, which any process may append to without a lock.
+
+    A line that was cut or damaged fails its checksum, and what it held is found again.
+    """
+
+    def __init__(self, root: Path, cache: Cache | None = None) -> None:
+        self._root, self._cache = root, cache or Cache()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Notes, (self._root, self._cache)
+
+    def about(self, path: Path, topic: object, find: Callable[[], Any]) -> Any:
+        """What `find` gives, as JSON data that may hold a `Feature`, until the file changes."""
+        try:
+            key = digest([stamps([path]), topic]).encode()
+        except OSError:
+            return find()  # It knows best what to say about a file that is not there.
+        if key not in self._known:
+            self._known[key] = json.dumps(find(), default=_plain, separators=(",", ":")).encode()
+            self._append(b"%b %b" % (key, self._known[key]))
+        return json.loads(self._known[key], object_hook=_revived)
+
+    @cached_property
+    def _path(self) -> Path:
+        return self._cache.folder / f"{digest(str(self._root))}.notes"
+
+    @cached_property
+    def _known(self) -> dict[bytes, bytes]:
+        known = {}
+        with suppress(OSError), self._path.open("rb") as lines:
+            for line in lines:
+                checksum, _, note = line.rstrip(b"\n").partition(b" ")
+                if checksum == b"%x" % zlib.crc32(note):
+                    key, _, known[key] = note.partition(b" ")
+        return known
+
+    def _append(self, note: bytes) -> None:
+        # A note only saves time, so a full or read-only cache is no error.
+        with suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("ab", buffering=0) as file:
+                file.write(b"\n%x %b" % (zlib.crc32(note), note))
+
+
+def _plain(feature: Feature) -> dict[str, Any]:
+    return {_FEATURE: list(vars(feature).values())}
+
+
+def _revived(content: dict[str, Any]) -> Any:
+    if _FEATURE not in content:
+        return content
+    shape, *others = content[_FEATURE]
+    return Feature(tuple(shape), *others)
+
+
+def to_runs(numbers: np.ndarray) -> list[list[int]]:
+    """Evenly spaced numbers in short: the gaps between them, and how often each repeats."""
+    gaps = np.diff(numbers, prepend=0)
+    starts = np.flatnonzero(np.diff(gaps, prepend=gaps[:1] - 1))
+    return [gaps[starts].tolist(), np.diff(starts, append=len(gaps)).tolist()]
+
+
+def from_runs(runs: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray:
+    gaps, counts = np.array(runs, np.int64)
+    return gaps.repeat(counts).cumsum()
