@@ -78,7 +78,10 @@ def _measure(module: Any, seconds: float) -> tuple[float, float]:
 
 
 def _shares(module: Any, seconds: float) -> dict[str, float]:
-    with _changed([module], num_workers=0, num_threads=1), cProfile.Profile() as profile:
+    with (
+        _changed([module], num_workers=0, num_threads=1, prefetch_factor=0),
+        cProfile.Profile() as profile,
+    ):
         batches = chain.from_iterable(repeat(module.train_dataloader()))
         next(batches)
         profile.clear()

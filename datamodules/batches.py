@@ -1,6 +1,7 @@
 """From a sampler's request to a finished batch."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -12,8 +13,9 @@ from ..collate import Samples
 from ..episodes import AnchorRanges, Anchors, Draws
 from ..transforms import Normalizer
 from .image_batches import ImageBatcher
-from .plan import PlannedWindow, SamplePlan
+from .plan import SamplePlan
 from .samplers import Request
+from .threads import Later, in_turn, later
 
 _LIGHT_BYTES = 2**19
 _GROUP_BYTES = 2**22
@@ -38,7 +40,7 @@ class Batches(Dataset[Any]):
         return len(self._anchors)
 
     def __getitem__(self, index: Request) -> Any:
-        return self.layout(self.samples(index))
+        return self.layout(self.begin(index)())
 
     def layout(self, samples: Samples) -> Any:
         return self._plan.collator.layout(samples)
@@ -62,18 +64,23 @@ class Batches(Dataset[Any]):
             if w.is_image and not isinstance(w.window.feature, str)
         }
 
-    def stream(self, requests: Iterable[Request]) -> Iterator[Any]:
-        """The batches of many requests. Their steps and light windows are worked out in groups."""
+    def stream(self, requests: Iterable[Request], ahead: int) -> Iterator[Any]:
+        """The batches of many requests, of which threads read so many ahead."""
+        return map(self.layout, in_turn(self._begin_all(requests), ahead))
+
+    def begin(self, request: Request) -> Later[Samples]:
+        """Set the threads to work. Whatever may draw from a global generator is left for later."""
+        return self._begin(*self._locate(request))
+
+    def _begin_all(self, requests: Iterable[Request]) -> Iterator[Later[Samples]]:
+        """Steps and light windows are worked out for a group of batches at once."""
         requests = iter(requests)
         for first in requests:
             size, light = self._grouping(len(first.indices))
-            group = [first, *islice(requests, size - 1)]
-            yield from self._grouped(group, light) if len(group) > 1 else [self[first]]
-
-    def samples(self, request: Request) -> Samples:
-        samples, held = self._locate(request)
-        self._fill(samples, held)
-        return samples
+            if rest := list(islice(requests, size - 1)):
+                yield from self._begin_group([first, *rest], light)
+            else:
+                yield self.begin(first)
 
     def _grouping(self, batch_size: int) -> tuple[int, list[str]]:
         """How many batches form a group, and the windows that are read for all of them at once."""
@@ -88,10 +95,13 @@ class Batches(Dataset[Any]):
             group_bytes += 8 * steps + size * is_light
         return max(1, min(_MOST_IN_GROUP, _GROUP_BYTES // group_bytes)), light
 
-    def _grouped(self, group: list[Request], light: list[str]) -> Iterator[Any]:
+    def _begin_group(self, group: list[Request], light: list[str]) -> Iterator[Later[Samples]]:
         indices, numbers, _ = zip(*group, strict=True)
         whole, held = self._locate(Request(np.concatenate(indices), np.concatenate(numbers), 0))
-        self._fill(whole, {key: held.pop(key) for key in light})
+        for key in light:
+            whole.values[key] = self._window(
+                whole, key, self._begin_reads(whole, key, held.pop(key), 0)
+            )
         # Slices of arrays become independent tensors, which views of one tensor would not be.
         arrays = [(key, np.asarray(whole[key]), torch.is_tensor(whole[key])) for key in light]
         joint, stop = whole.anchors, 0
@@ -104,9 +114,7 @@ class Batches(Dataset[Any]):
                 samples.values[key] = torch.from_numpy(array[part]) if is_tensor else array[part]
             for key, steps in whole.steps.items():
                 samples.steps[key] = steps[part]
-            if held:
-                self._fill(samples, {key: steps[part] for key, steps in held.items()})
-            yield self.layout(samples)
+            yield self._begin(samples, {key: steps[part] for key, steps in held.items()})
 
     def _locate(self, request: Request) -> tuple[Samples, dict[str, np.ndarray]]:
         """Samples with nothing read yet, and each window's steps, held to their episodes."""
@@ -125,23 +133,41 @@ class Batches(Dataset[Any]):
             samples.steps[key], held[key] = known[alike]
         return samples, held
 
-    def _fill(self, samples: Samples, held: dict[str, np.ndarray]) -> None:
-        image_steps = {}
-        for key, steps in held.items():
-            if (planned := self._plan.windows[key]).is_image:
-                image_steps[key] = steps
-            else:
-                samples.values[key] = self._read_window(samples, key, planned, steps)
-        if image_steps:
-            for key, images in self._read_images(samples.anchors, image_steps).items():
-                samples.values[key] = self._filled(samples, key, images)
+    def _begin(self, samples: Samples, held: dict[str, np.ndarray]) -> Later[Samples]:
+        if not held:
+            return lambda: samples
+        image_steps = {key: held.pop(key) for key in list(held) if self._plan.windows[key].is_image}
+        images = self._begin_images(samples.anchors, image_steps) if image_steps else dict
+        reads = {
+            key: self._begin_reads(samples, key, steps, self._images.threads)
+            for key, steps in held.items()
+        }
 
-    def _read_window(
-        self, samples: Samples, key: str, planned: PlannedWindow, steps: np.ndarray
-    ) -> Any:
-        parts = []
-        for name in planned.features:
-            values = self._read(name, samples.anchors.episodes, steps)
+        def finish() -> Samples:
+            for key, begun in reads.items():
+                samples.values[key] = self._window(samples, key, begun)
+            for key, values in images().items():
+                samples.values[key] = self._filled(samples, key, values)
+            return samples
+
+        return finish
+
+    def _begin_reads(
+        self, samples: Samples, key: str, steps: np.ndarray, threads: int
+    ) -> list[Later[Any]]:
+        """One for each feature of a window. A light one is not worth handing to a thread."""
+        return [
+            later(
+                partial(self._read, name, samples.anchors.episodes, steps),
+                threads * (steps.size * self._plan.feature(name).step_bytes > _LIGHT_BYTES),
+            )
+            for name in self._plan.windows[key].features
+        ]
+
+    def _window(self, samples: Samples, key: str, reads: list[Later[Any]]) -> Any:
+        planned, parts = self._plan.windows[key], []
+        for name, read in zip(planned.features, reads, strict=True):
+            values = read()
             if not isinstance(values, torch.Tensor):
                 return values
             values = self._plan.transformed(name, values, samples.anchors, self._read)
@@ -155,10 +181,10 @@ class Batches(Dataset[Any]):
     ) -> torch.Tensor | np.ndarray:
         return self._plan.read(name, episodes, steps)
 
-    def _read_images(
+    def _begin_images(
         self, anchors: Anchors, steps: dict[str, np.ndarray]
-    ) -> dict[str, torch.Tensor]:
-        return self._images.gather(anchors, steps)
+    ) -> Later[dict[str, torch.Tensor]]:
+        return self._images.begin(anchors, steps)
 
     def _filled(self, samples: Samples, key: str, values: torch.Tensor) -> torch.Tensor:
         if (fill := self._plan.windows[key].window.fill) is not None:

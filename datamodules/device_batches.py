@@ -1,5 +1,6 @@
 """Batches that are gathered on a device, from a copy of the data that is kept there."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from ..episodes import Anchors
 from .batches import Batches
 from .plan import SamplePlan
+from .threads import Later
 
 
 def copy_to_device(plan: SamplePlan, device: torch.device) -> dict[str, torch.Tensor]:
@@ -41,6 +43,11 @@ class DeviceBatches(Batches):
             return values.to(self._device) if isinstance(values, torch.Tensor) else values
         rows = self._plan.data.starts[episodes][:, None] + steps
         return self._tables[name][torch.from_numpy(rows).to(self._device)]
+
+    def _begin_images(
+        self, anchors: Anchors, steps: dict[str, np.ndarray]
+    ) -> Later[dict[str, torch.Tensor]]:
+        return partial(self._read_images, anchors, steps)
 
     def _read_images(
         self, anchors: Anchors, steps: dict[str, np.ndarray]

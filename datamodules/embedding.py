@@ -95,8 +95,9 @@ class Embedder:
         )
         device, is_image = best_device(), plan.windows["input"].is_image
         with evaluating(self._encoder, device):
-            for request in tqdm(requests, "Embedding", leave=False, disable=only_first):
-                inputs = batches[request].to(device)
+            stream = batches.stream(requests, ahead=1)
+            for batch in tqdm(stream, "Embedding", len(requests), leave=False, disable=only_first):
+                inputs = batch.to(device)
                 yield (
                     encode(self._encoder, inputs, inputs.ndim - 3 if is_image else 1).cpu().numpy()
                 )

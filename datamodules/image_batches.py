@@ -1,11 +1,9 @@
 """The images of a batch: read, resized and transformed a few samples at a time, on threads."""
 
 import math
-import os
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from ..storage.buffers import BufferPool
 from ..transforms.frames import as_tensor, convert_into
 from ..transforms.images import ImagePipeline
 from .plan import SamplePlan
+from .threads import Later, later
 
 # Small enough that frames are still in the CPU's cache when they are converted.
 _TASK_BYTES = 2**21
@@ -37,8 +36,8 @@ class _Layout:
 class ImageBatcher:
     """Gathers a plan's image windows. Building it checks that their frames can be stacked."""
 
-    def __init__(self, plan: SamplePlan, pipeline: ImagePipeline, threads: int = 1) -> None:
-        self._data, self._pipeline, self._threads = plan.data, pipeline, threads
+    def __init__(self, plan: SamplePlan, pipeline: ImagePipeline, threads: int = 0) -> None:
+        self._data, self._pipeline, self.threads = plan.data, pipeline, threads
         self._buffers = BufferPool()
         planned = {key: window for key, window in plan.windows.items() if window.is_image}
         self._layouts = {
@@ -52,7 +51,9 @@ class ImageBatcher:
         self.sample_bytes = sample_bytes * np.dtype(pipeline.dtype).itemsize
         self._samples_per_task = max(1, _TASK_BYTES // max(1, sample_bytes))
 
-    def gather(self, anchors: Anchors, steps: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
+    def begin(
+        self, anchors: Anchors, steps: Mapping[str, np.ndarray]
+    ) -> Later[dict[str, torch.Tensor]]:
         """Each window's images, as (batch, steps, [cameras,] 3, height, width)."""
         pipeline, size = self._pipeline, len(anchors.steps)
         generators = anchors.draws.per_sample("frames") if pipeline.on_frames else []
@@ -66,7 +67,7 @@ class ImageBatcher:
 
         # A plain copy gains nothing from staying in the CPU's cache.
         is_copy = all(layout.is_one_copy for layout in self._layouts.values())
-        per_task = max(self._samples_per_task, -(-size // self._threads) * is_copy)
+        per_task = max(self._samples_per_task, -(-size // max(1, self.threads)) * is_copy)
 
         def fill(start: int) -> None:
             part = slice(start, start + per_task)
@@ -79,7 +80,15 @@ class ImageBatcher:
                     outputs[key][part],
                 )
 
-        _run_all(fill, range(0, size, per_task), self._threads)
+        parts = [later(partial(fill, start), self.threads) for start in range(0, size, per_task)]
+        return partial(self._finish, parts, outputs, anchors)
+
+    def _finish(
+        self, parts: list[Later[None]], outputs: dict[str, np.ndarray], anchors: Anchors
+    ) -> dict[str, torch.Tensor]:
+        for wait in parts:
+            wait()
+        pipeline = self._pipeline
         tensors = {
             key: as_tensor(frames if self._layouts[key].is_stacked else frames[:, :, 0])
             for key, frames in outputs.items()
@@ -163,21 +172,3 @@ class ImageBatcher:
             channels_first,
             is_one_copy,
         )
-
-
-@cache
-def _pool(process_id: int, threads: int) -> ThreadPoolExecutor:
-    """Threads do not survive a fork, so each process has its own."""
-    return ThreadPoolExecutor(threads, "robofeed")
-
-
-def _run_all(task: Callable[[int], None], items: Iterable[int], threads: int) -> None:
-    items = list(items)
-    if threads == 1 or len(items) == 1:
-        for item in items:
-            task(item)
-        return
-    futures = [_pool(os.getpid(), threads).submit(task, item) for item in items]
-    wait(futures)
-    for future in futures:
-        future.result()

@@ -4,12 +4,12 @@ import gc
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
 import cv2
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from .samplers import TrainSampler
 from .stream import Progress
@@ -47,15 +47,33 @@ def start_worker(worker_id: int) -> None:
     gc.freeze()
 
 
+class _Stream(IterableDataset[Any]):
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._batches
+
+
 class BatchLoader(DataLoader[Any]):
     """Yields finished batches. Nothing starts before the first one is asked for."""
 
+    batches_ahead = 0
+    """How many batches threads read ahead, where there are no workers."""
+
     def __iter__(self) -> Iterator[Any]:  # pyright: ignore[reportIncompatibleMethodOverride]
-        if self.num_workers or self.pin_memory:
-            yield from super().__iter__()
-        else:
-            # The stock iterator's bookkeeping takes longer than gathering a batch of states.
-            yield from cast(Any, self.dataset).stream(self.sampler)
+        yield from self._batches()
+
+    def _batches(self) -> Iterable[Any]:
+        if self.num_workers:
+            return super().__iter__()
+        # The stock iterator reads nothing ahead, and takes longer than gathering a batch of states.
+        batches = cast(Any, self.dataset).stream(self.sampler, self.batches_ahead)
+        if not self.pin_memory:
+            return batches
+        return DataLoader(
+            _Stream(batches), None, collate_fn=unchanged, pin_memory=True, generator=self.generator
+        )
 
 
 class TrainLoader(BatchLoader):
@@ -68,7 +86,7 @@ class TrainLoader(BatchLoader):
         assert isinstance(sampler, TrainSampler)
         progress = self.progress(sampler)
         pace, mark = sampler.pace, sampler.start
-        for batch in super().__iter__():
+        for batch in self._batches():
             progress.delivered = mark = pace.advance(mark, 1)
             yield batch
 

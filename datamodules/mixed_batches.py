@@ -1,6 +1,7 @@
 """Batches whose samples come from several datasets."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ..collate import Samples
 from ..episodes.errors import DatasetError, listing
 from .batches import Batches
 from .samplers import Request
+from .threads import Later, in_turn
 
 _FIX = "Set pad=True to pad and mask, mix_batches=False to keep datasets apart, or align them with `keys`."
 
@@ -25,7 +27,7 @@ class Aligner:
             {n: b.stacked_cameras for n, b in datasets.items()}, pad
         )
         first = Request(np.array([0]), np.array([0]), 0)
-        examples = {name: self._laid_out(batches, first) for name, batches in datasets.items()}
+        examples = {name: self._laid_out(b, b.begin(first)()) for name, b in datasets.items()}
         self._template = self._common(examples, "batch")
         self._masked = []
         if pad and isinstance(self._template, dict):
@@ -37,8 +39,8 @@ class Aligner:
                 and any(key not in e or e[key].shape != widest.shape for e in examples.values())
             ]
 
-    def batch(self, dataset: Batches, request: Request) -> Any:
-        batch, size = self._laid_out(dataset, request), len(request.indices)
+    def batch(self, dataset: Batches, samples: Samples) -> Any:
+        batch, size = self._laid_out(dataset, samples), len(samples.anchors.steps)
         aligned = _fitted(batch, self._template, size)
         for key in self._masked:
             # A vector is masked by column, and an image as a whole.
@@ -50,8 +52,7 @@ class Aligner:
             aligned[f"{key}_mask"] = mask if is_vector else mask[:, 0]
         return aligned
 
-    def _laid_out(self, dataset: Batches, request: Request) -> Any:
-        samples: Samples = dataset.samples(request)
+    def _laid_out(self, dataset: Batches, samples: Samples) -> Any:
         for key, own in dataset.stacked_cameras.items():
             if (slots := self._cameras.get(key, own)) != own:
                 images = dict(zip(own, samples[key].unbind(2), strict=True))
@@ -181,20 +182,29 @@ class MixedBatches(Dataset[Any]):
     def __len__(self) -> int:
         return sum(self.sizes)
 
-    def stream(self, requests: Iterable[Request]) -> Iterator[Any]:
-        return map(self.__getitem__, requests)
-
     def __getitem__(self, index: Request) -> Any:
-        owners, parts, positions = self._ends.searchsorted(index.indices, side="right"), [], []
+        return self._begin(index)()
+
+    def stream(self, requests: Iterable[Request], ahead: int) -> Iterator[Any]:
+        return in_turn(map(self._begin, requests), ahead)
+
+    def _begin(self, request: Request) -> Later[Any]:
+        owners, parts, positions = self._ends.searchsorted(request.indices, side="right"), [], []
         for owner in np.unique(owners).tolist():
             (number, dataset), own = self._datasets[owner], np.flatnonzero(owners == owner)
-            indices = index.indices[own] - (self._ends[owner] - len(dataset))
-            request = Request(indices, index.numbers[own], index.batch_number)
-            batch = self._aligner.batch(dataset, request) if self._aligner else dataset[request]
-            if isinstance(batch, dict):
-                batch["dataset_index"] = torch.full((len(own),), number)
-                if "episode_index" in batch:
-                    batch["episode_index"] = batch["episode_index"] + self._first_episodes[number]
-            parts.append(batch)
+            indices = request.indices[own] - (self._ends[owner] - len(dataset))
+            samples = dataset.begin(Request(indices, request.numbers[own], request.batch_number))
+            parts.append(partial(self._part, number, dataset, samples))
             positions.append(own)
-        return parts[0] if len(parts) == 1 else _interleaved(parts, positions)
+        if len(parts) == 1:
+            return parts[0]
+        return lambda: _interleaved([part() for part in parts], positions)
+
+    def _part(self, number: int, dataset: Batches, begun: Later[Samples]) -> Any:
+        samples = begun()
+        batch = self._aligner.batch(dataset, samples) if self._aligner else dataset.layout(samples)
+        if isinstance(batch, dict):
+            batch["dataset_index"] = torch.full((len(samples.anchors.steps),), number)
+            if "episode_index" in batch:
+                batch["episode_index"] = batch["episode_index"] + self._first_episodes[number]
+        return batch

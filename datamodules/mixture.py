@@ -149,7 +149,7 @@ class MixtureDataModule(RobotDataModule):
     def setup(self, stage: str | None = None) -> None:
         for dataset in self.datasets.values():
             dataset.setup(stage)
-        self._batches("train" if stage in (None, "fit") else "predict", threads=1)
+        self._batches("train" if stage in (None, "fit") else "predict", threads=0)
 
     def teardown(self, stage: str | None = None) -> None:
         for dataset in self.datasets.values():
@@ -199,7 +199,7 @@ class MixtureDataModule(RobotDataModule):
         if self.mix_batches:
             # A dataset that is absent from this split still has a say in the batch's shape.
             shapes = {
-                n: b if len(b) else self.datasets[n]._batches("predict", 1)
+                n: b if len(b) else self.datasets[n]._batches("predict", 0)
                 for n, b in parts.items()
             }
             aligner = Aligner(

@@ -50,10 +50,11 @@ class RobotDataModule(_EitherLightning, ABC):
         seed: Decides the order and every other random choice, except the split.
         num_workers: Loader processes. Default: none, since threads are faster, unless transforms
             other than robofeed's have to run and there are cores to spare.
-        num_threads: Threads that read and decode images. Default: this rank's cores, up to 16;
+        num_threads: Threads that read, decode and augment. Default: this rank's cores, up to 16;
             one in each worker process.
         pin_memory: As in torch. Default: on for images, when training on CUDA.
-        prefetch_factor: As in torch, when there are workers.
+        prefetch_factor: Batches that are read ahead during the training step. Default: 1, or 2
+            for each worker. With 0, threads read a batch only when it is asked for.
         persistent_workers: As in torch, when there are workers.
         allow_data_change: Go on from a checkpoint although the data or the seed has changed.
             Episodes that it knows keep their split.
@@ -76,8 +77,8 @@ class RobotDataModule(_EitherLightning, ABC):
         super().__init__()
         check_at_least(1, batch_size=batch_size, val_batch_size=val_batch_size)
         check_at_least(1, batches_per_epoch=batches_per_epoch)
-        check_at_least(1, num_threads=num_threads, prefetch_factor=prefetch_factor)
-        check_at_least(0, seed=seed, num_workers=num_workers)
+        check_at_least(1, num_threads=num_threads)
+        check_at_least(0, seed=seed, num_workers=num_workers, prefetch_factor=prefetch_factor)
         self.batch_size = batch_size
         self.val_batch_size = val_batch_size
         self.batches_per_epoch = batches_per_epoch
@@ -94,7 +95,10 @@ class RobotDataModule(_EitherLightning, ABC):
 
     @abstractmethod
     def _batches(self, stage: Stage, threads: int) -> Any:
-        """A stage's samples: it has a length, and gives a batch for a `Request`."""
+        """A stage's samples: it has a length, and gives a batch for a `Request`.
+
+        With 0 threads, the caller's does the work.
+        """
 
     @abstractmethod
     def _image_work(self, stage: Stage) -> Literal["none", "threaded", "serial"]:
@@ -218,7 +222,7 @@ class RobotDataModule(_EitherLightning, ABC):
         if workers:
             batch_bytes = batches.sample_bytes * min(len(batches), sampler.batch_size)
             warn_if_shared_memory_is_short(batch_bytes, workers, self.prefetch_factor or 2)
-        return kind(
+        loader = kind(
             batches,
             batch_size=None,
             sampler=sampler,
@@ -226,11 +230,13 @@ class RobotDataModule(_EitherLightning, ABC):
             num_workers=workers,
             worker_init_fn=start_worker,
             pin_memory=pins,
-            prefetch_factor=self.prefetch_factor if workers else None,
+            prefetch_factor=(self.prefetch_factor or 2) if workers else None,
             persistent_workers=self.persistent_workers and workers > 0,
             # Without its own generator, each new iterator would move the global one.
             generator=torch.Generator().manual_seed(self.seed),
         )
+        loader.batches_ahead = self._batches_ahead(stage)
+        return loader
 
     def _cores(self) -> int:
         trainer = self._running_trainer
@@ -245,7 +251,12 @@ class RobotDataModule(_EitherLightning, ABC):
         is_worth_it = forks and self._cores() > 2 and self._image_work(stage) == "serial"
         return min(8, self._cores() - 1) if is_worth_it else 0
 
+    def _batches_ahead(self, stage: Stage) -> int:
+        if self._workers(stage):
+            return 0
+        return 1 if self.prefetch_factor is None else self.prefetch_factor
+
     def _threads(self, stage: Stage) -> int:
-        return self.num_threads or (
-            1 if self._workers(stage) else min(_MOST_THREADS, self._cores())
-        )
+        usual = 1 if self._workers(stage) else min(_MOST_THREADS, self._cores())
+        threads = self.num_threads or usual
+        return threads if threads > 1 or self._batches_ahead(stage) else 0

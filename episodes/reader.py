@@ -109,6 +109,10 @@ class Reader(ABC):
         """Whether to `read` this array batch by batch. If not, it is unpacked once, in order."""
         return False
 
+    def resizes(self, episode: Episode, key: str) -> bool:
+        """Whether `read` fills frames of any size, as a decoder can at less cost."""
+        return False
+
     def flat(self, episode: Episode, key: str) -> np.ndarray | None:
         """A mapped or loaded array that holds the episode from row `episode.start`, if any."""
         return None

@@ -136,6 +136,9 @@ class AlohaReader(Reader):
     def seekable(self, episode: Episode, key: str) -> bool:
         return len(episode.arrays[key].shape) > 1
 
+    def resizes(self, episode: Episode, key: str) -> bool:
+        return len(self._rows[episode.id, key].row_shape) < 2
+
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
         if not episode.arrays[key].is_numeric and key == TASK:
             language = self._languages[episode.id]

@@ -94,6 +94,9 @@ class LeRobotReader(Reader):
     def seekable(self, episode: Episode, key: str) -> bool:
         return self._meta.kinds.get(key) in ("video", "image")
 
+    def resizes(self, episode: Episode, key: str) -> bool:
+        return self._meta.kinds.get(key) == "image"
+
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
         kind = self._meta.kinds.get(key)
         if kind == "video":

@@ -91,6 +91,9 @@ class RldsReader(Reader):
     def seekable(self, episode: Episode, key: str) -> bool:
         return self._leaves[key].encoding != "none" and len(episode.arrays[key].shape) > 1
 
+    def resizes(self, episode: Episode, key: str) -> bool:
+        return self._leaves[key].encoding == "image"
+
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
         shard, record = self._shards[episode.path], episode.start
         feature, encoding = episode.arrays[key], self._leaves[key].encoding

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from functools import cache
 
 import cv2
 import numpy as np
@@ -12,6 +13,13 @@ from ..episodes.reader import Episode
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _DECODED_BY_MODE = {"L": ((), "uint8"), "I;16": ((), "uint16"), "I": ((), "uint16")}
+# Despite their names, these flags say nothing about colour.
+_REDUCED = {
+    1: 0,
+    2: cv2.IMREAD_REDUCED_GRAYSCALE_2,
+    4: cv2.IMREAD_REDUCED_GRAYSCALE_4,
+    8: cv2.IMREAD_REDUCED_GRAYSCALE_8,
+}
 
 Encoded = bytes | bytearray
 
@@ -26,20 +34,33 @@ def peek(encoded: Encoded) -> tuple[tuple[int, ...], str]:
         raise ValueError(f"bytes that start with {bytes(encoded[:8])!r}") from error
 
 
-def decode(encoded: Encoded, out: np.ndarray, swap_channels: bool = False) -> None:
-    """Decode into `out`, in OpenCV's channel order unless swapped. Padding after it is ignored."""
+def decode(encoded: Encoded, out: np.ndarray, swap_channels: bool, shape: tuple[int, ...]) -> None:
+    """Decode an image of `shape`, and resize it into `out`. Padding after it is ignored.
+
+    Channels come in OpenCV's order unless they are swapped.
+    """
+    is_jpeg = encoded.startswith(_JPEG_START)
     # The decoder would paint the missing part of a cut JPEG grey.
-    if encoded.startswith(_JPEG_START) and encoded.rfind(_JPEG_END) < 0:
+    if is_jpeg and encoded.rfind(_JPEG_END) < 0:
         raise ValueError("a JPEG that is cut short")
     colours = cv2.IMREAD_COLOR_RGB if swap_channels else cv2.IMREAD_COLOR
     flags = colours if out.ndim == 3 else cv2.IMREAD_ANYDEPTH
-    flags |= cv2.IMREAD_IGNORE_ORIENTATION
+    scale = _reduction(shape, out.shape) if is_jpeg else 1
+    flags |= cv2.IMREAD_IGNORE_ORIENTATION | _REDUCED[scale]
     frame = cv2.imdecode(np.frombuffer(encoded, np.uint8), flags) if encoded else None
     if frame is None:
         raise ValueError("bytes that do not decode")
-    if frame.shape != out.shape:
-        raise ValueError(f"an image of shape {frame.shape}")
-    out[...] = frame
+    if (found := (*(scale * side for side in frame.shape[:2]), *frame.shape[2:])) != shape:
+        raise ValueError(f"an image of shape {found}")
+    out[...] = resize(frame, out.shape[:2])
+
+
+@cache
+def _reduction(stored: tuple[int, ...], wanted: tuple[int, ...]) -> int:
+    """The most that the JPEG decoder itself can shrink a frame, without moving its edges."""
+    sides = list(zip(stored[:2], wanted[:2], strict=True))
+    fitting = (n for n in _REDUCED if all(side % n == 0 and side >= n * to for side, to in sides))
+    return max(fitting, default=1)
 
 
 def decode_steps(
@@ -51,13 +72,14 @@ def decode_steps(
     steps: np.ndarray,
 ) -> None:
     """Decode each row into `out`, with an error that names the step."""
+    shape = episode.arrays[key].shape
     for position, encoded in enumerate(rows):
         try:
-            decode(encoded, out[position], swap_channels)
+            decode(encoded, out[position], swap_channels, shape)
         except (ValueError, cv2.error) as found:
             what, expected = (
                 f"{key!r}, step {steps[position]}",
-                f"an encoded image of shape {out.shape[1:]}",
+                f"an encoded image of shape {shape}",
             )
             fix = f"Repair the file, or exclude {episode.id!r}."
             raise mismatch(episode.path, what, expected, found, fix) from None

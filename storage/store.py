@@ -165,11 +165,14 @@ class EpisodeStore(Catalog):
     def _gather_resized(
         self, name: str, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray
     ) -> None:
-        (key,) = self.keys[name]
+        (key,), column = self.keys[name], self._columns[name]
         for sample, episode in enumerate(episodes.tolist()):
-            shape = self.entries[episode].episode.arrays[key].shape
-            stored = np.empty((1, steps.shape[1], *shape), out.dtype)
-            self._columns[name].gather(episodes[sample, None], steps[sample, None], stored)
+            _, _, reader, described = self.entries[episode]
+            if isinstance(column, ReaderColumn) and reader.resizes(described, key):
+                reader.read(described, key, steps[sample], out[sample])
+                continue
+            stored = np.empty((1, steps.shape[1], *described.arrays[key].shape), out.dtype)
+            column.gather(episodes[sample, None], steps[sample, None], stored)
             for frame in np.ndindex(stored.shape[1:-3]):
                 out[sample][frame] = resize(stored[0][frame], out.shape[-3:-1])
 

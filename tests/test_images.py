@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision.transforms.v2.functional as F
-from helpers import CAMERA, assert_same, everything, pixels
+from helpers import CAMERA, all_samples, assert_same, everything, pixels
 from torchvision.transforms import v2
 
 from robofeed.collate import ActCollator, WindowCollator
@@ -144,3 +144,30 @@ class TestCropRotateJitter:
         as_bytes = CropRotateJitter()(stack, np.random.default_rng(1))
         assert_same(CropRotateJitter()(stack / 255, np.random.default_rng(1)), as_bytes / 255)
         assert not as_bytes.equal(stack) and stack[0].equal(SCENE_TENSOR)
+
+
+@pytest.mark.parametrize(
+    ("stored", "size", "flag"),
+    [
+        ((96, 128), (48, 64), cv2.IMREAD_REDUCED_COLOR_2),
+        ((96, 128), (20, 30), cv2.IMREAD_REDUCED_COLOR_4),
+        ((96, 128), (12, 16), cv2.IMREAD_REDUCED_COLOR_8),
+        ((96, 128), (49, 16), cv2.IMREAD_COLOR),
+        ((97, 128), (24, 32), cv2.IMREAD_COLOR),
+    ],
+)
+@pytest.mark.parametrize("name", ["aloha", "rlds"])
+def test_jpeg_is_decoded_at_the_smallest_size_that_covers_the_one_asked_for(
+    tmp_path, name, stored, size, flag
+):
+    (episode,) = fakes.episodes([3], cameras=1, size=stored)
+    if name == "aloha":
+        fakes.write_aloha(tmp_path, [episode], storage="padded")
+    else:
+        steps = fakes.rlds_steps(episode, lambda frame: fakes.jpeg(frame).tobytes())
+        fakes.write_shards(tmp_path, {"train": [steps]}, per_shard=1)
+    found = pixels(all_samples(name, tmp_path, image_size=size)[CAMERA][:, 0])
+    found = found[..., ::-1] if name == "rlds" else found
+    for frame, original in zip(found, episode.frames[0], strict=True):
+        decoded = cv2.imdecode(fakes.jpeg(original), flag)
+        assert (frame == cv2.resize(decoded, size[::-1], interpolation=cv2.INTER_AREA)).all()

@@ -120,9 +120,14 @@ def test_workers_and_threads_change_nothing_and_global_generators_stay_as_they_w
         random.seed(0), np.random.seed(0), torch.manual_seed(0)
         return work(), (random.random(), np.random.rand(), torch.rand(()))
 
-    expected, after = draws(lambda: stream(num_workers=0, num_threads=1))
+    expected, after = draws(lambda: stream(num_workers=0, num_threads=1, prefetch_factor=0))
     assert after == draws(list)[1]
-    for options in ({"num_workers": 0, "num_threads": 3}, {"num_workers": 2, "prefetch_factor": 3}):
+    for options in (
+        {"num_threads": 1},
+        {"num_workers": 0, "num_threads": 3, "prefetch_factor": 4},
+        {"num_workers": 0, "pin_memory": True},
+        {"num_workers": 2, "prefetch_factor": 3},
+    ):
         batches, after = draws(lambda options=options: stream(**options))
         assert_same(batches, expected)
         assert after == draws(list)[1]

@@ -1,0 +1,80 @@
+"""Threads read the next batch during the training step."""
+
+import sys
+import threading
+
+import fakes
+import numpy as np
+import pytest
+from helpers import CAMERA, all_samples, assert_same
+
+from robofeed.datamodules import AlohaDataModule, MixtureDataModule
+from robofeed.transforms.frames import FrameTransform
+
+
+class Watching(FrameTransform):
+    """Counts frames as they pass, and holds them up until it is told to go on."""
+
+    def __init__(self):
+        self.passed, self.goes_on = threading.Semaphore(0), threading.Event()
+        self.goes_on.set()
+
+    def apply(self, frame, settings, feature):
+        if frame.any():  # A blank one is only for finding the size.
+            self.goes_on.wait(60)
+            self.passed.release()
+        return frame
+
+    def has_passed(self, frames):
+        """Whether exactly so many pass, with nobody asking for a batch."""
+        arrived = all(self.passed.acquire(timeout=60) for _ in range(frames))
+        return arrived and not self.passed.acquire(timeout=0.1)
+
+
+@pytest.fixture
+def root(tmp_path):
+    return fakes.write_aloha(tmp_path, fakes.episodes(cameras=1))
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+@pytest.mark.parametrize(("prefetch_factor", "ahead"), [(None, 1), (0, 0), (3, 3)])
+def test_so_many_batches_are_read_while_the_caller_holds_one(
+    root, is_mixed, prefetch_factor, ahead
+):
+    watching, loading = Watching(), {"batch_size": 4, "prefetch_factor": prefetch_factor}
+    if is_mixed:
+        parts = {name: AlohaDataModule(root, augment=[watching]) for name in "ab"}
+        module = MixtureDataModule(parts, **loading)
+    else:
+        module = AlohaDataModule(root, augment=[watching], **loading)
+    batches = iter(module.train_dataloader())
+    assert watching.has_passed(2 * is_mixed)  # A mixture looks at one sample of each.
+    next(batches)
+    assert watching.has_passed(4 * (1 + ahead))
+    next(batches)
+    assert watching.has_passed(4)
+
+
+def test_batches_read_ahead_are_not_lost_when_a_loop_breaks(root):
+    expected = list(AlohaDataModule(root, batch_size=4, prefetch_factor=0).train_dataloader())
+    loader = AlohaDataModule(root, batch_size=4, prefetch_factor=3).train_dataloader()
+    assert_same([next(iter(loader)) for _ in range(5)], expected[:5])
+
+
+def test_the_switch_interval_is_short_only_while_threads_work(root):
+    watching, usual = Watching(), sys.getswitchinterval()
+    loader = AlohaDataModule(root, transforms=[watching], batch_size=40).predict_dataloader()
+    watching.goes_on.clear()
+    second = loader.dataset.begin(list(loader.sampler)[1])
+    during = sys.getswitchinterval()
+    watching.goes_on.set()
+    assert second()[CAMERA].shape[0] == 38
+    list(loader)
+    assert during < 1e-4 and sys.getswitchinterval() == max(usual, 0.005)
+
+
+def test_wide_features_are_the_same_from_threads(tmp_path):
+    latents = np.random.default_rng(0).normal(size=(200, 4, 64, 64)).astype(np.float16)
+    fakes.write_hma(tmp_path, latents, fakes.segment_ids([100, 100]))
+    found = all_samples("memmap", tmp_path, num_threads=2, prefetch_factor=2)["observation.latent"]
+    assert (found[:, 0].numpy() == latents).all()
