@@ -87,7 +87,7 @@ def _data_section(source: str, defaults: dict[str, Any]) -> Any:
     try:
         config = yaml.safe_load(read_text(path))
         return config.get("fit", config)["data"]
-    except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
-        raise UsageError(
-            f"{path}: expected a config with a `data` section, found {error!r}."
-        ) from error
+    except yaml.YAMLError as error:
+        raise UsageError(f"{path}: expected YAML, found this: {error}") from error
+    except (AttributeError, KeyError, TypeError) as error:
+        raise UsageError(f"{path}: expected a config with a `data` section, found none.") from error

@@ -147,7 +147,8 @@ class NormalizationMixin(FormatDataModule):
 
     def _check_shapes(self) -> None:
         for name, stats in self.normalizer.stats.items():
-            shape, found = self.data.features[name].shape, next(iter(stats.values())).shape
+            shape = self.data.features[name].shape
+            found = next((v.shape for kind, v in stats.items() if kind != "count"), shape)
             if shape != found:
                 source = self.stats_file or self.stats_dir or "a checkpoint or another dataset"
                 fix = "They are of other data, or of other `keys` or `base_action`."

@@ -23,6 +23,7 @@ _TEMPLATES = {
     (3, "data_path"): "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
     (3, "video_path"): "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
 }
+_CAMERA_KINDS = re.compile(r"video|image|depth\w*|string|bool|(u?int|float)\d+")
 _FIELD = re.compile(r"\{(\w+)(?::(0?\d?d))?\}")
 
 
@@ -45,7 +46,7 @@ class Metadata:
         try:
             self.version = int(str(info["codebase_version"]).lstrip("v").partition(".")[0])
             self.fps = float(info["fps"])
-            self.kinds = {key: _kind(feature) for key, feature in info["features"].items()}
+            self.kinds = {key: _kind(key, feature) for key, feature in info["features"].items()}
             self._episodes_per_chunk = int(info.get("chunks_size") or 1000)
             if (
                 self.version not in (2, 3)
@@ -67,7 +68,7 @@ class Metadata:
                 row["length"] = int(row["length"])
         except DatasetError:
             raise
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError, AttributeError) as error:
             expected = "codebase_version, fps and features, and each episode's index and length"
             raise mismatch(
                 root / "meta", "metadata", expected, repr(error), "Correct it."
@@ -91,11 +92,8 @@ class Metadata:
             return {}
         rows = _json_lines(path) if self.version == 2 else read_table(path).to_pylist()
         try:
-            return {
-                int(r["task_index"]): str(r["task" if "task" in r else "__index_level_0__"])
-                for r in rows
-            }
-        except (KeyError, TypeError, ValueError) as error:
+            return {int(r["task_index"]): _task(r) for r in rows}
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise mismatch(
                 path, "tasks", "task_index and task", repr(error), "Correct it."
             ) from error
@@ -168,10 +166,21 @@ class Metadata:
         return first if first.exists() else next(filter(Path.exists, paths), first)
 
 
-def _kind(feature: dict[str, Any]) -> str:
+def _kind(key: str, feature: dict[str, Any]) -> str:
     info = feature.get("info") or feature.get("video_info") or {}
     is_depth = info.get("is_depth_map") or info.get("video.is_depth_map")
-    return "depth" if is_depth and feature["dtype"] == "video" else feature["dtype"]
+    kind = feature["dtype"].strip().lower()
+    # A camera of an unknown kind would be left out without a word.
+    if key.startswith("observation.images.") and not _CAMERA_KINDS.fullmatch(kind):
+        raise ValueError(f"the dtype {kind!r} for {key!r}, which is neither video nor image")
+    return "depth" if is_depth and kind == "video" else kind
+
+
+def _task(row: dict[str, Any]) -> str:
+    # pandas stores the column under this name where it was the index.
+    if (task := row.get("task", row.get("__index_level_0__"))) is None:
+        raise ValueError(f"no task in {row}")
+    return str(task)
 
 
 def _json_lines(path: Path) -> list[Any]:

@@ -12,6 +12,7 @@ from ..episodes.errors import mismatch
 from ..episodes.reader import Episode
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
 _DECODED_BY_MODE = {"L": ((), "uint8"), "I;16": ((), "uint16"), "I": ((), "uint16")}
 # Despite their names, these flags say nothing about colour.
 _REDUCED = {
@@ -27,7 +28,7 @@ Encoded = bytes | bytearray
 def peek(encoded: Encoded) -> tuple[tuple[int, ...], str]:
     """The shape and dtype of an encoded image, from its header alone."""
     try:
-        with Image.open(io.BytesIO(encoded)) as image:
+        with Image.open(io.BytesIO(encoded), formats=_FORMATS) as image:
             channels, dtype = _DECODED_BY_MODE.get(image.mode, ((3,), "uint8"))
             return (image.height, image.width, *channels), dtype
     except (OSError, Image.DecompressionBombError) as error:

@@ -11,6 +11,7 @@ import psutil
 import pytest
 from helpers import all_samples, assert_same
 
+from robofeed.collate import WindowCollator
 from robofeed.datamodules import create, detect
 from robofeed.episodes import DatasetError
 
@@ -102,6 +103,29 @@ def test_a_git_lfs_pointer_is_called_that(tmp_path, name, file):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_statistics_file_may_be_saved_again_with_sorted_keys_and_floats(tmp_path):
+    root, path = fakes.write_aloha(tmp_path / "data"), tmp_path / "stats.json"
+    create("aloha", root=root, val_fraction=0).save_stats(path)
+    path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float), sort_keys=True))
+    expected = all_samples("aloha", root, normalize=None)
+    assert_same(all_samples("aloha", root, normalize=None, stats_file=path), expected)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("info.json", '"image"', '"imgae"', "'imgae' for 'observation.images.0'"),
+        ("episodes.jsonl", '"length": 3', '"length": Infinity', "infinity"),
+        ("tasks.jsonl", '"task 0"', "null", "tasks.jsonl.*no task in"),
+    ],
+)
+def test_a_slip_in_lerobots_metadata_is_named(tmp_path, file, old, new, message):
+    path = fakes.write_lerobot(tmp_path, DATA, "v2.1") / "meta" / file
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(DatasetError, match=message):
+        all_samples("lerobot", tmp_path, collate=WindowCollator(features=["task"]))
 
 
 def declare(path, key, shape, dtype):

@@ -150,8 +150,9 @@ def test_images_can_travel_as_uint8_and_be_finished_on_the_device(tmp_path, coll
         AlohaDataModule(images_on_device=True, **options),
     )
     trainer(max_epochs=1).fit(model := Hooked(), on_device)
+    # OpenCV 4.11 warps in steps of 1/32 pixel, which shows at sharp edges.
     torch.testing.assert_close(
-        model.seen["train"], list(on_cpu.train_dataloader()), atol=4 / 255, rtol=0
+        model.seen["train"], list(on_cpu.train_dataloader()), atol=6 / 255, rtol=0
     )
     assert_same(model.seen["val"], list(on_cpu.val_dataloader()))
     assert model.hooked is model.seen["val"][-1]

@@ -45,7 +45,7 @@ def read_stats_json(path: PathLike) -> dict[str, Any]:
         found = listing(content) if isinstance(content, dict) else type(content).__name__
         fix = "Write it with a DataModule's `save_stats`."
         raise mismatch(path, "statistics", f"the keys {_MARKER!r} and 'stats'", found, fix)
-    if str(content[_MARKER]) != str(FORMAT_VERSION):
+    if str(content[_MARKER]).removesuffix(".0") != str(FORMAT_VERSION):
         raise mismatch(
             path, "format version", FORMAT_VERSION, content[_MARKER], "Upgrade robofeed."
         )
