@@ -1,20 +1,13 @@
 """DPPO's workloads, in batches of 256: 1M steps of states, and 20k steps of two 96x96 cameras."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import floors
 import numpy as np
-import torch
-from harness import (
-    ONE_THREAD,
-    OURS,
-    Workload,
-    bare_gather,
-    first_samples,
-    original,
-    quietly,
-    shuffled,
-)
+from harness import Peer, Workload, once, original
 
 from robofeed.collate import SequenceCollator, TransitionCollator
 from robofeed.datamodules import StitchedDataModule
@@ -38,24 +31,44 @@ def write(path: Path, steps: int, images: bool = False) -> Path:
 
 
 def workloads(folder: Path) -> Iterator[Workload]:
-    states, images = write(folder / "states.npz", 10**6), write(folder / "images.npz", 20_000, True)
+    states = once(write, folder / "states.npz", 10**6)
+    images = once(write, folder / "images.npz", 20_000, True)
     returns = {"discount_factor": 0.99, "get_mc_return": True}
     frames = {"cond_steps": 2, "img_cond_steps": 2, "use_img": True}
-    for name, path, options, target in [
-        ("states", states, {}, 50),
-        ("transitions with returns", states, returns, 50),
-        ("images", images, frames, 4.5),
+    for name, path, options, observed, targets in [
+        ("states", states, {}, {"state": ("states", [0])}, {"peer": 70}),
+        (
+            "transitions with returns",
+            states,
+            returns,
+            {"state": ("states", [0]), "next_state": ("states", [4])},
+            {"peer": 70},
+        ),
+        (
+            "images, uint8",
+            images,
+            frames,
+            {"rgb": ("images", [-1, 0])},
+            {"peer": 4.5, "floor": 0.7},
+        ),
     ]:
-        is_q = options is returns
+        is_q, peer = options is returns, None
         collate = (TransitionCollator if is_q else SequenceCollator)(horizon_steps=4, **options)
-        module = StitchedDataModule(path, collate=collate, batch_size=BATCH, **ONE_THREAD)
-        contenders = {OURS: module.train_dataloader()}
         if dppo := original("dppo"):
             kind = dppo.StitchedSequenceQLearningDataset if is_q else dppo.StitchedSequenceDataset
-            dataset = quietly(kind, str(path), horizon_steps=4, device="cpu", **options)
-            found, expected = next(iter(module.predict_dataloader())), first_samples(dataset, BATCH)
-            torch.testing.assert_close(list(found), list(expected), rtol=0, atol=0)
-            contenders["original"] = shuffled(dataset, BATCH)
-        if options is frames:
-            contenders["bare gather"] = bare_gather(np.load(path)["images"], BATCH, 2)
-        yield Workload(f"DPPO {name}", BATCH, contenders, {"original": target})
+            peer = Peer("DPPO", partial(kind, str(path), horizon_steps=4, device="cpu", **options))
+        yield Workload(
+            f"DPPO {name}",
+            BATCH,
+            partial(StitchedDataModule, path, collate=collate),
+            partial(floor, path, [("actions", range(4)), *observed.values()]),
+            lambda batch, keys=observed: [batch.actions, *map(batch.conditions.get, keys)],
+            peer,
+            targets,
+        )
+
+
+def floor(path: Path, windows: list[tuple[str, Any]]) -> floors.Floor:
+    with np.load(path) as file:
+        tables = {key: file[key] for key, _ in windows}
+    return floors.copying(*((tables[key], offsets) for key, offsets in windows))

@@ -1,10 +1,13 @@
 """DynaMo's workloads: episodes of 500 steps, windows and chunks of 5, batches of 256."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import floors
 import torch
-from harness import ONE_THREAD, OURS, Workload, bare_gather, first_samples, original, shuffled
+from harness import Peer, Workload, original
 
 from robofeed.collate import SliceCollator
 from robofeed.datamodules import TrajectoryDataModule
@@ -35,26 +38,32 @@ class Views(TrajectoryDataset):
         return [field[idx, frames] for field in self.fields]
 
 
+def floor(dataset: Views, encoder: torch.nn.Module | None) -> floors.Floor:
+    states, actions = (field.flatten(0, 1) for field in dataset.fields)
+    observed = encoder(states).detach() if encoder else states
+    return floors.copying(
+        (observed.numpy().copy(), range(1 - WINDOW, 1)), (actions.numpy().copy(), range(WINDOW))
+    )
+
+
+def slices(dynamo: Any, dataset: Views, encoder: torch.nn.Module | None) -> Any:
+    source = dynamo.TrajectoryEmbeddingDataset(encoder, dataset) if encoder else dataset
+    return dynamo.TrajectorySlicerDataset(source, WINDOW, WINDOW)
+
+
 def workloads(folder: Path) -> Iterator[Workload]:
-    dataset = Views(400)
+    dataset, dynamo = Views(400), original("dynamo")
     for name, encoder, target in [
-        ("60-d states", None, 25),
+        ("60-d states", None, 35),
         ("512-d embeddings", torch.nn.Linear(60, 512), 250),
     ]:
-        options = {
-            "collate": SliceCollator(WINDOW, WINDOW),
-            "encoder": encoder,
-            "batch_size": BATCH,
-        }
-        module = TrajectoryDataModule(dataset=dataset, **options, **ONE_THREAD)
-        contenders = {OURS: module.train_dataloader()}
-        if dynamo := original("dynamo"):
-            source = dynamo.TrajectoryEmbeddingDataset(encoder, dataset) if encoder else dataset
-            slices = dynamo.TrajectorySlicerDataset(source, WINDOW, WINDOW)
-            found = next(iter(module.predict_dataloader()))
-            torch.testing.assert_close(list(found), first_samples(slices, BATCH))
-            contenders["original"] = shuffled(slices, BATCH)
-        if encoder:
-            embeddings = encoder(dataset.fields[0]).detach().flatten(0, 1).numpy()
-            contenders["bare gather"] = bare_gather(embeddings.copy(), BATCH, WINDOW)
-        yield Workload(f"DynaMo {name}", BATCH, contenders, {"original": target})
+        collate = SliceCollator(WINDOW, WINDOW)
+        yield Workload(
+            f"DynaMo {name}",
+            BATCH,
+            partial(TrajectoryDataModule, dataset=dataset, collate=collate, encoder=encoder),
+            partial(floor, dataset, encoder),
+            list,
+            dynamo and Peer("DynaMo", partial(slices, dynamo, dataset, encoder), tolerance=1e-5),
+            {"peer": target},
+        )

@@ -1,15 +1,12 @@
-"""Measures contenders against each other, interleaved, in one process."""
+"""A workload, its three contenders, and the check that they give the same data."""
 
 import contextlib
 import io
 import os
-import statistics
 import sys
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib import import_module
-from itertools import chain, cycle, repeat
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,20 +14,91 @@ from typing import Any
 import cv2
 import numpy as np
 import torch
+from floors import Floor
 from torch.utils.data import DataLoader, default_collate
 
-OURS = "robofeed"
-ONE_THREAD = {"val_fraction": 0, "num_threads": 1, "num_workers": 0}
+from robofeed.datamodules import RobotDataModule
+
+SUITES = ["aloha", "dppo", "hma", "dynamo", "lerobot_data", "robomimic_data", "pusht", "rlds"]
+CHECKED_SAMPLES = 8
+
+
+@dataclass
+class Peer:
+    """The original loader, or another project's.
+
+    Attributes:
+        dataset: Builds its map-style dataset.
+        comparable: From our batch and its own, pairs of what must be equal.
+        tolerance: How far they may differ.
+        collate: Builds its `collate_fn`, if it has one.
+    """
+
+    name: str
+    dataset: Callable[[], Any]
+    comparable: Callable[[Any, Any], tuple[Any, Any]] = lambda ours, theirs: (
+        list(ours),
+        list(theirs),
+    )
+    tolerance: float = 0
+    collate: Callable[[], Callable[..., Any]] = lambda: default_collate
+
+    def loader(self, dataset: Any, batch_size: int, workers: int) -> DataLoader:
+        options = {"num_workers": workers, "collate_fn": self.collate(), "drop_last": True}
+        return DataLoader(dataset, batch_size, shuffle=True, **options)
 
 
 @dataclass
 class Workload:
-    """Each contender is an iterable of batches, which is started again when it ends."""
+    """Nothing is read before one of its functions is called.
+
+    Attributes:
+        module: Builds our DataModule from loading options.
+        floor: Builds the floor.
+        as_floor: From our batch, the arrays that the floor gives.
+        targets: The least ratio to `peer`, to `floor` or to a variant, on one thread.
+        variants: Options of ours to compare with, on one thread.
+    """
 
     name: str
     batch_size: int
-    contenders: dict[str, Iterable[Any]]
+    module: Callable[..., RobotDataModule]
+    floor: Callable[[], Floor]
+    as_floor: Callable[[Any], Any]
+    peer: Peer | None = None
     targets: dict[str, float] = field(default_factory=dict)
+    variants: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def ours(self, **options: Any) -> RobotDataModule:
+        return self.module(**{"batch_size": self.batch_size, "val_fraction": 0} | options)
+
+    def check(self, floor: Floor, peers_dataset: Any) -> None:
+        """On the first samples, in order. Random masks and augmentation are left out."""
+        ours = next(iter(self.ours(batch_size=CHECKED_SAMPLES).predict_dataloader()))
+        pieces = map(_as_array, floor(np.arange(CHECKED_SAMPLES)))
+        for found, expected in zip(self.as_floor(ours), pieces, strict=True):
+            np.testing.assert_allclose(np.asarray(found), expected, rtol=1e-6, atol=1e-6)
+        if self.peer:
+            theirs = self.peer.collate()([peers_dataset[i] for i in range(CHECKED_SAMPLES)])
+            tolerance = self.peer.tolerance
+            torch.testing.assert_close(
+                *self.peer.comparable(ours, theirs), rtol=tolerance, atol=tolerance
+            )
+
+
+def _as_array(piece: Any) -> np.ndarray:
+    return piece.to_ndarray(format="rgb24") if hasattr(piece, "to_ndarray") else piece
+
+
+def workloads_of(suite: str, folder: Path) -> list[Workload]:
+    """Writes the suite's data into `folder`, unless it is there."""
+    return list(import_module(suite).workloads(folder))
+
+
+def once(write: Callable[..., Any], path: Path, *arguments: Any) -> Path:
+    if not path.exists():
+        write(path, *arguments)
+    return path
 
 
 def original(name: str) -> ModuleType | None:
@@ -43,38 +111,12 @@ def original(name: str) -> ModuleType | None:
     return load.load(name)
 
 
-def peer(module: str) -> ModuleType | None:
-    """Another project's loader, if it is installed. None of them is a dependency."""
+def installed(module: str) -> ModuleType | None:
+    """Another project's loader, if it is there. None of them is a dependency."""
     try:
         return quietly(import_module, module)
     except ImportError:
         return None
-
-
-class Repeated:
-    """A contender that is just a function, called once for each batch."""
-
-    def __init__(self, batch: Callable[[], Any]) -> None:
-        self._batch = batch
-
-    def __iter__(self) -> Iterator[Any]:
-        while True:
-            yield self._batch()
-
-
-def bare_gather(table: np.ndarray, batch_size: int, window: int) -> Repeated:
-    """The floor: random windows copied into two buffers in turn, as one batch is always held."""
-    random = np.random.default_rng(0)
-    rows = cycle(
-        [
-            random.integers(len(table) - window, size=(batch_size, 1)) + np.arange(window)
-            for _ in range(2000)
-        ]
-    )
-    buffers = cycle(
-        [np.empty((batch_size, window, *table.shape[1:]), table.dtype) for _ in range(2)]
-    )
-    return Repeated(lambda: table.take(next(rows), axis=0, out=next(buffers), mode="clip"))
 
 
 def quietly(kind: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -82,54 +124,9 @@ def quietly(kind: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         return kind(*arguments, **options)
 
 
-def shuffled(dataset: Any, batch_size: int, **options: Any) -> DataLoader:
-    return DataLoader(dataset, batch_size, shuffle=True, drop_last=True, **options)
-
-
-def first_samples(dataset: Any, count: int) -> Any:
-    return default_collate([dataset[index] for index in range(count)])
-
-
-def use_one_thread() -> None:
-    torch.set_num_threads(1)
-    cv2.setNumThreads(1)
-
-
-def endless(batches: Iterable[Any]) -> Iterator[Any]:
-    return chain.from_iterable(repeat(batches))
-
-
-def rate(batches: Iterator[Any], seconds: float, clock: Callable[[], float]) -> float:
-    """Batches per second of `clock`. Each batch is held until the next one is there."""
-    count, start = 0, clock()
-    while (elapsed := clock() - start) < seconds:
-        _held = next(batches)
-        count += 1
-    return count / elapsed
-
-
-def compare(
-    workload: Workload, rounds: int, clock: Callable[[], float] = time.process_time
-) -> dict[str, list[float]]:
-    """Each contender's samples per second in each round, after a warm-up."""
-    streams = {name: endless(batches) for name, batches in workload.contenders.items()}
-    rates: dict[str, list[float]] = {name: [] for name in streams}
-    for _ in range(rounds + 1):
-        for name, stream in streams.items():
-            rates[name].append(workload.batch_size * rate(stream, 0.5, clock))
-    return {name: values[1:] for name, values in rates.items()}
-
-
-def report(workload: Workload, rates: dict[str, list[float]]) -> str:
-    """A line with median rates, and the median of each round's ratio to ours."""
-    cells = [f"{workload.name:<44}{statistics.median(rates[OURS]):>12,.0f}"]
-    for name, values in rates.items():
-        if name != OURS:
-            ratio = statistics.median(np.divide(rates[OURS], values))
-            target = workload.targets.get(name)
-            verdict = f", {'meets' if ratio >= target else 'MISSES'} {target:g}x" if target else ""
-            cells.append(f"{name} {statistics.median(values):,.1f} ({ratio:.3g}x{verdict})")
-    return "  |  ".join(cells)
+def frames_of(images: torch.Tensor) -> torch.Tensor:
+    """(..., 3, height, width) as (frames, height, width, 3)."""
+    return images.movedim(-3, -1).flatten(0, -4)
 
 
 def footage(steps: int, seed: int, size: tuple[int, int] = (480, 640)) -> Iterator[np.ndarray]:

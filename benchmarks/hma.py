@@ -2,16 +2,20 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import floors
 import numpy as np
 import torch
-from harness import ONE_THREAD, OURS, Workload, original, quietly, shuffled
+from harness import Peer, Workload, once, original
 
 from robofeed.collate import MaskGitCollator
 from robofeed.datamodules import MemmapDataModule
 
 BATCH, WINDOW, EPISODE_STEPS = 32, 12, 500
+STRIDE, SCALE = 2, 0.18215
 
 
 def write(folder: Path, steps: int, side: int = 32) -> Path:
@@ -28,20 +32,46 @@ def write(folder: Path, steps: int, side: int = 32) -> Path:
     return folder
 
 
-def workloads(folder: Path) -> Iterator[Workload]:
-    root = write(folder / "hma", 200_000)
-    module = MemmapDataModule(root, collate=MaskGitCollator(WINDOW), batch_size=BATCH, **ONE_THREAD)
-    contenders = {OURS: module.train_dataloader()}
-    if hma := original("hma"):
-        from load import genie_config
+def floor(root: Path) -> floors.Floor:
+    """The latents widened to float32, once and with their channels left first."""
+    latents = np.fromfile(root / "video.bin", np.float16).reshape(-1, 4, 32, 32)
+    copying, buffers = (
+        floors.copying((latents, range(0, WINDOW * STRIDE, STRIDE))),
+        floors.Buffers(),
+    )
 
-        dataset = quietly(hma.RawFeatureDataset, root, WINDOW, use_actions=True)
-        collate = hma.get_maskgit_collator_feature(genie_config())
-        found, expected = (
-            next(iter(module.predict_dataloader())),
-            collate([dataset[i] for i in range(BATCH)]),
-        )
-        for key in ("input_ids", "labels", "action_ids"):
-            torch.testing.assert_close(found[key], expected[key], rtol=0, atol=0)
-        contenders["original"] = shuffled(dataset, BATCH, collate_fn=collate)
-    yield Workload("HMA with masks", BATCH, contenders, {"original": 3})
+    def read(indices: np.ndarray) -> Iterator[np.ndarray]:
+        for halves in copying(indices):
+            out = torch.from_numpy(buffers(halves.shape, np.float32))
+            yield out.copy_(torch.from_numpy(halves)).numpy()
+
+    return floors.Floor(len(latents), read)
+
+
+def theirs(root: Path) -> Peer | None:
+    if (hma := original("hma")) is None:
+        return None
+    from load import genie_config
+
+    def comparable(*batches: Any) -> tuple[Any, ...]:
+        return tuple([batch[k] for k in ("input_ids", "labels", "action_ids")] for batch in batches)
+
+    return Peer(
+        "HMA",
+        partial(hma.RawFeatureDataset, root, WINDOW, use_actions=True),
+        comparable,
+        collate=lambda: hma.get_maskgit_collator_feature(genie_config()),
+    )
+
+
+def workloads(folder: Path) -> Iterator[Workload]:
+    root = once(write, folder / "hma", 200_000)
+    yield Workload(
+        "HMA latents with masks",
+        BATCH,
+        partial(MemmapDataModule, root, collate=MaskGitCollator(WINDOW)),
+        partial(floor, root),
+        lambda batch: [batch["labels"].reshape(-1, WINDOW, 32, 32, 4).movedim(-1, 2) / SCALE],
+        theirs(root),
+        {"peer": 4},
+    )

@@ -13,7 +13,8 @@ import dppo
 import dynamo
 import hma
 import numpy as np
-from harness import original, quietly, use_one_thread
+from clocks import use_cores
+from harness import original, quietly
 
 from robofeed.collate import MaskGitCollator, SequenceCollator, SliceCollator
 from robofeed.datamodules import create
@@ -79,6 +80,6 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    use_one_thread()
+    use_cores(1)
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))

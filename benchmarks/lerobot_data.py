@@ -1,35 +1,49 @@
-"""LeRobot v3.0: 100k steps of states, and 800 steps of two 480x640 AV1 videos with its defaults."""
+"""LeRobot v3.0: 100k steps of states, and 800 steps of two 480x640 videos.
+
+Each sample has the state and 50 actions. AV1 with a keyframe every 2 frames is its default.
+"""
 
 import json
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import av
+import floors
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import torch
-from harness import ONE_THREAD, OURS, Workload, first_samples, footage, peer, shuffled
+from harness import Peer, Workload, footage, frames_of, installed, once
 
 from robofeed.collate import LeRobotCollator
 from robofeed.datamodules import LeRobotDataModule
 
 FPS, CAMERAS = 30, ["observation.images.top", "observation.images.wrist"]
+CODECS = {
+    "AV1": ("libsvtav1", {"g": "2", "crf": "30", "preset": "12"}),
+    "H.264": ("libx264", {"g": "2", "crf": "30"}),
+    "H.264 with rare keyframes": ("libx264", {"g": "250", "crf": "30"}),
+}
 
 
-def write_video(path: Path, frames: Iterator[np.ndarray]) -> None:
+def video_file(root: Path, camera: str) -> Path:
+    return root / f"videos/{camera}/chunk-000/file-000.mp4"
+
+
+def write_video(path: Path, frames: Iterator[np.ndarray], codec: str) -> None:
     path.parent.mkdir(parents=True)
     os.environ["SVT_LOG"] = "1"
     with av.open(str(path), "w") as container:
-        stream = container.add_stream("libsvtav1", FPS, {"g": "2", "crf": "30", "preset": "12"})
+        stream = container.add_stream(CODECS[codec][0], FPS, dict(CODECS[codec][1]))
         stream.height, stream.width = 480, 640
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
         container.mux(stream.encode())
 
 
-def write(root: Path, episodes: int, length: int, cameras: list[str]) -> Path:
+def write(root: Path, episodes: int, length: int, cameras: list[str], codec: str = "") -> None:
     index, numbers = np.arange(episodes * length), np.arange(episodes)
     vectors = np.random.default_rng(0).standard_normal((2, len(index) * 14), np.float32)
     rows = {
@@ -51,7 +65,7 @@ def write(root: Path, episodes: int, length: int, cameras: list[str]) -> Path:
     for prefix in ["data", "meta/episodes", *(f"videos/{camera}" for camera in cameras)]:
         table |= {f"{prefix}/chunk_index": 0 * numbers, f"{prefix}/file_index": 0 * numbers}
     for seed, camera in enumerate(cameras):
-        write_video(root / f"videos/{camera}/chunk-000/file-000.mp4", footage(len(index), seed))
+        write_video(video_file(root, camera), footage(len(index), seed), codec)
         features[camera] = {
             "dtype": "video",
             "shape": [480, 640, 3],
@@ -66,35 +80,74 @@ def write(root: Path, episodes: int, length: int, cameras: list[str]) -> Path:
     info = {"codebase_version": "v3.0", "fps": FPS, "features": features, "total_tasks": 1}
     info |= {"total_episodes": episodes, "total_frames": len(index)}
     (root / "meta/info.json").write_text(json.dumps(info))
-    return root
+
+
+def states_floor(root: Path) -> floors.Floor:
+    table = pq.read_table(root / "data/chunk-000/file-000.parquet")
+    states, actions = (np.stack(table[key].to_numpy()) for key in ("observation.state", "action"))
+    return floors.copying((states, [0]), (actions, range(50)))
+
+
+def video_floor(root: Path, offsets: list[int], dtype: str, is_cached: bool) -> floors.Floor:
+    floor = floors.seeking([video_file(root, camera) for camera in CAMERAS], offsets)
+    if is_cached:
+        frames = np.array([f.to_ndarray(format="rgb24") for f in floor(np.arange(floor.samples))])
+        return floors.copying(*((table, offsets) for table in np.split(frames, len(CAMERAS))))
+    frames_in_batch = 16 * len(CAMERAS) * len(offsets)
+    return floor if dtype == "uint8" else floors.then_scaling(floor, frames_in_batch)
+
+
+def video_frames(is_cached: bool, batch: Any) -> Any:
+    cameras = [frames_of(batch[camera]) for camera in CAMERAS]
+    return [c[:, None] for c in cameras] if is_cached else [f for c in cameras for f in c]
+
+
+def theirs(root: Path, deltas: Any, dtype: str, name: str = "LeRobot") -> Peer | None:
+    if (lerobot := installed("lerobot.datasets.lerobot_dataset")) is None:
+        return None
+
+    def comparable(*batches: Any) -> tuple[Any, ...]:
+        return tuple({k: v for k, v in batch.items() if k != "task"} for batch in batches)
+
+    options = {"delta_timestamps": deltas, "return_uint8": dtype == "uint8"}
+    return Peer(name, partial(lerobot.LeRobotDataset, "local/data", root, **options), comparable)
 
 
 def workloads(folder: Path) -> Iterator[Workload]:
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "datasets")}
-    lerobot = peer("lerobot.datasets.lerobot_dataset")
-    states, videos = (
-        write(folder / "states", 200, 500, []),
-        write(folder / "videos", 4, 200, CAMERAS),
+    states, actions = (
+        once(write, folder / "states", 200, 500, []),
+        [step / FPS for step in range(50)],
     )
-    deltas = {"action": [step / FPS for step in range(50)]}
-    for name, root, batch, cached, target in [
-        ("state and 50 actions", states, 256, False, 300),
-        ("two videos, uint8", videos, 16, False, 1.25),
-        ("two videos, uint8, cache_frames", videos, 16, True, 25),
+    yield Workload(
+        "LeRobot states",
+        256,
+        partial(LeRobotDataModule, states, collate=LeRobotCollator({"action": actions})),
+        partial(states_floor, states),
+        lambda batch: [batch["observation.state"][:, None], batch["action"]],
+        theirs(states, {"action": actions}, "uint8"),
+        {"peer": 300},
+    )
+    for codec, offsets, dtype, is_cached, targets in [
+        ("AV1", [0], "uint8", False, {"peer": 1.25, "floor": 0.85}),
+        ("AV1", [0], "float32", False, {}),
+        ("AV1", [-1, 0], "uint8", False, {"floor": 0.85}),
+        ("AV1", [-1, 0], "float32", False, {}),
+        ("H.264", [0], "uint8", False, {"floor": 0.85}),
+        ("H.264 with rare keyframes", [0], "uint8", False, {"floor": 0.85}),
+        ("AV1", [0], "uint8", True, {"peer": 25, "floor": 0.7}),
     ]:
-        options = {
-            "collate": LeRobotCollator(deltas),
-            "image_dtype": "uint8",
-            "cache_frames": cached,
-        }
-        module = LeRobotDataModule(root, batch_size=batch, **options, **ONE_THREAD)
-        contenders = {OURS: module.train_dataloader()}
-        if lerobot:
-            dataset = lerobot.LeRobotDataset(
-                "local/data", root, delta_timestamps=deltas, return_uint8=True
-            )
-            found, expected = next(iter(module.predict_dataloader())), first_samples(dataset, batch)
-            del found["task"], expected["task"]
-            torch.testing.assert_close(found, expected, rtol=0, atol=0)
-            contenders["LeRobotDataset"] = shuffled(dataset, batch)
-        yield Workload(f"LeRobot {name}", batch, contenders, {"LeRobotDataset": target})
+        root, deltas = once(write, folder / codec, 4, 200, CAMERAS, codec), {"action": actions}
+        if len(offsets) > 1:
+            deltas |= {camera: [offset / FPS for offset in offsets] for camera in CAMERAS}
+        options = {"image_dtype": dtype, "cache_frames": is_cached}
+        kind = ", cache_frames" * is_cached + ", 2 frames" * (len(offsets) > 1)
+        yield Workload(
+            f"LeRobot {codec}{kind}, {dtype}",
+            16,
+            partial(LeRobotDataModule, root, collate=LeRobotCollator(deltas), **options),
+            partial(video_floor, root, offsets, dtype, is_cached),
+            partial(video_frames, is_cached),
+            theirs(root, deltas, dtype, "LeRobot (no cache)" if is_cached else "LeRobot"),
+            targets,
+        )

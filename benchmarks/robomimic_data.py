@@ -1,12 +1,15 @@
 """robomimic: 200 demos of 115 steps, windows of 10, without and with two raw 84x84 cameras."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import floors
 import h5py
 import numpy as np
 import torch
-from harness import ONE_THREAD, OURS, Workload, first_samples, peer, quietly, shuffled
+from harness import Peer, Workload, installed, once
 
 from robofeed.collate import HorizonCollator
 from robofeed.datamodules import RobomimicDataModule
@@ -16,7 +19,7 @@ VECTORS = {"object": 10, "robot0_eef_pos": 3, "robot0_eef_quat": 4, "robot0_grip
 CAMERAS = ["agentview_image", "robot0_eye_in_hand_image"]
 
 
-def write(path: Path) -> Path:
+def write(path: Path) -> None:
     random = np.random.default_rng(0)
     with h5py.File(path, "w") as file:
         for number in range(200):
@@ -26,46 +29,57 @@ def write(path: Path) -> Path:
                 demo[f"obs/{key}"] = random.normal(size=(STEPS, width))
             for camera in CAMERAS:
                 demo[f"obs/{camera}"] = random.integers(0, 256, (STEPS, 84, 84, 3), np.uint8)
-    return path
+
+
+def floor(path: Path, cameras: list[str]) -> floors.Floor:
+    with h5py.File(path) as file:
+
+        def table(key: str) -> np.ndarray:
+            return np.concatenate([file[f"data/demo_{number}/{key}"] for number in range(200)])
+
+        vectors = [np.hstack([table(f"obs/{key}") for key in VECTORS]), table("actions")]
+        tables = [v.astype(np.float32) for v in vectors] + [table(f"obs/{c}") for c in cameras]
+    return floors.copying(*((table, range(WINDOW)) for table in tables))
+
+
+def as_stored(cameras: list[str], batch: Any) -> list[torch.Tensor]:
+    frames = [batch[f"observation.images.{camera}"].movedim(2, -1) for camera in cameras]
+    return [batch["observation.state"], batch["action"], *frames]
+
+
+def theirs(path: Path, cameras: list[str]) -> Peer | None:
+    if (robomimic := installed("robomimic.utils.dataset")) is None:
+        return None
+
+    def dataset() -> Any:
+        modalities = {"obs": {"low_dim": list(VECTORS), "rgb": CAMERAS}}
+        robomimic.ObsUtils.initialize_obs_utils_with_obs_specs(modalities)
+        settings = {"seq_length": WINDOW, "load_next_obs": False}
+        settings["hdf5_cache_mode"] = "low_dim" if cameras else "all"
+        return robomimic.SequenceDataset(str(path), [*VECTORS, *cameras], ["actions"], **settings)
+
+    def comparable(found: Any, expected: Any) -> tuple[Any, Any]:
+        state = torch.cat([expected["obs"][key] for key in VECTORS], -1)
+        frames = [expected["obs"][camera] for camera in cameras]
+        return as_stored(cameras, found), [state.float(), expected["actions"].float(), *frames]
+
+    return Peer("robomimic", dataset, comparable)
 
 
 def workloads(folder: Path) -> Iterator[Workload]:
-    path, robomimic = write(folder / "demos.hdf5"), peer("robomimic.utils.dataset")
-    for name, cameras, batch, cache, target in [
-        ("low-dimensional", [], 256, "all", 20),
-        ("two cameras, uint8", CAMERAS, 16, "low_dim", 6),
+    path = once(write, folder / "demos.hdf5")
+    options = {"collate": HorizonCollator(WINDOW, 0, WINDOW - 1), "image_dtype": "uint8"}
+    options |= {"keys": {"observation.state": list(VECTORS)}, "normalize": {}}
+    for name, cameras, batch, targets in [
+        ("states", [], 256, {"peer": 20}),
+        ("raw images, uint8", CAMERAS, 16, {"peer": 6, "floor": 0.7}),
     ]:
-        options = {
-            "collate": HorizonCollator(WINDOW, 0, WINDOW - 1),
-            "normalize": {},
-            "image_dtype": "uint8",
-        }
-        options |= {
-            "keys": {"observation.state": list(VECTORS)},
-            "cameras": cameras,
-            "batch_size": batch,
-        }
-        module = RobomimicDataModule(path, **options, **ONE_THREAD)
-        contenders = {OURS: module.train_dataloader()}
-        if robomimic:
-            modalities = {"obs": {"low_dim": list(VECTORS), "rgb": CAMERAS}}
-            quietly(robomimic.ObsUtils.initialize_obs_utils_with_obs_specs, modalities)
-            settings = {"seq_length": WINDOW, "hdf5_cache_mode": cache, "load_next_obs": False}
-            dataset = quietly(
-                robomimic.SequenceDataset, str(path), [*VECTORS, *cameras], ["actions"], **settings
-            )
-            found, expected = next(iter(module.predict_dataloader())), first_samples(dataset, batch)
-            pairs = [(found["action"], expected["actions"].float())]
-            pairs += [
-                (
-                    found["observation.state"],
-                    torch.cat([expected["obs"][k] for k in VECTORS], -1).float(),
-                )
-            ]
-            pairs += [
-                (found[f"observation.images.{c}"].movedim(2, -1), expected["obs"][c])
-                for c in cameras
-            ]
-            torch.testing.assert_close(*zip(*pairs, strict=True), rtol=0, atol=0)
-            contenders["SequenceDataset"] = shuffled(dataset, batch)
-        yield Workload(f"robomimic {name}", batch, contenders, {"SequenceDataset": target})
+        yield Workload(
+            f"robomimic {name}",
+            batch,
+            partial(RobomimicDataModule, path, cameras=cameras, **options),
+            partial(floor, path, cameras),
+            partial(as_stored, cameras),
+            theirs(path, cameras),
+            targets,
+        )

@@ -1,0 +1,68 @@
+"""The time to a first batch, and peak memory, each in a new process. Linux only."""
+
+import multiprocessing
+import os
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import psutil
+from clocks import endless, rate
+
+Prepare = Callable[[], Callable[[], Any]]
+"""Must pickle. Gives the function that builds a loader, which alone is timed."""
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["harness"])
+
+
+def probe(prepare: Prepare, cache: Path, seconds: float = 0.5) -> tuple[float, float]:
+    """Seconds to the first batch, and the MB that loading added at its peak, over all processes."""
+    ours, theirs = _CONTEXT.Pipe()
+    child = _CONTEXT.Process(target=_load, args=(prepare, cache, seconds, theirs))
+    child.start()
+    theirs.close()
+    ours.recv()
+    before = peak = _megabytes(child.pid)
+    ours.send("go")
+    first = None
+    while True:
+        # Looking costs the child time, so it is rare until the first batch is there.
+        if not ours.poll(0.02 if first else 0.1):
+            peak = max(peak, _megabytes(child.pid))
+        elif first is None:
+            first = ours.recv()
+        else:
+            break
+    ours.send("stop")
+    child.join()
+    return first, peak - before
+
+
+def _load(prepare: Prepare, cache: Path, seconds: float, parent: Connection) -> None:
+    multiprocessing.set_start_method("fork", force=True)
+    os.environ["ROBOFEED_CACHE"] = str(cache)
+    build = prepare()
+    parent.send("ready")
+    parent.recv()
+    start = time.perf_counter()
+    batches = endless(build())
+    next(batches)
+    parent.send(time.perf_counter() - start)
+    rate(batches, seconds, time.perf_counter, burst=2)
+    parent.send("done")
+    parent.recv()
+
+
+def _megabytes(process_id: int) -> float:
+    """Private and shared memory, each page once. Cached files, which the kernel can drop, are left out."""
+    child, total = psutil.Process(process_id), 0
+    for process in (child.parent(), child, *child.children(recursive=True)):
+        with suppress(OSError):
+            facts = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+            total += sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", facts)))
+    return total * 1024 / 1e6
