@@ -50,7 +50,7 @@ def rate(
     return count / elapsed
 
 
-def cpu_rate(batches: Iterable[Any], seconds: float = 0.4) -> Rate:
+def cpu_rate(batches: Iterable[Any], seconds: float = 0.2) -> Rate:
     stream = endless(batches)
     return lambda: rate(stream, seconds, time.process_time)
 

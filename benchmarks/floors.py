@@ -80,12 +80,19 @@ def seeking(videos: Sequence[Path], offsets: Sequence[int]) -> Floor:
                 container.streams.video[0].thread_count = 1
         return [container.streams.video[0] for container in opened.containers]
 
+    def decoded(stream: Any, first: int) -> Iterator[Any]:
+        for packet in stream.container.demux(stream):
+            if stream.codec_context.name == "h264":
+                is_early = packet.pts is not None and packet.pts < first
+                stream.codec_context.skip_frame = "NONREF" if is_early else "DEFAULT"
+            yield from packet.decode()
+
     def read(indices: np.ndarray) -> Iterator[Any]:
         for stream in streams():
             ticks = round(1 / (stream.average_rate * stream.time_base))
             for numbers in (indices[:, None] + offsets).clip(0).tolist():
                 stream.container.seek(numbers[0] * ticks, stream=stream)
-                frames, frame = stream.container.decode(stream), None
+                frames, frame = decoded(stream, numbers[0] * ticks), None
                 for number in numbers:
                     while frame is None or frame.pts < number * ticks:
                         frame = next(frames)

@@ -95,6 +95,13 @@ def workloads_of(suite: str, folder: Path) -> list[Workload]:
     return list(import_module(suite).workloads(folder))
 
 
+def warm_page_cache(*folders: Path) -> None:
+    for path in filter(Path.is_file, (path for folder in folders for path in folder.rglob("*"))):
+        with path.open("rb", buffering=0) as file:
+            while file.read(2**22):
+                pass
+
+
 def once(write: Callable[..., Any], path: Path, *arguments: Any) -> Path:
     if not path.exists():
         write(path, *arguments)

@@ -21,7 +21,7 @@ from clocks import (
     verdict,
     wall_rate,
 )
-from harness import SUITES, Workload, quietly, workloads_of
+from harness import SUITES, Workload, quietly, warm_page_cache, workloads_of
 from probes import probe
 
 HEADER = """\
@@ -66,6 +66,7 @@ def measure(
     dataset = peer and quietly(peer.dataset)
     use_cores(1)
     workload.check(floor, dataset)
+    warm_page_cache(folder, Path(os.environ["ROBOFEED_CACHE"]))
 
     contenders = {"ours": workload.ours(**ONE_THREAD).train_dataloader()}
     contenders["floor"] = floor_batches(floor, size)
@@ -94,6 +95,7 @@ def measure(
     shown = {name: verdict(ratio(rates["ours", 0], rates[key]), None) for name, key in best.items()}
     cells += [f"{size * np.median(rates['ours', 0]):,.0f}", shown.get("peer", ""), shown["floor"]]
 
+    warm_page_cache(folder)
     with tempfile.TemporaryDirectory() as cache:
         starts = [None, None, best["peer"][1]] if peer else [None, None]
         builders = [partial(loader_builder, suite, folder, workload.name, n) for n in starts]
@@ -104,7 +106,7 @@ def measure(
 
 
 def main() -> None:
-    arguments = parser(__doc__, rounds=7)
+    arguments = parser(__doc__, rounds=11)
     arguments.add_argument("--quick", action="store_true", help="only the rates on one thread")
     arguments.add_argument("--chart", type=Path, help="draw the ratios here (needs matplotlib)")
     options, ratios = arguments.parse_args(), {}

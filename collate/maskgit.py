@@ -163,14 +163,18 @@ class MaskGitCollator(Collator):
         widened = torch.from_numpy(samples.buffers.empty((rows, *planes.shape[1:]), np.float32))
         for start in range(0, len(planes), rows):
             block = torch.from_numpy(planes[start : start + rows])
-            scaled = widened[: len(block)].copy_(block).mul_(scale).numpy()
+            scaled = widened[: len(block)].copy_(block).numpy()
+            scaled *= np.float32(scale)
             for out in (inputs, labels):
                 interleave(scaled, out[start : start + rows])
-        masks = np.zeros((size, self.window_size, height * width), bool)
         if self.apply_mask:
             first = self._prompt_frames(samples.anchors.draws.per_batch("masks")) or 1
             least = 0.1 if self.mask_ratio_min is None else self.mask_ratio_min
-            masks = cosine_masks(samples.anchors.draws, *masks.shape[1:], first, least)
+            masks = cosine_masks(
+                samples.anchors.draws, self.window_size, height * width, first, least
+            )
+        else:
+            masks = np.zeros((size, self.window_size, height * width), bool)
         return {
             "input_ids": torch.from_numpy(inputs.reshape(size, -1, channels)),
             "labels": torch.from_numpy(labels.reshape(size, -1, channels)),

@@ -30,6 +30,7 @@ class _Layout:
     read_shapes: list[tuple[int, ...]]
     shape: tuple[int, ...]
     channels_first: bool
+    is_direct: bool
     is_one_copy: bool
 
 
@@ -65,9 +66,9 @@ class ImageBatcher:
             for key, layout in self._layouts.items()
         }
 
-        # A plain copy gains nothing from staying in the CPU's cache.
-        is_copy = all(layout.is_one_copy for layout in self._layouts.values())
-        per_task = max(self._samples_per_task, -(-size // max(1, self.threads)) * is_copy)
+        # Frames that go straight into the batch gain nothing from staying in the CPU's cache.
+        is_direct = all(layout.is_direct for layout in self._layouts.values())
+        per_task = max(self._samples_per_task, -(-size // max(1, self.threads)) * is_direct)
 
         def fill(start: int) -> None:
             part = slice(start, start + per_task)
@@ -170,5 +171,6 @@ class ImageBatcher:
             read_shapes,
             (*views, *next(iter(found)), 3),
             channels_first,
+            keeps_dtype and not pipeline.on_frames,
             is_one_copy,
         )

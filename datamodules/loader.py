@@ -85,9 +85,8 @@ class TrainLoader(BatchLoader):
         sampler = self.sampler
         assert isinstance(sampler, TrainSampler)
         progress = self.progress(sampler)
-        pace, mark = sampler.pace, sampler.start
-        for batch in self._batches():
-            progress.delivered = mark = pace.advance(mark, 1)
+        for count, batch in enumerate(self._batches(), 1):
+            progress.batches_delivered = count
             yield batch
 
     # The DataModule's state holds the position. These tell Lightning that resuming is safe.

@@ -1,9 +1,9 @@
 """Which samples each rank gets in each batch."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ from .stream import Mark, Order, Pace
 
 Placement = Callable[[], tuple[int, int]]
 """Gives (rank, world size). It is asked late, since a loader may be built before DDP starts."""
+
+_BATCHES_AT_ONCE = 64
 
 
 class Request(NamedTuple):
@@ -63,14 +65,16 @@ class TrainSampler(_ShardingSampler):
     def __iter__(self) -> Iterator[Request]:
         pace, mark = self.pace, self.start
         rank, world_size = self._placement()
-        own = np.arange(rank, pace.batch_size, world_size)
-        for _ in range(len(self)):
+        last = mark.batches + len(self)
+        while mark.batches < last:
             number, offset = divmod(mark.sample, pace.pass_size)
-            indices = self._pass(number, pace)[
-                offset + rank : offset + pace.batch_size : world_size
-            ]
-            yield Request(indices.astype(np.int64, copy=False), own + mark.sample, mark.sample)
-            mark = pace.advance(mark, 1)
+            in_pass = (pace.pass_size - offset) // pace.batch_size
+            count = min(last - mark.batches, in_pass, _BATCHES_AT_ONCE)
+            own = np.arange(rank, count * pace.batch_size, world_size).reshape(count, -1)
+            indices = self._pass(number, pace)[offset + own].astype(np.int64, copy=False)
+            firsts = itertools.count(mark.sample, pace.batch_size)
+            yield from map(Request, indices, own + mark.sample, firsts)
+            mark = pace.advance(mark, count)
 
     def _pass(self, number: int, pace: Pace) -> np.ndarray:
         if self._current is None or self._current[0] != (number, pace.batch_size):
@@ -94,7 +98,9 @@ class EvalSampler(_ShardingSampler):
 
     def __iter__(self) -> Iterator[Request]:
         rank, world_size = self._placement()
-        for first, size in zip(accumulate(self._segments, initial=0), self._segments, strict=False):
+        for first, size in zip(
+            itertools.accumulate(self._segments, initial=0), self._segments, strict=False
+        ):
             if 0 < size < world_size:
                 message = (
                     f"{size} samples cannot be shared by {world_size} ranks, so some count twice."

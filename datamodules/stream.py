@@ -75,15 +75,22 @@ class Progress:
     """
 
     def __init__(self, restored: Mark | None = None) -> None:
-        self._restored = self._start = self.delivered = restored or Mark()
+        self._restored = self._start = restored or Mark()
+        self.batches_delivered = 0
         self._pace: Pace | None = None
 
     def begin(self, pace: Pace, trained: int | None) -> Mark:
         """Start an iteration, after `trained` batches if a Trainer is counting."""
         self._pace = self._pace or pace
-        self._start = self.delivered = pace.advance(self.after(trained), 0)
-        self._pace = pace
+        self._start = pace.advance(self.after(trained), 0)
+        self._pace, self.batches_delivered = pace, 0
         return self._start
+
+    @property
+    def delivered(self) -> Mark:
+        if self._pace is None or not self.batches_delivered:
+            return self._start
+        return self._pace.advance(self._start, self.batches_delivered)
 
     def resumes(self, trained: int | None) -> bool:
         """Whether the next iteration is the first one after a restored place."""

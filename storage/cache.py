@@ -6,13 +6,13 @@ import math
 import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-import google_crc32c
 import numpy as np
 from filelock import FileLock
 from platformdirs import user_cache_path
@@ -55,7 +55,7 @@ def _seal(path: Path) -> bytes:
     with path.open("rb", buffering=0) as file:
         for start in (*starts, max(0, size - _SEALED_BLOCK_BYTES)):
             file.seek(start)
-            checksum = google_crc32c.extend(checksum, file.read(_SEALED_BLOCK_BYTES))
+            checksum = zlib.crc32(file.read(_SEALED_BLOCK_BYTES), checksum)
     return f"{size} {checksum}".encode()
 
 

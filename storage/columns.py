@@ -40,6 +40,7 @@ class TableColumn(Column):
         self._tables = list(distinct.values())
         self._table_of = np.array([positions[id(table)] for table in tables])
         self._starts, self._per_step = starts, per_step
+        self._is_plain = all(t.flags.c_contiguous and t.flags.aligned for t in self._tables)
         first = self._tables[0]
         self.channels_first = first.ndim >= 4 and first.strides[-1] > first.strides[-2]
 
@@ -67,8 +68,16 @@ class TableColumn(Column):
         if (table_of == table_of[0]).all():
             _take(self._tables[table_of[0]], rows, out)
         elif out[0].nbytes >= _COPY_ONE_BY_ONE_BYTES:
-            for sample, table in enumerate(table_of.tolist()):
-                _take(self._tables[table], rows[sample : sample + 1], out[sample : sample + 1])
+            is_plain = (
+                self._is_plain
+                and self._tables[0].shape[1:] == out.shape[2:]
+                and out[0].flags.c_contiguous
+            )
+            for sample, position in enumerate(table_of.tolist()):
+                if is_plain and (table := self._tables[position]).dtype == out.dtype:
+                    table.take(rows[sample], 0, out[sample], "clip")
+                else:
+                    _take(self._tables[position], rows[sample, None], out[sample, None])
         else:
             for table in np.unique(table_of):
                 chosen = table_of == table

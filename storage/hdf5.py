@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, cast
 
@@ -143,7 +142,7 @@ class Hdf5Rows:
 
     def __init__(self, path: Path, key: str, layout: Sequence[Any]) -> None:
         dtype, shape, runs = layout
-        self.path, self.key = path, key
+        self.path, self.key, self._name = path, key, str(path)
         self.dtype, self.row_shape = np.dtype(dtype), tuple(shape)
         self._row_bytes = math.prod(shape) * self.dtype.itemsize
         self._runs = runs and np.array(runs, np.int64)
@@ -172,10 +171,11 @@ class Hdf5Rows:
         elif out.dtype == self.dtype and out[:1].flags.c_contiguous:
             offsets = self._offsets[steps].tolist()
             # Rows that follow each other, in the file and in `out`, take one read.
-            gap = self._row_bytes if out.flags.c_contiguous else None
-            starts = [i for i, at in enumerate(offsets) if not i or at - offsets[i - 1] != gap]
-            runs = pairwise([*starts, len(offsets)])
-            self._read_at([offsets[i] for i in starts], [out[a:b].data for a, b in runs])
+            size, first = self._row_bytes, offsets[0]
+            if out.flags.c_contiguous and offsets == list(range(first, first + out.nbytes, size)):
+                self._read_at([first], [out.data])
+            else:
+                self._read_at(offsets, [out[row : row + 1].data for row in range(len(out))])
         else:
             stored = np.empty(out.shape, self.dtype)
             self.read_into(steps, stored)
@@ -192,7 +192,7 @@ class Hdf5Rows:
 
     def _read_at(self, offsets: list[int], targets: list[memoryview]) -> None:
         try:
-            with io.FileIO(self.path) as file:
+            with io.FileIO(self._name) as file:
                 for offset, target in zip(offsets, targets, strict=True):
                     file.seek(offset)
                     if file.readinto(target) != target.nbytes:

@@ -10,6 +10,7 @@ from PIL import Image
 
 from ..episodes.errors import mismatch
 from ..episodes.reader import Episode
+from .in_place import decoded_in_place
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
@@ -48,6 +49,9 @@ def decode(encoded: Encoded, out: np.ndarray, swap_channels: bool, shape: tuple[
     flags = colours if out.ndim == 3 else cv2.IMREAD_ANYDEPTH
     scale = _reduction(shape, out.shape) if is_jpeg else 1
     flags |= cv2.IMREAD_IGNORE_ORIENTATION | _REDUCED[scale]
+    fits = is_jpeg and (scale * out.shape[0], scale * out.shape[1]) == shape[:2]
+    if fits and decoded_in_place(encoded, out, flags):
+        return
     frame = cv2.imdecode(np.frombuffer(encoded, np.uint8), flags) if encoded else None
     if frame is None:
         raise ValueError("bytes that do not decode")

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,16 +51,17 @@ class Video:
 
     def read_into(self, numbers: np.ndarray, out: np.ndarray) -> None:
         """Fill `out[i]` with RGB frame `numbers[i]`, decoding each once and in order."""
-        if numbers.max() >= len(self):
+        in_order = sorted(zip(numbers.tolist(), range(len(out)), strict=True))
+        if (last := in_order[-1][0]) >= len(self):
             fix = "Copy the video again, or exclude its episodes."
-            raise mismatch(self.path, "frames", f"at least {numbers.max() + 1}", len(self), fix)
+            raise mismatch(self.path, "frames", f"at least {last + 1}", len(self), fix)
         with self._errors(), _borrowed(self) as decoder:
-            for number in np.unique(numbers).tolist():
+            for number, places in groupby(in_order, itemgetter(0)):
                 frame = decoder.frame(number, self._index)
                 if frame.shape != out.shape[1:]:
                     what, fix = f"frame {number}", "Encode it at one size."
                     raise mismatch(self.path, what, out.shape[1:], frame.shape, fix)
-                for position in np.flatnonzero(numbers == number):
+                for _, position in places:
                     out[position] = frame
 
     def close(self) -> None:
@@ -144,18 +147,20 @@ class _Decoder:
         self._one_thread = {"threads": 1} if is_threaded else {}
         self._frames: Iterator[Any] = iter(())
         self._next: int | None = None
+        self._wanted = [0]
 
     def frame(self, number: int, index: _Index) -> np.ndarray:
         key = int(index.keyframes.searchsorted(number, side="right")) - 1
         goes_on = self._next is not None and index.keyframes[key] <= self._next <= number
         # A frame at the head of an open group needs the group before it.
         seeks = [index.keyframes[key], index.keyframes[max(0, key - 1)]]
+        self._wanted[0] = time = int(index.times[number])
         for start in [None, *seeks] if goes_on else seeks:
             if start is not None:
                 self._container.seek(int(index.times[start]), stream=self._stream)
-                self._frames = self._container.decode(self._stream)
-            frame = next((f for f in self._frames if f.pts >= index.times[number]), None)
-            if frame is not None and frame.pts == index.times[number]:
+                self._frames = _decoded(self._stream, self._wanted)
+            frame = next((f for f in self._frames if f.pts >= time), None)
+            if frame is not None and frame.pts == time:
                 self._next = number + 1
                 return self._converter.reformat(
                     frame, format="rgb24", **self._one_thread
@@ -165,6 +170,18 @@ class _Decoder:
     def __del__(self) -> None:
         if hasattr(self, "_container"):
             self._container.close()
+
+
+def _decoded(stream: Any, wanted: list[int]) -> Iterator[Any]:
+    """Frames from here on, less those before the time `wanted[0]` that no other frame needs."""
+    codec = stream.codec_context
+    # AV1's decoder reads this setting only once, and would go on skipping.
+    can_skip = codec.name == "h264"
+    for packet in stream.container.demux(stream):
+        if can_skip:
+            is_early = packet.pts is not None and packet.pts < wanted[0]
+            codec.skip_frame = "NONREF" if is_early else "DEFAULT"
+        yield from packet.decode()
 
 
 class _Idle:

@@ -1,5 +1,6 @@
 import cv2
 import fakes
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -146,9 +147,41 @@ class TestCropRotateJitter:
         assert not as_bytes.equal(stack) and stack[0].equal(SCENE_TENSOR)
 
 
+@pytest.mark.parametrize("loading", [{"num_threads": 3}, {"num_workers": 2}])
+def test_large_jpeg_frames_equal_opencvs_own_decoding(tmp_path, loading):
+    data = fakes.episodes([9, 9], size=(480, 640))
+    fakes.write_aloha(tmp_path, data, storage="variable")
+    expected = [cv2.imdecode(fakes.jpeg(frame), 1) for e in data for frame in e.frames[0]]
+    for options in ({"num_threads": 1, "prefetch_factor": 0}, loading):
+        batch = all_samples("aloha", tmp_path, image_dtype="uint8", batch_size=3, **options)
+        assert (pixels(batch[CAMERA][:, 0]) == expected).all()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda frame: fakes.jpeg(frame[:240]), r"an image of shape \(240, 640, 3\)"),
+        (lambda frame: fakes.jpeg(frame.swapaxes(0, 1)), r"an image of shape \(640, 480, 3\)"),
+        (lambda frame: fakes.jpeg(np.vstack([frame] * 2)), r"an image of shape \(960, 640, 3\)"),
+        (lambda frame: np.delete(fakes.jpeg(frame), slice(20, 700)), "bytes that do not decode"),
+        (lambda frame: fakes.jpeg(frame)[:-900], "a JPEG that is cut short"),
+    ],
+)
+def test_a_large_frame_that_does_not_decode_leaves_no_old_pixels_in_a_batch(
+    tmp_path, spoil, message
+):
+    (episode,) = fakes.episodes([8], cameras=1, size=(480, 640))
+    fakes.write_aloha(tmp_path, [episode], storage="variable")
+    with h5py.File(tmp_path / "episode_0.hdf5", "r+") as file:
+        file["observations/images/0"][7] = spoil(episode.frames[0][7])
+    with pytest.raises(DatasetError, match=f"step 7.*found {message}"):
+        all_samples("aloha", tmp_path, image_dtype="uint8", batch_size=2)
+
+
 @pytest.mark.parametrize(
     ("stored", "size", "flag"),
     [
+        ((640, 640), (320, 320), cv2.IMREAD_REDUCED_COLOR_2),
         ((96, 128), (48, 64), cv2.IMREAD_REDUCED_COLOR_2),
         ((96, 128), (20, 30), cv2.IMREAD_REDUCED_COLOR_4),
         ((96, 128), (12, 16), cv2.IMREAD_REDUCED_COLOR_8),
