@@ -44,7 +44,7 @@ def rate(
 ) -> float:
     """Batches per second of `clock`, in whole bursts. Each is held until the next one is there."""
     count, start = 0, clock()
-    while (elapsed := clock() - start) < seconds or count % burst:
+    while (elapsed := clock() - start) < seconds or not count or count % burst:
         _held = next(batches)
         count += 1
     return count / elapsed

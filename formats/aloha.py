@@ -58,6 +58,7 @@ class AlohaReader(Reader):
         self._folder = root if root.is_dir() else root.parent
         self._layouts: dict[tuple[object, ...], dict[str, Feature]] = {}
         self._languages: dict[str, str | Path] = {}
+        self._language_files: dict[Path, Path | None] = {}
         self._rows: dict[tuple[str, str], Hdf5Rows] = {}
 
     @classmethod
@@ -91,7 +92,10 @@ class AlohaReader(Reader):
         for key, rows in found["rows"].items():
             self._rows[episode_id, key] = Hdf5Rows(path, key, rows)
         language = found["language"]
-        language = layout.language_file(path.parent) if language is None else language
+        if language is None:
+            if (folder := path.parent) not in self._language_files:
+                self._language_files[folder] = layout.language_file(folder)
+            language = self._language_files[folder]
         if language is not None:
             self._languages[episode_id] = language
             arrays[TASK] = Feature((), TEXT, per_step=False)

@@ -21,7 +21,8 @@ from ..episodes.errors import DatasetError, mismatch
 from .files import PathLike, atomic_write, expand
 
 FORMAT_VERSION = 1
-_IN_MEMORY_BYTES = 16 * 2**20
+# A mapping is shared by all processes, but holds a descriptor.
+_IN_MEMORY_BYTES = 2 * 2**20
 _SEALED_BLOCKS, _SEALED_BLOCK_BYTES = 64, 2**20
 _FIX = "Free some space, or point `cache_dir` or ROBOFEED_CACHE at another folder."
 

@@ -85,6 +85,21 @@ class CountingSeeks:
         return getattr(self.container, name)
 
 
+@pytest.mark.parametrize(
+    "options", [{"bf": "3", "b_strategy": "0"}, {"x264-params": "open-gop=1:b-adapt=0"}]
+)
+def test_skipping_frames_on_the_way_changes_no_pixel(tmp_path, options):
+    path = fakes.write_video(tmp_path / "clip.mp4", numbered([90])[0].frames[0], gop=40, **options)
+    with av.open(str(path)) as container:
+        decoded = list(container.decode(video=0))
+    assert sum(frame.pict_type == av.video.frame.PictureType.B for frame in decoded) > 30
+    expected = np.stack([frame.to_ndarray(format="rgb24") for frame in decoded])
+    clip, out = video.Video(path, Notes(tmp_path)), np.empty((3, 32, 64, 3), np.uint8)
+    for numbers in np.random.default_rng(0).integers(0, 90, (200, 3)):
+        clip.read_into(numbers, out)
+        assert (out == expected[numbers]).all()
+
+
 def test_a_window_takes_one_seek(tmp_path):
     clip = video.Video(
         fakes.write_video(tmp_path / "clip.mp4", numbered([60])[0].frames[0]), Notes(tmp_path)

@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 import fakes
+import h5py
+import numpy as np
 import psutil
 import pytest
 from helpers import TESTS, all_samples, assert_same, python
@@ -150,3 +152,33 @@ def test_memory_and_descriptors_stay_flat_over_20_epochs_with_workers(tmp_path):
     assert max(descriptors[15:]) <= max(descriptors[2:7]) + 10
     # That is the images of one epoch.
     assert max(memory[15:]) <= max(memory[2:7]) + 2 * sum(sizes)
+
+
+@needs_linux
+def test_a_dataset_larger_than_the_memory_allowed_trains(tmp_path):
+    # Sparse files of 8 GB each, of which training reads 1.6 GB, with 1 GB to spare.
+    steps = len(blind := fakes.episodes([2**11], cameras=0)[0])
+    with h5py.File(fakes.write_aloha_file(tmp_path / "aloha/0.hdf5", blind), "r+") as file:
+        file.create_dataset("observations/images/0", (steps, 1024, 1280, 3), "u1")[-1] = 255
+    latents = np.ones((1, 4, 1024, 512), np.float16)
+    fakes.write_hma(tmp_path / "memmap", latents, [0] * steps, blind.actions, num_images=steps)
+    with (tmp_path / "memmap/video.bin").open("wb") as file:
+        file.seek((steps - 1) * latents.nbytes)
+        file.write(latents.data)
+    script = """
+import resource, sys, numpy, psutil, pytest
+from helpers import Recorder, create, trainer
+resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**30,) * 2)
+pytest.raises(MemoryError, numpy.empty, 2**31, "u1")
+
+class Forgetful(Recorder):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(None, batch_idx)
+
+for name in ("aloha", "memmap"):
+    module = create(name, root=f"{sys.argv[1]}/{name}", val_fraction=0, batch_size=4, num_threads=2)
+    (run := trainer(max_steps=100)).fit(Forgetful(), module)
+    print(run.global_step)
+"""
+    run = python("-c", script, tmp_path, cwd=TESTS)
+    assert run.stdout.split() == ["100", "100"], run.stderr

@@ -63,20 +63,25 @@ def _extremes(blocks: Callable[[], Iterable[np.ndarray]], count: int, width: int
     columns_per_pass = max(1, _MOST_TAIL_VALUES // kept)
     parts = []
     for first in range(0, width, columns_per_pass):
-        tails = None
+        held, values = [], 0
         for block in blocks():
-            columns = block.reshape(len(block), -1)[:, first : first + columns_per_pass].T
-            tails = np.hstack([columns] if tails is None else [tails, columns])
-            if tails.shape[1] > 2 * kept:
-                tails.sort(axis=1)
-                tails = np.hstack([tails[:, :kept], tails[:, -kept:]])
-        assert tails is not None
-        ordered = np.sort(tails, axis=1).astype(np.float64).T
-        low, high = ordered[int(below)], ordered[-1 - int(below)]
+            held.append(block.reshape(len(block), -1)[:, first : first + columns_per_pass].T.copy())
+            # Sorting only once the held values have doubled keeps the time linear.
+            if (values := values + len(block)) > 4 * kept:
+                held, values = [_tails(held, kept)], 2 * kept
+        ordered = _tails(held, kept).T
+        low, high = ordered[[int(below), -1 - int(below)]].astype(np.float64)
         q01 = low + between * (ordered[kept - 1] - low)
         q99 = high + between * (ordered[-kept] - high)
         parts.append(np.stack([ordered[0], ordered[-1], q01, q99]))
     return dict(zip(("min", "max", "q01", "q99"), np.hstack(parts), strict=True))
+
+
+def _tails(parts: list[np.ndarray], kept: int) -> np.ndarray:
+    """Each row's lowest and highest values, in order."""
+    joined = np.hstack(parts)
+    joined.sort(axis=1)
+    return np.hstack([joined[:, :kept], joined[:, -kept:]])
 
 
 def first_difference(

@@ -1,0 +1,78 @@
+"""Wall-clock rates with default settings: on two cores against one, and against other settings."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from clocks import CORES, Rate, interleaved, ratio, use_cores, verdict, wall_rate
+from harness import Workload, warm_page_cache
+from run import chosen, parser
+
+DECODE_BOUND = ("ALOHA JPEG, uint8", "ALOHA JPEG augmented, uint8", "LeRobot AV1, uint8")
+
+
+def python_loop(seconds: float) -> Callable[[], None]:
+    """A training step that uses so much CPU time, and never lets go of the GIL."""
+
+    def step() -> None:
+        stop = time.thread_time() + seconds
+        while time.thread_time() < stop:
+            for _ in range(1000):
+                pass
+
+    return step
+
+
+def on_cores(count: int, workload: Workload, step: Callable[[], None] | None) -> Rate:
+    use_cores(count)
+    measure = wall_rate(workload.ours().train_dataloader(), 1, step)
+
+    def pinned() -> float:
+        use_cores(count)
+        return measure()
+
+    return pinned
+
+
+def scaling(workload: Workload, rounds: int) -> str:
+    """A Python step takes half as long, and as long, as one core takes for a batch."""
+    alone = interleaved({n: on_cores(n, workload, None) for n in (1, 2)}, rounds)
+    steps = [python_loop(share / np.median(alone[1])) for share in (0.5, 1)]
+    busy = [interleaved({n: on_cores(n, workload, step) for n in (1, 2)}, rounds) for step in steps]
+    two, *with_steps = (verdict(ratio(rates[2], rates[1]), 1.7) for rates in (alone, *busy))
+    return f"two cores to one: {two}; with Python steps: {', '.join(with_steps)}"
+
+
+def tuning(workload: Workload, rounds: int) -> str:
+    use_cores(cores := len(CORES))
+    settings = [
+        {},
+        {"num_threads": 1, "prefetch_factor": 0},
+        {"num_threads": 1},
+        {"num_threads": 2 * cores},
+        {"prefetch_factor": 3},
+        {"num_workers": cores, "persistent_workers": False},
+    ]
+    loaders = {str(options): workload.ours(**options).train_dataloader() for options in settings}
+    rates = interleaved({name: wall_rate(loader, 0.3) for name, loader in loaders.items()}, rounds)
+    default = rates.pop("{}")
+    share, best = min((ratio(default, others), name) for name, others in rates.items())
+    return f"defaults to the best other settings: {verdict(share, 0.85)}, {best}"
+
+
+def main() -> None:
+    arguments = parser(__doc__, rounds=5)
+    arguments.add_argument("--skip", choices=["scaling", "tuning"])
+    options = arguments.parse_args()
+    for _, folder, workload in chosen(options):
+        parts = [scaling] * (workload.name in DECODE_BOUND and len(CORES) > 1) + [tuning]
+        for part in (part for part in parts if part.__name__ != options.skip):
+            workload.ours().prepare_data()
+            warm_page_cache(folder, Path(os.environ["ROBOFEED_CACHE"]))
+            print(f"{workload.name}: {part(workload, options.rounds)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""The cost of ten times the data, and of a cold page cache. Linux only."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import aloha
+import cv2
+import dppo
+import h5py
+import hma
+import numpy as np
+from clocks import CORES, ONE_THREAD, cpu_rate, endless, interleaved, rate, ratio, use_cores
+from harness import footage, warm_page_cache
+from probes import probe
+
+from robofeed.collate import ActCollator, MaskGitCollator, SequenceCollator
+from robofeed.datamodules import create
+
+STEPS = 50
+
+
+def write_files(folder: Path, count: int) -> Path:
+    """ALOHA episodes with three JPEG cameras of 120x160, so small that overheads show."""
+    folder.mkdir()
+    rows = [cv2.imencode(".jpg", frame)[1] for frame in footage(STEPS, 0, (120, 160))]
+    padded = np.stack([np.pad(row, (0, max(map(len, rows)) - len(row))) for row in rows])
+    with h5py.File(first := folder / "episode_0.hdf5", "w") as file:
+        for key in ("action", "observations/qpos"):
+            file[key] = np.random.default_rng(0).standard_normal((STEPS, 14), np.float32)
+        for camera in aloha.CAMERAS:
+            file.create_dataset(
+                f"observations/images/{camera}", data=padded, chunks=padded[:1].shape
+            )
+    for number in range(1, count):
+        shutil.copyfile(first, folder / f"episode_{number}.hdf5")
+    return folder
+
+
+CASES = {
+    "aloha": (write_files, 500, {"collate": ActCollator(20), "batch_size": 16}),
+    "stitched": (dppo.write, 10**6, {"collate": SequenceCollator(4), "batch_size": 256}),
+    "memmap": (
+        partial(hma.write, side=8),
+        10**6,
+        {"collate": MaskGitCollator(12), "batch_size": 32},
+    ),
+}
+
+
+def loader_builder(name: str, root: Path, **options: Any) -> Callable[[], Any]:
+    return lambda: create(name, root=root, **CASES[name][2], **options).train_dataloader()
+
+
+def growth(name: str, folder: Path) -> None:
+    write, small, _ = CASES[name]
+    roots = [
+        write(folder / f"{size}{'.npz' * (name == 'stitched')}", size)
+        for size in (small, 10 * small)
+    ]
+    warm_page_cache(folder)
+    cache = Path(os.environ["ROBOFEED_CACHE"])
+    starts = [
+        [probe(partial(loader_builder, name, root), cache) for _ in range(6)] for root in roots
+    ]
+    use_cores(1)
+    loaders = [loader_builder(name, root, **ONE_THREAD)() for root in roots]
+    warm_page_cache(folder, cache)
+    rates = interleaved(dict(enumerate(map(cpu_rate, loaders))), rounds=25)
+    use_cores(len(CORES))
+    print(f"{name}: time for a batch at ten times the size: {ratio(rates[0], rates[1]):.2f}")
+    for root, loader, (first, *others) in zip(roots, loaders, starts, strict=True):
+        later = np.median(others, axis=0)
+        print(
+            f"  {root.stem:>8}: first batch after {first[0]:.2f} s, in a later start {later[0]:.2f} s; "
+            f"{later[1]:.0f} MB for {len(loader.dataset):,} samples"
+        )
+
+
+def drop_from_page_cache(folder: Path) -> None:
+    os.sync()
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def cold(name: str, root: Path, options: dict[str, Any], batches: int) -> None:
+    """So few batches that hardly a frame is read twice."""
+    create(name, root=root, **options).prepare_data()
+    found = {}
+    for state, prepare in (("cold", drop_from_page_cache), ("warm", warm_page_cache)):
+        stream = endless(create(name, root=root, **options).train_dataloader())
+        prepare(root)
+        found[state] = rate(stream, 0, time.perf_counter, burst=batches)
+        del stream
+    print(
+        f"{root.name}: a cold page cache gives {found['cold'] / found['warm']:.2f} of the warm rate"
+    )
+
+
+def main(folder: Path) -> None:
+    os.environ["ROBOFEED_CACHE"] = str(folder / "cache")
+    for name in CASES:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            growth(name, Path(scratch))
+    options = {
+        "collate": ActCollator(aloha.CHUNK),
+        "batch_size": aloha.BATCH,
+        "image_dtype": "uint8",
+    }
+    for root, compress in ((folder / "ALOHA raw", False), (folder / "ALOHA JPEG", True)):
+        aloha.write(root, compress)
+        cold("aloha", root, options, batches=30)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

@@ -1,0 +1,36 @@
+"""The benchmark runs, and its check of the data can fail. No figure of it is judged here."""
+
+import os
+import sys
+from dataclasses import replace
+
+import pytest
+from helpers import TESTS, python
+
+BENCHMARKS = TESTS.parent / "benchmarks"
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+def test_without_the_originals_it_runs_against_the_floor():
+    os.environ.pop("ROBOFEED_REFERENCE", None)
+    run = python(BENCHMARKS / "run.py", "dynamo", "--only=60-d", "--rounds=1")
+    assert run.returncode == 0, run.stderr
+    name, *cells = (cell.strip() for cell in run.stdout.splitlines()[-1].split("|")[1:-1])
+    assert name == "DynaMo 60-d states"
+    assert [position for position, cell in enumerate(cells) if not cell] == [0, 2, 5]
+
+
+def test_contenders_that_give_other_data_are_caught(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    os.environ.pop("ROBOFEED_REFERENCE", None)
+    import harness
+
+    workload = harness.workloads_of("dynamo", tmp_path)[0]
+    workload.check(floor := workload.floor(), None)
+    with pytest.raises(AssertionError, match="Not equal"):
+        workload.check(replace(floor, read=lambda indices: floor(indices + 1)), None)
+    samples = list(zip(*next(iter(workload.ours().predict_dataloader())), strict=True))
+    workload.peer = harness.Peer("a copy", list)
+    workload.check(floor, samples)
+    with pytest.raises(AssertionError, match="not equal"):
+        workload.check(floor, samples[1:])
