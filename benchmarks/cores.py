@@ -56,9 +56,12 @@ def tuning(workload: Workload, rounds: int) -> str:
         {"num_workers": cores, "persistent_workers": False},
     ]
     loaders = {str(options): workload.ours(**options).train_dataloader() for options in settings}
-    rates = interleaved({name: wall_rate(loader, 0.3) for name, loader in loaders.items()}, rounds)
-    default = rates.pop("{}")
-    share, best = min((ratio(default, others), name) for name, others in rates.items())
+    contenders = {name: wall_rate(loader, 0.1) for name, loader in loaders.items()}
+    default = contenders.pop("{}")
+    rates = interleaved(contenders, rounds=2)
+    best = max(rates, key=lambda name: np.median(rates[name]))
+    # Measured afresh, since the best of several noisy rates is too high.
+    share = ratio(*interleaved({"default": default, best: contenders[best]}, 3 * rounds).values())
     return f"defaults to the best other settings: {verdict(share, 0.85)}, {best}"
 
 

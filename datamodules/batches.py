@@ -18,6 +18,7 @@ from .samplers import Request
 from .threads import Later, in_turn, later
 
 _LIGHT_BYTES = 2**19
+_WORTH_A_THREAD_BYTES = 2**21
 _GROUP_BYTES = 2**22
 _MOST_IN_GROUP = 64
 
@@ -155,11 +156,12 @@ class Batches(Dataset[Any]):
     def _begin_reads(
         self, samples: Samples, key: str, steps: np.ndarray, threads: int
     ) -> list[Later[Any]]:
-        """One for each feature of a window. A light one is not worth handing to a thread."""
+        """One for each feature of a window."""
         return [
             later(
                 partial(self._read, name, samples.anchors.episodes, steps),
-                threads * (steps.size * self._plan.feature(name).step_bytes > _LIGHT_BYTES),
+                threads
+                * (steps.size * self._plan.feature(name).step_bytes > _WORTH_A_THREAD_BYTES),
             )
             for name in self._plan.windows[key].features
         ]
