@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -45,7 +46,15 @@ class Peer:
 
     def loader(self, dataset: Any, batch_size: int, workers: int) -> DataLoader:
         options = {"num_workers": workers, "collate_fn": self.collate(), "drop_last": True}
-        return DataLoader(dataset, batch_size, shuffle=True, **options)
+        return DataLoader(dataset, batch_size, shuffle=True, timeout=60 * bool(workers), **options)
+
+    def can_use_workers(self, dataset: Any) -> bool:
+        """A batch that does not pickle, as DPPO's with returns, would leave the loader waiting."""
+        try:
+            pickle.dumps(self.collate()([dataset[0]]))
+        except pickle.PicklingError:
+            return False
+        return True
 
 
 @dataclass

@@ -88,7 +88,7 @@ def measure(
     walls = {("ours", 0): wall_rate(workload.ours().train_dataloader())}
     for count in (1, len(CORES)):
         walls["floor", count] = threaded_floor_rate(floor, size, count)
-    for count in (0, len(CORES)) if peer else ():
+    for count in {0, len(CORES) * peer.can_use_workers(dataset)} if peer else ():
         walls["peer", count] = wall_rate(peer.loader(dataset, size, count))
     rates = interleaved(walls, min(3, rounds))
     best = {key[0]: key for key in sorted(rates, key=lambda key: np.median(rates[key]))}
@@ -106,7 +106,7 @@ def measure(
 
 
 def main() -> None:
-    arguments = parser(__doc__, rounds=11)
+    arguments = parser(__doc__, rounds=7)
     arguments.add_argument("--quick", action="store_true", help="only the rates on one thread")
     arguments.add_argument("--chart", type=Path, help="draw the ratios here (needs matplotlib)")
     options, ratios = arguments.parse_args(), {}
