@@ -66,7 +66,7 @@ def growth(name: str, folder: Path) -> None:
     warm_page_cache(folder)
     cache = Path(os.environ["ROBOFEED_CACHE"])
     starts = [
-        [probe(partial(loader_builder, name, root), cache) for _ in range(6)] for root in roots
+        [probe(partial(loader_builder, name, root), cache) for _ in range(4)] for root in roots
     ]
     use_cores(1)
     loaders = [loader_builder(name, root, **ONE_THREAD)() for root in roots]

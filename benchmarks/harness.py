@@ -33,6 +33,7 @@ class Peer:
         comparable: From our batch and its own, pairs of what must be equal.
         tolerance: How far they may differ.
         collate: Builds its `collate_fn`, if it has one.
+        start_worker: Its `worker_init_fn`.
     """
 
     name: str
@@ -43,9 +44,11 @@ class Peer:
     )
     tolerance: float = 0
     collate: Callable[[], Callable[..., Any]] = lambda: default_collate
+    start_worker: Callable[[int], None] | None = None
 
     def loader(self, dataset: Any, batch_size: int, workers: int) -> DataLoader:
         options = {"num_workers": workers, "collate_fn": self.collate(), "drop_last": True}
+        options["worker_init_fn"] = self.start_worker
         return DataLoader(dataset, batch_size, shuffle=True, timeout=60 * bool(workers), **options)
 
     def can_use_workers(self, dataset: Any) -> bool:

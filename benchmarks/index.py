@@ -75,8 +75,7 @@ def main(folder: Path) -> None:
         if theirs := original(name):
             slow = seconds(lambda build=build_theirs, theirs=theirs: build(theirs))
             line += f"  |  original {slow:.2f} s ({slow / ours:.1f}x)"
-        first = seconds(lambda o=options: next(iter(create(**o).train_dataloader())))
-        print(f"{line}  |  first batch after {first:.2f} s", flush=True)
+        print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -110,7 +110,10 @@ def theirs(root: Path, deltas: Any, dtype: str, name: str = "LeRobot") -> Peer |
         return tuple({k: v for k, v in batch.items() if k != "task"} for batch in batches)
 
     options = {"delta_timestamps": deltas, "return_uint8": dtype == "uint8"}
-    return Peer(name, partial(lerobot.LeRobotDataset, "local/data", root, **options), comparable)
+    dataset = partial(lerobot.LeRobotDataset, "local/data", root, **options)
+    # Workers would share the file positions of the decoders that this process has opened.
+    decoders = installed("lerobot.datasets.video_utils")._default_decoder_cache
+    return Peer(name, dataset, comparable, start_worker=lambda _: decoders.clear())
 
 
 def workloads(folder: Path) -> Iterator[Workload]:

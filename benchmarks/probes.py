@@ -17,7 +17,7 @@ Prepare = Callable[[], Callable[[], Any]]
 """Must pickle. Gives the function that builds a loader, which alone is timed."""
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["harness"])
+_CONTEXT.set_forkserver_preload(["robofeed.datamodules"])
 
 
 def probe(prepare: Prepare, cache: Path, seconds: float = 0.5) -> tuple[float, float]:
