@@ -57,7 +57,7 @@ def decode(encoded: Encoded, out: np.ndarray, swap_channels: bool, shape: tuple[
         raise ValueError("bytes that do not decode")
     if (found := (*(scale * side for side in frame.shape[:2]), *frame.shape[2:])) != shape:
         raise ValueError(f"an image of shape {found}")
-    out[...] = resize(frame, out.shape[:2])
+    out[...] = frame if frame.shape == out.shape else resize(frame, out.shape[:2])
 
 
 @cache
