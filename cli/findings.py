@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ..episodes import ACTION, STATE, DatasetError
+from ..episodes.progress import with_progress
 from ..storage.store import BLOCK_BYTES
 from ..transforms import Normalizer
 from ..transforms.statistics import compute_statistics
@@ -51,7 +51,7 @@ class Examiner:
             yield Finding(
                 "warning", "absent camera", "It is declared, but has no files.", feature=key
             )
-        for episode in tqdm(range(len(data.ids)), "Checking", unit="episode", leave=False):
+        for episode in with_progress(range(len(data.ids)), "Checking"):
             yield from self._episode(episode)
         for name in self._vectors:
             yield from self._columns(name)

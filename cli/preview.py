@@ -8,10 +8,10 @@ import cv2
 import numpy as np
 import torch
 from PIL import Image
-from tqdm.auto import trange
 
 from ..demo.examples import as_examples
 from ..episodes.errors import check_at_least, check_choice, import_extra
+from ..episodes.progress import with_progress
 from ..storage.files import expand
 from .errors import UsageError
 from .tools import parse, tool_parser
@@ -112,7 +112,7 @@ def _side_by_side(tiles: list[np.ndarray]) -> np.ndarray:
 
 def _episode_frames(module: Any, episode: int) -> Iterator[np.ndarray]:
     data, processor = module.data.recorded, module.processor()
-    for step in trange(int(data.lengths[episode]), desc="Playing", leave=False):
+    for step in with_progress(range(data.lengths[episode]), "Playing", "frame"):
         live = {camera: data.read(camera, episode, np.array([step]))[0] for camera in data.cameras}
         seen = processor.observation(live)
         yield _side_by_side([_tile(seen[camera]) for camera in data.cameras])

@@ -8,6 +8,7 @@ import numpy as np
 from ..collate import Collator
 from ..episodes import Anchors, Draws
 from ..episodes.errors import mismatch
+from ..episodes.progress import with_progress
 from ..storage import EpisodeStore
 from ..storage.identity import identity
 from ..storage.store import BLOCK_BYTES
@@ -41,7 +42,7 @@ def _transformed_blocks(plan: SamplePlan, episodes: np.ndarray, name: str) -> It
     ranges, feature = plan.anchors_of(episodes, must_exist=True), plan.feature(name)
     for window in (window for window in plan.windows.values() if name in window.features):
         size = max(1, BLOCK_BYTES // (len(window.offsets) * (feature.step_bytes + 32)))
-        for start in range(0, len(ranges), size):
+        for start in with_progress(range(0, len(ranges), size), f"Transforming {name}", "block"):
             indices = np.arange(start, min(start + size, len(ranges)))
             owners, anchor_steps = ranges.locate(indices)
             anchors = Anchors(

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .errors import DatasetError, check_at_least, listing, mismatch, suggestion
+from .progress import with_progress
 from .reader import Episode, Reader, Split
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ class Selection:
         queue = _interleave(ids, [listed[i][0] for i in ids]) if self.max_episodes else ids
         chosen: dict[str, Entry] = {}
         skipped, broken = [], dict(self.broken)
-        for episode_id in queue:
+        for episode_id in with_progress(queue, "Opening"):
             split, reader, local_id = listed[episode_id]
             if episode_id in broken:
                 continue

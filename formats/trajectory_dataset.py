@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.utils.data import Dataset
-from tqdm.auto import tqdm
 
 from ..episodes.errors import DatasetError, mismatch
 from ..episodes.features import ACTION, EXTRA_PREFIX, GOAL, STATE, Feature, camera_feature
+from ..episodes.progress import with_progress
 from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
 
 PACKED_BYTES = 2**30
@@ -165,9 +165,7 @@ class TrajectoryDatasetReader(Reader):
             if field_bytes[field] <= PACKED_BYTES or field == 1 or not feature.per_step
         }
         content = hashlib.sha1(repr(self._sources).encode())
-        for number, length in enumerate(
-            tqdm(self._lengths, "Reading", delay=2, leave=False, disable=None)
-        ):
+        for number, length in enumerate(with_progress(self._lengths, "Reading")):
             fields = self._episode(number) if length else []
             for key, (_, _, feature) in self._sources.items() if length else ():
                 values = self._values(fields, key, number, length)

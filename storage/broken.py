@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..episodes.errors import DatasetError
+from ..episodes.progress import with_progress
 from .store import SCANNED_STEP_BYTES, EpisodeStore
 
 
@@ -25,6 +26,7 @@ def broken_episodes(data: EpisodeStore, names: list[str]) -> dict[str, str]:
         return None
 
     def find() -> dict[str, str]:
-        return {i: why for episode, i in enumerate(data.ids) if (why := first_fault(episode))}
+        ids = with_progress(data.ids, "Looking for broken episodes")
+        return {i: why for episode, i in enumerate(ids) if (why := first_fault(episode))}
 
     return data.cache.json(["broken", data.fingerprint, list(map(data.facts, names))], find)

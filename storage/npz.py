@@ -12,6 +12,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from ..episodes.errors import DatasetError, mismatch
+from ..episodes.progress import with_progress
 from .cache import Cache
 from .files import stamps, unreadable
 
@@ -85,8 +86,10 @@ class Npz:
             archive.open(member.info) as stream,
         ):
             stream.read(member.header_bytes)
-            while block := stream.read(_BLOCK_BYTES):
-                yield np.frombuffer(block, np.uint8)
+            starts = range(member.header_bytes, member.info.file_size, _BLOCK_BYTES)
+            for start in with_progress(starts, f"Unpacking {key}", "block"):
+                size = min(_BLOCK_BYTES, member.info.file_size - start)
+                yield np.frombuffer(stream.read(size), np.uint8, size)
 
 
 def _read_header(stream: IO[bytes], info: zipfile.ZipInfo) -> Member:

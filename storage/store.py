@@ -6,12 +6,12 @@ from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ..episodes.catalog import Catalog
 from ..episodes.errors import mismatch
 from ..episodes.features import TEXT
 from ..episodes.naming import Cameras, Keys
+from ..episodes.progress import with_progress
 from ..episodes.reader import Reader
 from ..episodes.selection import Selection
 from .cache import Cache, digest
@@ -116,7 +116,8 @@ class EpisodeStore(Catalog):
         ends = np.cumsum(self.lengths[episodes])
         # Each step also takes a few index words.
         rows = max(1, BLOCK_BYTES // (self.feature(name).step_bytes + 32))
-        for start in range(0, int(self.lengths[episodes].sum()), rows):
+        starts = range(0, int(self.lengths[episodes].sum()), rows)
+        for start in with_progress(starts, f"Reading {name}", "block"):
             indices = np.arange(start, min(start + rows, ends[-1]))
             positions = ends.searchsorted(indices, side="right")
             owners = episodes[positions]
@@ -152,13 +153,13 @@ class EpisodeStore(Catalog):
         return TableColumn([table] * len(lengths), np.cumsum(lengths) - lengths, feature.per_step)
 
     def _text_runs(self, name: str) -> list[tuple[str, int]]:
-        texts = chain.from_iterable(self.read(name, episode) for episode in range(len(self.ids)))
+        episodes = with_progress(range(len(self.ids)), f"Unpacking {name}")
+        texts = chain.from_iterable(self.read(name, episode) for episode in episodes)
         return [(text, sum(1 for _ in run)) for text, run in groupby(texts)]
 
     def _unpack(self, name: str, lengths: np.ndarray) -> Iterator[np.ndarray]:
         rows = max(1, BLOCK_BYTES // max(1, self.features[name].step_bytes))
-        progress = tqdm(lengths.tolist(), f"Unpacking {name}", delay=2, leave=False, disable=None)
-        for episode, length in enumerate(progress):
+        for episode, length in enumerate(with_progress(lengths.tolist(), f"Unpacking {name}")):
             for start in range(0, length, rows):
                 yield self.read(name, episode, np.arange(start, min(start + rows, length)))
 

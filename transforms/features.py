@@ -9,6 +9,7 @@ import torch
 
 from ..episodes import ACTION, STATE
 from ..episodes.errors import DatasetError, check_at_least, mismatch
+from ..episodes.progress import with_progress
 from ..storage import EpisodeStore
 from ..storage.trimmed import TrimmedStore
 from .described import Described
@@ -100,7 +101,8 @@ class TrimIdle(Described):
             raise mismatch(self, "feature", "numbers", data.features[name], "Watch another.")
 
         def find() -> list[tuple[int, int]]:
-            episodes = ((np.array([e]), np.arange(n)[None]) for e, n in enumerate(data.lengths))
+            lengths = with_progress(data.lengths, "Trimming")
+            episodes = ((np.array([e]), np.arange(n)[None]) for e, n in enumerate(lengths))
             return [self._bounds(data.gather(name, *episode)[0]) for episode in episodes]
 
         first, stop = np.array(data.cache.json([repr(self), data.facts(name)], find)).T

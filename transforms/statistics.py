@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..episodes.progress import with_progress
 from ..storage import Cache
 
 Statistics = dict[str, np.ndarray]
@@ -62,7 +63,7 @@ def _extremes(blocks: Callable[[], Iterable[np.ndarray]], count: int, width: int
     kept = min(count, int(below) + 2)
     columns_per_pass = max(1, _MOST_TAIL_VALUES // kept)
     parts = []
-    for first in range(0, width, columns_per_pass):
+    for first in with_progress(range(0, width, columns_per_pass), "Finding quantiles", "pass"):
         held, values = [], 0
         for block in blocks():
             held.append(block.reshape(len(block), -1)[:, first : first + columns_per_pass].T.copy())
