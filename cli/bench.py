@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from tqdm.auto import tqdm
 
 from ..datamodules.loader import usable_cores
+from ..episodes.progress import with_progress
 from .tools import datasets_of, parse, print_json, print_table, tool_parser
 
 # The functions whose time, with that of their callees, makes up each stage.
@@ -89,12 +89,18 @@ def _shares(module: Any, seconds: float) -> dict[str, float]:
         _drain(batches, seconds)
         total = time.perf_counter() - start
     spent = dict.fromkeys(_STAGES, 0.0)
-    for (file, _, function), (*_, cumulative, _) in vars(pstats.Stats(profile))["stats"].items():
-        for stage, functions in _STAGES.items():
-            spent[stage] += cumulative * ((Path(file).name, function) in functions)
+    for function, (*_, cumulative, callers) in vars(pstats.Stats(profile))["stats"].items():
+        if stage := _stage_of(*function):
+            spent[stage] += cumulative
+        if stage == "resize":  # A decoder may resize its frame itself.
+            spent["decode"] -= sum(t[-1] for c, t in callers.items() if _stage_of(*c) == "decode")
     spent["read"] = max(0, spent["read"] - spent["decode"] - spent["resize"])
     spent["other"] = max(0, total - sum(spent.values()))
     return {stage: value / sum(spent.values()) for stage, value in spent.items()}
+
+
+def _stage_of(file: str, line: int, function: str) -> str | None:
+    return next((s for s, names in _STAGES.items() if (Path(file).name, function) in names), None)
 
 
 def _advice(module: Any, rate: float, shares: dict[str, float], seconds: float) -> Iterator[str]:
@@ -105,7 +111,7 @@ def _advice(module: Any, rate: float, shares: dict[str, float], seconds: float) 
     trials += [(list(datasets_of(module).values()), {"image_dtype": "uint8"})] * (
         shares["convert"] > 0.1
     )
-    for owners, options in tqdm(trials, "Trying settings", leave=False):
+    for owners, options in with_progress(trials, "Trying settings", "trial"):
         try:
             with _changed(owners, **options):
                 gain = _measure(module, seconds)[0] / rate

@@ -200,6 +200,14 @@ def test_bench_attributes_time_only_to_stages_that_run(tool, root, tmp_path):
     assert stages("act_diffusion", "--data.root", jpeg) == {"decode", "augment", "convert"}
 
 
+def test_bench_counts_a_resize_within_a_decode_once(tool, tmp_path):
+    jpeg = fakes.write_aloha(tmp_path, storage="padded")
+    options = ["--data.image_size=[900, 900]", "--data.batch_size=2", "--data.image_dtype=uint8"]
+    shares = tool("bench", jpeg, "--json", "--seconds=0.05", *options)["time_shares"]
+    # Reading is what remains of a gather, so a resize that counted twice would leave none.
+    assert min(shares["read"], shares["decode"], shares["resize"]) > 0
+
+
 def test_without_a_writable_home_the_cache_is_temporary(root, tmp_path, monkeypatch):
     (tmp_path / "home").write_text("not a folder")
     monkeypatch.delenv("ROBOFEED_CACHE")
