@@ -14,7 +14,8 @@ import numpy as np
 
 _MEMORY, _DESCRIPTORS = Path("/dev/shm"), Path("/proc/self/fd")
 _IS_POSSIBLE = _MEMORY.is_dir() and _DESCRIPTORS.is_dir()
-_WORTH_IT_BYTES = 2**17
+# Smaller frames stay in the CPU's cache, where copies cost less than the detour.
+_WORTH_IT_BYTES = 2**19
 _MARKER = b"not decoded yet!"
 
 _own = threading.local()

@@ -181,7 +181,7 @@ def test_a_large_frame_that_does_not_decode_leaves_no_old_pixels_in_a_batch(
 @pytest.mark.parametrize(
     ("stored", "size", "flag"),
     [
-        ((640, 640), (320, 320), cv2.IMREAD_REDUCED_COLOR_2),
+        ((840, 840), (420, 420), cv2.IMREAD_REDUCED_COLOR_2),
         ((96, 128), (48, 64), cv2.IMREAD_REDUCED_COLOR_2),
         ((96, 128), (20, 30), cv2.IMREAD_REDUCED_COLOR_4),
         ((96, 128), (12, 16), cv2.IMREAD_REDUCED_COLOR_8),
