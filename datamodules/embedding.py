@@ -88,7 +88,7 @@ class Embedder:
         self, window: Window, per_step: bool, only_first: bool = False
     ) -> Iterator[np.ndarray]:
         plan = SamplePlan(self._data, _EveryStep(window, per_step))
-        images = ImageBatcher(plan, self._images, min(8, usable_cores()))
+        images = ImageBatcher(plan, self._images, min(8, max(1, usable_cores() - 1)))
         batches = Batches(plan, plan.anchors, images, Normalizer(), seed=0)
         requests = EvalSampler(
             [1 if only_first else len(batches)], self._batch_size, lambda: (0, 1)

@@ -19,6 +19,8 @@ from .threads import Later, later
 
 # Small enough that frames are still in the CPU's cache when they are converted.
 _TASK_BYTES = 2**21
+# A caller that takes one on is soon back at its training step.
+_DECODING_TASKS_PER_THREAD = 4
 
 
 @dataclass(frozen=True)
@@ -65,10 +67,7 @@ class ImageBatcher:
             )
             for key, layout in self._layouts.items()
         }
-
-        # Frames that go straight into the batch gain nothing from staying in the CPU's cache.
-        is_direct = all(layout.is_direct for layout in self._layouts.values())
-        per_task = max(self._samples_per_task, -(-size // max(1, self.threads)) * is_direct)
+        per_task = self._task_size(size)
 
         def fill(start: int) -> None:
             part = slice(start, start + per_task)
@@ -83,6 +82,15 @@ class ImageBatcher:
 
         parts = [later(partial(fill, start), self.threads) for start in range(0, size, per_task)]
         return partial(self._finish, parts, outputs, anchors)
+
+    def _task_size(self, batch_size: int) -> int:
+        layouts, shares = self._layouts.values(), self.threads + 1
+        if not all(layout.is_direct for layout in layouts):
+            return self._samples_per_task
+        # Frames that go straight into the batch gain nothing from staying in the CPU's cache.
+        if self.threads and not all(layout.is_one_copy for layout in layouts):
+            shares *= _DECODING_TASKS_PER_THREAD
+        return max(self._samples_per_task, -(-batch_size // shares))
 
     def _finish(
         self, parts: list[Later[None]], outputs: dict[str, np.ndarray], anchors: Anchors

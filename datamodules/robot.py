@@ -50,8 +50,8 @@ class RobotDataModule(_EitherLightning, ABC):
         seed: Decides the order and every other random choice, except the split.
         num_workers: Loader processes. Default: none, since threads are faster, unless transforms
             other than robofeed's have to run and there are cores to spare.
-        num_threads: Threads that read, decode and augment. Default: this rank's cores, up to 16;
-            one in each worker process.
+        num_threads: Threads that read, decode and augment, counting the caller's, which joins in
+            while it waits. Default: this rank's cores, up to 16; one in each worker process.
         pin_memory: As in torch. Default: on for images, when training on CUDA.
         prefetch_factor: Batches that are read ahead during the training step. Default: 1, or 2
             for each worker. With 0, threads read a batch only when it is asked for.
@@ -257,6 +257,6 @@ class RobotDataModule(_EitherLightning, ABC):
         return 1 if self.prefetch_factor is None else self.prefetch_factor
 
     def _threads(self, stage: Stage) -> int:
+        """How many work beside the caller's. Reading ahead takes at least one."""
         usual = 1 if self._workers(stage) else min(_MOST_THREADS, self._cores())
-        threads = self.num_threads or usual
-        return threads if threads > 1 or self._batches_ahead(stage) else 0
+        return max((self.num_threads or usual) - 1, min(1, self._batches_ahead(stage)))

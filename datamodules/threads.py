@@ -5,9 +5,9 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 Later = Callable[[], Result]
@@ -18,7 +18,7 @@ _SHORT_TURN_SECONDS = 2e-5
 
 def later(task: Callable[[], Result], threads: int) -> Later[Result]:
     """Begin a task on one of so many threads. With none, it runs when its result is asked for."""
-    return _pools(os.getpid()).submit(task, threads) if threads else task
+    return _pool(os.getpid(), threads).submit(task) if threads else task
 
 
 def in_turn(begun: Iterable[Later[Result]], ahead: int) -> Iterator[Result]:
@@ -33,40 +33,75 @@ def in_turn(begun: Iterable[Later[Result]], ahead: int) -> Iterator[Result]:
         yield waiting.popleft()()
 
 
-class _Pools:
-    """One process's threads.
+class _Pool:
+    """Threads that a caller joins while it waits, so that its core is neither idle nor shared."""
 
-    They need the GIL for a moment after each read or decode. Busy Python code would keep it for
-    5 ms each time, several frames' worth, so turns are short for as long as a task is unfinished.
+    def __init__(self, threads: int, turns: "_ShortTurns") -> None:
+        self._executor, self._turns = ThreadPoolExecutor(threads, "robofeed"), turns
+        self._queue: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+
+    def submit(self, task: Callable[[], Result]) -> Later[Result]:
+        future: Future[Result] = Future()
+        self._turns.begin()
+        self._queue.append((task, future))
+        self._executor.submit(self._run_next)
+        return partial(self._result, future)
+
+    def _result(self, future: Future[Result]) -> Result:
+        while not future.done() and self._run_next():
+            pass
+        return future.result()
+
+    def _run_next(self) -> bool:
+        """Whether there was a task."""
+        try:
+            task, future = self._queue.popleft()
+        except IndexError:
+            return False
+        try:
+            try:
+                result = task()
+            finally:
+                self._turns.end()
+            future.set_result(result)
+        except BaseException as error:
+            future.set_exception(error)
+            if not isinstance(error, Exception):  # Such as Ctrl-C, which must not wait its turn.
+                raise
+        return True
+
+
+class _ShortTurns:
+    """Shortens Python's switch interval for as long as a task is unfinished.
+
+    Threads need the GIL for a moment after each read or decode. Busy Python code would keep it for
+    5 ms each time, several frames' worth.
     """
 
     def __init__(self) -> None:
-        self._executors: dict[int, ThreadPoolExecutor] = {}
-        self._lock, self._unfinished, self._usual_turn = threading.Lock(), 0, 0.0
+        self._lock, self._unfinished, self._usual = threading.Lock(), 0, 0.0
 
-    def submit(self, task: Callable[[], Result], threads: int) -> Later[Result]:
+    def begin(self) -> None:
         with self._lock:
-            if threads not in self._executors:
-                self._executors[threads] = ThreadPoolExecutor(threads, "robofeed")
-            future = self._executors[threads].submit(self._run, task)
             if not self._unfinished:
-                self._usual_turn = sys.getswitchinterval()
-                sys.setswitchinterval(min(self._usual_turn, _SHORT_TURN_SECONDS))
+                self._usual = sys.getswitchinterval()
+                sys.setswitchinterval(min(self._usual, _SHORT_TURN_SECONDS))
             self._unfinished += 1
-        return future.result
 
-    def _run(self, task: Callable[[], Result]) -> Result:
-        try:
-            return task()
-        finally:
-            with self._lock:
-                self._unfinished -= 1
-                if not self._unfinished:
-                    # The interval is cut to whole microseconds, and must not shrink by rounding.
-                    sys.setswitchinterval(self._usual_turn + 1e-9)
+    def end(self) -> None:
+        with self._lock:
+            self._unfinished -= 1
+            if not self._unfinished:
+                # The interval is cut to whole microseconds, and must not shrink by rounding.
+                sys.setswitchinterval(self._usual + 1e-9)
+
+
+# Threads and the state of locks do not survive a fork, so each process has its own.
+@cache
+def _pool(process_id: int, threads: int) -> _Pool:
+    return _Pool(threads, _turns(process_id))
 
 
 @cache
-def _pools(process_id: int) -> _Pools:
-    """Threads do not survive a fork, so each process has its own."""
-    return _Pools()
+def _turns(process_id: int) -> _ShortTurns:
+    return _ShortTurns()

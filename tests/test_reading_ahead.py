@@ -1,5 +1,6 @@
 """Threads read the next batch during the training step."""
 
+import signal
 import sys
 import threading
 
@@ -9,6 +10,7 @@ import pytest
 from helpers import CAMERA, all_samples, assert_same
 
 from robofeed.datamodules import AlohaDataModule, MixtureDataModule
+from robofeed.datamodules.threads import later
 from robofeed.transforms.frames import FrameTransform
 
 
@@ -71,6 +73,29 @@ def test_the_switch_interval_is_short_only_while_threads_work(root):
     assert second()[CAMERA].shape[0] == 38
     list(loader)
     assert during < 1e-4 and sys.getswitchinterval() == max(usual, 0.005)
+
+
+def test_a_caller_that_waits_takes_on_tasks_that_no_thread_has_begun():
+    begun, goes_on = threading.Event(), threading.Event()
+    blocked = later(lambda: begun.set() or goes_on.wait(60), threads=1)
+    assert begun.wait(60)
+    failing, own = later(lambda: 1 / 0, threads=1), later(threading.current_thread, threads=1)
+    assert own() is threading.current_thread()
+    with pytest.raises(ZeroDivisionError):
+        failing()
+    goes_on.set()
+    assert blocked() is True
+
+
+def test_an_interrupt_in_another_batchs_task_reaches_the_caller_at_once():
+    begun, goes_on = threading.Event(), threading.Event()
+    blocked = later(lambda: begun.set() or goes_on.wait(60), threads=1)
+    assert begun.wait(60)
+    later(lambda: signal.default_int_handler(signal.SIGINT, None), threads=1)
+    with pytest.raises(KeyboardInterrupt):
+        blocked()
+    goes_on.set()
+    assert blocked() is True and sys.getswitchinterval() == 0.005
 
 
 def test_wide_features_are_the_same_from_threads(tmp_path):
