@@ -10,6 +10,8 @@ from typing import Any
 import cv2
 import numpy as np
 
+from robofeed.transforms.frames import convert_into
+
 
 @dataclass
 class Floor:
@@ -52,7 +54,7 @@ def scaling(frames: np.ndarray, offsets: Sequence[int] = (0,)) -> Floor:
         rows = (indices[:, None] + offsets).clip(0, len(frames) - 1)
         out = buffers(rows.shape + frames.shape[1:], np.float32)
         for place, row in np.ndenumerate(rows):
-            np.divide(frames[row], np.float32(255), out=out[place], dtype=np.float32)
+            convert_into(frames[row], out[place])
         yield out
 
     return Floor(len(frames), read)
@@ -110,6 +112,7 @@ def then_scaling(floor: Floor, frames_in_batch: int) -> Floor:
         for position, frame in enumerate(floor(indices)):
             frame = frame if isinstance(frame, np.ndarray) else frame.to_ndarray(format="rgb24")
             out = buffers((frames_in_batch, *frame.shape), np.float32) if out is None else out
-            yield np.divide(frame, np.float32(255), out=out[position], dtype=np.float32)
+            convert_into(frame, out[position])
+            yield out[position]
 
     return Floor(floor.samples, read)

@@ -13,6 +13,7 @@ from robofeed.datamodules import AlohaDataModule
 from robofeed.episodes import DatasetError
 from robofeed.transforms import CropRotateJitter
 from robofeed.transforms.crop_rotate_jitter import Settings
+from robofeed.transforms.frames import convert_into
 
 SCENE = cv2.resize(np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8), (160, 120))
 SCENE_TENSOR = torch.from_numpy(SCENE).permute(2, 0, 1)
@@ -204,3 +205,16 @@ def test_jpeg_is_decoded_at_the_smallest_size_that_covers_the_one_asked_for(
     for frame, original in zip(found, episode.frames[0], strict=True):
         decoded = cv2.imdecode(fakes.jpeg(original), flag)
         assert (frame == cv2.resize(decoded, size[::-1], interpolation=cv2.INTER_AREA)).all()
+
+
+@pytest.mark.parametrize("side", [16, 256])
+@pytest.mark.parametrize("is_planar", [False, True])
+def test_every_level_is_divided_by_255_exactly(side, is_planar):
+    frames = np.resize(np.arange(257).astype(np.uint8), (2, side, side, 3))
+    batch = np.zeros((2, 2, 3, side, side) if is_planar else (2, 2, side, side, 3), np.float32)
+    batch = np.moveaxis(batch, 2, -1) if is_planar else batch
+    convert_into(frames, batch[:, 1])
+    assert torch.from_numpy(batch[:, 1]).equal(torch.from_numpy(frames) / 255)
+    assert not batch[:, 0].any()
+    with pytest.raises(ValueError, match="broadcast"):
+        convert_into(frames[:, 1:], batch[:, 1])

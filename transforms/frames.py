@@ -1,13 +1,17 @@
 """Our image transforms' base, and the conversion between stored frames and tensors."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from functools import cache
+from typing import Any, cast
 
+import cv2
 import numpy as np
 import torch
 
 from ..episodes.errors import DatasetError
 from .described import Described
+
+_LARGE_FRAME = 2**17
 
 
 class FrameTransform(Described, ABC):
@@ -62,8 +66,32 @@ def convert_into(frames: np.ndarray, out: np.ndarray) -> None:
     elif out.dtype == np.uint8:
         out[...] = as_bytes(frames)
     else:
-        # Multiplying by 1/255 would differ from the original loaders in the last bit.
+        _divide_by_255(frames, out)
+
+
+def _divide_by_255(frames: np.ndarray, out: np.ndarray) -> None:
+    """Multiplying by 1/255 would differ from the original loaders in the last bit."""
+    first = (0,) * (out.ndim - 3)
+    # OpenCV would replace a target of another shape or layout, and leave `out` as it was.
+    fits = frames.shape == out.shape and all(a[first].flags.c_contiguous for a in (frames, out))
+    if fits and out[first].size >= _LARGE_FRAME and _opencv_divides_well():
+        for frame in np.ndindex(out.shape[:-3]):
+            _divide_with_opencv(frames[frame], out[frame])
+    else:
         np.divide(frames, np.float32(255), out=out, dtype=np.float32)
+
+
+def _divide_with_opencv(frame: np.ndarray, out: np.ndarray) -> None:
+    cv2.divide(frame.reshape(1, -1), cast(Any, 255.0), out.reshape(1, -1), dtype=cv2.CV_32F)
+
+
+@cache
+def _opencv_divides_well() -> bool:
+    """From version 5 on it is faster than NumPy, but its rounding may depend on the CPU."""
+    levels, found = np.arange(256, dtype=np.uint8), np.empty(256, np.float32)
+    _divide_with_opencv(levels, found)
+    is_exact = np.array_equal(found, levels / np.float32(255))
+    return is_exact and int(cv2.__version__.partition(".")[0]) >= 5
 
 
 def as_bytes(frames: np.ndarray) -> np.ndarray:
