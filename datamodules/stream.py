@@ -5,7 +5,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ..episodes.draws import seeded
+from ..episodes.draws import seeded, shuffled_in_piles
+
+_MOST_SHUFFLED_WHOLE = 2**21
 
 
 class Order(Protocol):
@@ -35,10 +37,10 @@ class Shuffled:
         return self.size
 
     def of_pass(self, number: int, batch_size: int = 1) -> np.ndarray:
-        # Whole words shuffle faster, but double the memory of a large order.
-        order = np.arange(self.size, dtype=np.int32 if 2**22 < self.size < 2**31 else np.int64)
-        seeded(self.seed, "order", number).shuffle(order)
-        return order
+        generator = seeded(self.seed, "order", number)
+        if self.size > _MOST_SHUFFLED_WHOLE:
+            return shuffled_in_piles(self.size, generator)
+        return generator.permutation(self.size)
 
 
 class Mark(NamedTuple):

@@ -8,12 +8,32 @@ from typing import Any, cast
 import numpy as np
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_MOST_PILES = 1024
 
 
 def seeded(seed: int, purpose: str, *position: int) -> np.random.Generator:
     """A generator that no other seed, purpose or position shares."""
     key = (zlib.crc32(purpose.encode()), *position)
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+
+
+def shuffled_in_piles(size: int, generator: np.random.Generator, block: int = 2**16) -> np.ndarray:
+    """A uniform permutation, whose time stays linear once it outgrows the CPU's cache.
+
+    Each block of numbers is dealt onto random piles, and then each pile is shuffled.
+    """
+    order = np.empty(size, np.int32 if size < 2**31 else np.int64)
+    firsts = np.arange(0, size, max(block, size // _MOST_PILES))
+    piles = len(firsts)
+    dealt = generator.multinomial(np.diff(firsts, append=size), np.full(piles, 1 / piles))
+    # For each block and pile, where its numbers end in the order.
+    ends = dealt.T.cumsum().reshape(piles, piles).T
+    for first, counts, stops in zip(firsts, dealt, ends, strict=True):
+        places = np.repeat(stops - counts.cumsum(), counts) + np.arange(counts.sum())
+        order[places] = first + generator.permutation(len(places))
+    for pile in np.split(order, ends[-1, :-1]):
+        pile[:] = pile[generator.permutation(len(pile))]
+    return order
 
 
 @lru_cache(maxsize=256)

@@ -1,4 +1,5 @@
 import random
+from collections import Counter
 
 import fakes
 import numpy as np
@@ -12,6 +13,7 @@ from torchvision.transforms import v2
 from robofeed.datamodules import AlohaDataModule
 from robofeed.datamodules.samplers import EvalSampler, TrainSampler
 from robofeed.datamodules.stream import Mark, Pace, Shuffled
+from robofeed.episodes.draws import shuffled_in_piles
 from robofeed.transforms import CropRotateJitter
 
 
@@ -148,3 +150,21 @@ def test_a_buffer_is_reused_only_once_nothing_refers_to_it(tmp_path, image_dtype
     views = [keepers[number % 3](batch[CAMERA]) for number, batch in enumerate(loader)]
     scale = 1 if image_dtype == "uint8" else 255
     assert [round(float(view[-1]) * scale) for view in views] == [5 + 20 * n for n in range(12)]
+
+
+@given(st.integers(1, 3000), st.integers(1, 300))
+def test_shuffling_in_piles_gives_each_number_once(size, block):
+    assert sorted(shuffled_in_piles(size, np.random.default_rng(0), block)) == list(range(size))
+
+
+def test_shuffling_in_piles_makes_all_orders_equally_likely():
+    generator = np.random.default_rng(0)
+    counts = Counter(tuple(shuffled_in_piles(4, generator, block=3)) for _ in range(4800))
+    # Chi-squared with 23 degrees of freedom exceeds 50 once in a thousand times.
+    assert len(counts) == 24 and sum((n - 200) ** 2 / 200 for n in counts.values()) < 50
+
+
+def test_the_order_of_a_large_dataset_stays_what_checkpoints_count_in():
+    order = Shuffled(3_000_000, 42).of_pass(1)
+    assert order.dtype == np.int32 and (np.bincount(order) == 1).all()
+    assert order[[0, 1, -1]].tolist() == [432375, 1614751, 650078]
