@@ -119,7 +119,9 @@ class EpisodeStore(Catalog):
         starts = range(0, int(self.lengths[episodes].sum()), rows)
         for start in with_progress(starts, f"Reading {name}", "block"):
             indices = np.arange(start, min(start + rows, ends[-1]))
-            positions = ends.searchsorted(indices, side="right")
+            first, last = ends.searchsorted(indices[[0, -1]], side="right")
+            counts = np.diff(ends[first:last], prepend=start, append=start + len(indices))
+            positions = np.arange(first, last + 1).repeat(counts)
             owners = episodes[positions]
             steps = indices - ends[positions] + self.lengths[owners]
             yield owners, steps, self.gather(name, owners, steps[:, None])[:, 0]

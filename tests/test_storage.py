@@ -1,13 +1,15 @@
 import os
 import pickle
 
+import fakes
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robofeed.episodes import DatasetError
-from robofeed.storage import Cache
+from robofeed.datamodules import AlohaDataModule
+from robofeed.episodes import ACTION, DatasetError
+from robofeed.storage import Cache, store
 from robofeed.storage.columns import TableColumn
 from robofeed.storage.pickles import load_plain_pickle
 
@@ -77,3 +79,15 @@ def test_gathering_from_tables_equals_plain_indexing(dtype, shape, offsets, batc
     out = np.empty((*steps.shape, *shape), np.float32)
     TableColumn([table.reshape(values.shape)] * 2, np.array([0, 30])).gather(episodes, steps, out)
     assert (out == values[30 * episodes[:, None] + steps]).all()
+
+
+@pytest.mark.parametrize("rows", [1, 3, 4, 7, 100])
+def test_blocks_hold_each_step_of_the_chosen_episodes_once(tmp_path, monkeypatch, rows):
+    data = AlohaDataModule(fakes.write_aloha(tmp_path, fakes.episodes([4, 2, 1, 1, 9, 3]))).data
+    monkeypatch.setattr(store, "BLOCK_BYTES", rows * (data.features[ACTION].step_bytes + 32))
+    blocks = list(data.blocks(ACTION, np.array([0, 2, 3, 4])))
+    episodes, steps, values = map(np.concatenate, zip(*blocks, strict=True))
+    assert len(blocks) == -(-15 // rows)
+    assert episodes.tolist() == [0] * 4 + [2, 3] + [4] * 9
+    assert steps.tolist() == [*range(4), 0, 0, *range(9)]
+    assert (values == fakes.action(episodes, steps)).all()

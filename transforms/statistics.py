@@ -67,10 +67,10 @@ def _extremes(blocks: Callable[[], Iterable[np.ndarray]], count: int, width: int
         held, values = [], 0
         for block in blocks():
             held.append(block.reshape(len(block), -1)[:, first : first + columns_per_pass].T.copy())
-            # Sorting only once the held values have doubled keeps the time linear.
+            # Thinning only once the held values have doubled keeps the time linear.
             if (values := values + len(block)) > 4 * kept:
                 held, values = [_tails(held, kept)], 2 * kept
-        ordered = _tails(held, kept).T
+        ordered = np.sort(np.hstack(held), axis=1).T
         low, high = ordered[[int(below), -1 - int(below)]].astype(np.float64)
         q01 = low + between * (ordered[kept - 1] - low)
         q99 = high + between * (ordered[-kept] - high)
@@ -79,9 +79,10 @@ def _extremes(blocks: Callable[[], Iterable[np.ndarray]], count: int, width: int
 
 
 def _tails(parts: list[np.ndarray], kept: int) -> np.ndarray:
-    """Each row's lowest and highest values, in order."""
+    """Each row's lowest and highest values, in any order."""
     joined = np.hstack(parts)
-    joined.sort(axis=1)
+    joined.partition(kept, axis=1)
+    joined[:, kept:].partition(-kept, axis=1)
     return np.hstack([joined[:, :kept], joined[:, -kept:]])
 
 
