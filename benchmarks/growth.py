@@ -22,7 +22,7 @@ from probes import probe
 from robofeed.collate import ActCollator, MaskGitCollator, SequenceCollator
 from robofeed.datamodules import create
 
-STEPS = 50
+STEPS, ROUNDS = 50, 3
 
 
 def write_files(folder: Path, count: int) -> Path:
@@ -57,25 +57,30 @@ def loader_builder(name: str, root: Path, **options: Any) -> Callable[[], Any]:
     return lambda: create(name, root=root, **CASES[name][2], **options).train_dataloader()
 
 
+def first_and_later_start(name: str, roots: list[Path], cache: Path) -> list[Any]:
+    """For each of the two starts, each root's seconds and MB."""
+    shutil.rmtree(cache, ignore_errors=True)
+    warm_page_cache(roots[0].parent)
+    return [[probe(partial(loader_builder, name, root), cache) for root in roots] for _ in range(2)]
+
+
 def growth(name: str, folder: Path) -> None:
     write, small, _ = CASES[name]
     roots = [
         write(folder / f"{size}{'.npz' * (name == 'stitched')}", size)
         for size in (small, 10 * small)
     ]
-    warm_page_cache(folder)
     cache = Path(os.environ["ROBOFEED_CACHE"])
-    starts = [
-        [probe(partial(loader_builder, name, root), cache) for _ in range(4)] for root in roots
-    ]
+    starts = np.array([first_and_later_start(name, roots, cache) for _ in range(ROUNDS)])
     use_cores(1)
     loaders = [loader_builder(name, root, **ONE_THREAD)() for root in roots]
     warm_page_cache(folder, cache)
     rates = interleaved(dict(enumerate(map(cpu_rate, loaders))), rounds=25)
     use_cores(len(CORES))
     print(f"{name}: time for a batch at ten times the size: {ratio(rates[0], rates[1]):.2f}")
-    for root, loader, (first, *others) in zip(roots, loaders, starts, strict=True):
-        later = np.median(others, axis=0)
+    first, later = np.median(starts[:, :, 1, 0] / starts[:, :, 0, 0], axis=0)
+    print(f"  time to the first batch: {first:.1f}, in a later start {later:.1f}")
+    for root, loader, first, later in zip(roots, loaders, *np.median(starts, axis=0), strict=True):
         print(
             f"  {root.stem:>8}: first batch after {first[0]:.2f} s, in a later start {later[0]:.2f} s; "
             f"{later[1]:.0f} MB for {len(loader.dataset):,} samples"
