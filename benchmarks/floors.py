@@ -53,8 +53,9 @@ def scaling(frames: np.ndarray, offsets: Sequence[int] = (0,)) -> Floor:
     def read(indices: np.ndarray) -> Iterator[np.ndarray]:
         rows = (indices[:, None] + offsets).clip(0, len(frames) - 1)
         out = buffers(rows.shape + frames.shape[1:], np.float32)
-        for place, row in np.ndenumerate(rows):
-            convert_into(frames[row], out[place])
+        for target, window in zip(out, rows, strict=True):
+            is_whole = window[-1] - window[0] == len(window) - 1
+            convert_into(frames[window[0] : window[-1] + 1] if is_whole else frames[window], target)
         yield out
 
     return Floor(len(frames), read)
