@@ -8,7 +8,7 @@ from torch.utils.data import Dataset
 
 from ..episodes import ACTION, DatasetError, Reader
 from ..formats.trajectory import TrajectoryReader
-from ..formats.trajectory_dataset import TrajectoryDatasetReader
+from ..formats.trajectory.dataset import TrajectoryDatasetReader
 from .base import FormatDataModule, Roots
 from .normalization_mixin import NormalizationMixin
 from .robot import Stage

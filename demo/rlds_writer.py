@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..formats.tfrecord import BYTES, FLOATS, INTEGERS, checksum
+from ..formats.rlds.tfrecord import BYTES, FLOATS, INTEGERS, checksum
 
 Steps = Mapping[str, Any]
 """By key under `steps/`: an array of numbers, or a list of strings or of encoded images."""

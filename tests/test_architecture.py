@@ -1,40 +1,59 @@
 import ast
+from importlib.util import resolve_name
 
-import pytest
 from helpers import TESTS, python
 
 FLOORS = {"episodes": 0, "storage": 1, "formats": 2, "collate": 2, "transforms": 2}
-FLOORS |= {"datamodules": 3, "demo": 4, "cli": 5}
+FLOORS |= {"datamodules": 4, "demo": 5, "cli": 6}
+SOURCES = {
+    ".".join(["robofeed", *path.relative_to(TESTS.parent).with_suffix("").parts]): path
+    for folder in FLOORS
+    for path in (TESTS.parent / folder).rglob("*.py")
+}
 
 
-def nodes(folder):
-    for path in (TESTS.parent / folder).glob("*.py"):
-        yield from ((path.name, node) for node in ast.walk(ast.parse(path.read_text())))
+def floor_of(module):
+    return FLOORS[module.split(".")[1]]
 
 
-@pytest.mark.parametrize("folder", FLOORS)
-def test_a_folder_imports_only_from_floors_below_it(folder):
-    imports = [(name, n) for name, n in nodes(folder) if isinstance(n, ast.ImportFrom)]
-    assert imports
-    for name, node in imports:
-        assert not (node.module or "").startswith("robofeed"), name
-        if node.level == 2:
-            assert FLOORS[node.module.split(".")[0]] < FLOORS[folder], (name, node.module)
+def nodes(module):
+    return ast.walk(ast.parse(SOURCES[module].read_text()))
+
+
+def imports_of(module):
+    """Our modules that it imports, also inside its functions."""
+    for node in nodes(module):
+        if isinstance(node, ast.ImportFrom):
+            assert not (node.module or "").startswith("robofeed"), module
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            for alias in node.names:
+                candidates = (f"{base}.{alias.name}", base, f"{base}.__init__")
+                yield next(name for name in candidates if name in SOURCES)
+
+
+def test_a_folder_imports_only_from_floors_below_it():
+    pairs = [(module, other) for module in SOURCES for other in imports_of(module)]
+    across = [pair for pair in pairs if pair[0].split(".")[1] != pair[1].split(".")[1]]
+    assert across
+    assert [pair for pair in across if floor_of(pair[1]) >= floor_of(pair[0])] == []
 
 
 def test_nothing_under_the_datamodules_imports_lightning():
-    paths = [
-        p for folder in FLOORS if FLOORS[folder] < 3 for p in (TESTS.parent / folder).glob("*.py")
-    ]
-    modules = ", ".join(f"robofeed.{path.parent.name}.{path.stem}" for path in paths)
+    modules = ", ".join(module for module in SOURCES if floor_of(module) < FLOORS["datamodules"])
     result = python(
         "-c", f"import sys, {modules}; print([m for m in sys.modules if 'lightning' in m])"
     )
     assert result.stdout.strip() == "[]", result.stderr
 
 
-@pytest.mark.parametrize("folder", [folder for folder in FLOORS if folder != "cli"])
-def test_library_code_never_prints_or_exits(folder):
-    for name, node in nodes(folder):
-        if isinstance(node, ast.Call):
-            assert ast.unparse(node.func) not in ("print", "exit", "quit", "sys.exit"), name
+def test_library_code_never_prints_or_exits():
+    for module in (module for module in SOURCES if floor_of(module) < FLOORS["cli"]):
+        calls = {ast.unparse(node.func) for node in nodes(module) if isinstance(node, ast.Call)}
+        assert not calls & {"print", "exit", "quit", "sys.exit"}, module
+
+
+def test_every_package_is_installed():
+    settings = (TESTS.parent / "pyproject.toml").read_text()
+    packages = {module.rpartition(".")[0] for module in SOURCES}
+    assert [package for package in packages if f'"{package}",' not in settings] == []

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from ..episodes.errors import DatasetError, mismatch
-from ..episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Feature, camera_feature
-from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
-from ..storage.cache import Cache
-from ..storage.files import as_spelled, find_files, stamps
-from ..storage.images import decode_steps, peek
-from ..storage.notes import Notes
-from ..storage.video import Video
-from .conventions import first_stored, robots_own, with_fallbacks
-from .lerobot_metadata import INFO, Metadata
+from ...episodes.errors import DatasetError, mismatch
+from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Feature, camera_feature
+from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ...storage.cache import Cache
+from ...storage.files import as_spelled, find_files, stamps
+from ...storage.images import decode_steps, peek
+from ...storage.notes import Notes
+from ...storage.video import Video
+from ..conventions import first_stored, robots_own, with_fallbacks
+from .metadata import INFO, Metadata
 from .parquet import ParquetColumns, as_array, first_row
 
 _CUSTOMARY_KEYS = {

@@ -6,11 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..episodes.errors import DatasetError, listing, mismatch
-from ..episodes.reader import Split
-from ..storage.files import as_spelled, files_in, inside, read_json, read_text
+from ...episodes.errors import DatasetError, listing, mismatch
+from ...episodes.reader import Split
+from ...storage.files import as_spelled, files_in, inside, read_json, read_text
+from ..stored_splits import SPLIT_NAMES
 from .parquet import ParquetColumns, read_table
-from .stored_splits import SPLIT_NAMES
 
 INFO = "meta/info.json"
 

@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..episodes.errors import import_extra
-from ..storage.files import check_text_size, files_in, find_files, stamps, unreadable
+from ...episodes.errors import import_extra
+from ...storage.files import check_text_size, files_in, find_files, stamps, unreadable
 
 ENDS = "meta/episode_ends"
 METADATA_NAMES = (".zarray", "zarr.json")

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ..episodes.errors import listing, mismatch
-from ..episodes.features import ACTION, DONE, REWARD, STATE, Feature, camera_feature
-from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
-from ..storage.cache import Cache
-from ..storage.files import as_spelled, stamps
-from ..storage.npz import Npz
-from .float_images import to_uint8, white_level
-from .stitched_file import IMAGES, LENGTHS, StitchedFile
-from .stored_splits import SPLIT_NAMES
+from ...episodes.errors import listing, mismatch
+from ...episodes.features import ACTION, DONE, REWARD, STATE, Feature, camera_feature
+from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ...storage.cache import Cache
+from ...storage.files import as_spelled, stamps
+from ...storage.npz import Npz
+from ..float_images import to_uint8, white_level
+from ..stored_splits import SPLIT_NAMES
+from .file import IMAGES, LENGTHS, StitchedFile
 
 _SUFFIXES = (".npz", ".pkl")
 _NORMALIZATION = "normalization.npz"

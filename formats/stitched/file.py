@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..episodes.errors import listing, mismatch
-from ..episodes.features import Feature
-from ..storage.cache import Cache
-from ..storage.npz import Npz
-from ..storage.pickles import load_plain_pickle
+from ...episodes.errors import listing, mismatch
+from ...episodes.features import Feature
+from ...storage.cache import Cache
+from ...storage.npz import Npz
+from ...storage.pickles import load_plain_pickle
 
 LENGTHS, IMAGES = "traj_lengths", "images"
 

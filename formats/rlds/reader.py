@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from ..episodes.errors import mismatch
-from ..episodes.features import ACTION, DONE, REWARD, STATE, TASK, Feature, camera_feature
-from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
-from ..storage.cache import Cache, digest
-from ..storage.files import as_spelled, read_spans, stamps
-from ..storage.images import decode_steps, peek
-from ..storage.notes import Notes
-from .conventions import first_stored, robots_own, with_fallbacks
-from .rlds_schema import FEATURES, INFO, Leaf, find_folder, read_leaves, read_shards
-from .stored_splits import SPLIT_NAMES
+from ...episodes.errors import mismatch
+from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, Feature, camera_feature
+from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ...storage.cache import Cache, digest
+from ...storage.files import as_spelled, read_spans, stamps
+from ...storage.images import decode_steps, peek
+from ...storage.notes import Notes
+from ..conventions import first_stored, robots_own, with_fallbacks
+from ..stored_splits import SPLIT_NAMES
+from .schema import FEATURES, INFO, Leaf, find_folder, read_leaves, read_shards
 from .tfrecord import BYTES, FLOATS, Shard, unpack_integers
 
 _OBSERVED = "steps/observation/"

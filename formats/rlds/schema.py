@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..episodes.errors import DatasetError, listing, mismatch
-from ..episodes.features import TEXT, Feature
-from ..episodes.selection import natural_key
-from ..storage.files import as_spelled, files_in, read_json
+from ...episodes.errors import DatasetError, listing, mismatch
+from ...episodes.features import TEXT, Feature
+from ...episodes.selection import natural_key
+from ...storage.files import as_spelled, files_in, read_json
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import h5py
 
-from ..episodes.errors import mismatch
-from ..episodes.features import Feature
-from ..storage.files import read_json
-from ..storage.hdf5 import datasets_under, open_hdf5, row_layout, unwritten
-from ..storage.images import peek
+from ...episodes.errors import mismatch
+from ...episodes.features import Feature
+from ...storage.files import read_json
+from ...storage.hdf5 import datasets_under, open_hdf5, row_layout, unwritten
+from ...storage.images import peek
 
 ACTION_KEY, STATE_KEY, BASE_KEY = "action", "observations/qpos", "base_action"
 LANGUAGE_KEYS = ("language_raw", "language_instruction", "instruction", "task")

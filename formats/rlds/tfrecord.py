@@ -8,9 +8,9 @@ from typing import BinaryIO
 import google_crc32c
 import numpy as np
 
-from ..episodes.errors import DatasetError, mismatch
-from ..storage.cache import Cache
-from ..storage.files import refuse_lfs_pointer, stamps, unreadable
+from ...episodes.errors import DatasetError, mismatch
+from ...storage.cache import Cache
+from ...storage.files import refuse_lfs_pointer, stamps, unreadable
 
 BYTES, FLOATS, INTEGERS = 1, 2, 3
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from ..episodes.errors import DatasetError, mismatch
-from ..episodes.features import ACTION, STATE, Feature, camera_feature
-from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
-from ..storage.cache import Cache
-from ..storage.files import stamps
-from ..storage.notes import Notes
-from ..storage.tensor_files import TensorFiles
-from ..storage.video import Video
-from .float_images import to_uint8
-from .stored_splits import SPLIT_NAMES
-from .trajectory_layouts import ACTIONS, CAMERA, STATES, LastFrames, Layout, Part, layout_of
+from ...episodes.errors import DatasetError, mismatch
+from ...episodes.features import ACTION, STATE, Feature, camera_feature
+from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ...storage.cache import Cache
+from ...storage.files import stamps
+from ...storage.notes import Notes
+from ...storage.tensor_files import TensorFiles
+from ...storage.video import Video
+from ..float_images import to_uint8
+from ..stored_splits import SPLIT_NAMES
+from .layouts import ACTIONS, CAMERA, STATES, LastFrames, Layout, Part, layout_of
 
 
 class TrajectoryReader(Reader):

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from ..episodes.errors import DatasetError, mismatch
-from ..episodes.features import ACTION, EXTRA_PREFIX, GOAL, STATE, Feature, camera_feature
-from ..episodes.progress import with_progress
-from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ...episodes.errors import DatasetError, mismatch
+from ...episodes.features import ACTION, EXTRA_PREFIX, GOAL, STATE, Feature, camera_feature
+from ...episodes.progress import with_progress
+from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
 
 PACKED_BYTES = 2**30
 """A field up to this size is copied into memory. A larger one is read through `get_frames`."""

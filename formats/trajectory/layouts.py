@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..episodes.errors import mismatch
-from ..episodes.selection import natural_key
-from ..storage.files import as_spelled, files_in
-from ..storage.tensor_files import TensorFiles
+from ...episodes.errors import mismatch
+from ...episodes.selection import natural_key
+from ...storage.files import as_spelled, files_in
+from ...storage.tensor_files import TensorFiles
 
 STATES, ACTIONS, GOALS, CAMERA = "states", "actions", "goal", "cameras/"
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..episodes.errors import listing, mismatch
-from ..storage.files import as_spelled, files_in, read_json, refuse_lfs_pointer, unreadable
+from ...episodes.errors import listing, mismatch
+from ...storage.files import as_spelled, files_in, read_json, refuse_lfs_pointer, unreadable
 
 METADATA, VIDEO, SEGMENTS = "metadata.json", "video.bin", "segment_ids.bin"
 _DEFAULT_CHANNELS = 4

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..episodes.errors import DatasetError
-from ..episodes.features import Feature
-from ..episodes.selection import natural_key
-from ..storage.files import files_in
-from ..storage.notes import Notes
-from ..storage.video import Video
+from ...episodes.errors import DatasetError
+from ...episodes.features import Feature
+from ...episodes.selection import natural_key
+from ...storage.files import files_in
+from ...storage.notes import Notes
+from ...storage.video import Video
 
 
 class RobotVideos:

@@ -8,18 +8,18 @@ from typing import Literal
 import h5py
 import numpy as np
 
-from ..episodes.errors import DatasetError, mismatch
-from ..episodes.features import ACTION, STATE, TASK, TEXT, Feature, camera_feature
-from ..episodes.reader import Episode, KeyMap, Reader, Split
-from ..storage.cache import Cache
-from ..storage.files import find_files, stamps
-from ..storage.hdf5 import HDF5_SUFFIXES, Hdf5Rows, open_hdf5, own_item
-from ..storage.images import decode_steps, swap_red_and_blue
-from ..storage.notes import Notes
-from . import aloha_layout as layout
-from .aloha_layout import ACTION_KEY, BASE_KEY, STATE_KEY
-from .base_action import Smoothing, preprocess_base_action
-from .stored_splits import splits_by_folder
+from ...episodes.errors import DatasetError, mismatch
+from ...episodes.features import ACTION, STATE, TASK, TEXT, Feature, camera_feature
+from ...episodes.reader import Episode, KeyMap, Reader, Split
+from ...storage.cache import Cache
+from ...storage.files import find_files, stamps
+from ...storage.hdf5 import HDF5_SUFFIXES, Hdf5Rows, open_hdf5, own_item
+from ...storage.images import decode_steps, swap_red_and_blue
+from ...storage.notes import Notes
+from ..base_action import Smoothing, preprocess_base_action
+from ..stored_splits import splits_by_folder
+from . import layout
+from .layout import ACTION_KEY, BASE_KEY, STATE_KEY
 
 BaseAction = Literal["auto", "always", "never"]
 ChannelOrder = Literal["rgb", "bgr"]

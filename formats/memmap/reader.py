@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..episodes.errors import DatasetError, mismatch
-from ..episodes.features import ACTION, LATENT, Feature, camera_feature
-from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
-from ..storage.files import as_spelled, files_in, read_json, stamps
-from .memmap_folder import METADATA, SEGMENTS, VIDEO, MemmapFolder
-from .stored_splits import SPLIT_NAMES
+from ...episodes.errors import DatasetError, mismatch
+from ...episodes.features import ACTION, LATENT, Feature, camera_feature
+from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ...storage.files import as_spelled, files_in, read_json, stamps
+from ..stored_splits import SPLIT_NAMES
+from .folder import METADATA, SEGMENTS, VIDEO, MemmapFolder
 
 log = logging.getLogger(__name__)
 

@@ -8,18 +8,18 @@ from typing import Literal
 
 import numpy as np
 
-from ..episodes.errors import DatasetError, mismatch
-from ..episodes.features import ACTION, DONE, REWARD, STATE, Feature, camera_feature
-from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
-from ..storage.cache import Cache
-from ..storage.files import stamps
-from ..storage.notes import Notes
-from ..storage.video import Video
-from .conventions import first_stored, robots_own, with_fallbacks
-from .float_images import to_uint8, white_level
-from .zarr_arrays import ZarrArray, arrays_of
-from .zarr_store import ENDS, find_store
-from .zarr_videos import RobotVideos
+from ...episodes.errors import DatasetError, mismatch
+from ...episodes.features import ACTION, DONE, REWARD, STATE, Feature, camera_feature
+from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ...storage.cache import Cache
+from ...storage.files import stamps
+from ...storage.notes import Notes
+from ...storage.video import Video
+from ..conventions import first_stored, robots_own, with_fallbacks
+from ..float_images import to_uint8, white_level
+from .arrays import ZarrArray, arrays_of
+from .store import ENDS, find_store
+from .videos import RobotVideos
 
 MissingChunks = Literal["error", "fill"]
 

@@ -9,10 +9,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ..episodes.errors import import_extra, listing, mismatch
-from ..storage.cache import Cache
-from ..storage.files import inside, read_spans, stamps, unreadable
-from ..storage.notes import Notes
+from ...episodes.errors import import_extra, listing, mismatch
+from ...storage.cache import Cache
+from ...storage.files import inside, read_spans, stamps, unreadable
+from ...storage.notes import Notes
 
 
 @contextmanager

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..episodes.errors import DatasetError, import_extra, mismatch
-from ..storage.files import refuse_lfs_pointer
-from .zarr_store import METADATA_NAMES, FolderStore
+from ...episodes.errors import DatasetError, import_extra, mismatch
+from ...storage.files import refuse_lfs_pointer
+from .store import METADATA_NAMES, FolderStore
 
 _MOST_ABSENT_CHUNKS = 10**6
 _IMAGE_CODECS = {"imagecodecs_jpeg2k": "jpeg2k_decode", "imagecodecs_jpegxl": "jpegxl_decode"}

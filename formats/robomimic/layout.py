@@ -9,9 +9,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ..episodes.errors import listing, mismatch
-from ..episodes.features import Feature
-from ..storage.hdf5 import datasets_under, open_hdf5, own_item, row_layout, unwritten
+from ...episodes.errors import listing, mismatch
+from ...episodes.features import Feature
+from ...storage.hdf5 import datasets_under, open_hdf5, own_item, row_layout, unwritten
 
 _DEMO = re.compile(r"demo_?\d+")
 _SEEKS_FROM_BYTES = 4096

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from ..episodes.errors import DatasetError, check_choice, listing, mismatch
-from ..episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Feature, camera_feature
-from ..episodes.reader import Episode, KeyMap, Reader, Split, Traits
-from ..storage.cache import Cache
-from ..storage.files import find_files, stamps
-from ..storage.hdf5 import HDF5_SUFFIXES, MOST_OPEN_FILES, Hdf5Rows, open_hdf5, own_item
-from ..storage.notes import Notes
-from .conventions import first_stored, robots_own, with_fallbacks
-from .robomimic_layout import demos_of, survey_demo, survey_file
-from .stored_splits import SPLIT_NAMES
+from ...episodes.errors import DatasetError, check_choice, listing, mismatch
+from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Feature, camera_feature
+from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ...storage.cache import Cache
+from ...storage.files import find_files, stamps
+from ...storage.hdf5 import HDF5_SUFFIXES, MOST_OPEN_FILES, Hdf5Rows, open_hdf5, own_item
+from ...storage.notes import Notes
+from ..conventions import first_stored, robots_own, with_fallbacks
+from ..stored_splits import SPLIT_NAMES
+from .layout import demos_of, survey_demo, survey_file
 
 log = logging.getLogger(__name__)
 

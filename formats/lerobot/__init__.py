@@ -1,0 +1,5 @@
+"""LeRobot datasets."""
+
+from .reader import LeRobotReader
+
+__all__ = ["LeRobotReader"]

@@ -1,0 +1,5 @@
+"""DPPO's stitched trajectories."""
+
+from .reader import StitchedReader
+
+__all__ = ["StitchedReader"]
