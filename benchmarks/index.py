@@ -18,7 +18,7 @@ from harness import original, quietly
 
 from robofeed.collate import MaskGitCollator, SequenceCollator, SliceCollator
 from robofeed.datamodules import create
-from robofeed.datamodules.stream import Shuffled
+from robofeed.pipeline.stream import Shuffled
 
 STEPS = 10**7
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import psutil
 
-from ..datamodules.loader import usable_cores
 from ..episodes.progress import with_progress
+from ..pipeline.loader import usable_cores
 from .tools import datasets_of, parse, print_json, print_table, tool_parser
 
 # The functions whose time, with that of their callees, makes up each stage.

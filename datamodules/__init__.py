@@ -2,6 +2,7 @@
 
 from .aloha import AlohaDataModule
 from .base import FormatDataModule
+from .hooks import RobotDataModule
 from .lerobot import LeRobotDataModule
 from .memmap import MemmapDataModule
 from .mixture import MixtureDataModule
@@ -9,7 +10,6 @@ from .normalization_mixin import NormalizationMixin
 from .registry import create, detect
 from .rlds import RldsDataModule
 from .robomimic import RobomimicDataModule
-from .robot import RobotDataModule
 from .stitched import StitchedDataModule
 from .trajectory import TrajectoryDataModule
 from .transform_mixin import TransformMixin

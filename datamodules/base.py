@@ -17,16 +17,16 @@ from ..episodes.errors import listing, mismatch
 from ..episodes.reader import Split
 from ..episodes.selection import Selection
 from ..episodes.splits import Splitter
+from ..pipeline import data_record
+from ..pipeline.batches import Batches
+from ..pipeline.image_batches import ImageBatcher
+from ..pipeline.sample_plan import SamplePlan
 from ..storage import Cache, EpisodeStore
 from ..storage.broken import broken_episodes
 from ..storage.files import existing
 from ..transforms import FeatureTransform, Normalizer
 from ..transforms.images import ImagePipeline
-from . import changes
-from .batches import Batches
-from .image_batches import ImageBatcher
-from .plan import SamplePlan
-from .robot import RobotDataModule, Stage
+from .hooks import RobotDataModule, Stage
 
 log = logging.getLogger(__name__)
 
@@ -202,7 +202,7 @@ class FormatDataModule(RobotDataModule):
     @cached_property
     def _record(self) -> dict[str, Any]:
         split = {name: [self.data.ids[i] for i in indices] for name, indices in self._split.items()}
-        return changes.record(self.data, self._plan.features) | {"split": split}
+        return data_record.record(self.data, self._plan.features) | {"split": split}
 
     def _stream_settings(self) -> dict[str, Any]:
         return super()._stream_settings() | {"the number of samples": len(self._plan.anchors)}
@@ -210,7 +210,7 @@ class FormatDataModule(RobotDataModule):
     def _changes(self) -> list[str]:
         if self._restored is None:
             return []
-        return changes.differences(self._restored["data"], self._record) + super()._changes()
+        return data_record.differences(self._restored["data"], self._record) + super()._changes()
 
     def _warn_of_leak(self, stage: Stage) -> None:
         if self._restored is not None and stage in ("val", "test"):

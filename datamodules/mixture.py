@@ -7,16 +7,16 @@ from typing import Any, Literal, cast
 from ..collate import Collator
 from ..episodes import Feature
 from ..episodes.errors import DatasetError, check_choice, listing
+from ..pipeline.mixed_batches import Aligner, MixedBatches
+from ..pipeline.mixed_order import MixedOrder
 from ..transforms import Normalizer
 from ..transforms.images import ImageDtype
 from ..transforms.normalizer import Mode
 from ..transforms.statistics import Statistics
 from .base import FormatDataModule
-from .mixed_batches import Aligner, MixedBatches
-from .mixed_order import MixedOrder
+from .hooks import RobotDataModule, Stage
 from .mixed_statistics import share_statistics
 from .normalization_mixin import NormalizationMixin
-from .robot import RobotDataModule, Stage
 from .transform_mixin import Transform
 
 

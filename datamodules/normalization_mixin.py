@@ -11,6 +11,7 @@ import torch
 from ..episodes import ACTION, LATENT, STATE, DatasetError
 from ..episodes.errors import mismatch
 from ..episodes.selection import Selection
+from ..pipeline.populations import population
 from ..storage import EpisodeStore
 from ..transforms import Normalizer
 from ..transforms.normalizer import Mode, check_modes
@@ -24,7 +25,6 @@ from ..transforms.statistics import (
 )
 from ..transforms.stats_files import is_act_file, load_stats, write_act_stats, write_stats_json
 from .base import FormatDataModule, Roots
-from .fitting import population
 
 
 class NormalizationMixin(FormatDataModule):

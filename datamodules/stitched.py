@@ -7,11 +7,11 @@ import torch
 
 from ..episodes import AnchorRanges, DatasetError
 from ..formats.stitched import StitchedReader
+from ..pipeline.batches import Batches
+from ..pipeline.device_batches import DeviceBatches, copy_to_device
+from ..pipeline.image_batches import ImageBatcher
 from ..transforms.encoding import best_device
 from .base import FormatDataModule, Roots
-from .batches import Batches
-from .device_batches import DeviceBatches, copy_to_device
-from .image_batches import ImageBatcher
 from .normalization_mixin import NormalizationMixin
 from .transform_mixin import TransformMixin
 

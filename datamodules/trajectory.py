@@ -10,8 +10,8 @@ from ..episodes import ACTION, DatasetError, Reader
 from ..formats.trajectory import TrajectoryReader
 from ..formats.trajectory.dataset import TrajectoryDatasetReader
 from .base import FormatDataModule, Roots
+from .hooks import Stage
 from .normalization_mixin import NormalizationMixin
-from .robot import Stage
 from .transform_mixin import TransformMixin
 
 

@@ -8,6 +8,10 @@ from torch import nn
 
 from ..episodes import AnchorRanges
 from ..episodes.errors import DatasetError, check_at_least, check_choice
+from ..pipeline.batches import Batches
+from ..pipeline.embedding import Embedder, goal_feature
+from ..pipeline.image_batches import ImageBatcher
+from ..pipeline.pending_batches import PENDING, PendingBatches, finish
 from ..storage import EpisodeStore
 from ..storage.frame_cache import with_cached_frames
 from ..transforms import FeatureTransform, Processor, Reorient, TrimIdle
@@ -15,11 +19,7 @@ from ..transforms.encoding import weights_digest
 from ..transforms.images import ImageDtype, ImagePipeline, checked_size
 from ..transforms.storing import to_stored
 from .base import FormatDataModule
-from .batches import Batches
-from .embedding import Embedder, goal_feature
-from .image_batches import ImageBatcher
-from .pending_batches import PENDING, PendingBatches, finish
-from .robot import Stage
+from .hooks import Stage
 
 Transform = FeatureTransform | TrimIdle | Callable[..., Any]
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from robofeed.collate import ActCollator, SequenceCollator, WindowCollator
 from robofeed.datamodules import MixtureDataModule, create
-from robofeed.datamodules.mixed_order import MixedOrder
 from robofeed.episodes import ACTION, STATE, DatasetError
+from robofeed.pipeline.mixed_order import MixedOrder
 
 SECOND = "observation.images.1"
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from torchvision.transforms import v2
 
 from robofeed.datamodules import AlohaDataModule
-from robofeed.datamodules.samplers import EvalSampler, TrainSampler
-from robofeed.datamodules.stream import Mark, Pace, Shuffled
 from robofeed.episodes.draws import shuffled_in_piles
+from robofeed.pipeline.samplers import EvalSampler, TrainSampler
+from robofeed.pipeline.stream import Mark, Pace, Shuffled
 from robofeed.transforms import CropRotateJitter
 
 

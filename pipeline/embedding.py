@@ -21,7 +21,7 @@ from ..transforms.images import ImagePipeline
 from .batches import Batches
 from .image_batches import ImageBatcher
 from .loader import usable_cores
-from .plan import SamplePlan
+from .sample_plan import SamplePlan
 from .samplers import EvalSampler
 
 

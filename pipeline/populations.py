@@ -14,7 +14,7 @@ from ..storage.identity import identity
 from ..storage.store import BLOCK_BYTES
 from ..transforms.features import FeatureTransform
 from ..transforms.statistics import Population
-from .plan import SamplePlan
+from .sample_plan import SamplePlan
 
 
 def population(

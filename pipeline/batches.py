@@ -13,7 +13,7 @@ from ..collate import Samples
 from ..episodes import AnchorRanges, Anchors, Draws
 from ..transforms import Normalizer
 from .image_batches import ImageBatcher
-from .plan import SamplePlan
+from .sample_plan import SamplePlan
 from .samplers import Request
 from .threads import Later, in_turn, later
 

@@ -13,8 +13,7 @@ import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
 
 from ..episodes.errors import DatasetError, check_at_least
-from ..transforms.checkpoints import STATE_MARKER, STATE_VERSION, check_version, read_state
-from .loader import (
+from ..pipeline.loader import (
     BatchLoader,
     TrainLoader,
     start_worker,
@@ -22,8 +21,9 @@ from .loader import (
     usable_cores,
     warn_if_shared_memory_is_short,
 )
-from .samplers import EvalSampler, TrainSampler
-from .stream import Mark, Order, Progress, Shuffled
+from ..pipeline.samplers import EvalSampler, TrainSampler
+from ..pipeline.stream import Mark, Order, Progress, Shuffled
+from ..transforms.checkpoints import STATE_MARKER, STATE_VERSION, check_version, read_state
 
 if TYPE_CHECKING or find_spec("pytorch_lightning") is None:
     _EitherLightning = LightningDataModule

@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from ..collate import Samples
 from ..episodes.errors import DatasetError, listing
 from .batches import Batches
+from .nested import tuple_like
 from .samplers import Request
 from .threads import Later, in_turn
 
@@ -82,7 +83,7 @@ class Aligner:
             return common
         if isinstance(values[0], tuple):
             fields = [{name: v[i] for name, v in examples.items()} for i in range(len(values[0]))]
-            return _like(
+            return tuple_like(
                 values[0], [self._common(f, f"{where}, field {i}") for i, f in enumerate(fields)]
             )
         if not isinstance(values[0], torch.Tensor):
@@ -124,17 +125,15 @@ def _shared_camera_slots(
     return slots
 
 
-def _like(example: tuple[Any, ...], fields: list[Any]) -> tuple[Any, ...]:
-    return type(example)(*fields) if hasattr(example, "_fields") else tuple(fields)
-
-
 def _fitted(value: Any, template: Any, size: int, is_pad: bool = False) -> Any:
     if isinstance(template, dict):
         return {
             k: _fitted(value.get(k), t, size, k.endswith("_is_pad")) for k, t in template.items()
         }
     if isinstance(template, tuple):
-        return _like(template, [_fitted(v, t, size) for v, t in zip(value, template, strict=True)])
+        return tuple_like(
+            template, [_fitted(v, t, size) for v, t in zip(value, template, strict=True)]
+        )
     if not isinstance(template, torch.Tensor):
         return [type(template[0])()] * size if value is None else value
     if value is None:
@@ -148,7 +147,9 @@ def _interleaved(parts: list[Any], positions: list[np.ndarray]) -> Any:
     if isinstance(first, dict):
         return {key: _interleaved([part[key] for part in parts], positions) for key in first}
     if isinstance(first, tuple):
-        return _like(first, [_interleaved(list(f), positions) for f in zip(*parts, strict=True)])
+        return tuple_like(
+            first, [_interleaved(list(f), positions) for f in zip(*parts, strict=True)]
+        )
     if not isinstance(first, torch.Tensor):
         items = [item for part in parts for item in part]
         return [items[index] for index in np.argsort(np.concatenate(positions))]

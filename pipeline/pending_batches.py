@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from lightning.fabric.utilities import move_data_to_device
-
 from ..collate import Samples
 from ..episodes import Anchors, Draws
 from ..transforms.images import ImagePipeline
 from .batches import Batches
 from .image_batches import ImageBatcher
-from .plan import SamplePlan
+from .nested import map_tensors
+from .sample_plan import SamplePlan
 
 PENDING = "robofeed_pending"
 
@@ -47,4 +46,5 @@ def finish(
     samples = Samples(
         plan.data, Anchors(episodes, steps, lengths, draws), values, pending["steps"], plan.buffers
     )
-    return move_data_to_device(plan.collator.layout(samples), next(iter(frames.values())).device)
+    device = next(iter(frames.values())).device
+    return map_tensors(lambda tensor: tensor.to(device), plan.collator.layout(samples))

@@ -14,7 +14,7 @@ from ..episodes.errors import mismatch
 from ..storage.buffers import BufferPool
 from ..transforms.frames import as_tensor, convert_into
 from ..transforms.images import ImagePipeline
-from .plan import SamplePlan
+from .sample_plan import SamplePlan
 from .threads import Later, later
 
 # Small enough that frames are still in the CPU's cache when they are converted.

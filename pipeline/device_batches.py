@@ -8,7 +8,7 @@ import torch
 
 from ..episodes import Anchors
 from .batches import Batches
-from .plan import SamplePlan
+from .sample_plan import SamplePlan
 from .threads import Later
 
 

@@ -1,0 +1,1 @@
+"""Options in, batches out. Nothing here needs Lightning."""

@@ -1,0 +1,31 @@
+"""Work on each tensor of a batch, whatever its layout."""
+
+from collections.abc import Callable
+from copy import copy
+from dataclasses import fields as fields_of
+from dataclasses import is_dataclass
+from typing import Any
+
+import torch
+
+
+def tuple_like(example: tuple[Any, ...], fields: list[Any]) -> tuple[Any, ...]:
+    return type(example)(*fields) if hasattr(example, "_fields") else tuple(fields)
+
+
+def map_tensors(work: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
+    if isinstance(batch, torch.Tensor):
+        return work(batch)
+    if isinstance(batch, tuple | list):
+        fields = [map_tensors(work, field) for field in batch]
+        return tuple_like(batch, fields) if isinstance(batch, tuple) else fields
+    if isinstance(batch, dict):
+        mapped = copy(batch)
+        mapped.update({key: map_tensors(work, value) for key, value in batch.items()})
+        return mapped
+    if is_dataclass(batch) and not isinstance(batch, type):
+        mapped = copy(batch)
+        for field in fields_of(batch):
+            object.__setattr__(mapped, field.name, map_tensors(work, getattr(batch, field.name)))
+        return mapped
+    return batch
