@@ -1,6 +1,7 @@
 """Episodes whose every value tells its episode and step, and a writer for each format."""
 
 import json
+import os
 import pickle
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from robofeed.demo.rlds_writer import write_shards
 
 LENGTHS = (5, 9, 1, 7, 12, 3, 8, 6, 4, 10, 2, 11)
 SIZE = (12, 16)
+SCENE = cv2.resize(np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8), (160, 120))
 
 
 def state(episode, step):
@@ -206,6 +208,16 @@ def numbered_frame(number, size=(32, 64)):
     return image.astype(np.uint8)
 
 
+def numbered(lengths, cameras=1):
+    data, first = episodes(lengths, cameras=0), 0
+    for episode in data:
+        episode.frames = [
+            np.stack([numbered_frame(first + t) for t in range(len(episode))])
+        ] * cameras
+        first += len(episode)
+    return data
+
+
 def frame_numbers(frames):
     assert (np.abs(frames[..., 2, 2, :].astype(int) - (255, 0, 0)) < 30).all()
     width = frames.shape[-2]
@@ -221,6 +233,11 @@ def write_video(path, frames, codec="libx264", gop=2, rate=30, **options):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(image)))
         container.mux(stream.encode())
     return path
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made",)
 
 
 def png(image):

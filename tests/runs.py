@@ -1,5 +1,7 @@
 """A model, a dataset and Trainer runs that the tests of resuming and of ranks share."""
 
+import os
+import signal
 from pathlib import Path
 
 import fakes
@@ -66,6 +68,13 @@ class SaveEverywhere(Callback):
         self.saved[path] = len(module.seen["train"])
 
     on_train_batch_end = on_validation_end = on_train_epoch_end = save
+
+
+class Preempt(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        step, name = os.environ["PREEMPT"].split()
+        if trainer.global_step == int(step):
+            os.kill(os.getpid(), getattr(signal, name))
 
 
 def fit(module, model=Noisy, ckpt_path=None, **options):

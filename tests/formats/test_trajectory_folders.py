@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 from contract import FormatContract
+from fakes import MakesAFolder
 from helpers import CAMERA, all_samples, assert_same, everything, pixels
-from test_storage import MakesAFolder
 
 from robofeed.collate import SliceCollator, WindowCollator
 from robofeed.datamodules import TrajectoryDataModule, detect

@@ -1,9 +1,9 @@
-import os
 import pickle
 
 import fakes
 import numpy as np
 import pytest
+from fakes import MakesAFolder
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,11 +12,6 @@ from robofeed.episodes import ACTION, DatasetError
 from robofeed.storage import Cache, store
 from robofeed.storage.columns import TableColumn
 from robofeed.storage.pickles import load_plain_pickle
-
-
-class MakesAFolder:
-    def __reduce__(self):
-        return os.mkdir, ("made",)
 
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])

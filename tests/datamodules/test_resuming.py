@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +11,6 @@ import runs
 import torch
 from helpers import TESTS, Recorder, assert_same, everything, trainer
 from lightning import Fabric
-from lightning.pytorch import Callback
 from runs import SaveEverywhere, data, fit
 
 from robofeed.cli import main
@@ -196,13 +194,6 @@ class TestChangedData:
             )
 
 
-class Preempt(Callback):
-    def on_train_batch_end(self, trainer, *_):
-        step, name = os.environ["PREEMPT"].split()
-        if trainer.global_step == int(step):
-            os.kill(os.getpid(), getattr(signal, name))
-
-
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_weights(folder):
     command = [
         "fit",
@@ -223,7 +214,7 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_weights(folder)
     shutil.rmtree("run")
     for preempt, status in (("7 SIGKILL", -9), ("11 SIGTERM", 143), ("18 SIGKILL", -9)):
         environment = os.environ | {"PREEMPT": preempt, "PYTHONPATH": str(TESTS)}
-        extra = "--trainer.callbacks+=" + json.dumps({"class_path": "test_resuming.Preempt"})
+        extra = "--trainer.callbacks+=" + json.dumps({"class_path": "runs.Preempt"})
         result = subprocess.run(
             [sys.executable, "-m", "robofeed.cli", *command, extra],
             env=environment,

@@ -2,8 +2,8 @@ import signal
 
 import fakes
 import pytest
+from fakes import numbered
 from helpers import CAMERA, all_samples, assert_same, python
-from test_lerobot import numbered
 
 from robofeed.collate import ActCollator
 from robofeed.datamodules import create

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision.transforms.v2.functional as F
+from fakes import SCENE
 from helpers import CAMERA, all_samples, assert_same, everything, pixels
 from torchvision.transforms import v2
 
@@ -15,7 +16,6 @@ from robofeed.transforms import CropRotateJitter
 from robofeed.transforms.crop_rotate_jitter import Settings
 from robofeed.transforms.frames import convert_into
 
-SCENE = cv2.resize(np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8), (160, 120))
 SCENE_TENSOR = torch.from_numpy(SCENE).permute(2, 0, 1)
 
 

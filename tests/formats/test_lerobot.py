@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from contract import FormatContract
+from fakes import numbered
 from helpers import CAMERA, all_samples, anchors, assert_same, everything, pixels
 from huggingface_hub import constants
 
@@ -26,16 +27,6 @@ with_task = WindowCollator(features=["task"])
 
 class TestContract(FormatContract):
     name = "lerobot"
-
-
-def numbered(lengths, cameras=1):
-    data, first = fakes.episodes(lengths, cameras=0), 0
-    for episode in data:
-        episode.frames = [
-            np.stack([fakes.numbered_frame(first + t) for t in range(len(episode))])
-        ] * cameras
-        first += len(episode)
-    return data
 
 
 @pytest.mark.parametrize("version", ["v2.0", "v2.1"])

@@ -2,8 +2,8 @@ import fakes
 import numpy as np
 import pytest
 import torch
+from fakes import SCENE
 from helpers import CAMERA, Recorder, all_samples, assert_same, everything, pixels, trainer
-from test_images import SCENE
 from torchvision.transforms import v2
 
 from robofeed.collate import ActCollator, SequenceCollator, WindowCollator
