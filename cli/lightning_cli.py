@@ -1,6 +1,5 @@
 """`robofeed fit | validate | test | predict`: LightningCLI with short names and a default model."""
 
-import codecs
 import logging
 import pickle
 import signal
@@ -10,7 +9,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import jsonargparse
 import torch
+import yaml
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
@@ -20,11 +21,24 @@ from ..datamodules import RobotDataModule, detect
 from ..datamodules.registry import DATAMODULES
 from ..demo import Policy
 from ..episodes.errors import check_choice
-from ..storage.files import expand, read_text
+from ..storage.files import read_metadata
 from .errors import UsageError
 from .final_checkpoint import FinalCheckpoint
 from .names import register_short_names
 from .quiet import quiet_lightning
+
+
+class _Parser(LightningArgumentParser):
+    def parse_path(self, path: Any, *arguments: Any, **options: Any) -> Any:
+        """PyYAML gets the bytes, since the stock parser reads only the locale's encoding."""
+        file = jsonargparse.Path(path)
+        try:
+            document = yaml.compose(read_metadata(Path(file.absolute)))
+        except yaml.YAMLError as error:
+            raise UsageError(f"{path}: expected YAML, found this: {error}") from error
+        text = yaml.serialize(document) if document else ""
+        with file.relative_path_context():
+            return self.parse_string(text, Path(path).name, *arguments, **options)
 
 
 class RobofeedCLI(LightningCLI):
@@ -90,6 +104,7 @@ def run(command: str, arguments: list[str]) -> int:
             seed_everything_default=42,
             save_config_kwargs={"overwrite": True},
             trainer_defaults={"callbacks": [FinalCheckpoint()]},
+            parser_class=_Parser,
             parser_kwargs={"prog": "robofeed", "exit_on_error": False},
             args=[command, *_completed(arguments)],
         )
@@ -134,14 +149,6 @@ def config_path(value: str, may_be_folder: bool = False) -> str:
     )
 
 
-def _config(value: str) -> str:
-    """A path or, since the parser reads only UTF-8 files, the text of one in UTF-16."""
-    path = expand(value)
-    if path.is_file() and path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return read_text(path)
-    return config_path(value)
-
-
 def _format_class(value: str) -> str:
     """The class path, since a file that is called `aloha` would be read as a config."""
     if value.isidentifier() and value.islower():
@@ -150,4 +157,4 @@ def _format_class(value: str) -> str:
     return value
 
 
-_SPELLERS = {"--config": _config, "-c": _config, "--data": _format_class}
+_SPELLERS = {"--config": config_path, "-c": config_path, "--data": _format_class}

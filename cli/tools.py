@@ -11,7 +11,7 @@ import yaml
 
 from ..datamodules import MixtureDataModule, NormalizationMixin, RobotDataModule, detect
 from ..datamodules.registry import DATAMODULES
-from ..storage.files import existing, read_text
+from ..storage.files import existing, read_metadata
 from .errors import UsageError, printable
 from .lightning_cli import config_path
 from .names import register_short_names
@@ -85,7 +85,7 @@ def _data_section(source: str, defaults: dict[str, Any]) -> Any:
             "init_args": {"root": str(path), **defaults},
         }
     try:
-        config = yaml.safe_load(read_text(path))
+        config = yaml.safe_load(read_metadata(path))
         return config.get("fit", config)["data"]
     except yaml.YAMLError as error:
         raise UsageError(f"{path}: expected YAML, found this: {error}") from error

@@ -124,21 +124,19 @@ def check_text_size(size: int) -> None:
         raise OSError(f"{size:,} bytes is over the limit of {MOST_TEXT_BYTES:,} for metadata")
 
 
-def read_text(path: Path) -> str:
-    """Text in UTF-8 or UTF-16, with or without a byte order mark."""
+def read_metadata(path: Path) -> bytes:
     try:
         check_text_size(path.stat().st_size)
-        content = path.read_bytes()
-        return content.decode(json.detect_encoding(content))
-    except (OSError, ValueError) as error:
+        return path.read_bytes()
+    except OSError as error:
         raise unreadable(path, "UTF-8 or UTF-16 text", error) from error
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, decoder: type[json.JSONDecoder] = json.JSONDecoder) -> Any:
     """Parse JSON in UTF-8 or UTF-16, with or without a byte order mark."""
-    text = read_text(path)
+    content = read_metadata(path)
     try:
-        return json.loads(text)
+        return json.loads(content, cls=decoder)
     except (ValueError, RecursionError) as error:
         raise unreadable(path, "JSON", error) from error
 

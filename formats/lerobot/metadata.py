@@ -8,7 +8,7 @@ from typing import Any
 
 from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.reader import Split
-from ...storage.files import as_spelled, files_in, inside, read_json, read_text
+from ...storage.files import as_spelled, files_in, inside, read_json
 from ..stored_splits import SPLIT_NAMES
 from .parquet import ParquetColumns, read_table
 
@@ -185,9 +185,16 @@ def _task(row: dict[str, Any]) -> str:
 
 def _json_lines(path: Path) -> list[Any]:
     rows = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in enumerate(read_json(path, _Lines), 1):
         try:
             rows += [json.loads(line)] if line.strip() else []
         except (ValueError, RecursionError) as error:
             raise mismatch(path, f"line {number}", "JSON", error, "Correct it.") from error
     return rows
+
+
+class _Lines(json.JSONDecoder):
+    """Gives the lines of the text that `json.loads` makes of a file's bytes."""
+
+    def decode(self, s: str, *_: Any) -> list[str]:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return s.split("\n")

@@ -62,6 +62,15 @@ def test_configs_may_have_a_bom_crlf_or_utf_16(tool, root, encoding):
     tool("fit", "-c", "run.YAML", "--trainer.fast_dev_run=1")
 
 
+def test_a_utf_16_config_finds_the_files_beside_it(tool, root):
+    Path("runs").mkdir()
+    Path("runs/data.yaml").write_text(f"class_path: aloha\ninit_args:\n  root: {root}")
+    Path("runs/run.yaml").write_text("data: data.yaml\nmodel: {init_args: {lr: 1e-4}}", "utf-16")
+    assert main(["fit", "-c", "runs/run.yaml", "--trainer.max_steps=1"]) == 0
+    saved = yaml.safe_load(Path("lightning_logs/version_0/config.yaml").read_text())
+    assert saved["model"]["init_args"]["lr"] == 1e-4
+
+
 def test_text_from_a_dataset_cannot_steer_the_terminal(tool, tmp_path):
     fakes.write_aloha(tmp_path, fakes.episodes([2, 2]), **{"evil\x1b[2J": np.ones(2)})
     output = tool("inspect", tmp_path)
