@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 import torch
 from torch import nn
-from tqdm.auto import tqdm
 
 from ..collate import AnchorRanges, Collator, Samples, Window
 from ..episodes import GOAL, LATENT, STATE, Feature
 from ..episodes.features import EXTRA_PREFIX
+from ..episodes.progress import with_progress
 from ..storage import EpisodeStore
 from ..storage.cache import digest
 from ..storage.derived import Derived, DerivedStore
@@ -96,7 +96,7 @@ class Embedder:
         device, is_image = best_device(), plan.windows["input"].is_image
         with evaluating(self._encoder, device):
             stream = batches.stream(requests, ahead=1)
-            for batch in tqdm(stream, "Embedding", len(requests), leave=False, disable=only_first):
+            for batch in with_progress(stream, "Embedding", "batch", len(requests)):
                 inputs = batch.to(device)
                 yield (
                     encode(self._encoder, inputs, inputs.ndim - 3 if is_image else 1).cpu().numpy()

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ..episodes.errors import mismatch
+from ..episodes.progress import with_progress
 from .derived import Derived, DerivedStore
 from .store import BLOCK_BYTES, EpisodeStore
 
@@ -42,10 +42,9 @@ def _decode(
     if position == 0:
         data.cache.require_space(sum(sizes))
     rows = max(1, BLOCK_BYTES // data.features[camera].step_bytes)
-    with tqdm(desc=f"Decoding {camera}", total=steps, unit="frame", leave=False) as progress:
-        for episode, length in enumerate(data.lengths.tolist()):
-            for start in range(0, length, rows):
-                block = np.arange(start, min(start + rows, length))[None]
-                out = np.empty(block.shape + feature.shape, feature.dtype)
-                yield data.gather(camera, np.array([episode]), block, out)[0]
-                progress.update(block.size)
+    lengths = with_progress(data.lengths.tolist(), f"Decoding {camera}")
+    for episode, length in enumerate(lengths):
+        for start in range(0, length, rows):
+            block = np.arange(start, min(start + rows, length))[None]
+            out = np.empty(block.shape + feature.shape, feature.dtype)
+            yield data.gather(camera, np.array([episode]), block, out)[0]

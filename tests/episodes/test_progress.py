@@ -11,6 +11,7 @@ from robofeed.cli import main
 from robofeed.episodes import progress
 
 fcntl, termios = map(pytest.importorskip, ["fcntl", "termios"])
+LATENT_NORMALIZED = '--data.normalize={"observation.latent": "min_max"}'
 
 
 @contextmanager
@@ -52,6 +53,8 @@ def root(tmp_path, monkeypatch):
         (["inspect", "--data.skip_broken=true"], {"Looking for broken episodes": 3}),
         (["stats"], {"Unpacking action": 3, "Reading action": 1, "Finding quantiles": 1}),
         (["check"], {"Checking": 3}),
+        (["preview", "--data.cache_frames=true"], {"Decoding observation.images.0": 3}),
+        (["stats", "--data.encoder=torch.nn.Flatten", LATENT_NORMALIZED], {"Embedding": 1}),
         (["preview", "--episode=episode_2.hdf5"], {"Playing": 9}),
         (["bench", "--seconds=0.01", "--data.image_dtype=uint8"], {"Trying settings": 2}),
     ],
@@ -67,5 +70,14 @@ def test_short_work_shows_no_bar(root, monkeypatch):
 
 
 def test_a_pipe_gets_no_bar(root, capsys):
-    assert main(["check", str(root), "--json"]) == 0
-    assert capsys.readouterr().err == ""
+    options = ["--data.encoder=torch.nn.Flatten", LATENT_NORMALIZED, "--data.cache_frames=true"]
+    assert main(["stats", str(root), "--json", *options]) == 0
+    assert "%|" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("variable", ["RANK", "LOCAL_RANK", "SLURM_PROCID"])
+def test_only_rank_0_shows_bars(root, monkeypatch, variable):
+    monkeypatch.setenv(variable, "1")
+    assert bars_of("check", root) == {}
+    monkeypatch.setenv(variable, "0")
+    assert "Checking" in bars_of("check", root)

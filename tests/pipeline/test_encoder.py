@@ -47,13 +47,13 @@ def test_every_format_embeds_its_cameras(tmp_path, name):
     assert not [key for key in batch if "images" in key]
 
 
-def test_it_runs_once_in_bounded_batches_with_progress_and_its_modes_come_back(root, capsys):
+def test_it_runs_once_in_bounded_batches_and_its_modes_come_back(root):
     encoder = Corner()
     module = AlohaDataModule(root, encoder=encoder, encoder_batch_size=4, collate=SliceCollator(2))
     assert (module.features[LATENT].shape, module.state_dim, encoder.sizes) == ((2, 3), 3, [2])
     expected = everything(loader := module.predict_dataloader())
     assert expected[0].shape == (14, 2, 2, 3)
-    assert encoder.sizes == [2, 8, 8, 8, 4] and "Embedding" in capsys.readouterr().err
+    assert encoder.sizes == [2, 8, 8, 8, 4]
     assert [encoder.training, encoder.dropout.training, encoder.frozen.training] == [
         True,
         True,

@@ -3,7 +3,7 @@ import signal
 import fakes
 import pytest
 from fakes import numbered
-from helpers import CAMERA, all_samples, assert_same, python
+from helpers import all_samples, assert_same, python
 
 from robofeed.collate import ActCollator
 from robofeed.datamodules import create
@@ -23,7 +23,7 @@ WRITERS = {
 
 @pytest.mark.parametrize("size", [None, (6, 10)])
 @pytest.mark.parametrize("name", WRITERS)
-def test_batches_are_the_same_and_frames_are_decoded_once(tmp_path, name, size, caplog, capsys):
+def test_batches_are_the_same_and_frames_are_decoded_once(tmp_path, name, size, caplog):
     def batches(**options):
         module = create(
             name,
@@ -40,7 +40,6 @@ def test_batches_are_the_same_and_frames_are_decoded_once(tmp_path, name, size, 
     for _ in range(2):
         assert_same(batches(cache_frames=True), expected)
         assert caplog.text.count("GB for all cameras") == 2
-    assert f"Decoding {CAMERA}" in capsys.readouterr().err
 
 
 def test_a_disk_that_is_too_small_is_refused_with_the_size(tmp_path):
@@ -54,14 +53,16 @@ def test_a_disk_that_is_too_small_is_refused_with_the_size(tmp_path):
 def test_a_kill_leaves_nothing_that_is_trusted(tmp_path):
     root, cache = WRITERS["aloha"](tmp_path / "data"), tmp_path / "cache"
     code = f"""
-import os, signal, tqdm.auto
+import os, signal, cv2
 from robofeed.datamodules import create
-tqdm.auto.tqdm.update = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-create("aloha", root={str(root)!r}, cache_dir={str(cache)!r}, cache_frames=True).prepare_data()
+options = dict(cache_dir={str(cache)!r}, cache_frames=True, image_size=(5, 5))
+cv2.resize = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+create("aloha", root={str(root)!r}, **options).prepare_data()
 """
     assert python("-c", code).returncode == -signal.SIGKILL
     assert len(list(cache.rglob("*.partial"))) == 1
     assert_same(
-        all_samples("aloha", root, cache_dir=cache, cache_frames=True), all_samples("aloha", root)
+        all_samples("aloha", root, cache_dir=cache, cache_frames=True, image_size=(5, 5)),
+        all_samples("aloha", root, image_size=(5, 5)),
     )
     assert list(cache.rglob("*.partial")) == []
