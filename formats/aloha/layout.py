@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 
 from ...episodes.errors import mismatch
-from ...episodes.features import Feature
+from ...episodes.features import TASK, Feature
 from ...storage.files import read_json
 from ...storage.hdf5 import datasets_under, open_hdf5, row_layout, unwritten
 from ...storage.images import peek
@@ -43,12 +43,16 @@ def survey(path: Path, episode_id: str) -> dict[str, Any] | None:
             return None
         arrays, faults = _describe_arrays(path, datasets, length)
         frames = [key for key in arrays if len(arrays[key].shape) > 1 and key not in faults]
+        language = _stored_language(file, datasets)
+        if language and any("\udc80" <= letter <= "\udcff" for letter in language):
+            found = language.encode(errors="surrogateescape")
+            faults[TASK] = str(mismatch(path, "instruction", "UTF-8", found, "Store it as UTF-8."))
         return {
             "length": length,
             "arrays": arrays,
             "faults": faults,
             "rows": {key: row_layout(datasets[key]) for key in frames},
-            "language": _stored_language(file, datasets),
+            "language": language,
             "is_sim": str(file.attrs.get("sim")).strip("[]b'").lower() in ("true", "1", "1.0"),
         }
 
@@ -122,7 +126,8 @@ def read_instruction(path: Path) -> str:
 
 
 def _text(value: str | bytes) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    """Bytes that are not UTF-8 become surrogates, as in h5py's own attributes."""
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
 
 
 def _describe_frames(key: str, dataset: h5py.Dataset) -> Feature:

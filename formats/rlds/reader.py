@@ -111,7 +111,10 @@ class RldsReader(Reader):
         if encoding == "image":
             decode_steps(items, out, True, episode, key, steps)
         elif encoding == "text":
-            out[:] = [item.decode(errors="replace") for item in items]
+            try:
+                out[:] = [item.decode() for item in items]
+            except UnicodeDecodeError as error:
+                raise shard.error(record, f"UTF-8 text in {key!r}", error.object) from error
         else:
             try:
                 if encoding == "zlib":

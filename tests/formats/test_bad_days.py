@@ -239,3 +239,25 @@ def test_an_error_from_a_worker_or_a_thread_keeps_its_file_and_cause(tmp_path, l
         file["observations/images/0"][3] = 7
     with pytest.raises(DatasetError, match="episode_2.hdf5.*step 3.*bytes that do not decode"):
         all_samples("aloha", tmp_path, batch_size=2, **loading)
+
+
+class Latin1(str):
+    def encode(self):
+        return str(self).encode("latin-1")
+
+
+@pytest.mark.parametrize("place", ["dataset", "attribute", "rlds"])
+def test_an_instruction_that_is_not_utf_8_is_an_error_only_if_it_is_read(tmp_path, place):
+    text, name = "pour café".encode("latin-1"), "rlds" if place == "rlds" else "aloha"
+    if place == "rlds":
+        steps = fakes.rlds_steps(DATA[0]) | {
+            "language_instruction": [Latin1("pour café")] * len(DATA[0])
+        }
+        fakes.write_shards(tmp_path, {"train": [steps]}, per_shard=1)
+    elif place == "dataset":
+        fakes.write_aloha(tmp_path, DATA[:1], language_raw=np.array([text]))
+    else:
+        fakes.write_aloha(tmp_path, DATA[:1], attrs={"language_raw": np.bytes_(text)})
+    assert len(all_samples(name, tmp_path)["action"]) == len(DATA[0])
+    with pytest.raises(DatasetError, match=r"expected .*UTF-8.*pour caf\\xe9"):
+        all_samples(name, tmp_path, collate=WindowCollator(features=["task"]))
