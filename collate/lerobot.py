@@ -1,5 +1,6 @@
 """The batches of LeRobot's `LeRobotDataset`."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,9 @@ from ..episodes import ACTION, LATENT, STATE, TASK, DatasetError, Window
 from ..episodes.errors import check_choice, mismatch
 from ..storage import EpisodeStore
 from .base import Collator, Samples
+
+# A rate that was measured from timestamps is seldom round.
+_RATE_TOLERANCE = 0.01
 
 
 class LeRobotCollator(Collator):
@@ -18,7 +22,7 @@ class LeRobotCollator(Collator):
 
     Args:
         delta_timestamps: For each key, offsets from the anchor in seconds.
-        fps: Steps per second. Default: the dataset's, which not every format stores.
+        fps: Steps per second, for data that stores no rate. It must agree with one that is stored.
         tolerance_s: How far an offset may be from a whole number of steps.
     """
 
@@ -97,4 +101,7 @@ class LeRobotCollator(Collator):
     def _rate(self, data: EpisodeStore) -> float:
         if not (rate := self.fps or data.traits.fps):
             raise mismatch(data.where, "LeRobotCollator", "a stored rate", "none", "Give it `fps`.")
+        if data.traits.fps and not math.isclose(rate, data.traits.fps, rel_tol=_RATE_TOLERANCE):
+            fix = "Drop `fps`: the offsets are seconds of the recording."
+            raise mismatch(data.where, "fps", f"the stored {data.traits.fps:g}", f"{rate:g}", fix)
         return rate

@@ -227,6 +227,13 @@ class TestCollator:
             [2, 3, 4, 5, 6],
         )
 
+    def test_fps_must_agree_with_a_stored_rate(self, tmp_path):
+        root = fakes.write_lerobot(tmp_path)
+        batch = samples(root, collate=LeRobotCollator({ACTION: [0, 0.1]}, fps=30))
+        assert batch[ACTION][0, :, 1].tolist() == [0.5, 3.5]
+        with pytest.raises(DatasetError, match="fps: expected the stored 30, found 10"):
+            samples(root, collate=LeRobotCollator({ACTION: [0, 0.1]}, fps=10))
+
     def test_another_format_needs_a_rate_and_offsets_must_be_whole_steps(self, tmp_path):
         root = fakes.write_aloha(tmp_path, fakes.episodes([2, 2]))
         batch = all_samples("aloha", root, collate=LeRobotCollator({ACTION: [0.02]}, fps=50))
