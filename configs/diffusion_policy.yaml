@@ -3,6 +3,7 @@ data:
   class_path: robofeed.datamodules.ZarrDataModule
   init_args:
     root: data/replay.zarr
+    pusht_state: agent  # on Push-T, the policy must find the block in the images
     stats_dir: null  # the root again fits on held-out episodes too, as Diffusion Policy does
     val_fraction: 0.02
     batch_size: 64

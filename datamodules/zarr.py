@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ..episodes.errors import check_choice
-from ..formats.zarr import MissingChunks, ZarrReader
+from ..formats.zarr import MissingChunks, PushTState, ZarrReader
 from .base import FormatDataModule, Roots
 from .normalization_mixin import NormalizationMixin
 from .transform_mixin import TransformMixin
@@ -20,6 +20,8 @@ class ZarrDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
             255, by the values.
         missing_chunks: A needed chunk that has no file is an `error`. Choose `fill` for a store
             whose writer leaves out chunks that hold only the fill value.
+        pusht_state: In Push-T's buffer, `all` five columns, or the `agent`'s position without the
+            block's pose, which an image policy must not see.
     """
 
     reader_class = ZarrReader
@@ -30,12 +32,17 @@ class ZarrDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
         *,
         float_image_max: float | None = None,
         missing_chunks: MissingChunks = "error",
+        pusht_state: PushTState = "all",
         **kwargs: Any,
     ) -> None:
         super().__init__(root=root, **kwargs)
         check_choice("missing_chunks", missing_chunks, get_args(MissingChunks))
+        check_choice("pusht_state", pusht_state, get_args(PushTState))
+        self.pusht_state: PushTState = pusht_state
         self.float_image_max = float_image_max
         self.missing_chunks: MissingChunks = missing_chunks
 
     def open_reader(self, root: Path) -> ZarrReader:
-        return ZarrReader(root, self.float_image_max, self.missing_chunks, self._cache)
+        return ZarrReader(
+            root, self.float_image_max, self.missing_chunks, self._cache, self.pusht_state
+        )

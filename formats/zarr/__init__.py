@@ -1,5 +1,5 @@
 """Diffusion Policy replay buffers."""
 
-from .reader import MissingChunks, ZarrReader
+from .reader import MissingChunks, PushTState, ZarrReader
 
-__all__ = ["MissingChunks", "ZarrReader"]
+__all__ = ["MissingChunks", "PushTState", "ZarrReader"]

@@ -23,6 +23,10 @@ from .videos import RobotVideos
 
 MissingChunks = Literal["error", "fill"]
 
+PushTState = Literal["all", "agent"]
+
+_STATE_KEY = "data/state"
+_PUSHT_SHAPES = {_STATE_KEY: (5,), "data/keypoint": (9, 2), "data/n_contacts": (1,)}
 _UMI_ACTION = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
 _CUSTOMARY_KEYS = {
     STATE: ("state", "obs", "agent_pos"),
@@ -43,12 +47,14 @@ class ZarrReader(Reader):
         float_image_max: float | None = None,
         missing_chunks: MissingChunks = "error",
         cache: Cache | None = None,
+        pusht_state: PushTState = "all",
     ) -> None:
         super().__init__(root)
         self._notes = Notes(root, cache)
         self._store = find_store(root)
         self._float_image_max = float_image_max
         self._fills_missing = missing_chunks == "fill"
+        self._pusht_state = pusht_state
         self._white_levels: dict[str, float] = {}
 
     @classmethod
@@ -106,11 +112,14 @@ class ZarrReader(Reader):
             values = array.block(block)[rows[chosen]]
             if self._features[key].is_image:
                 values = self._as_frames(array, values, episode, steps[chosen])
+            elif key == _STATE_KEY and self._hides_block:
+                values = values[:, :2]
             out[chosen] = values
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
         return [
             self._float_image_max,
+            self._hides_block,
             self._store.fingerprint(),
             stamps(video.path for video in self._all_videos),
         ]
@@ -162,9 +171,16 @@ class ZarrReader(Reader):
         return [0, *ends.astype(int).tolist()]
 
     @cached_property
+    def _hides_block(self) -> bool:
+        """Push-T's state is the agent's position, and then the block's pose."""
+        shapes = {key: array.shape[1:] for key, array in self._arrays.items()}
+        return self._pusht_state == "agent" and _PUSHT_SHAPES.items() <= shapes.items()
+
+    @cached_property
     def _features(self) -> dict[str, Feature]:
+        shapes = {_STATE_KEY: (2,)} if self._hides_block else {}
         return {
-            key: _describe(array.shape[1:], array.dtype)
+            key: _describe(shapes.get(key, array.shape[1:]), array.dtype)
             for key, array in self._arrays.items()
             if key.startswith("data/") and array.shape and array.dtype is not None
         } | (self._videos.features if self._videos else {})

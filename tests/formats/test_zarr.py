@@ -13,6 +13,7 @@ import zarr
 from contract import FormatContract
 from helpers import CAMERA, all_samples, assert_same, everything, pixels
 
+from robofeed.cli import main
 from robofeed.collate import HorizonCollator, WindowCollator
 from robofeed.datamodules import AlohaDataModule, ZarrDataModule
 from robofeed.episodes import ACTION, STATE, DatasetError
@@ -236,3 +237,19 @@ def test_the_diffusion_policy_recipe_gives_its_windows_and_limits(tmp_path):
     np.testing.assert_allclose(
         batch[ACTION], np.stack([0 * rows, 2 * rows / 19 - 1], -1), atol=1e-6
     )
+
+
+def test_the_agents_position_alone_is_served_of_push_t_and_of_no_other_buffer(tmp_path):
+    state = np.arange(20, dtype=np.float32).reshape(4, 5)
+    pusht = {"data/keypoint": np.zeros((4, 9, 2)), "data/n_contacts": np.zeros((4, 1))}
+    for name, extra, width in [("pusht", pusht, 2), ("other", {}, 5)]:
+        root = fakes.write_zarr(
+            tmp_path / name, fakes.episodes([4]), extra=extra | {"data/state": state}
+        )
+        assert samples(root)[STATE][:, 0].tolist() == state.tolist()
+        assert samples(root, pusht_state="agent")[STATE][:, 0].tolist() == state[:, :width].tolist()
+
+
+def test_the_diffusion_policy_config_hides_the_real_blocks_pose(pusht, capsys):
+    assert main(["inspect", "diffusion_policy", f"--data.root={pusht}", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["features"][STATE]["shape"] == [2]
