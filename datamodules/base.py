@@ -5,7 +5,6 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from ..collate import Collator, WindowCollator
 from ..episodes import ACTION, LATENT, STATE, AnchorRanges, DatasetError, Feature, Reader
+from ..episodes.cached import cached
 from ..episodes.errors import listing, mismatch
 from ..episodes.reader import Split
 from ..episodes.selection import Selection
@@ -102,7 +102,7 @@ class FormatDataModule(RobotDataModule):
         """The format's reader for one root. A format with options of its own passes them here."""
         return self.reader_class(root)
 
-    @cached_property
+    @cached
     def data(self) -> EpisodeStore:
         """The chosen episodes, before transforms and normalization."""
         return self._open(self.root, "root", self._selection, self.cameras)
@@ -199,7 +199,7 @@ class FormatDataModule(RobotDataModule):
         """What a `Processor` is built from. Each mixin adds its part."""
         return {}
 
-    @cached_property
+    @cached
     def _record(self) -> dict[str, Any]:
         split = {name: [self.data.ids[i] for i in indices] for name, indices in self._split.items()}
         return data_record.record(self.data, self._plan.features) | {"split": split}
@@ -273,13 +273,13 @@ class FormatDataModule(RobotDataModule):
             raise DatasetError(f"{option}: expected a path or a list of paths, found {roots!r}.")
         return [self.open_reader(existing(path, option)) for path in paths]
 
-    @cached_property
+    @cached
     def _split(self) -> dict[Split, np.ndarray]:
         known = self._restored["data"]["split"] if self._restored and self.allow_data_change else {}
         pinned = {episode: name for name, ids in known.items() for episode in ids}
         return self._splitter.split(self.data.entries, self.data.where, pinned)
 
-    @cached_property
+    @cached
     def _plan(self) -> SamplePlan:
         return SamplePlan(self.data, self.collate, self._feature_transforms())
 

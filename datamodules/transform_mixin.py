@@ -1,12 +1,12 @@
 """The options that decide what happens to features between the reader and the normalizer."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import Any, Literal, get_args
 
 from torch import nn
 
 from ..episodes import AnchorRanges
+from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, check_at_least, check_choice
 from ..pipeline.batches import Batches
 from ..pipeline.embedding import Embedder, goal_feature
@@ -125,7 +125,7 @@ class TransformMixin(FormatDataModule):
             data = transform.trimmed(data) if isinstance(transform, TrimIdle) else data
         return data
 
-    @cached_property
+    @cached
     def _travelling_images(self) -> ImageBatcher:
         return ImageBatcher(self._plan, ImagePipeline(self.image_size, "uint8"))
 
@@ -162,7 +162,7 @@ class TransformMixin(FormatDataModule):
             "encoder": encoder,
         }
 
-    @cached_property
+    @cached
     def _encoder_weights(self) -> str | None:
         return weights_digest(self.encoder) if self.encoder is not None else None
 

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
+from .cached import cached
 from .errors import DatasetError, listing, mismatch, suggestion
 from .features import CAMERA_PREFIX, Feature
 from .naming import Cameras, Keys, joined_feature, name_features
@@ -59,12 +59,12 @@ class Catalog:
         self.chosen = set(keys or ())
         self._stored = stored
 
-    @cached_property
+    @cached
     def real_robot(self) -> np.ndarray:
         """For each episode, whether its format marks it as a real robot's."""
         return np.array([entry.episode.real_robot for entry in self.entries])
 
-    @cached_property
+    @cached
     def _representatives(self) -> list[Entry]:
         """The first episode of each kind: the others hold the same arrays."""
         kinds: dict[int, Entry] = {}

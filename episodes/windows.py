@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from .cached import cached
 from .draws import Draws
 
 
@@ -96,7 +96,7 @@ class AnchorRanges:
             runs[late] = self._ends.searchsorted(indices[late], side="right")
         return self.episodes[runs], indices + self._index_to_step[runs]
 
-    @cached_property
+    @cached
     def _guide(self) -> tuple[int, np.ndarray, bool]:
         """The first run in each bucket of 2**shift anchors. Looking it up beats a binary search.
 

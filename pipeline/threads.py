@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ Later = Callable[[], Result]
 """Gives the result of work that has begun, and waits for it if need be."""
 
 _SHORT_TURN_SECONDS = 2e-5
+_in_task = ContextVar("in_task", default=False)
 
 
 def later(task: Callable[[], Result], threads: int) -> Later[Result]:
@@ -36,13 +38,13 @@ def in_turn(begun: Iterable[Later[Result]], ahead: int) -> Iterator[Result]:
 class _Pool:
     """Threads that a caller joins while it waits, so that its core is neither idle nor shared."""
 
-    def __init__(self, threads: int, turns: "_ShortTurns") -> None:
-        self._executor, self._turns = ThreadPoolExecutor(threads, "robofeed"), turns
+    def __init__(self, threads: int, tasks: "_Tasks") -> None:
+        self._executor, self._tasks = ThreadPoolExecutor(threads, "robofeed"), tasks
         self._queue: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
 
     def submit(self, task: Callable[[], Result]) -> Later[Result]:
         future: Future[Result] = Future()
-        self._turns.begin()
+        self._tasks.begin()
         self._queue.append((task, future))
         self._executor.submit(self._run_next)
         return partial(self._result, future)
@@ -59,10 +61,12 @@ class _Pool:
         except IndexError:
             return False
         try:
+            outside = _in_task.set(True)
             try:
                 result = task()
             finally:
-                self._turns.end()
+                _in_task.reset(outside)
+                self._tasks.end()
             future.set_result(result)
         except BaseException as error:
             future.set_exception(error)
@@ -71,37 +75,52 @@ class _Pool:
         return True
 
 
-class _ShortTurns:
-    """Shortens Python's switch interval for as long as a task is unfinished.
+class _Tasks:
+    """Counts unfinished tasks, and shortens Python's switch interval for as long as there is one.
 
     Threads need the GIL for a moment after each read or decode. Busy Python code would keep it for
     5 ms each time, several frames' worth.
     """
 
     def __init__(self) -> None:
-        self._lock, self._unfinished, self._usual = threading.Lock(), 0, 0.0
+        self._changed, self._unfinished, self._usual = threading.Condition(threading.Lock()), 0, 0.0
 
     def begin(self) -> None:
-        with self._lock:
+        with self._changed:
             if not self._unfinished:
                 self._usual = sys.getswitchinterval()
                 sys.setswitchinterval(min(self._usual, _SHORT_TURN_SECONDS))
             self._unfinished += 1
 
     def end(self) -> None:
-        with self._lock:
+        with self._changed:
             self._unfinished -= 1
             if not self._unfinished:
                 # The interval is cut to whole microseconds, and must not shrink by rounding.
                 sys.setswitchinterval(self._usual + 1e-9)
+                self._changed.notify_all()
+
+    def wait(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._unfinished)
 
 
 # Threads and the state of locks do not survive a fork, so each process has its own.
 @cache
 def _pool(process_id: int, threads: int) -> _Pool:
-    return _Pool(threads, _turns(process_id))
+    return _Pool(threads, _tasks(process_id))
 
 
 @cache
-def _turns(process_id: int) -> _ShortTurns:
-    return _ShortTurns()
+def _tasks(process_id: int) -> _Tasks:
+    return _Tasks()
+
+
+def _finish_tasks() -> None:
+    """A task may hold a lock of ours or of any library, which a forked child could never take."""
+    if not _in_task.get():
+        _tasks(os.getpid()).wait()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_finish_tasks)

@@ -9,7 +9,6 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -17,6 +16,7 @@ import numpy as np
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, mismatch
 from .files import PathLike, atomic_write, expand
 
@@ -66,7 +66,7 @@ class Cache:
     def __init__(self, folder: PathLike | None = None) -> None:
         self._chosen = folder or os.environ.get("ROBOFEED_CACHE")
 
-    @cached_property
+    @cached
     def folder(self) -> Path:
         return (expand(self._chosen) if self._chosen else _default_folder()) / f"v{FORMAT_VERSION}"
 

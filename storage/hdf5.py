@@ -7,13 +7,13 @@ import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
 import h5py
 import numpy as np
 
+from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, mismatch
 from .files import unreadable
 from .notes import from_runs, to_runs
@@ -200,6 +200,6 @@ class Hdf5Rows:
         except OSError as error:
             raise unreadable(self.path, "a whole HDF5 file", error) from error
 
-    @cached_property
+    @cached
     def _offsets(self) -> np.ndarray | None:
         return None if self._runs is None else from_runs(self._runs)

@@ -4,12 +4,12 @@ import json
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..episodes.cached import cached
 from ..episodes.features import Feature
 from .cache import Cache, digest
 from .files import stamps
@@ -40,11 +40,11 @@ class Notes:
             self._append(b"%b %b" % (key, self._known[key]))
         return json.loads(self._known[key], object_hook=_revived)
 
-    @cached_property
+    @cached
     def _path(self) -> Path:
         return self._cache.folder / f"{digest(str(self._root))}.notes"
 
-    @cached_property
+    @cached
     def _known(self) -> dict[bytes, bytes]:
         known = {}
         with suppress(OSError), self._path.open("rb") as lines:

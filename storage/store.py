@@ -1,12 +1,12 @@
 """A catalog with fast, checked access to its steps."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 
+from ..episodes.cached import cached
 from ..episodes.catalog import Catalog
 from ..episodes.errors import mismatch
 from ..episodes.features import TEXT
@@ -51,7 +51,7 @@ class EpisodeStore(Catalog):
         # A mapped array would be pickled in full; the other process maps it again.
         return self.__dict__ | {"_columns": {}}
 
-    @cached_property
+    @cached
     def fingerprint(self) -> str:
         """Changes with the files, the chosen episodes and the reader's options."""
         readers = [

@@ -5,7 +5,6 @@ import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, import_extra, mismatch
 from .files import refuse_lfs_pointer, unreadable
 from .notes import Notes, from_runs, to_runs
@@ -68,7 +68,7 @@ class Video:
         with _idle.lock:
             _idle.decoders[:] = [decoder for decoder in _idle.decoders if decoder.video is not self]
 
-    @cached_property
+    @cached
     def fault(self) -> str | None:
         """Why it cannot be read, as far as a few bytes tell."""
         try:
@@ -77,7 +77,7 @@ class Video:
             return str(error)
         return None
 
-    @cached_property
+    @cached
     def _index(self) -> _Index:
         times, keyframes, size, tick = self._notes.about(self.path, "frames", self._count_frames)
         return _Index(from_runs(times), from_runs(keyframes), tuple(size), tick)

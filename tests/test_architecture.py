@@ -53,6 +53,11 @@ def test_library_code_never_prints_or_exits():
         assert not calls & {"print", "exit", "quit", "sys.exit"}, module
 
 
+def test_no_property_caches_under_a_lock():
+    names = [(module, node) for module in SOURCES for node in nodes(module)]
+    assert not [m for m, node in names if getattr(node, "name", "") == "cached_property"]
+
+
 def test_every_package_is_installed():
     settings = (TESTS.parent / "pyproject.toml").read_text()
     packages = {module.rpartition(".")[0] for module in SOURCES}

@@ -2,10 +2,10 @@
 
 import json
 import re
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.reader import Split
 from ...storage.files import as_spelled, files_in, inside, read_json
@@ -83,7 +83,7 @@ class Metadata:
                 found |= {index: SPLIT_NAMES.get(name) for index in found if index in chosen}
         return found
 
-    @cached_property
+    @cached
     def tasks(self) -> dict[int, str]:
         path = as_spelled(
             self.root / ("meta/tasks.jsonl" if self.version == 2 else "meta/tasks.parquet")
@@ -130,7 +130,7 @@ class Metadata:
             )
         return [row for path in paths for row in read_table(path, skip="stats/").to_pylist()]
 
-    @cached_property
+    @cached
     def _files_by_search(self) -> dict[int, Path]:
         paths = files_in(self.root, "data/*/*.parquet")
         return {index: path for path in paths for index in self._columns.episode_rows(path)}

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
@@ -126,22 +126,22 @@ class LeRobotReader(Reader):
         for video in self._videos.values():
             video.close()
 
-    @cached_property
+    @cached
     def _meta(self) -> Metadata:
         return Metadata(self.root, self._columns)
 
-    @cached_property
+    @cached
     def _video_keys(self) -> list[str]:
         return [key for key, kind in self._meta.kinds.items() if kind == "video"]
 
-    @cached_property
+    @cached
     def _first_videos(self) -> dict[str, Path | None]:
         def paths(key: str) -> Iterator[Path]:
             return (self._meta.video_file(index, key)[0] for index in self._meta.episodes)
 
         return {key: next(filter(Path.exists, paths(key)), None) for key in self._video_keys}
 
-    @cached_property
+    @cached
     def _broken_videos(self) -> dict[str, str]:
         """Cameras whose size is unknown, because their first file does not open."""
         faults = {}
@@ -152,7 +152,7 @@ class LeRobotReader(Reader):
                 faults[key] = str(error)
         return faults
 
-    @cached_property
+    @cached
     def _columns_found(self) -> dict[str, Feature]:
         """By the first data file's own first row, since declared shapes and dtypes are often wrong."""
         path = next(filter(Path.exists, map(self._meta.data_file, self._meta.episodes)))
@@ -171,7 +171,7 @@ class LeRobotReader(Reader):
                 features.setdefault(key, _UNKNOWN_CAMERA)
         return features
 
-    @cached_property
+    @cached
     def _features(self) -> dict[str, Feature]:
         features = dict(self._columns_found)
         for key, path in self._first_videos.items():

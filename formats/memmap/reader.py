@@ -3,12 +3,12 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import ACTION, LATENT, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
@@ -57,7 +57,7 @@ class MemmapReader(Reader):
         except (DatasetError, TypeError):
             return False
 
-    @cached_property
+    @cached
     def traits(self) -> Traits:  # pyright: ignore[reportIncompatibleMethodOverride]
         first, *others = (part.folder for part in self._parts.values())
         for folder in others:
@@ -113,7 +113,7 @@ class MemmapReader(Reader):
     def _part_of(self, episode_id: str) -> _Part:
         return self._parts[episode_id[: episode_id.rfind("/") + 1]]
 
-    @cached_property
+    @cached
     def _parts(self) -> dict[str, _Part]:
         paths = _find_folders(self.root)
         if not paths and (self.root / "error.json").exists():

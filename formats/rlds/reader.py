@@ -4,11 +4,11 @@ import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from ...episodes.cached import cached
 from ...episodes.errors import mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
@@ -132,7 +132,7 @@ class RldsReader(Reader):
         declarations = [as_spelled(self._folder / name) for name in (INFO, FEATURES)]
         return stamps([*declarations, *sorted({episode.path for episode in episodes})])
 
-    @cached_property
+    @cached
     def _folder(self) -> Path:
         if not self.root.is_dir() or not (folder := find_folder(self.root)):
             fix = "Point `root` at one dataset's version folder, such as bridge/1.0.0."
@@ -141,19 +141,19 @@ class RldsReader(Reader):
             )
         return folder
 
-    @cached_property
+    @cached
     def _declared(self) -> tuple[str, dict[str, list[tuple[Path | None, int]]]]:
         return read_shards(self._folder)
 
-    @cached_property
+    @cached
     def _leaves(self) -> dict[str, Leaf]:
         return read_leaves(self._folder)
 
-    @cached_property
+    @cached
     def _schema(self) -> str:
         return digest(repr(self._leaves))
 
-    @cached_property
+    @cached
     def _records(self) -> dict[str, tuple[Path, int]]:
         records = {}
         for split, shards in self._declared[1].items():

@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, check_choice, listing, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
@@ -124,7 +124,7 @@ class RobomimicReader(Reader):
         for rows in self._rows.values():
             rows.close()
 
-    @cached_property
+    @cached
     def _files(self) -> dict[str, Path]:
         """Each file by the prefix of its episodes' ids."""
         if not (paths := list(find_files(self.root, HDF5_SUFFIXES))):

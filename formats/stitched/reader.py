@@ -2,12 +2,12 @@
 
 import zipfile
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
+from ...episodes.cached import cached
 from ...episodes.errors import listing, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
@@ -40,7 +40,7 @@ class StitchedReader(Reader):
             return path == root or path.stem.lower() in SPLIT_NAMES
         return False
 
-    @cached_property
+    @cached
     def traits(self) -> Traits:  # pyright: ignore[reportIncompatibleMethodOverride]
         folder = self.root if self.root.is_dir() else self.root.parent
         path = as_spelled(folder / _NORMALIZATION)
@@ -94,7 +94,7 @@ class StitchedReader(Reader):
     def _file_of(self, episode_id: str) -> tuple[StitchedFile, list[int]]:
         return self._files[episode_id[: episode_id.rfind("/") + 1]]
 
-    @cached_property
+    @cached
     def _files(self) -> dict[str, tuple[StitchedFile, list[int]]]:
         """Each file that has episodes, with their first rows, by the prefix of their ids."""
         paths = _find_files(self.root)

@@ -3,7 +3,6 @@
 import hashlib
 import threading
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import ACTION, EXTRA_PREFIX, GOAL, STATE, Feature, camera_feature
 from ...episodes.progress import with_progress
@@ -94,15 +94,15 @@ class TrajectoryDatasetReader(Reader):
     def close(self) -> None:
         self._recent.clear()
 
-    @cached_property
+    @cached
     def _lengths(self) -> list[int]:
         return [int(self._dataset.get_seq_length(index)) for index in range(len(self._dataset))]
 
-    @cached_property
+    @cached
     def _starts(self) -> list[int]:
         return np.cumsum([0, *self._lengths]).tolist()
 
-    @cached_property
+    @cached
     def _features(self) -> dict[str, Feature]:
         return {key: source.feature for key, source in self._sources.items()}
 
@@ -121,7 +121,7 @@ class TrajectoryDatasetReader(Reader):
             raise mismatch(self.root, f"episode {number}", expected, type(fields).__name__, fix)
         return list(map(_as_array, fields))
 
-    @cached_property
+    @cached
     def _sources(self) -> dict[str, _Source]:
         """What each field is, judged by the shortest and the longest episode."""
         filled = [number for number, length in enumerate(self._lengths) if length]
@@ -152,7 +152,7 @@ class TrajectoryDatasetReader(Reader):
         except NotImplementedError:
             return True
 
-    @cached_property
+    @cached
     def _content(self) -> tuple[dict[str, np.ndarray], str]:
         """The fields that fit in memory, with episodes end to end, and a digest of all fields."""
         field_bytes = dict.fromkeys((source.field for source in self._sources.values()), 0)

@@ -4,12 +4,12 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ...episodes.cached import cached
 from ...episodes.errors import mismatch
 from ...episodes.selection import natural_key
 from ...storage.files import as_spelled, files_in
@@ -84,7 +84,7 @@ class Layout(ABC):
     def length(self, episode_id: str) -> int:
         return self.lengths[int(episode_id)]
 
-    @cached_property
+    @cached
     def lengths(self) -> list[int]:
         return self._read_lengths().astype(int).tolist()
 
@@ -232,14 +232,14 @@ class LiberoGoal(Layout):
             parts[GOALS] = LastFrames(first_demo)
         return parts
 
-    @cached_property
+    @cached
     def _ids(self) -> list[str]:
         paths = [path for pattern in self._PATTERNS for path in files_in(self.folder, pattern)]
         return sorted(
             (p.parent.relative_to(self.folder).as_posix() for p in paths), key=natural_key
         )
 
-    @cached_property
+    @cached
     def _first_demos(self) -> dict[str, str]:
         return {demo.rpartition("/")[0]: demo for demo in reversed(self._ids)}
 

@@ -1,11 +1,11 @@
 """The DynaMo family's dataset directories."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import ACTION, STATE, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
@@ -121,7 +121,7 @@ class TrajectoryReader(Reader):
         for video in self._videos.values():
             video.close()
 
-    @cached_property
+    @cached
     def _layouts(self) -> dict[str, Layout]:
         if not (folders := _find_folders(self.root)):
             expected = "the files of Push-T, block push, kitchen, LIBERO goal, Cube or DINO-WM"
@@ -132,7 +132,7 @@ class TrajectoryReader(Reader):
             for prefix, (folder, kind) in folders.items()
         }
 
-    @cached_property
+    @cached
     def _action_scale(self) -> float:
         return self._given_scale or next(iter(self._layouts.values())).action_scale
 

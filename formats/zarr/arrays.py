@@ -5,11 +5,11 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, import_extra, mismatch
 from ...storage.files import refuse_lfs_pointer
 from .store import METADATA_NAMES, FolderStore
@@ -54,7 +54,7 @@ class ZarrArray:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_last_block": None, "_opened": {}}
 
-    @cached_property
+    @cached
     def absent_chunks(self) -> dict[int, str]:
         """For each block of rows that lacks a chunk file, that file's name."""
         counts = [math.ceil(n / chunk) for n, chunk in zip(self.shape, self.chunks, strict=True)]

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
@@ -132,13 +132,13 @@ class ZarrReader(Reader):
     def _all_videos(self) -> list[Video]:
         return list(self._videos.videos.values()) if self._videos else []
 
-    @cached_property
+    @cached
     def _videos(self) -> RobotVideos | None:
         folder = self._store.root.with_name("videos")
         is_real_robot = self._store.root.name.startswith("replay_buffer.") and folder.is_dir()
         return RobotVideos(folder, self._notes) if is_real_robot else None
 
-    @cached_property
+    @cached
     def _step_seconds(self) -> float:
         """The gap between the first two timestamps, which is how Diffusion Policy finds its frames."""
         array = self._arrays.get("data/timestamp")
@@ -148,14 +148,14 @@ class ZarrReader(Reader):
             raise mismatch(self._store.root, "'data/timestamp'", "rising times", list(times), fix)
         return float(times[1] - times[0])
 
-    @cached_property
+    @cached
     def _arrays(self) -> dict[str, ZarrArray]:
         if not self._store.is_replay_buffer:
             fix = "Point `root` at the .zarr folder or .zip file that holds `data` and `meta`."
             raise mismatch(self.root, "replay buffer", f"the array {ENDS!r}", "none", fix)
         return {array.key: array for array in arrays_of(self._store)}
 
-    @cached_property
+    @cached
     def _bounds(self) -> list[int]:
         """Each episode's first row, and the row after the last."""
         array = self._arrays[ENDS]
@@ -170,13 +170,13 @@ class ZarrReader(Reader):
             raise mismatch(self._store.root, repr(ENDS), expected, found, "Copy the store again.")
         return [0, *ends.astype(int).tolist()]
 
-    @cached_property
+    @cached
     def _hides_block(self) -> bool:
         """Push-T's state is the agent's position, and then the block's pose."""
         shapes = {key: array.shape[1:] for key, array in self._arrays.items()}
         return self._pusht_state == "agent" and _PUSHT_SHAPES.items() <= shapes.items()
 
-    @cached_property
+    @cached
     def _features(self) -> dict[str, Feature]:
         shapes = {_STATE_KEY: (2,)} if self._hides_block else {}
         return {

@@ -4,10 +4,10 @@ import json
 import os
 import zipfile
 import zlib
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ...episodes.cached import cached
 from ...episodes.errors import import_extra
 from ...storage.files import check_text_size, files_in, find_files, stamps, unreadable
 
@@ -23,7 +23,7 @@ class FolderStore:
     def is_replay_buffer(self) -> bool:
         return any((self.root / ENDS / name).is_file() for name in METADATA_NAMES)
 
-    @cached_property
+    @cached
     def names(self) -> set[str]:
         """The path of every file under `data/` and `meta/`."""
         folders = [folder for name in ("data", "meta") if (folder := self.root / name).is_dir()]
@@ -65,7 +65,7 @@ class ZipStore(FolderStore):
     def is_replay_buffer(self) -> bool:
         return zipfile.is_zipfile(self.root) and self._prefix is not None
 
-    @cached_property
+    @cached
     def names(self) -> set[str]:
         inside = (n.removeprefix(self._prefix or "") for n in self._archive.namelist())
         return {name for name in inside if name.startswith(("data/", "meta/"))}
@@ -84,7 +84,7 @@ class ZipStore(FolderStore):
         store = zarr.storage.ZipStore(str(self.root), mode="r")
         return zarr.open_array(store, path=f"{self._prefix}{key}", mode="r")
 
-    @cached_property
+    @cached
     def _prefix(self) -> str | None:
         """Zipping a store's folder, and not its content, puts that folder's name first."""
         markers = tuple(f"{ENDS}/{name}" for name in METADATA_NAMES)

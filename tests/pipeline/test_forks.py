@@ -1,0 +1,68 @@
+"""A forked worker inherits no lock that a thread holds."""
+
+import multiprocessing
+import threading
+import time
+
+import fakes
+import pytest
+from helpers import assert_same
+
+from robofeed.datamodules import AlohaDataModule
+from robofeed.episodes.cached import cached
+from robofeed.pipeline.threads import later
+from robofeed.transforms import FrameTransform
+
+pytestmark = pytest.mark.skipif(
+    "fork" not in multiprocessing.get_all_start_methods(), reason="needs fork"
+)
+
+
+def ends_in_a_fork(work):
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join(20)
+    child.kill()
+    return child.exitcode == 0
+
+
+class Slow:
+    def __init__(self, work):
+        self.work = work
+
+    @cached
+    def value(self):
+        return self.work()
+
+
+def test_a_value_that_a_thread_is_computing_does_not_hold_a_child_up():
+    begun, goes_on = threading.Event(), threading.Event()
+    thread = threading.Thread(target=lambda: Slow(lambda: begun.set() or goes_on.wait(60)).value)
+    thread.start()
+    assert begun.wait(60) and ends_in_a_fork(lambda: Slow(int).value)
+    goes_on.set()
+    assert (slow := Slow(object)).value is slow.value
+
+
+class Locking(FrameTransform):
+    """As a library that holds a lock while it decodes."""
+
+    lock = threading.Lock()
+
+    def apply(self, frame, settings, feature):
+        assert self.lock.acquire(timeout=20)
+        time.sleep(0.01)
+        self.lock.release()
+        return frame
+
+
+def test_workers_start_while_a_half_read_loader_is_reading_ahead(tmp_path):
+    options = {"root": fakes.write_aloha(tmp_path), "transforms": [Locking()], "batch_size": 8}
+    forking = AlohaDataModule(num_workers=1, **options).predict_dataloader()
+    half_read = iter(AlohaDataModule(prefetch_factor=3, **options).predict_dataloader())
+    first = next(half_read)
+    assert_same(next(iter(forking)), first)
+
+
+def test_a_task_may_itself_fork():
+    assert later(lambda: ends_in_a_fork(int), threads=1)()
