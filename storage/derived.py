@@ -8,8 +8,10 @@ import numpy as np
 
 from ..episodes.errors import DatasetError
 from ..episodes.features import Feature
+from ..episodes.selection import Entry
 from .columns import Column
 from .store import EpisodeStore
+from .view import StoreView
 
 
 @dataclass(frozen=True)
@@ -21,14 +23,14 @@ class Derived:
     blocks: Callable[[], Iterator[np.ndarray]]
 
 
-class DerivedStore(EpisodeStore):
+class DerivedStore(StoreView):
     """The episodes of `source`, with features added or replaced, and others hidden."""
 
     def __init__(
         self, source: EpisodeStore, derived: Mapping[str, Derived], hidden: Sequence[str] = ()
     ) -> None:
-        vars(self).update(vars(source), _columns={}, _scanned=set(), _sizes={})
-        self.source, self._derived = source, dict(derived)
+        super().__init__(source)
+        self._derived = dict(derived)
         self.features = {name: f for name, f in source.features.items() if name not in hidden}
         self.features |= {name: item.feature for name, item in derived.items()}
         self.cameras = [name for name in source.cameras if name not in hidden]
@@ -42,22 +44,35 @@ class DerivedStore(EpisodeStore):
         }
         return super().__getstate__() | {"_derived": self._derived | built}
 
-    def check(self, name: str) -> None:
-        if name not in self._derived:
-            super().check(name)
+    def facts(self, name: str) -> list[object]:
+        return [self._derived[name].facts] if name in self._derived else super().facts(name)
+
+    def fault(self, name: str, entry: Entry) -> DatasetError | None:
+        return None if name in self._derived else super().fault(name, entry)
 
     def frame_sizes(self, name: str) -> dict[tuple[int, ...], str]:
         if name in self._derived:
             return {self.features[name].shape[-3:-1]: self.ids[0]}
         return super().frame_sizes(name)
 
-    def facts(self, name: str) -> list[object]:
-        return [self._derived[name].facts] if name in self._derived else super().facts(name)
+    def column(self, name: str) -> Column:
+        return EpisodeStore.column(self, name) if name in self._derived else super().column(name)
+
+    def gather(
+        self, name: str, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray | None = None
+    ) -> np.ndarray:
+        if name in self._derived:
+            return EpisodeStore.gather(self, name, episodes, steps, out)
+        return super().gather(name, episodes, steps, out)
+
+    def read(self, name: str, episode: int, steps: np.ndarray | None = None) -> np.ndarray:
+        if name not in self._derived:
+            return super().read(name, episode, steps)
+        steps = np.arange(self.lengths[episode]) if steps is None else steps
+        return self.gather(name, np.array([episode]), steps[None])[0]
 
     def _open_column(self, name: str) -> Column:
-        if name in self._derived:
-            return self._cached_column(name, lambda *_: self._derived[name].blocks())
-        return super()._open_column(name)
+        return self._cached_column(name, lambda *_: self._derived[name].blocks())
 
 
 def _cleared() -> Iterator[np.ndarray]:

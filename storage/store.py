@@ -30,8 +30,6 @@ class EpisodeStore(Catalog):
     it is unpacked into the cache once, where all processes share it.
     """
 
-    source: "EpisodeStore | None" = None
-
     def __init__(
         self,
         readers: Sequence[Reader],
@@ -63,7 +61,7 @@ class EpisodeStore(Catalog):
     @property
     def recorded(self) -> "EpisodeStore":
         """The data before anything was derived from it or cut off it."""
-        return self.source.recorded if self.source else self
+        return self
 
     def facts(self, name: str) -> list[object]:
         """What a feature's values follow from, as a cache key."""
@@ -168,13 +166,14 @@ class EpisodeStore(Catalog):
     def _gather_resized(
         self, name: str, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray
     ) -> None:
-        (key,), column = self.keys[name], self._columns[name]
+        (key,), column, sizes = self.keys[name], self._columns[name], self._sizes[name]
         for sample, episode in enumerate(episodes.tolist()):
             _, _, reader, described = self.entries[episode]
             if isinstance(column, ReaderColumn) and reader.resizes(described, key):
                 reader.read(described, key, steps[sample], out[sample])
                 continue
-            stored = np.empty((1, steps.shape[1], *described.arrays[key].shape), out.dtype)
+            shape = (described.arrays[key] if len(sizes) > 1 else self.features[name]).shape
+            stored = np.empty((1, steps.shape[1], *shape), out.dtype)
             column.gather(episodes[sample, None], steps[sample, None], stored)
             for frame in np.ndindex(stored.shape[1:-3]):
                 out[sample][frame] = resize(stored[0][frame], out.shape[-3:-1])

@@ -5,34 +5,32 @@ import numpy as np
 from .cache import digest
 from .columns import Column
 from .store import EpisodeStore
+from .view import StoreView
 
 
-class TrimmedStore(EpisodeStore):
+class TrimmedStore(StoreView):
     """Steps `first[e]` up to `stop[e]` of each episode of `source`, counted from 0."""
 
     def __init__(self, source: EpisodeStore, first: np.ndarray, stop: np.ndarray) -> None:
-        vars(self).update(vars(source), _columns={}, _derived={})
-        self.source = self._whole = source
+        super().__init__(source)
         self._first, self.lengths = first, stop - first
         self.starts = np.cumsum(self.lengths) - self.lengths
         self._cuts = digest([first.tolist(), stop.tolist()])
 
-    def check(self, name: str) -> None:
-        self._whole.check(name)
-
-    def frame_sizes(self, name: str) -> dict[tuple[int, ...], str]:
-        return self._whole.frame_sizes(name)
-
     def facts(self, name: str) -> list[object]:
-        return [*self._whole.facts(name), self._cuts]
+        return [*super().facts(name), self._cuts]
 
     def column(self, name: str) -> Column:
-        return _Shifted(self._whole.column(name), self._first)
+        return _Shifted(super().column(name), self._first)
 
     def gather(
         self, name: str, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray | None = None
     ) -> np.ndarray:
-        return self._whole.gather(name, episodes, steps + self._first[episodes][:, None], out)
+        return super().gather(name, episodes, steps + self._first[episodes][:, None], out)
+
+    def read(self, name: str, episode: int, steps: np.ndarray | None = None) -> np.ndarray:
+        steps = np.arange(self.lengths[episode]) if steps is None else steps
+        return super().read(name, episode, steps + self._first[episode])
 
 
 class _Shifted(Column):

@@ -1,0 +1,48 @@
+"""The base of stores that wrap another."""
+
+import numpy as np
+
+from ..episodes.errors import DatasetError
+from ..episodes.selection import Entry
+from .columns import Column
+from .store import EpisodeStore
+
+
+class StoreView(EpisodeStore):
+    """The episodes of `source`. Every way to read them asks `source`, unless a subclass steps in."""
+
+    def __init__(self, source: EpisodeStore) -> None:
+        self.source, self.cache = source, source.cache
+        self.readers, self.entries, self.ids = source.readers, source.entries, source.ids
+        self.where, self.name, self.traits = source.where, source.name, source.traits
+        self.keys, self.chosen, self.skipped = source.keys, source.chosen, source.skipped
+        self.features, self.cameras = source.features, source.cameras
+        self.lengths, self.starts = source.lengths, source.starts
+        self._columns, self._scanned, self._sizes = {}, set(), {}
+
+    @property
+    def recorded(self) -> EpisodeStore:
+        return self.source.recorded
+
+    def facts(self, name: str) -> list[object]:
+        return self.source.facts(name)
+
+    def fault(self, name: str, entry: Entry) -> DatasetError | None:
+        return self.source.fault(name, entry)
+
+    def frame_sizes(self, name: str) -> dict[tuple[int, ...], str]:
+        return self.source.frame_sizes(name)
+
+    def column(self, name: str) -> Column:
+        self.feature(name)
+        return self.source.column(name)
+
+    def gather(
+        self, name: str, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray | None = None
+    ) -> np.ndarray:
+        self.feature(name)
+        return self.source.gather(name, episodes, steps, out)
+
+    def read(self, name: str, episode: int, steps: np.ndarray | None = None) -> np.ndarray:
+        self.feature(name)
+        return self.source.read(name, episode, steps)
