@@ -69,7 +69,12 @@ class NormalizationMixin(FormatDataModule):
     def normalizer(self) -> Normalizer:
         """What the loaders normalize with. Its `unnormalize` takes predictions back."""
         if self._normalizer is None:
-            self._normalizer = Normalizer(self.stats, self._modes(), self.collate.floors)
+            self._normalizer = Normalizer(
+                self.stats,
+                self._modes(),
+                self.collate.floors,
+                self.data.recorded.features | self.data.features,
+            )
         return self._normalizer
 
     @property

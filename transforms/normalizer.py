@@ -1,6 +1,7 @@
 """Scaling of features by their statistics, and its inverse."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, cast, get_args
 
 import numpy as np
@@ -16,6 +17,9 @@ Mode = Literal["mean_std", "min_max", "quantile"]
 Floors = Literal["robofeed", "act", "dppo"]
 
 _NEEDS = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantile": ("q01", "q99")}
+# What a batch holds beside its features.
+_BOOKKEEPING = ("_is_pad", "_mask", "index", "timestamp")
+_NEARLY_THE_SAME = 0.9
 _STILL = 1e-4
 _DPPO_EPSILON = 1e-6
 
@@ -37,6 +41,7 @@ class Normalizer(nn.Module):
         floors: With `robofeed`, a column that moves less than 1e-4 is centred but not magnified.
             With `act`, deviations are at least 0.01 and ranges are widened by 1e-4 at each end.
             With `dppo`, 1e-6 is added to a range when normalizing, but not in the inverse.
+        features: All names that the data has. Any other is then refused as misspelt.
     """
 
     def __init__(
@@ -44,9 +49,12 @@ class Normalizer(nn.Module):
         stats: Mapping[str, Statistics] | None = None,
         modes: Mapping[str, str] | None = None,
         floors: Floors = "robofeed",
+        features: Iterable[str] | None = None,
     ) -> None:
         super().__init__()
-        self.modes, self.floors = dict(modes or {}), floors
+        self.modes = dict(modes or {})
+        self.floors: Floors = floors
+        self.features = None if features is None else list(map(str, features))
         check_modes(self.modes)
         check_choice("floors", floors, get_args(Floors))
         self.stats = {name: _needed(stats or {}, name, mode) for name, mode in self.modes.items()}
@@ -54,16 +62,17 @@ class Normalizer(nn.Module):
             name: _Scaler(self.stats[name], mode, floors) for name, mode in self.modes.items()
         }
         self.scalers = nn.ModuleList(self._scalers[name] for name in sorted(self.modes))
+        self.register_load_state_dict_post_hook(_take_loaded)
 
     def normalize(self, name: str, values: Any) -> torch.Tensor:
         """Normalize one feature. Any leading axes are kept."""
         values = torch.as_tensor(values)
-        return self._checked(name, values).forward(values) if name in self.modes else values
+        return self._checked(name, values).forward(values) if self._scales(name) else values
 
     def unnormalize(self, name: str, values: Any) -> torch.Tensor:
         """Take one feature back to its stored units."""
         values = torch.as_tensor(values)
-        return self._checked(name, values).inverse(values) if name in self.modes else values
+        return self._checked(name, values).inverse(values) if self._scales(name) else values
 
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Normalize a dict of features."""
@@ -78,11 +87,14 @@ class Normalizer(nn.Module):
             "stats": to_plain(self.stats),
             "modes": {str(k): str(v) for k, v in self.modes.items()},
             "floors": str(self.floors),
+            "features": self.features,
         }
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Normalizer":
-        return cls(from_plain(plain["stats"]), plain["modes"], plain["floors"])
+        return cls(
+            from_plain(plain["stats"]), plain["modes"], plain["floors"], plain.get("features")
+        )
 
     def save(self, path: PathLike) -> None:
         """Write JSON that `load` reads, and that also serves as a `stats_file`."""
@@ -98,6 +110,17 @@ class Normalizer(nn.Module):
 
     def extra_repr(self) -> str:
         return f"modes={self.modes}, floors={self.floors!r}"
+
+    def _scales(self, name: str) -> bool:
+        if name in self.modes:
+            return True
+        if self.features is None:
+            is_misspelt = bool(difflib.get_close_matches(name, self.modes, cutoff=_NEARLY_THE_SAME))
+        else:
+            is_misspelt = name not in self.features and not name.endswith(_BOOKKEEPING)
+        if is_misspelt:
+            check_choice("Normalizer: feature", name, self.features or self.modes)
+        return False
 
     def _checked(self, name: str, values: torch.Tensor) -> "_Scaler":
         scaler = self._scalers[name]
@@ -117,9 +140,10 @@ class _Scaler(nn.Module):
         offset, scale = _offset_and_scale(stats, mode, floors)
         divisor = scale + _DPPO_EPSILON if floors == "dppo" else scale
         self.shape, self.is_range = torch.Size(offset.shape), mode != "mean_std"
-        # Kept as bit patterns, since casting a model to half precision must not round them.
-        rows = torch.from_numpy(np.stack([offset, scale, divisor]).astype(np.float32))
-        self.register_buffer("bits", rows.view(torch.int32))
+        # Casting a model to half precision must not round them, so its state holds bit patterns.
+        self._rows = torch.from_numpy(np.stack([offset, scale, divisor]).astype(np.float32))
+        self._copies: dict[torch.device, torch.Tensor] = {}
+        self.register_buffer("bits", self._rows.view(torch.int32).clone())
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         offset, _, divisor = self._on(values.device)
@@ -131,8 +155,29 @@ class _Scaler(nn.Module):
         values = values.to(torch.promote_types(values.dtype, torch.float32))
         return ((values + 1) / 2 if self.is_range else values) * scale + offset
 
-    def _on(self, device: torch.device) -> torch.Tensor:
-        return cast(torch.Tensor, self.bits).to(device).view(torch.float32)
+    def take_loaded(self, mode: str, floors: Floors) -> Statistics | None:
+        """Go on with the bits that were loaded. If they are new: statistics that give them."""
+        rows = cast(torch.Tensor, self.bits).cpu().view(torch.float32).clone()
+        if rows.equal(self._rows):
+            return None
+        self._rows, self._copies = rows, {}
+        offset, scale, _ = rows.double().numpy()
+        margin = ACT_RANGE_MARGIN * (floors == "act")
+        ends = (offset + margin, offset + scale - margin) if self.is_range else (offset, scale)
+        return dict(zip(_NEEDS[mode], map(np.asarray, ends), strict=True))
+
+    def _on(self, device: torch.device) -> tuple[torch.Tensor, ...]:
+        if device.type == "cpu":
+            return self._rows.unbind()
+        if device not in self._copies:
+            self._copies[device] = self._rows.to(device)
+        return self._copies[device].unbind()
+
+
+def _take_loaded(normalizer: Normalizer, incompatible_keys: object) -> None:
+    for name, scaler in zip(sorted(normalizer.modes), normalizer.scalers, strict=True):
+        if stats := cast(_Scaler, scaler).take_loaded(normalizer.modes[name], normalizer.floors):
+            normalizer.stats[name] = stats
 
 
 def _needed(stats: Mapping[str, Statistics], name: str, mode: str) -> Statistics:

@@ -112,6 +112,41 @@ def test_missing_statistics_and_a_wrong_width_are_errors():
         Normalizer(stats, {"action": "mean_std"}).unnormalize("action", torch.zeros(5, 1))
 
 
+@pytest.mark.parametrize("floors", ["robofeed", "act"])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_normalizer_uses_and_saves_the_state_that_its_model_loaded(mode, floors, tmp_path):
+    values = np.random.default_rng(0).normal(size=(200, 3)) * [1, 0, 900] + [0, 7, -3]
+    source, target = (
+        Normalizer({"x": statistics(part)}, {"x": mode}, floors) for part in (values, values / 2)
+    )
+    torch.nn.Sequential(target).load_state_dict(torch.nn.Sequential(source).state_dict())
+    assert_same(target.normalize("x", values), source.normalize("x", values))
+    target.save(tmp_path / "normalizer.json")
+    found = Normalizer.load(tmp_path / "normalizer.json").normalize("x", values)
+    torch.testing.assert_close(found, source.normalize("x", values), atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("mode", MODES)
+def test_a_normalizer_can_be_traced_and_exported(mode):
+    normalizer = Normalizer({"x": statistics(np.eye(3))}, {"x": mode})
+    example, other = {"x": torch.ones(2, 3)}, {"x": torch.arange(6.0).reshape(2, 3)}
+    assert_same(torch.jit.trace(normalizer, (example,), strict=False)(other), normalizer(other))
+    assert_same(torch.export.export(normalizer, (example,)).module()(other), normalizer(other))
+
+
+def test_a_misspelt_name_is_refused_and_one_that_is_not_normalized_passes(root):
+    AlohaDataModule(root, normalize={ACTION: "min_max"}).normalizer.save("normalizer.json")
+    loaded, values = Normalizer.load("normalizer.json"), torch.zeros(3)
+    by_hand = Normalizer(loaded.stats, loaded.modes)
+    for normalizer, wrong in [(loaded, "actions"), (loaded, "qpos"), (by_hand, "actions")]:
+        assert normalizer.unnormalize(STATE, values) is values
+        assert normalizer.unnormalize("action_is_pad", values) is values
+        for way in (normalizer.normalize, normalizer.unnormalize):
+            with pytest.raises(DatasetError, match=f"found '{wrong}'"):
+                way(wrong, values)
+
+
 @pytest.fixture
 def root(tmp_path):
     return fakes.write_aloha(
