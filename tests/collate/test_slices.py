@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from robofeed.collate import SliceCollator
 from robofeed.datamodules import TrajectoryDataModule
 from robofeed.episodes import STATE, DatasetError, TrajectoryDataset, split_traj_datasets
-from robofeed.formats import trajectory_dataset
+from robofeed.formats.trajectory import dataset as trajectory_dataset
 
 
 class Fields:

@@ -17,7 +17,7 @@ from robofeed.collate import WindowCollator
 from robofeed.datamodules import RldsDataModule, detect
 from robofeed.demo.rlds_writer import record, write_shards
 from robofeed.episodes import ACTION, STATE, DatasetError
-from robofeed.formats import tfrecord
+from robofeed.formats.rlds import tfrecord
 
 samples = partial(all_samples, "rlds")
 
