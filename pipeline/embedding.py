@@ -1,5 +1,6 @@
 """Observations through an encoder, once, into the cache."""
 
+import logging
 from collections.abc import Iterator
 from functools import partial
 
@@ -8,13 +9,12 @@ import torch
 from torch import nn
 
 from ..collate import AnchorRanges, Collator, Samples, Window
-from ..episodes import GOAL, LATENT, STATE, Feature
+from ..episodes import GOAL, LATENT, STATE, DatasetError, Feature
 from ..episodes.features import EXTRA_PREFIX
 from ..episodes.progress import with_progress
 from ..storage import EpisodeStore
-from ..storage.cache import digest
 from ..storage.derived import Derived, DerivedStore
-from ..storage.identity import identity
+from ..storage.identity import identity, in_use
 from ..transforms import Normalizer
 from ..transforms.encoding import best_device, encode, evaluating
 from ..transforms.images import ImagePipeline
@@ -23,6 +23,8 @@ from .image_batches import ImageBatcher
 from .loader import usable_cores
 from .sample_plan import SamplePlan
 from .samplers import EvalSampler
+
+log = logging.getLogger(__name__)
 
 
 class _EveryStep(Collator):
@@ -54,9 +56,14 @@ class Embedder:
         self._data, self._encoder, self._images = data, encoder, images
         self._batch_size = batch_size
         transforms = images.on_frames + images.on_tensors + images.last
-        self._settings = digest(
-            [identity(encoder), images.size, images.dtype, identity(transforms)]
-        )
+        self._code = [encoder, images.size, images.dtype, transforms]
+        self._identity = identity(self._code)
+        self._cache = data.cache if self._identity else data.cache.for_this_run()
+        if not self._identity:
+            log.warning(
+                "The encoder or a transform holds something that cannot be looked into, such as a "
+                "lock or an open file, so its embeddings are kept for this run only."
+            )
 
     def embedded(self, with_goal: bool) -> EpisodeStore:
         """The data with embeddings in place of its cameras. They are computed when first read."""
@@ -69,18 +76,21 @@ class Embedder:
         derived = {LATENT: self._derived(observed)}
         if with_goal:
             derived[goal_feature(data)] = self._derived(Window(goal_feature(data)))
-        return DerivedStore(data, derived, hidden=data.cameras)
+        store = DerivedStore(data, derived, hidden=data.cameras)
+        store.cache = self._cache
+        return store
 
     def _derived(self, window: Window) -> Derived:
         data = self._data
         per_step = data.feature(window.features[0], "`encoder`").per_step
-        facts = ["embedding", self._settings, [data.facts(name) for name in window.features]]
+        code = self._identity or str(self._cache.folder)
+        facts = ["embedding", code, [data.facts(name) for name in window.features]]
 
         def probe() -> list[object]:
             (first,) = self._embed(window, per_step, only_first=True)
             return [first.shape[1:], first.dtype.name]
 
-        shape, dtype = data.cache.json(facts, probe)
+        shape, dtype = self._cache.json(facts, probe)
         feature = Feature(tuple(shape), dtype, per_step=per_step)
         return Derived(feature, facts, partial(self._embed, window, per_step))
 
@@ -94,7 +104,12 @@ class Embedder:
             [1 if only_first else len(batches)], self._batch_size, lambda: (0, 1)
         )
         device, is_image = best_device(), plan.windows["input"].is_image
-        with evaluating(self._encoder, device):
+        with in_use(self._code) as now, evaluating(self._encoder, device):
+            if now != self._identity:
+                raise DatasetError(
+                    "encoder: expected it as it was when the data was opened, found that it has "
+                    "changed. Set `encoder` again, after its weights are loaded."
+                )
             stream = batches.stream(requests, ahead=1)
             for batch in with_progress(stream, "Embedding", "batch", len(requests)):
                 inputs = batch.to(device)

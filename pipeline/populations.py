@@ -33,7 +33,8 @@ def population(
         plan = SamplePlan(data, collator, transforms)
         if name in plan.features:
             needed = [data.facts(other) for transform in transforms for other in transform.needs]
-            facts += [needed, identity([collator, transforms])]
+            code = identity([collator, transforms])
+            facts = code and [*facts, needed, code]
             return Population(facts, partial(_transformed_blocks, plan, episodes, name))
     return Population(facts, lambda: (values for *_, values in data.blocks(name, episodes)))
 

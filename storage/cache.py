@@ -1,11 +1,13 @@
 """Derived files: built once under a lock, and never seen half written."""
 
+import atexit
 import hashlib
 import json
 import math
 import os
 import shutil
 import tempfile
+import uuid
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -58,6 +60,11 @@ def _seal(path: Path) -> bytes:
             file.seek(start)
             checksum = zlib.crc32(file.read(_SEALED_BLOCK_BYTES), checksum)
     return f"{size} {checksum}".encode()
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 class Cache:
@@ -121,6 +128,12 @@ class Cache:
             return path
 
         return self._entry(f"{digest(facts)}.bin", write_sealed, load)
+
+    def for_this_run(self) -> "Cache":
+        """A cache inside this one, for what cannot be identified. It goes when the process ends."""
+        scratch = Cache(self.folder / f"run-{uuid.uuid4().hex}")
+        atexit.register(_remove, scratch.folder.parent, os.getpid())
+        return scratch
 
     def require_space(self, size: int) -> None:
         if size > (free := shutil.disk_usage(self.folder).free):

@@ -1,73 +1,210 @@
-"""What an encoder or a transform computes, as a cache key."""
+"""Whether an encoder, a transform or a collator is the same as one that was seen before."""
 
+import copyreg
+import dis
 import hashlib
-import inspect
-from collections.abc import Mapping
-from enum import Enum
-from functools import partial
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from io import BytesIO
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-_DEEPEST = 12
-_WORKING_METHODS = ("__call__", "apply", "forward", "windows", "anchors")
+from .cache import digest
+
+_MOST_PARTS = 10**6
+_SCALARS = (type(None), type(...), bool, int, float, complex, str, bytes)
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_IS_WRITTEN_IN_PYTHON = 1 << 9
 
 
-def identity(value: Any, depth: int = 0) -> Any:
-    """JSON data from a value's weights, code and constructor settings."""
+class Identity(NamedTuple):
+    """A digest of code, attributes and weights, and the libraries whose code it only names."""
 
-    def of(part: Any) -> Any:
-        return identity(part, depth + 1)
+    digest: str
+    libraries: dict[str, str]
 
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, torch.Tensor):
-        flat = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-        return [str(value.dtype), list(value.shape), hashlib.sha1(flat.data).hexdigest()]
-    if isinstance(value, np.ndarray | np.generic):
-        return [str(value.dtype), list(value.shape), hashlib.sha1(value.tobytes()).hexdigest()]
-    if depth > _DEEPEST or isinstance(value, ModuleType | type):
-        return getattr(value, "__name__", type(value).__name__)
-    if isinstance(value, Mapping):
-        return [[str(key), of(item)] for key, item in value.items()]
-    if isinstance(value, list | tuple):
-        return list(map(of, value))
-    if isinstance(value, set | frozenset):
-        return sorted(map(str, value))
-    if isinstance(value, CodeType):
-        return [value.co_code.hex(), value.co_names, of(value.co_consts)]
-    if isinstance(value, FunctionType):
-        closure = [cell.cell_contents for cell in value.__closure__ or ()]
-        return of([value.__code__, value.__defaults__, closure])
-    if isinstance(value, MethodType):
-        return of([value.__name__, value.__self__])
-    if isinstance(value, partial):
-        return of([value.func, value.args, value.keywords])
-    if isinstance(value, nn.Module):
-        return [[name, _module_identity(module, depth)] for name, module in value.named_modules()]
-    if hasattr(value, "__dict__") and not isinstance(value, Enum) and not inspect.isroutine(value):
-        methods = [
-            vars(kind).get(name) for kind in type(value).__mro__ for name in _WORKING_METHODS
+
+_before_use: dict[str, Identity] = {}
+
+
+def identity(value: Any) -> Identity | None:
+    """None if a part of it cannot be looked into, such as an open file or a lock."""
+    walk = _Walk()
+    try:
+        found = Identity(walk.digest_of(value), walk.libraries)
+    except Exception:  # An object's own way to pickle may raise anything.
+        return None
+    return _before_use.get(digest(found), found)
+
+
+@contextmanager
+def in_use(value: Any) -> Iterator[Identity | None]:
+    """What it changes in itself while it runs, such as a count or a memo, makes it no other."""
+    before = identity(value)
+    try:
+        yield before
+    finally:
+        if before and (after := identity(value)):
+            _before_use[digest(after)] = before
+
+
+def differ(first: Sequence[Any] | None, second: Sequence[Any] | None) -> bool | None:
+    """Whether two identities, perhaps of two machines, differ. None if there is no telling."""
+    if not (first and second):
+        return None
+    (digest_1, libraries_1), (digest_2, libraries_2) = first, second
+    if any(libraries_1[name] != libraries_2[name] for name in libraries_1.keys() & libraries_2):
+        return None
+    return digest_1 != digest_2
+
+
+def tensor_facts(tensor: torch.Tensor) -> list[Any]:
+    flat = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+    return [str(tensor.dtype), list(tensor.shape), hashlib.sha1(flat.data).hexdigest()]
+
+
+class _Walk:
+    """Follows a user's own code into all that it uses, but only names a library's."""
+
+    def __init__(self) -> None:
+        self.libraries = {"python": str(sys.implementation.cache_tag)}
+        self._seen: dict[int, tuple[Any, str]] = {}
+
+    def digest_of(self, value: Any) -> str:
+        if type(value) in _SCALARS:
+            return repr(value)
+        if id(value) not in self._seen:
+            if len(self._seen) > _MOST_PARTS:
+                raise OverflowError
+            # Holding the value keeps another from getting its id.
+            self._seen[id(value)] = value, "a circle"
+            self._seen[id(value)] = value, digest(list(map(self.digest_of, self._parts(value))))
+        return self._seen[id(value)][1]
+
+    def _parts(self, value: Any) -> Sequence[Any]:
+        if type(value) in (list, tuple):
+            return value
+        if type(value) is dict:
+            return ["dict", *value.items()]
+        if isinstance(value, set | frozenset):
+            return ["set", *sorted(map(self.digest_of, value))]
+        if isinstance(value, torch.Tensor):
+            return tensor_facts(value)
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return [str(value.dtype), value.shape, hashlib.sha1(value.tobytes()).hexdigest()]
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if isinstance(value, CodeType):
+            return _instructions(value)
+        if isinstance(value, MethodType):
+            return [value.__func__, value.__self__]
+        if isinstance(value, staticmethod | classmethod):
+            return [value.__func__]
+        if isinstance(value, property):
+            return [value.fget]
+        if isinstance(value, ModuleType) and self._is_library(value.__name__):
+            return [value.__name__]
+        if isinstance(value, torch.jit.ScriptModule):
+            torch.jit.save(value, saved := BytesIO())
+            return [hashlib.sha1(saved.getbuffer()).hexdigest()]
+        if isinstance(value, nn.Module):
+            # Hooks are filed under a global count, and the mode is not the module's to keep.
+            own = {k: list(v.values()) if _holds_hooks(k, v) else v for k, v in vars(value).items()}
+            return [type(value), *sorted((own | {"training": None}).items())]
+        return self._object(value)
+
+    def _object(self, value: Any) -> list[Any]:
+        reduce = copyreg.dispatch_table.get(type(value))
+        reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            return [type(value), reduced, getattr(value, "__wrapped__", None)]
+        parts = [list(part) if isinstance(part, Iterator) else part for part in reduced]
+        # Its own way to pickle may leave attributes out.
+        is_own = not self._is_library(type(value).__module__)
+        return [*parts, getattr(value, "__dict__", None) if is_own else None]
+
+    def _class(self, kind: type) -> list[Any]:
+        # A class from `exec` claims to be built in.
+        is_from_exec = kind.__module__ == "builtins" and kind.__flags__ & _IS_WRITTEN_IN_PYTHON
+        if not is_from_exec and self._is_library(kind.__module__):
+            return [kind.__module__, kind.__qualname__, kind.__bases__]
+        members = [
+            (name, getattr(member, "func", member) if hasattr(member, "attrname") else member)
+            for name, member in vars(kind).items()
+            if isinstance(member, FunctionType) or not name.startswith(("__", "_abc_"))
         ]
-        code = [method.__code__ for method in methods if isinstance(method, FunctionType)]
-        return [type(value).__qualname__, of(code), of(_settings(value))]
-    return repr(value).partition(" at 0x")[0]
+        return [kind.__name__, kind.__bases__, *sorted(members)]
+
+    def _function(self, function: FunctionType) -> list[Any]:
+        closure = [cell.cell_contents for cell in function.__closure__ or ()]
+        if self._is_library(module := function.__globals__.get("__name__", "")):
+            return [module, function.__qualname__, closure]
+        names = _names(function.__code__)
+        defaults = [function.__defaults__, function.__kwdefaults__]
+        return [function.__code__, defaults, closure, self._used(function.__globals__, names)]
+
+    def _used(self, scope: Mapping[str, Any], names: list[str], depth: int = 3) -> dict[str, Any]:
+        """What these names stand for. Of a user's module, only what they name in it."""
+        return {
+            name: (depth and self._used(vars(value), names, depth - 1))
+            if isinstance(value := scope[name], ModuleType) and not self._is_library(value.__name__)
+            else value
+            for name in names
+            if name in scope and not name.startswith("__")
+        }
+
+    def _is_library(self, module: str) -> bool:
+        if edition := _edition(module):
+            self.libraries[module] = edition
+        return edition is not None
 
 
-def _module_identity(module: nn.Module, depth: int) -> Any:
-    own = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
-    parts = [type(module).__qualname__, module.extra_repr(), _settings(module), own]
-    forward = getattr(type(module).forward, "__code__", None)
-    return identity([*parts, forward], depth + 1)
+@cache
+def _edition(name: str) -> str | None:
+    """What tells one release of a library's module from another. None for a user's own."""
+    top = name.partition(".")[0]
+    package = sys.modules.get(top)
+    if top in (__name__.partition(".")[0], *sys.builtin_module_names):
+        return ""
+    place = getattr(package, "__file__", None) or next(iter(getattr(package, "__path__", [])), None)
+    if place is None or top == "__main__":
+        return None
+    if not _LIBRARY_FOLDERS.intersection(Path(place).parts):
+        return "" if Path(place).is_relative_to(sysconfig.get_path("stdlib")) else None
+    source = Path(getattr(sys.modules.get(name), "__file__", None) or "")
+    content = source.read_bytes() if source.suffix == ".py" and source.is_file() else b""
+    return f"{getattr(package, '__version__', '')} {hashlib.sha1(content).hexdigest()[:8]}"
 
 
-def _settings(value: Any) -> dict[str, Any]:
-    """Attributes that bear a constructor parameter's name. Others may be counters or caches."""
-    names = set()
-    for kind in type(value).__mro__:
-        if inspect.isfunction(constructor := vars(kind).get("__init__")):
-            names.update(inspect.signature(constructor).parameters)
-    return {name: item for name, item in vars(value).items() if name.lstrip("_") in names}
+def _holds_hooks(name: str, value: Any) -> bool:
+    return name.startswith("_") and "_hooks" in name and isinstance(value, dict)
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = (name for const in code.co_consts if type(const) is CodeType for name in _names(const))
+    return sorted({*code.co_names, *inner})
+
+
+def _instructions(code: CodeType) -> list[Any]:
+    """What code does, without its comments, its variables' names, or how a method is fetched."""
+    kept = [step for step in dis.get_instructions(code) if step.opname not in ("PUSH_NULL", "NOP")]
+    offsets, parts = [step.offset for step in kept], []
+    for step in kept:
+        if step.opcode in dis.hasjrel + dis.hasjabs:
+            argument = int(np.searchsorted(offsets, step.argval))
+        elif step.opcode in dis.hasconst:
+            argument = code.co_consts[step.arg or 0]
+        else:
+            argument = step.argval if step.opcode in dis.hasname else step.arg
+        parts += [step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument]
+    return parts

@@ -1,16 +1,17 @@
 """Running a user's encoder without leaving a trace on it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
 
 from ..episodes.errors import DatasetError
 from ..storage.cache import digest
-from ..storage.identity import identity
+from ..storage.identity import tensor_facts
 
 
 def best_device() -> torch.device:
@@ -27,7 +28,18 @@ def device_of(module: nn.Module) -> torch.device:
 
 
 def weights_digest(encoder: nn.Module) -> str:
-    return digest(identity(list(encoder.state_dict().values())))[:12]
+    """Processor files hold it, so it must stay as it is."""
+    return digest(_state_facts(list(encoder.state_dict().values())))[:12]
+
+
+def _state_facts(state: Any) -> Any:
+    if isinstance(state, Mapping):
+        return [[str(key), _state_facts(item)] for key, item in state.items()]
+    if isinstance(state, list | tuple):
+        return list(map(_state_facts, state))
+    if state is None or isinstance(state, bool | int | float | str):
+        return state
+    return tensor_facts(state) if torch.is_tensor(state) else repr(state).partition(" at 0x")[0]
 
 
 @contextmanager

@@ -20,7 +20,7 @@ _MOST_TAIL_VALUES = 2**21
 
 
 class Population(NamedTuple):
-    """Steps to describe: the facts that they follow from, and a source of (steps, ...) blocks."""
+    """Steps to describe: the facts that they follow from, if known, and their (steps, ...) blocks."""
 
     facts: object
     blocks: Callable[[], Iterable[np.ndarray]]
@@ -33,7 +33,10 @@ def describe(cache: Cache, populations: Sequence[Population]) -> Statistics:
         stats = compute_statistics(lambda: chain.from_iterable(p.blocks() for p in populations))
         return to_plain({"": stats})
 
-    return from_plain(cache.json(["statistics", [p.facts for p in populations]], compute))[""]
+    facts = [population.facts for population in populations]
+    return from_plain(compute() if None in facts else cache.json(["statistics", facts], compute))[
+        ""
+    ]
 
 
 def compute_statistics(blocks: Callable[[], Iterable[np.ndarray]]) -> Statistics:

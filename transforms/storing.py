@@ -17,7 +17,7 @@ def to_stored(transform: Any) -> dict[str, Any]:
     """The constructor call that gives this transform again or, failing that, its description."""
     try:
         stored = _encode(transform)
-        if identity(from_stored(stored)) == identity(transform):
+        if (own := identity(transform)) and identity(from_stored(stored)) == own:
             return stored
     except (AttributeError, KeyError, TypeError, ValueError):
         pass
