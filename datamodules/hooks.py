@@ -23,7 +23,14 @@ from ..pipeline.loader import (
 )
 from ..pipeline.samplers import EvalSampler, TrainSampler
 from ..pipeline.stream import Mark, Order, Progress, Shuffled
-from ..transforms.checkpoints import STATE_MARKER, STATE_VERSION, check_version, read_state
+from ..transforms.checkpoints import (
+    STATE_MARKER,
+    STATE_VERSION,
+    check_version,
+    only_state,
+    read_checkpoint,
+    states_in,
+)
 
 if TYPE_CHECKING or find_spec("pytorch_lightning") is None:
     _EitherLightning = LightningDataModule
@@ -159,12 +166,12 @@ class RobotDataModule(_EitherLightning, ABC):
         self._progress, self._trainer_count = Progress(Mark(**state_dict["stream"])), None
 
     def adopt_checkpoint(self, path: str | Path) -> None:
-        """Take a checkpoint's robofeed state, if it has one, whichever class saved it."""
-        try:
-            state = read_state(path)
-        except DatasetError:
-            return
-        self.load_state_dict(state)
+        """Take a checkpoint's robofeed state, whichever class saved it. Warns if it has none."""
+        if states := states_in(read_checkpoint(path)):
+            self.load_state_dict(only_state(states, path))
+        else:
+            message = f"{path} holds no robofeed state, so the statistics are this data's own."
+            warnings.warn(message, stacklevel=2)
 
     def _adopt_trainers_checkpoint(self) -> None:
         # Lightning hands state only to a class of the same name. Another format, or a subclass,

@@ -66,3 +66,29 @@ def load_plain_pickle(path: Path, stream: IO[bytes] | None = None) -> Any:
         raise
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise unreadable(path, "a pickle", error) from error
+
+
+class _Inert(dict[Any, Any]):
+    """Stands in for any class or function that a pickle names, and does nothing."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__()
+
+    def _ignore(self, *arguments: Any) -> "_Inert":
+        return self
+
+    __setstate__ = __call__ = append = extend = add = _ignore
+    __hash__ = object.__hash__  # pyright: ignore[reportAssignmentType]
+
+
+class _SkimmingUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return _Inert
+
+    def persistent_load(self, pid: Any) -> None:
+        return None
+
+
+def skim_pickle(stream: IO[bytes]) -> Any:
+    """The numbers, strings, lists and dicts of any pickle. Each other object is left empty."""
+    return _SkimmingUnpickler(stream).load()
