@@ -16,7 +16,7 @@ from .checkpoints import STATE_MARKER, STATE_VERSION, check_version, read_datase
 from .encoding import device_of, encode, evaluating, weights_digest
 from .features import FeatureTransform
 from .frames import as_bytes, as_tensor
-from .images import ImagePipeline
+from .image_steps import ImagePipeline
 from .normalizer import Normalizer
 from .storing import from_stored
 
