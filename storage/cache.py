@@ -22,7 +22,7 @@ from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, mismatch
 from .files import PathLike, atomic_write, expand
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 1
 # A mapping is shared by all processes, but holds a descriptor.
 _IN_MEMORY_BYTES = 2 * 2**20
 _SEALED_BLOCKS, _SEALED_BLOCK_BYTES = 64, 2**20

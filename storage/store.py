@@ -128,7 +128,8 @@ class EpisodeStore(Catalog):
         feature, (key, *others) = self.features[name], self.keys[name]
         if feature.dtype == TEXT:
             return TextColumn(
-                self.cache.json(self.facts(name), lambda: self._text_runs(name)), self.starts
+                self.cache.json(["text", self.facts(name)], lambda: self._text_runs(name)),
+                self.starts,
             )
         if not others:
             tables = [entry.reader.flat(entry.episode, key) for entry in self.entries]
