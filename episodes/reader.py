@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -53,6 +53,7 @@ class Traits:
             that stack cameras should get it that way too.
         stored_ranges: For features that are served already scaled, each column's raw values that
             -1 and 1 stand for, as (lows, highs).
+        orientation: The `Reorient` that frames need, whether they are stored or live.
     """
 
     name: str | None = None
@@ -61,10 +62,14 @@ class Traits:
     vocab_size: int | None = None
     has_view_axis: bool = True
     stored_ranges: Mapping[str, tuple[list[float], list[float]]] = field(default_factory=dict)
+    orientation: str | None = None
 
 
 class Reader(ABC):
-    """Reads one root of one format. It must pickle, and `read` may run on several threads."""
+    """Reads one root of one format. It must pickle, and `read` may run on several threads.
+
+    The constructor's arguments after `root` are the format's own options.
+    """
 
     key_prefixes: ClassVar[tuple[str, ...]] = ()
     """Parts of stored keys that users may leave out."""
@@ -80,6 +85,11 @@ class Reader(ABC):
     @abstractmethod
     def recognizes(cls, root: Path) -> bool:
         """Whether `root` looks like this format, by a quick look."""
+
+    @classmethod
+    def without_root(cls, *_: Any, **__: Any) -> "Path | Reader | None":
+        """A format whose data may lie elsewhere takes that as the first of these options."""
+        return None
 
     @abstractmethod
     def list_episodes(self) -> Mapping[str, Split | None]:

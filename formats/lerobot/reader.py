@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ...episodes.cached import cached
-from ...episodes.errors import DatasetError, mismatch
+from ...episodes.errors import DatasetError, import_extra, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
 from ...storage.cache import Cache
@@ -39,6 +39,17 @@ class LeRobotReader(Reader):
         self._columns = ParquetColumns(root, cache or Cache(), self._notes)
         self._videos: dict[Path, Video] = {}
         self._places: dict[tuple[str, str | None], tuple[Path, int]] = {}
+
+    @classmethod
+    def without_root(cls, repo_id: str, revision: str | None = None) -> Path:
+        hub = import_extra("huggingface_hub", "lerobot")
+        try:
+            return Path(hub.snapshot_download(repo_id, repo_type="dataset", revision=revision))
+        except Exception as error:  # The HTTP library's own errors pass through the Hub's.
+            raise DatasetError(
+                f"repo_id: expected the dataset {repo_id!r} on the Hub or in its cache, found "
+                f"{' '.join(str(error).split())} Check the name, the connection and your access."
+            ) from error
 
     @classmethod
     def recognizes(cls, root: Path) -> bool:

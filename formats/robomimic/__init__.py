@@ -1,5 +1,5 @@
 """robomimic, MimicGen, LIBERO and Isaac Lab demonstrations."""
 
-from .reader import RobomimicReader
+from .reader import Orientation, RobomimicReader
 
-__all__ = ["RobomimicReader"]
+__all__ = ["Orientation", "RobomimicReader"]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from .layout import demos_of, survey_demo, survey_file
 
 log = logging.getLogger(__name__)
 
+Orientation = Literal["none", "flip", "rotate"]
+
+_TURNS = {"none": None, "flip": "flip_vertical", "rotate": "rotate_180"}
 _CUSTOMARY_KEYS = {
     STATE: ("obs/state", "obs/proprio"),
     ACTION: ("actions",),
@@ -36,8 +39,15 @@ class RobomimicReader(Reader):
 
     key_prefixes = ("obs/",)
 
-    def __init__(self, root: Path, mask: str | None = None, cache: Cache | None = None) -> None:
+    def __init__(
+        self,
+        root: Path,
+        mask: str | None = None,
+        cache: Cache | None = None,
+        orientation: Orientation = "none",
+    ) -> None:
         super().__init__(root)
+        self._turn = _TURNS[orientation]
         self._mask, self._notes = mask, Notes(root, cache)
         self._layouts: dict[tuple[object, ...], dict[str, Feature]] = {}
         self._mapped: dict[Path, np.ndarray] = {}
@@ -56,7 +66,9 @@ class RobomimicReader(Reader):
 
     @property
     def traits(self) -> Traits:
-        return Traits(fps=self._contents(next(iter(self._files.values())))["fps"])
+        return Traits(
+            fps=self._contents(next(iter(self._files.values())))["fps"], orientation=self._turn
+        )
 
     def list_episodes(self) -> Mapping[str, Split | None]:
         return {

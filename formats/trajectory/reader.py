@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from ...storage.tensor_files import TensorFiles
 from ...storage.video import Video
 from ..float_images import to_uint8
 from ..stored_splits import SPLIT_NAMES
+from .dataset import TrajectoryDatasetReader
 from .layouts import ACTIONS, CAMERA, STATES, LastFrames, Layout, Part, layout_of
 
 
@@ -40,6 +42,10 @@ class TrajectoryReader(Reader):
         self._shared: dict[tuple[object, ...], dict[str, Feature]] = {}
         # For each camera whose files cannot be mapped, what the first of them holds.
         self._unmapped: dict[str, Feature] = {}
+
+    @classmethod
+    def without_root(cls, dataset: Any) -> Reader:
+        return TrajectoryDatasetReader(dataset)
 
     @classmethod
     def recognizes(cls, root: Path) -> bool:

@@ -1,0 +1,88 @@
+"""Where a dataset's readers come from: a format, its own options, and the roots."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from ..episodes import DatasetError, Reader
+from ..episodes.errors import check_choice
+from ..storage import Cache
+from ..storage.files import existing
+
+Roots = str | Path | list[str | Path]
+
+
+@dataclass(frozen=True)
+class Source:
+    """It touches no file until `readers` is called.
+
+    Attributes:
+        options: Arguments of the reader's constructor, and of its `without_root`.
+        open_root: Opens one root in place of the reader's constructor.
+    """
+
+    reader_class: type[Reader]
+    root: Roots | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    open_root: Callable[[Path], Reader] | None = None
+
+    def __post_init__(self) -> None:
+        for name, parameter in options_of(self.reader_class).items():
+            if name in self.options and get_origin(parameter.annotation) is Literal:
+                check_choice(name, self.options[name], get_args(parameter.annotation))
+        stand_in = next(iter(_parameters(self.reader_class.without_root)), None)
+        if stand_in and bool(self.root) == (self.options.get(stand_in) is not None):
+            found = "both" if self.root else "neither"
+            raise DatasetError(f"Expected `root` or `{stand_in}`, found {found}.")
+        for name, parameter in _parameters(self.reader_class).items() if stand_in else ():
+            if not self.root and self.options.get(name, parameter.default) != parameter.default:
+                raise DatasetError(f"`{name}`: such options need a `root`, found a `{stand_in}`.")
+
+    def at(self, root: Roots) -> "Source":
+        """The same format and options, for other data."""
+        stand_ins = _parameters(self.reader_class.without_root)
+        kept = {name: value for name, value in self.options.items() if name not in stand_ins}
+        return replace(self, root=root, options=kept)
+
+    def readers(self, cache: Cache, option: str = "root") -> list[Reader]:
+        root = self.root
+        if not root and _parameters(self.reader_class.without_root):
+            root = self.reader_class.without_root(**self._taken_by(self.reader_class.without_root))
+        if isinstance(root, Reader):
+            return [root]
+        paths = [root] if isinstance(root, str | Path) else list(root or [])
+        if not paths or "" in paths:
+            raise DatasetError(f"{option}: expected a path or a list of paths, found {root!r}.")
+        roots = [existing(path, option) for path in paths]
+        return [self.open_root(r) if self.open_root else self.reader(r, cache) for r in roots]
+
+    def reader(self, root: Path, cache: Cache) -> Reader:
+        """The constructor gets the cache, and whether there are other roots, if it asks for them."""
+        wanted, options = _parameters(self.reader_class), self._taken_by(self.reader_class)
+        if "cache" in wanted and "Cache" in str(wanted["cache"].annotation):
+            options["cache"] = cache
+        if "is_one_of_several" in wanted:
+            is_list = isinstance(self.root, Sequence) and not isinstance(self.root, str)
+            options["is_one_of_several"] = is_list and len(self.root) > 1  # pyright: ignore
+        return self.reader_class(root, **options)
+
+    def _taken_by(self, function: Callable[..., Any]) -> dict[str, Any]:
+        return {
+            name: value for name, value in self.options.items() if name in _parameters(function)
+        }
+
+
+def options_of(reader_class: type[Reader]) -> dict[str, inspect.Parameter]:
+    """The options that a format has of its own."""
+    own = list(_parameters(reader_class).items())[1:]
+    named = dict(own) | _parameters(reader_class.without_root)
+    return {name: p for name, p in named.items() if name not in ("cache", "is_one_of_several")}
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    found = inspect.signature(function).parameters.items()
+    return {name: p for name, p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
