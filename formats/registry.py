@@ -1,0 +1,88 @@
+"""Readers by name, and the name for a path."""
+
+from collections.abc import Iterable
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import Any
+
+from ..episodes import Reader
+from ..episodes.errors import check_choice, listing, mismatch
+from ..storage.files import existing
+from .aloha import AlohaReader
+from .lerobot import LeRobotReader
+from .memmap import MemmapReader
+from .rlds import RldsReader
+from .robomimic import RobomimicReader
+from .stitched import StitchedReader
+from .trajectory import TrajectoryReader
+from .zarr import ZarrReader
+
+ENTRY_POINT_GROUP = "robofeed.formats"
+
+# In the order of detection: formats with a marker file come before those found by a search.
+BUILT_IN: dict[str, type[Reader]] = {
+    "lerobot": LeRobotReader,
+    "rlds": RldsReader,
+    "zarr": ZarrReader,
+    "memmap": MemmapReader,
+    "trajectory": TrajectoryReader,
+    "stitched": StitchedReader,
+    "robomimic": RobomimicReader,
+    "aloha": AlohaReader,
+}
+
+
+def format_names() -> list[str]:
+    """Ours, and then those of other packages. None of these is imported for it."""
+    return [*BUILT_IN, *_plugins()]
+
+
+def registered_class(name: str) -> Any:
+    """A format's reader class or, if its package registered that, its DataModule class."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    check_choice("format", name, sorted(format_names()))
+    entry, fix = _plugins()[name], "Correct that package, or remove it."
+    where, expected = f"{ENTRY_POINT_GROUP}: {name} = {entry.value}", "a Reader or DataModule class"
+    try:
+        found = entry.load()
+    except Exception as error:  # Importing a package can raise anything.
+        raise mismatch(where, "entry point", expected, repr(error), fix) from error
+    reader = getattr(found, "reader_class", found)
+    if not (isinstance(reader, type) and issubclass(reader, Reader)):
+        raise mismatch(where, "entry point", expected, repr(found), fix)
+    return found
+
+
+def reader_class(name: str) -> type[Reader]:
+    found = registered_class(name)
+    return getattr(found, "reader_class", found)
+
+
+def detect(root: str | Path) -> str:
+    """The name of the format that `root` holds."""
+    path = existing(root, "root")
+    if name := _recognize(path, format_names()):
+        return name
+    found = listing(sorted(p.name for p in path.iterdir())) if path.is_dir() else "another file"
+    fix = "Point at the dataset's own folder, or name its format to learn what is missing."
+    raise mismatch(path, "format", f"one of {listing(sorted(format_names()))}", found, fix)
+
+
+def other_format_hint(readers: Iterable[Reader]) -> str | None:
+    """What to add to an error if a root holds another format than the one that failed on it."""
+    for reader in readers:
+        root = reader.root
+        if root.exists() and not reader.recognizes(root) and (name := _recognize(root, BUILT_IN)):
+            used = type(reader).__name__.removesuffix("Reader")
+            return f"{root} holds the format {name!r}: use that in place of {used}."
+    return None
+
+
+def _recognize(path: Path, names: Iterable[str]) -> str | None:
+    return next((name for name in names if reader_class(name).recognizes(path)), None)
+
+
+def _plugins() -> dict[str, EntryPoint]:
+    found = sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name)
+    return {entry.name: entry for entry in found if entry.name not in BUILT_IN}
