@@ -62,10 +62,13 @@ class CropRotateJitter(FrameTransform):
     def apply(
         self, frame: np.ndarray, settings: Settings, feature: str | None = None
     ) -> np.ndarray:
-        frame = self._warp(frame, settings)
+        frame = self._warp(frame, settings, cv2.INTER_LINEAR)
         for name, factor in settings.colours:
             _ADJUSTMENTS[name](frame, factor)
         return frame
+
+    def apply_to_depth(self, depth: np.ndarray, settings: Settings, feature: str) -> np.ndarray:
+        return self._warp(depth, settings, cv2.INTER_NEAREST)
 
     def apply_on_device(
         self, images: torch.Tensor, settings: Settings, feature: str | None
@@ -98,11 +101,11 @@ class CropRotateJitter(FrameTransform):
             frames.to(images.dtype) if images.is_floating_point() else (frames * 255).round().byte()
         )
 
-    def _warp(self, frame: np.ndarray, settings: Settings) -> np.ndarray:
+    def _warp(self, frame: np.ndarray, settings: Settings, method: int) -> np.ndarray:
         height, width = frame.shape[:2]
         rows, columns, matrix = self._geometry(height, width, settings)
         crop = cv2.copyMakeBorder(frame[rows, columns], 1, 1, 1, 1, cv2.BORDER_REPLICATE)
-        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        flags = method | cv2.WARP_INVERSE_MAP
         return cv2.warpAffine(crop, matrix, (width, height), flags=flags)
 
     def _geometry(

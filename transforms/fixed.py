@@ -35,15 +35,17 @@ class Reorient(FrameTransform):
     def __init__(self, how: Orientation, cameras: list[str | int] | None = None) -> None:
         check_choice("how", how, get_args(Orientation))
         self.how = how
-        self.cameras = cameras and list(
-            map(camera_feature, [cameras] if isinstance(cameras, str) else cameras)
-        )
+        names = [cameras] if isinstance(cameras, str | int) else cameras
+        self.cameras = None if names is None else list(map(camera_feature, names))
 
     def apply(self, frame: np.ndarray, settings: Any, feature: str | None) -> np.ndarray:
         if not self._applies_to(feature):
             return frame
         swaps, axes = _MOVES[self.how]
         return cv2.flip(cv2.transpose(frame) if swaps else frame, _FLIP_CODES[axes])
+
+    def apply_to_depth(self, depth: np.ndarray, settings: Any, feature: str) -> np.ndarray:
+        return self.apply(depth, settings, feature)
 
     def apply_to_tensor(
         self, images: torch.Tensor, settings: Any, feature: str | None = None

@@ -28,6 +28,10 @@ class FrameTransform(Described, ABC):
     def apply(self, frame: np.ndarray, settings: Any, feature: str | None) -> np.ndarray:
         """A transformed frame. `frame` itself stays as it is."""
 
+    def apply_to_depth(self, depth: np.ndarray, settings: Any, feature: str) -> np.ndarray:
+        """Move a float (height, width) map as `apply` moves the frames of its camera, `feature`."""
+        return depth
+
     def __call__(
         self, images: torch.Tensor, generator: np.random.Generator | None = None
     ) -> torch.Tensor:
@@ -57,6 +61,11 @@ class FrameTransform(Described, ABC):
 def as_tensor(frames: np.ndarray) -> torch.Tensor:
     """A channels-first view of (..., height, width, 3)."""
     return torch.from_numpy(frames).movedim(-1, -3)
+
+
+def as_frames(images: torch.Tensor) -> np.ndarray:
+    """Contiguous (..., height, width, 3), of images that are channels first."""
+    return np.ascontiguousarray(images.movedim(-3, -1).numpy())
 
 
 def convert_into(frames: np.ndarray, out: np.ndarray) -> None:
