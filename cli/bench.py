@@ -20,7 +20,7 @@ _STAGES = {
     "read": {("store.py", "gather")},
     "decode": {("images.py", "decode"), ("video.py", "frame"), ("zarr_arrays.py", "decode")},
     "resize": {("images.py", "resize")},
-    "augment": {("image_steps.py", "_apply"), ("image_steps.py", "finish_tensors")},
+    "augment": {("image_pipeline.py", "_apply"), ("image_pipeline.py", "finish_tensors")},
     "convert": {("frames.py", "convert_into")},
 }
 _WORTH_SAYING = 1.15

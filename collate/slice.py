@@ -77,8 +77,7 @@ class SliceCollator(Collator):
         self.future_seq_len = future_seq_len
         self.only_sample_tail = only_sample_tail
         self.transform = transform
-        self.obs: list[str] | None = [obs] if isinstance(obs, str) else obs
-        self.others: list[str] | None = [others] if isinstance(others, str) else others
+        self.obs, self.others = _names(obs), _names(others)
         self.padding_mask = padding_mask
 
     def windows(self, data: EpisodeStore) -> dict[str, Window]:
@@ -140,6 +139,10 @@ class SliceCollator(Collator):
             return tail
         drawn = earliest + (anchors.draws.uniform("goal") * (tail - earliest)).astype(np.int64)
         return np.where(earliest < tail, drawn, tail)
+
+
+def _names(given: Sequence[str] | None) -> list[str] | None:
+    return None if given is None else [given] if isinstance(given, str) else list(given)
 
 
 def _joined(parts: list[torch.Tensor]) -> torch.Tensor:

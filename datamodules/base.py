@@ -25,7 +25,7 @@ from ..storage import Cache, EpisodeStore
 from ..storage.broken import broken_episodes
 from ..storage.files import existing
 from ..transforms import FeatureTransform, Normalizer
-from ..transforms.image_steps import ImagePipeline
+from ..transforms.image_pipeline import ImagePipeline
 from .hooks import RobotDataModule, Stage
 
 log = logging.getLogger(__name__)

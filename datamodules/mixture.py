@@ -10,7 +10,7 @@ from ..episodes.errors import DatasetError, check_choice, listing
 from ..pipeline.mixed_batches import Aligner, MixedBatches
 from ..pipeline.mixed_order import MixedOrder
 from ..transforms import Normalizer
-from ..transforms.image_steps import ImageDtype
+from ..transforms.image_pipeline import ImageDtype
 from ..transforms.normalizer import Mode
 from ..transforms.statistics import Statistics
 from .base import FormatDataModule

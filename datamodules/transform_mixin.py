@@ -16,7 +16,7 @@ from ..storage import EpisodeStore
 from ..storage.frame_cache import with_cached_frames
 from ..transforms import FeatureTransform, Processor, Reorient, TrimIdle
 from ..transforms.encoding import weights_digest
-from ..transforms.image_steps import ImageDtype, ImagePipeline, checked_size
+from ..transforms.image_pipeline import ImageDtype, ImagePipeline, checked_size
 from ..transforms.storing import to_stored
 from .base import FormatDataModule
 from .hooks import Stage

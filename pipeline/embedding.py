@@ -17,7 +17,7 @@ from ..storage.derived import Derived, DerivedStore
 from ..storage.identity import identity, in_use
 from ..transforms import Normalizer
 from ..transforms.encoding import best_device, encode, evaluating
-from ..transforms.image_steps import ImagePipeline
+from ..transforms.image_pipeline import ImagePipeline
 from .batches import Batches
 from .image_batches import ImageBatcher
 from .loader import usable_cores

@@ -13,7 +13,7 @@ from ..episodes import Anchors
 from ..episodes.errors import mismatch
 from ..storage.buffers import BufferPool
 from ..transforms.frames import as_tensor, convert_into
-from ..transforms.image_steps import ImagePipeline
+from ..transforms.image_pipeline import ImagePipeline
 from .sample_plan import SamplePlan
 from .threads import Later, later
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..collate import Samples
 from ..episodes import Anchors, Draws
-from ..transforms.image_steps import ImagePipeline
+from ..transforms.image_pipeline import ImagePipeline
 from .batches import Batches
 from .image_batches import ImageBatcher
 from .nested import map_tensors

@@ -1,5 +1,6 @@
 """Finding a DataModule's state in a checkpoint, without Lightning."""
 
+import warnings
 import zipfile
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -61,6 +62,15 @@ def only_state(states: list[Mapping[str, Any]], path: object) -> Mapping[str, An
         raise mismatch(path, "checkpoint", "the state of one robofeed DataModule", len(states), fix)
     check_version(states[0], path)
     return states[0]
+
+
+def state_to_adopt(path: PathLike) -> Mapping[str, Any] | None:
+    if states := states_in(read_checkpoint(path)):
+        return only_state(states, path)
+    warnings.warn(
+        f"{path} holds no robofeed state, so the statistics are this data's own.", stacklevel=3
+    )
+    return None
 
 
 def read_dataset_state(path: PathLike, dataset: str | None) -> Mapping[str, Any]:

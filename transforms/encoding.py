@@ -1,17 +1,21 @@
-"""Running a user's encoder without leaving a trace on it."""
+"""A user's encoder as a step, which leaves no trace on it."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..episodes.errors import DatasetError
+from ..episodes import LATENT, STATE, Feature
+from ..episodes.errors import DatasetError, listing, mismatch
 from ..storage.cache import digest
-from ..storage.identity import tensor_facts
+from ..storage.identity import identity, tensor_facts
+from .flow import Flow, Step
+from .storing import differs
 
 
 def best_device() -> torch.device:
@@ -68,3 +72,69 @@ def encode(encoder: nn.Module, inputs: torch.Tensor, leading: int) -> torch.Tens
         )
     output = output.float() if output.is_floating_point() else output
     return output.reshape(*inputs.shape[:leading], *output.shape[1:])
+
+
+def encoder_record(encoder: nn.Module) -> dict[str, Any]:
+    """What tells it from another, as plain data."""
+    own = identity(encoder)
+    described = {"class": type(encoder).__name__, "weights": weights_digest(encoder)}
+    return described | {"identity": own and list(own)}
+
+
+def encoder_input(features: Mapping[str, Feature], cameras: Sequence[str]) -> list[str]:
+    return list(cameras) or [LATENT if LATENT in features else STATE]
+
+
+@dataclass(frozen=True)
+class Embed(Step):
+    """Adds the latent, and replaces the goal. Loaders read the same from the cache.
+
+    Attributes:
+        inputs: For each feature that it gives, those that it embeds.
+        stacks: Whether cameras get an axis of their own.
+    """
+
+    encoder: nn.Module
+    features: Mapping[str, Feature]
+    inputs: Mapping[str, list[str]]
+    stacks: bool
+
+    def forward(self, flow: Flow) -> None:
+        device = device_of(self.encoder)
+        for name, sources in self.inputs.items():
+            if not (given := [source for source in sources if source in flow.values]):
+                continue
+            if given != sources:
+                fix = "Give them all, with the same leading axes."
+                raise mismatch("Processor", "encoder", listing(sources), listing(given), fix)
+            parts, feature = [flow.values[source] for source in given], self.features[given[0]]
+            values = torch.stack(parts, 2) if self.stacks and name == LATENT else parts[0]
+            leading = values.ndim - (3 if feature.is_image else len(feature.shape))
+            with evaluating(self.encoder, device):
+                flow.add(name, encode(self.encoder, values.to(device), leading).cpu(), given[0])
+
+
+def embed_step(
+    stored: Mapping[str, Any] | None,
+    encoder: nn.Module | None,
+    features: Mapping[str, Feature],
+    cameras: Sequence[str],
+    check: bool,
+) -> Embed | None:
+    """The step that a processor's settings describe, if `encoder` is the one that they record."""
+    given = None if encoder is None else encoder_record(encoder)
+    if (stored is None) != (given is None) or (
+        check and stored and given and differs(stored, given)
+    ):
+        expected, found = (
+            e and f"a {e['class']} with weights {e['weights']}" for e in (stored, given)
+        )
+        found = "one with other code or settings" if found == expected else found
+        fix = "Pass the encoder that the DataModule had, if any, as `encoder`, or set check=False."
+        raise mismatch("Processor", "encoder", expected, found, fix)
+    if stored is None or encoder is None:
+        return None
+    inputs = {LATENT: encoder_input(features, cameras)}
+    inputs |= {stored["goal"]: [stored["goal"]]} if stored["goal"] else {}
+    stacks = bool(cameras) and stored["stacks_cameras"]
+    return Embed(frozenset(inputs), encoder, features, inputs, stacks)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,19 +18,20 @@ from .described import Described
 class FeatureTransform(Described, ABC):
     """Changes one feature before it is normalized, given others at the sample's anchor step.
 
-    Statistics are fitted after it, and the `Processor` inverts it.
+    It may change a step's shape and dtype. Statistics are fitted after it, and the `Processor`
+    runs it too. Cameras come as (batch, steps, 3, height, width), and text as an array of strings.
     """
 
-    changes: ClassVar[str]
-    needs: ClassVar[tuple[str, ...]] = ()
+    changes: str
+    needs: tuple[str, ...] = ()
 
     @abstractmethod
-    def forward(self, values: torch.Tensor, current: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        """Transform (batch, steps, width). `current` holds each needed feature as (batch, 1, width)."""
+    def forward(self, values: Any, current: Mapping[str, torch.Tensor]) -> Any:
+        """Transform (batch, steps, ...). `current` holds what it `needs`, as stored: (batch, 1, ...)."""
 
-    @abstractmethod
-    def inverse(self, values: torch.Tensor, current: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        """Undo `forward`."""
+    def inverse(self, values: Any, current: Mapping[str, torch.Tensor]) -> Any:
+        """Undo `forward`. Only a transform of the action has to."""
+        raise mismatch(self, "inverse", "one, to give the robot's actions", "none", "Define it.")
 
 
 class RelativeActions(FeatureTransform):

@@ -1,62 +1,77 @@
-"""The way from a stored frame to the tensor that a model gets."""
+"""The steps from a stored frame to the tensor that a model gets. Depth maps follow their camera."""
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import takewhile
-from typing import Any, Literal, cast, get_args
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from ..episodes import Draws
-from ..episodes.errors import DatasetError, check_at_least, check_choice
+from ..episodes.errors import DatasetError
 from ..episodes.global_generators import restored_afterwards, seed_all
-from .features import FeatureTransform, TrimIdle
-from .fixed import ImageNetNormalize
-from .frames import FrameTransform, as_bytes, convert_into
+from ..storage.images import resize
+from . import depth
+from .flow import Flow, Step
+from .frames import FrameTransform, as_bytes, as_frames, as_tensor, convert_into
 
 ImageDtype = Literal["float32", "uint8"]
 
 
-def checked_size(size: Sequence[int] | None) -> tuple[int, int] | None:
-    if size is None:
-        return None
-    if not isinstance(size, Sequence) or len(size) != 2:
-        raise DatasetError(f"image_size: expected (height, width), found {size!r}.")
-    check_at_least(1, **{"image_size[0]": size[0], "image_size[1]": size[1]})
-    return int(size[0]), int(size[1])
+@dataclass(frozen=True)
+class Resize(Step):
+    depths: Mapping[str, depth.Depth]
+    size: tuple[int, int] | None
+
+    def forward(self, flow: Flow) -> None:
+        if self.size is None:
+            return
+        for key, name in self.within(flow):
+            values = flow.values[key]
+            if name in self.depths:
+                flow.values[key] = self.depths[name].moved(
+                    values, partial(depth.nearest, self.size)
+                )
+            else:
+                resized = [resize(frame, self.size) for frame in as_frames(values.flatten(0, -4))]
+                flow.values[key] = as_tensor(np.stack(resized)).unflatten(0, values.shape[:-3])
 
 
-class ImagePipeline:
-    """Resize, then each transform in turn.
+@dataclass(frozen=True)
+class OnFrames(Step):
+    """Our own transforms at the head of the list, and then the conversion to `dtype`.
 
-    Our own transforms at the head of the list run on uint8 frames, on any thread. From the first
-    other one on, transforms get tensors of `dtype` and may draw from the process-wide generators,
-    so they run on the calling thread, with those seeded and then put back.
+    They work on uint8 frames and draw from a generator of their own, so any thread may run them.
     """
 
-    def __init__(
-        self,
-        size: Sequence[int] | None = None,
-        dtype: ImageDtype = "float32",
-        transforms: Sequence[Any] = (),
-    ) -> None:
-        check_choice("image_dtype", dtype, get_args(ImageDtype))
-        self.size, self.dtype = checked_size(size), dtype
-        self.last = [step for step in transforms if isinstance(step, ImageNetNormalize)]
-        others = (FeatureTransform, TrimIdle, ImageNetNormalize)
-        transforms = [step for step in transforms if not isinstance(step, others)]
-        head = list(takewhile(lambda transform: isinstance(transform, FrameTransform), transforms))
-        self.on_frames = cast(list[FrameTransform], head)
-        self.on_tensors = list(transforms[len(head) :])
+    depths: Mapping[str, depth.Depth]
+    transforms: tuple[FrameTransform, ...]
+    dtype: ImageDtype
+    on_device: bool = False
 
-    def draw(self, generator: np.random.Generator) -> list[Any]:
-        """One sample's settings for `finish_frames`."""
-        return [transform.draw(generator) for transform in self.on_frames]
+    @property
+    def runs(self) -> tuple[Any, ...]:
+        return self.transforms
+
+    def forward(self, flow: Flow) -> None:
+        settings = self.draw(flow.draws)
+        for key, name in self.within(flow):
+            if name in self.depths:
+                flow.values[key] = self._follow(flow.values[key], settings, self.depths[name])
+            else:
+                work = self._on_device if self.on_device else self._on_cpu
+                flow.values[key] = work(flow.values[key], settings, name)
+
+    def draw(self, draws: Draws) -> list[list[Any]]:
+        """Each sample's settings for `finish_frames`, or none if there is no transform."""
+        generators = draws.per_sample("frames") if self.transforms else []
+        return [[each.draw(generator) for each in self.transforms] for generator in generators]
 
     def frame_size(self, resized: tuple[int, ...], feature: str) -> tuple[int, ...]:
         """The (height, width) that `finish_frames` turns a frame of this size into."""
-        blank = np.zeros((*resized, 3), np.uint8)
-        return self._apply(blank, self.draw(np.random.default_rng(0)), feature).shape[:2]
+        generator, blank = np.random.default_rng(0), np.zeros((*resized, 3), np.uint8)
+        return self._apply(blank, [t.draw(generator) for t in self.transforms], feature).shape[:2]
 
     def finish_frames(
         self, frames: np.ndarray, settings: list[Any], feature: str, out: np.ndarray
@@ -65,91 +80,157 @@ class ImagePipeline:
         for index in np.ndindex(frames.shape[:-3]):
             convert_into(self._apply(frames[index], settings, feature), out[index])
 
-    def finish_tensors(
-        self, images: Mapping[Any, torch.Tensor], features: Mapping[Any, str], seeds: np.ndarray
-    ) -> dict[Any, torch.Tensor]:
-        """Run the remaining transforms on batches of (batch, ..., 3, height, width), by sample."""
-        if self.on_tensors and images:
-            images = self._by_sample(images, features, seeds)
-        for transform in self.last:
-            images = {key: transform(batch) for key, batch in images.items()}
-        return dict(images)
-
-    def finish_on_device(
-        self, images: Mapping[Any, torch.Tensor], features: Mapping[Any, str], draws: Draws
-    ) -> dict[Any, torch.Tensor]:
-        """All that follows resizing, on batches of uint8 tensors wherever they are."""
-        done = {
-            key: batch / 255 if self.dtype == "float32" else batch for key, batch in images.items()
-        }
-        settings = [self.draw(generator) for generator in draws.per_sample("frames")]
-        for position, transform in enumerate(self.on_frames):
-            for key, batch in done.items():
-                pairs = zip(batch, settings, strict=True)
-                done[key] = torch.stack(
-                    [transform.apply_on_device(s, d[position], features[key]) for s, d in pairs]
-                )
-        return self.finish_tensors(done, features, draws.seeds("tensors"))
-
-    def _by_sample(
-        self, images: Mapping[Any, torch.Tensor], features: Mapping[Any, str], seeds: np.ndarray
-    ) -> dict[Any, torch.Tensor]:
-        done: dict[Any, list[torch.Tensor]] = {key: [] for key in images}
-        with restored_afterwards(next(iter(images.values())).device):
-            for index, seed in enumerate(seeds.tolist()):
-                sample = {key: batch[index] for key, batch in images.items()}
-                generator = np.random.default_rng(seed)
-                for transform in self.on_tensors:
-                    if isinstance(transform, FrameTransform):
-                        settings = transform.draw(generator)
-                        for key, frames in sample.items():
-                            apply = (
-                                transform.apply_to_tensor
-                                if frames.is_cpu
-                                else transform.apply_on_device
-                            )
-                            sample[key] = apply(frames, settings, features[key])
-                    else:
-                        sample = _call_once_per_size(
-                            transform, sample, int(generator.integers(2**63))
-                        )
-                for key, frames in sample.items():
-                    done[key].append(frames)
-        for key, samples in done.items():
-            if len(shapes := {tuple(sample.shape) for sample in samples}) > 1:
-                raise DatasetError(
-                    f"{features[key]!r}: expected the transforms to give every sample one shape, "
-                    f"found {sorted(shapes)}. End the list with a resize or a crop."
-                )
-        return {key: torch.stack(samples) for key, samples in done.items()}
-
     def _apply(self, frame: np.ndarray, settings: list[Any], feature: str) -> np.ndarray:
-        for transform, drawn in zip(self.on_frames, settings, strict=True):
+        for transform, drawn in zip(self.transforms, settings, strict=True):
             frame = transform.apply(as_bytes(frame), drawn, feature)
         return frame
 
+    def _on_cpu(self, images: torch.Tensor, settings: list[Any], name: str) -> torch.Tensor:
+        frames = as_frames(images)
+        size = self.frame_size(frames.shape[-3:-1], name)
+        out = np.empty((*frames.shape[:-3], *size, 3), self.dtype)
+        for sample, own in enumerate(frames):
+            self.finish_frames(own, settings[sample] if settings else [], name, out[sample])
+        return as_tensor(out)
+
+    def _on_device(self, images: torch.Tensor, settings: list[Any], name: str) -> torch.Tensor:
+        images = images / 255 if self.dtype == "float32" else images
+        for position, transform in enumerate(self.transforms):
+            pairs = zip(images, settings, strict=True)
+            images = torch.stack(
+                [transform.apply_on_device(s, d[position], name) for s, d in pairs]
+            )
+        return images
+
+    def _follow(self, maps: torch.Tensor, settings: list[Any], kind: depth.Depth) -> torch.Tensor:
+        for position, transform in enumerate(self.transforms):
+            moves = [
+                partial(depth.with_frames, transform, d[position], kind.camera) for d in settings
+            ]
+            maps = torch.stack(list(map(kind.moved, maps, moves)))
+        return maps
+
+
+@dataclass(frozen=True)
+class PerSample(Step):
+    """Transforms that get tensors, one sample at a time.
+
+    They may draw from the process-wide generators, so they run on the calling thread, with those
+    seeded and then put back.
+    """
+
+    depths: Mapping[str, depth.Depth]
+    transforms: tuple[Any, ...]
+    purpose: str
+
+    @property
+    def runs(self) -> tuple[Any, ...]:
+        return self.transforms
+
+    def forward(self, flow: Flow) -> None:
+        if not (names := dict(self.within(flow))):
+            return
+        done = []
+        with restored_afterwards(flow.values[next(iter(names))].device):
+            for index, seed in enumerate(flow.draws.seeds(self.purpose).tolist()):
+                sample = {key: flow.values[key][index] for key in names}
+                done.append(self._transformed(sample, names, np.random.default_rng(seed)))
+        for key, name in names.items():
+            if len(shapes := {tuple(sample[key].shape) for sample in done}) > 1:
+                raise DatasetError(
+                    f"{name!r}: expected the transforms to give every sample one shape, "
+                    f"found {sorted(shapes)}. End the list with a resize or a crop."
+                )
+            flow.values[key] = torch.stack([sample[key] for sample in done])
+
+    def _transformed(
+        self, sample: dict[Any, torch.Tensor], names: dict[Any, str], generator: np.random.Generator
+    ) -> dict[Any, torch.Tensor]:
+        kinds = {key: self.depths[name] for key, name in names.items() if name in self.depths}
+        maps = {key: sample.pop(key) for key in kinds}
+        for transform in self.transforms:
+            if isinstance(transform, FrameTransform):
+                settings = transform.draw(generator)
+                for key, frames in sample.items():
+                    apply = (
+                        transform.apply_to_tensor if frames.is_cpu else transform.apply_on_device
+                    )
+                    sample[key] = apply(frames, settings, names[key])
+                for key, kind in kinds.items():
+                    move = partial(depth.with_frames, transform, settings, kind.camera)
+                    maps[key] = kind.moved(maps[key], move)
+                continue
+            seed, groups = int(generator.integers(2**63)), _by_size(sample)
+            done = _call_once_per_size(transform, sample, groups, seed)
+            for key, kind in kinds.items():
+                own = [k for k in sample if names[k] == kind.camera]
+                group = groups[sample[own[0]].shape[-3:]][1] if own else None
+                is_resized = any(done[k].shape[-2:] != sample[k].shape[-2:] for k in own)
+                move = partial(_follow_tensors, transform, group, is_resized, seed)
+                maps[key] = kind.moved(maps[key], move)
+            sample = done
+        return sample | maps
+
+
+@dataclass(frozen=True)
+class OnBatches(Step):
+    """A transform that draws nothing, and so takes a whole batch at once."""
+
+    transform: Callable[[torch.Tensor], torch.Tensor]
+
+    @property
+    def runs(self) -> tuple[Any, ...]:
+        return (self.transform,)
+
+    def forward(self, flow: Flow) -> None:
+        for key, _ in self.within(flow):
+            flow.values[key] = self.transform(flow.values[key])
+
+
+_Groups = dict[torch.Size, tuple[dict[Any, int], torch.Tensor]]
+
+
+def _by_size(sample: dict[Any, torch.Tensor]) -> _Groups:
+    """For each size of frame: how many each key has, and all of them in one tensor."""
+    parts: dict[torch.Size, dict[Any, torch.Tensor]] = {}
+    for key, frames in sample.items():
+        parts.setdefault(frames.shape[-3:], {})[key] = frames.reshape(-1, *frames.shape[-3:])
+    return {
+        size: ({key: len(frames) for key, frames in own.items()}, torch.cat(list(own.values())))
+        for size, own in parts.items()
+    }
+
 
 def _call_once_per_size(
-    transform: Callable[..., Any], sample: dict[Any, torch.Tensor], seed: int
+    transform: Callable[..., Any], sample: dict[Any, torch.Tensor], groups: _Groups, seed: int
 ) -> dict[Any, torch.Tensor]:
-    """Give a transform all frames of one size in one tensor, so that they share a draw."""
-    by_size: dict[torch.Size, list[Any]] = {}
-    for key, frames in sample.items():
-        by_size.setdefault(frames.shape[-3:], []).append(key)
+    """Frames of one size go in one call and each call has one seed, so all share a draw."""
     result = {}
-    for size, keys in by_size.items():
-        parts = [sample[key].reshape(-1, *size) for key in keys]
-        counts = [len(part) for part in parts]
-        seed_all(seed, parts[0].device)
-        output = transform(torch.cat(parts))
-        if not isinstance(output, torch.Tensor) or output.ndim != 4 or len(output) != sum(counts):
-            found = (
-                tuple(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__
-            )
+    for counts, frames in groups.values():
+        seed_all(seed, frames.device)
+        output = transform(frames)
+        if not isinstance(output, torch.Tensor) or output.ndim != 4 or len(output) != len(frames):
+            found = tuple(output.shape) if torch.is_tensor(output) else type(output).__name__
             raise DatasetError(
-                f"{transform!r}: expected it to return a tensor of ({sum(counts)}, channels, "
+                f"{transform!r}: expected it to return a tensor of ({len(frames)}, channels, "
                 f"height, width), found {found}. A transform gets all frames of one sample."
             )
-        for key, part in zip(keys, output.as_subclass(torch.Tensor).split(counts), strict=True):
+        parts = output.as_subclass(torch.Tensor).split(list(counts.values()))
+        for key, part in zip(counts, parts, strict=True):
             result[key] = part.reshape(*sample[key].shape[:-3], *part.shape[1:])
     return {key: result[key] for key in sample}
+
+
+def _follow_tensors(
+    transform: Any, frames: torch.Tensor | None, is_resized: bool, seed: int, maps: torch.Tensor
+) -> torch.Tensor:
+    if depth.can_follow(transform):
+        frames = torch.zeros(1, 3, *maps.shape[-2:]) if frames is None else frames
+        seed_all(seed, frames.device)
+        return depth.with_tensors(transform, frames, maps)
+    if is_resized:
+        raise DatasetError(
+            f"{transform!r}: expected depth to stay on its camera, found that it resizes the camera "
+            "alone. Use `image_size`, or a transform of robofeed's or of torchvision's v2."
+        )
+    return maps

@@ -8,17 +8,20 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..episodes import ACTION, LATENT, STATE, Draws
-from ..episodes.errors import DatasetError, check_choice, listing, mismatch
+from ..episodes import ACTION, Draws, Feature
+from ..episodes.errors import check_choice, listing, mismatch
+from ..episodes.features import TEXT
 from ..storage.files import PathLike, atomic_write, existing, expand, read_json
-from ..storage.images import resize
+from .chain import Chain, compile_chain
 from .checkpoints import STATE_MARKER, STATE_VERSION, check_version, read_dataset_state
-from .encoding import device_of, encode, evaluating, weights_digest
+from .encoding import embed_step
 from .features import FeatureTransform
+from .flow import Flow
 from .frames import as_bytes, as_tensor
-from .image_steps import ImagePipeline
+from .live_axes import Axes, LiveAxes
 from .normalizer import Normalizer
-from .storing import from_stored
+from .storing import rebuilt
+from .value_steps import Normalize, Pad
 
 
 class Processor:
@@ -34,17 +37,32 @@ class Processor:
         settings: Mapping[str, Any],
         encoder: nn.Module | None = None,
         transforms: Sequence[Any] | None = None,
+        check: bool = True,
     ) -> None:
-        self._settings, self._encoder = (
-            dict(settings),
-            _checked_encoder(settings["encoder"], encoder),
-        )
-        self.cameras: list[str] = list(settings["cameras"])
+        self._settings, padding = dict(settings), settings.get("padding") or {}
+        self.cameras: list[str] = list(padding.get("cameras", settings["cameras"]))
         self.normalizer = Normalizer.from_plain(settings["normalizer"])
         self._stored_normalizer = Normalizer.from_plain(settings["stored_normalizer"])
-        steps = _rebuilt(settings["transforms"], transforms)
-        self._feature_transforms = [step for step in steps if isinstance(step, FeatureTransform)]
-        self._images = ImagePipeline(settings["image_size"], settings["image_dtype"], steps)
+        self._features = {
+            name: Feature(tuple(f["shape"]), f["dtype"], f["is_image"])
+            for name, f in settings["features"].items()
+        }
+        self._size = settings["image_size"] and tuple(settings["image_size"])
+        self._axes, self._masks = LiveAxes(settings.get("windows", {})), padding.get("masks", {})
+        widths = padding.get("widths", {})
+        self._pad = Pad(frozenset(widths), widths, padding.get("absent", {}))
+        chain = compile_chain(
+            self._features,
+            self._size,
+            settings["image_dtype"],
+            rebuilt(settings["transforms"], transforms, check),
+            embed_step(settings["encoder"], encoder, self._features, settings["cameras"], check),
+            # A model that was stored without its windows was trained on depth as it was stored.
+            moves_depth="windows" in settings,
+        )
+        self._chain = Chain([Normalize.by(self._stored_normalizer), *chain.steps]).then(
+            Normalize.by(self.normalizer), self._pad
+        )
 
     @classmethod
     def from_checkpoint(
@@ -53,23 +71,24 @@ class Processor:
         dataset: str | None = None,
         encoder: nn.Module | None = None,
         transforms: Sequence[Any] | None = None,
+        check: bool = True,
     ) -> "Processor":
-        """Read it from a Lightning checkpoint, or from a saved `state_dict` of a DataModule.
+        """Read it from a Lightning checkpoint, or from a saved `state_dict` of a DataModule or feed.
 
         Args:
-            path: The file.
+            path: The file, or its fsspec URL.
             dataset: Which dataset, if training was on a mixture.
             encoder: The DataModule's encoder, which is never stored.
             transforms: The DataModule's `transforms`, or just those that could not be stored.
+            check: Refuse an encoder or transforms whose code or settings are not training's.
         """
-        return cls(read_dataset_state(path, dataset)["processor"], encoder, transforms)
+        return cls(read_dataset_state(path, dataset)["processor"], encoder, transforms, check)
 
     def save(self, path: PathLike) -> None:
         """Write a small JSON file for `load`."""
+        content = {STATE_MARKER: STATE_VERSION, "processor": self._settings}
         with atomic_write(expand(path)) as file:
-            file.write(
-                json.dumps({STATE_MARKER: STATE_VERSION, "processor": self._settings}).encode()
-            )
+            file.write(json.dumps(content).encode())
 
     @classmethod
     def load(
@@ -77,167 +96,119 @@ class Processor:
         path: PathLike,
         encoder: nn.Module | None = None,
         transforms: Sequence[Any] | None = None,
+        check: bool = True,
     ) -> "Processor":
         content = read_json(existing(path, "processor file"))
         check_version(content if isinstance(content, dict) else {}, path)
-        return cls(content["processor"], encoder, transforms)
+        return cls(content["processor"], encoder, transforms, check)
 
     def observation(self, features: Mapping[str, Any]) -> dict[str, Any]:
         """Live features by name, in the robot's units, as the model's inputs. Leading axes are kept.
 
         Images are RGB of (..., height, width, 3), uint8 or floats in [0, 1]. With an encoder, the
-        result also has `observation.latent`.
+        result also has `observation.latent`, and after a padded mixture its zeros and masks.
         """
-        known = self._settings["features"]
-        for name in features:
-            check_choice("observation", name, known)
-        images = {name: features[name] for name in features if known[name]["is_image"]}
-        result = self._process_images(images)
-        result |= {
-            name: self._as_stored(name, features[name]) for name in features if name not in images
-        }
-        result = {name: result[name] for name in features}
-        if self._encoder is not None:
-            result |= self._embeddings(self._encoder, result)
-        for transform in self._feature_transforms:
-            if (name := transform.changes) in result:
-                current = self._current(transform, result[name], features)
-                result[name] = transform.forward(result[name], current)
-        return self.normalizer(result)
+        result, leading, by_samples = {}, {}, {}
+        for name, given in features.items():
+            check_choice("observation", name, self._features | dict(self._pad.absent))
+            if name not in self._features:
+                continue
+            if self._features[name].dtype == TEXT and name not in self._chain.touches:
+                result[name] = given
+                continue
+            values, leading[name] = self._as_stored(name, given)
+            values = self._as_samples(name, values, leading[name], features, is_prediction=False)
+            by_samples.setdefault(len(values), {})[name] = values
+        for values in by_samples.values():
+            self._chain.forward(flow := self._flow(values, leading, features))
+            for name, done in flow.values.items():
+                axes = leading[name] = leading[flow.born_of.get(name, name)]
+                done = done.reshape(axes + tuple(done.shape[2:]))
+                result[name] = done if isinstance(done, torch.Tensor) else done.tolist()
+        for name in self._masks.keys() & result.keys():
+            mask, axes = torch.tensor(self._masks[name]["real"]), leading[name]
+            samples = axes[:-1] if self._masks[name]["has_steps"] else axes
+            result[f"{name}_mask"] = mask.expand(samples + mask.shape).to(result[name].device)
+        return {name: result[name] for name in (*features, *result) if name in result}
 
     def action(self, prediction: Any, observation: Mapping[str, Any] | None = None) -> torch.Tensor:
         """A prediction of (..., action) in the robot's units. Relative ones need the raw observation.
 
-        If the state has a time axis, its last step is the current one. A state of (n, width) beside
-        a prediction of (n, width) is taken as a batch.
+        The observation may be the current step, or a history as training had it. A state and a
+        prediction that are both (n, width) are a batch, unless they could also be one sample.
         """
-        values = self.normalizer.unnormalize(ACTION, prediction)
-        self._check_shape(ACTION, values)
-        for transform in reversed(self._feature_transforms):
-            if transform.changes == ACTION:
-                values = transform.inverse(
-                    values, self._current(transform, values, observation or {})
-                )
-        return self._stored_normalizer.unnormalize(ACTION, values)
+        check_choice("Processor: feature", ACTION, self._features)
+        values, observation = torch.as_tensor(prediction), observation or {}
+        shape = tuple(self._settings.get("shapes", {}).get(ACTION, self._features[ACTION].shape))
+        if ACTION in self._pad.widths and values.shape[-1:] != shape[-1:]:
+            shape = (*shape[:-1], self._pad.widths[ACTION][1])
+        leading = _leading_axes(ACTION, values, shape)
+        values = self._as_samples(ACTION, values, leading, observation, is_prediction=True)
+        self._chain.backward(flow := self._flow({ACTION: values}, {ACTION: leading}, observation))
+        done = flow.values[ACTION]
+        _leading_axes(ACTION, done, self._features[ACTION].shape)
+        return done.reshape(leading + tuple(done.shape[2:]))
 
-    def _as_stored(self, name: str, values: Any) -> Any:
-        dtype = self._settings["features"][name]["dtype"]
-        if dtype == "object":
-            return values
-        tensor = (
-            values
-            if isinstance(values, torch.Tensor)
-            else torch.from_numpy(np.array(values, dtype))
-        )
-        self._check_shape(name, tensor)
-        return self._stored_normalizer.normalize(name, tensor.to(getattr(torch, dtype)))
+    def _flow(
+        self, values: dict[str, Any], leading: Mapping[str, Axes], observation: Mapping[str, Any]
+    ) -> Flow:
+        samples, born_of = len(next(iter(values.values()))), {}
 
-    def _check_shape(self, name: str, values: torch.Tensor) -> None:
-        shape = tuple(self._settings["features"][name]["shape"])
-        if values.shape[values.ndim - len(shape) :] != shape:
-            fix = "Give it as training's data had it."
-            raise mismatch(
-                "Processor", repr(name), f"a shape that ends in {shape}", tuple(values.shape), fix
-            )
+        def current(key: str, name: str) -> Any:
+            now, axes = self._needed(name, observation)
+            own = leading[born_of.get(key, key)]
+            is_batch = len(own) == 1 and samples > 1
+            now = self._axes.at_anchor(name, now, axes, own if is_batch else own[:-1])
+            if name in self._stored_normalizer.modes:
+                now = self._stored_normalizer.normalize(name, now)
+            return now.to(getattr(values[key], "device", "cpu")) if torch.is_tensor(now) else now
 
-    def _current(
-        self, transform: FeatureTransform, values: torch.Tensor, observation: Mapping[str, Any]
-    ) -> dict[str, torch.Tensor]:
-        current = {}
-        for name in transform.needs:
-            if name not in observation:
-                fix = "Pass the raw observation that the prediction was made from."
-                raise mismatch(transform, "observation", repr(name), listing(observation), fix)
-            now = self._as_stored(name, observation[name]).to(values.device)
-            if now.ndim > values.ndim:
-                now = now[..., -1, :]
-            elif now.ndim == values.ndim >= 2 and (now.ndim > 2 or len(now) != len(values)):
-                now = now[..., -1:, :]
-            elif now.ndim < values.ndim:
-                now = now.unsqueeze(-2)
-            current[name] = now
-        return current
+        draws = Draws(0, np.zeros(samples, np.int64), 0)
+        return Flow(values, {name: name for name in values}, draws, current, born_of=born_of)
 
-    def _process_images(self, images: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        pipeline, draws = self._images, Draws(0, np.zeros(1, np.int64), 0)
-        settings, done = pipeline.draw(draws.per_sample("frames")[0]), {}
-        for name, given in images.items():
-            frames = self._resized(name, given)
-            size = pipeline.frame_size(frames.shape[-3:-1], name)
-            out = np.empty((*frames.shape[:-3], *size, 3), pipeline.dtype)
-            pipeline.finish_frames(frames, settings, name, out)
-            done[name] = as_tensor(out)[None]
-        done = pipeline.finish_tensors(done, {name: name for name in done}, draws.seeds("tensors"))
-        return {name: batch[0] for name, batch in done.items()}
+    def _as_samples(
+        self, name: str, values: Any, leading: Axes, raw: Mapping[str, Any], is_prediction: bool
+    ) -> Any:
+        changes = [t for t in self._chain.runs if isinstance(t, FeatureTransform)]
+        needed = {n: self._needed(n, raw)[1] for t in changes if t.changes == name for n in t.needs}
+        axes = self._axes.samples_and_steps(name, leading, needed, is_prediction)
+        return values.reshape(axes + tuple(values.shape[len(leading) :]))
 
-    def _resized(self, name: str, given: Any) -> np.ndarray:
-        stored = self._settings["features"][name]
+    def _needed(self, name: str, observation: Mapping[str, Any]) -> tuple[Any, Axes]:
+        if name not in observation:
+            fix = "Pass the raw observation that the prediction was made from."
+            raise mismatch("Processor", "observation", repr(name), listing(observation), fix)
+        return self._as_stored(name, observation[name])
+
+    def _as_stored(self, name: str, given: Any) -> tuple[Any, Axes]:
+        """A live feature as a loader reads it, and its leading axes."""
+        feature = self._features[name]
+        if feature.is_image:
+            frames = self._as_frames(name, given)
+            return as_tensor(frames), frames.shape[: -min(frames.ndim, len(feature.shape))]
+        if feature.dtype == TEXT:
+            return (texts := np.array(given, object)), texts.shape
+        if not isinstance(given, torch.Tensor):
+            given = torch.from_numpy(np.array(given, feature.dtype))
+        return given.to(getattr(torch, feature.dtype)), _leading_axes(name, given, feature.shape)
+
+    def _as_frames(self, name: str, given: Any) -> np.ndarray:
+        stored = self._features[name]
         frames = given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
-        size = self._images.size or tuple(stored["shape"][-3:-1])
+        height, width = ("height", "width") if self._size else stored.shape[-3:-1]
         is_pixels = frames.dtype == np.uint8 or frames.dtype.kind == "f"
-        fits = (
-            frames.ndim >= 3
-            and frames.shape[-1] == 3
-            and (self._images.size or frames.shape[-3:-1] == size)
-        )
-        if not (is_pixels and fits):
-            expected = f"uint8 (..., {'height, width' if self._images.size else f'{size[0]}, {size[1]}'}, 3)"
-            found = f"{frames.dtype} {frames.shape}"
-            raise mismatch(
-                "Processor", repr(name), expected, found, "Give frames as the camera does."
-            )
-        if stored["dtype"] == "uint8":
-            frames = as_bytes(frames)
-        else:
-            frames = frames.astype(np.float32) / np.float32(255 if frames.dtype == np.uint8 else 1)
-        flat = np.ascontiguousarray(frames).reshape(-1, *frames.shape[-3:])
-        return np.stack([resize(frame, size) for frame in flat]).reshape(
-            *frames.shape[:-3], *size, 3
-        )
-
-    def _embeddings(self, encoder: nn.Module, result: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        settings, inputs = self._settings["encoder"], {}
-        observed = self.cameras or [LATENT if LATENT in self._settings["features"] else STATE]
-        if given := [name for name in observed if name in result]:
-            if given != observed:
-                raise mismatch(
-                    "Processor", "encoder", listing(observed), listing(given), "Give them all."
-                )
-            stacks = self.cameras and settings["stacks_cameras"]
-            inputs[LATENT] = (
-                given[0],
-                torch.stack([result[n] for n in given], -4) if stacks else result[given[0]],
-            )
-        if settings["goal"] in result:
-            inputs[settings["goal"]] = settings["goal"], result[settings["goal"]]
-        embeddings, device = {}, device_of(encoder)
-        with evaluating(encoder, device):
-            for name, (source, values) in inputs.items():
-                feature = self._settings["features"][source]
-                own_axes = 3 if feature["is_image"] else len(feature["shape"])
-                embeddings[name] = encode(encoder, values.to(device), values.ndim - own_axes).cpu()
-        return embeddings
+        has_size = self._size or frames.shape[-3:-1] == (height, width)
+        if not (is_pixels and frames.ndim >= 3 and frames.shape[-1] == 3 and has_size):
+            expected, found = f"uint8 (..., {height}, {width}, 3)", f"{frames.dtype} {frames.shape}"
+            fix = "Give frames as the camera does."
+            raise mismatch("Processor", repr(name), expected, found, fix)
+        if stored.dtype == "uint8":
+            return np.require(as_bytes(frames), requirements=["C", "W"])
+        return frames.astype(np.float32) / np.float32(255 if frames.dtype == np.uint8 else 1)
 
 
-def _checked_encoder(
-    stored: Mapping[str, Any] | None, encoder: nn.Module | None
-) -> nn.Module | None:
-    expected = stored and f"a {stored['class']} with weights {stored['weights']}"
-    found = encoder and f"a {type(encoder).__name__} with weights {weights_digest(encoder)}"
-    if (stored and stored["weights"]) != (weights_digest(encoder) if encoder is not None else None):
-        fix = "Pass the encoder that the DataModule had, if any, as `encoder`."
-        raise mismatch("Processor", "encoder", expected, found, fix)
-    return encoder
-
-
-def _rebuilt(stored: Sequence[Mapping[str, Any]], given: Sequence[Any] | None) -> list[Any]:
-    missing = [step["unstorable"] for step in stored if "unstorable" in step]
-    given = list(given or [])
-    if given and len(given) == len(stored):
-        return given
-    if len(given) != len(missing):
-        raise DatasetError(
-            f"Training ran {len(stored)} transforms, of which {listing(missing)} could not be stored, "
-            f"and {len(given)} were given. Pass those, or the whole list, as `transforms`."
-        )
-    return [given.pop(0) if "unstorable" in step else from_stored(step) for step in stored]
+def _leading_axes(name: str, values: torch.Tensor, shape: Axes) -> Axes:
+    if values.shape[max(0, values.ndim - len(shape)) :] != shape:
+        expected, fix = f"a shape that ends in {shape}", "Give it as training's data had it."
+        raise mismatch("Processor", repr(name), expected, tuple(values.shape), fix)
+    return tuple(values.shape[: values.ndim - len(shape)])

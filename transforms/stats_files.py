@@ -2,7 +2,7 @@
 
 import json
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from ..episodes.errors import listing, mismatch
 from ..storage.files import PathLike, atomic_write, existing, expand, read_json
 from ..storage.pickles import load_plain_pickle
 from .statistics import ACT_RANGE_MARGIN, ACT_STD_FLOOR, Statistics, from_plain
+from .storing import lists_differ
 
 FORMAT_VERSION = 1
 
@@ -24,14 +25,32 @@ def is_act_file(path: PathLike) -> bool:
     return expand(path).suffix.lower() in (".pkl", ".pickle")
 
 
-def load_stats(path: PathLike, after: list[str] | None = None) -> dict[str, Statistics]:
-    """Statistics by feature, from either kind of file. `after` names the transforms they must follow."""
+def load_stats(
+    path: PathLike,
+    after: list[str] | None = None,
+    steps_of: Callable[[str], list[Any] | None] | None = None,
+) -> dict[str, Statistics]:
+    """Statistics by feature, from either kind of file.
+
+    Args:
+        path: The file.
+        after: The descriptions of the transforms that they must follow.
+        steps_of: Gives the records of those for a feature. They decide, if the file has its own.
+    """
     if is_act_file(path):
         return _checked(path, _read_act_stats(path))
     content = read_stats_json(path)
-    if after is not None and content.get("after", after) != after:
+    if steps_of and "steps" in content:
+        pairs = ((then, steps_of(name)) for name, then in content["steps"].items())
+        is_stale = any(now is not None and lists_differ(then, now) for then, now in pairs)
+    else:
+        is_stale = after is not None and content.get("after", after) != after
+    if is_stale:
+        found = (
+            "ones with other code or settings" if content["after"] == after else content["after"]
+        )
         fix = "Compute them again with these `transforms`."
-        raise mismatch(path, "statistics", f"ones fitted after {after}", content["after"], fix)
+        raise mismatch(path, "statistics", f"ones fitted after {after}", found, fix)
     return from_plain(content["stats"])
 
 

@@ -1,27 +1,83 @@
-"""Transforms as plain data. Only robofeed's and torchvision's classes are ever rebuilt from it."""
+"""Transforms and collators as plain data. Only robofeed's and torchvision's are ever rebuilt."""
 
 import inspect
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
 import torch
 
-from ..episodes.errors import DatasetError
-from ..storage.identity import identity
+from ..episodes.errors import DatasetError, listing, mismatch
+from ..storage.cache import digest
+from ..storage.identity import differ, identity
 
-_PACKAGES = {"robofeed": __package__ or "", "v2": "torchvision.transforms.v2"}
+_PACKAGES = {
+    "robofeed": "robofeed.transforms",
+    "collate": "robofeed.collate",
+    "v2": "torchvision.transforms.v2",
+}
 _ENUMS = ("InterpolationMode",)
 
 
 def to_stored(transform: Any) -> dict[str, Any]:
     """The constructor call that gives this transform again or, failing that, its description."""
+    own = identity(transform)
     try:
         stored = _encode(transform)
-        if (own := identity(transform)) and identity(from_stored(stored)) == own:
+        if own and identity(from_stored(stored)) == own:
             return stored
     except (AttributeError, KeyError, TypeError, ValueError):
         pass
-    return {"unstorable": repr(transform).partition(" at 0x")[0]}
+    return {"unstorable": repr(transform).partition(" at 0x")[0], "identity": own and list(own)}
+
+
+def differs(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Whether two records are known to be of different things."""
+    if first.get("weights") != second.get("weights"):
+        return True
+    if (verdict := differ(first.get("identity"), second.get("identity"))) is not None:
+        return verdict
+    if "unstorable" in first and "unstorable" in second:
+        # A function's or a plain object's description tells only where it was defined.
+        names = {first["unstorable"], second["unstorable"]}
+        return len(names) > 1 and not any("<" in name for name in names)
+    return "weights" not in first and digest(first) != digest(second)
+
+
+def lists_differ(first: Sequence[Mapping[str, Any]], second: Sequence[Mapping[str, Any]]) -> bool:
+    return len(first) != len(second) or any(map(differs, first, second))
+
+
+def spelled(record: Mapping[str, Any]) -> str:
+    if "options" not in record:
+        return record.get("unstorable") or f"{record['class']} with weights {record['weights']}"
+    return f"{record['class']}({', '.join(f'{k}={v!r}' for k, v in record['options'].items())})"
+
+
+def rebuilt(
+    stored: Sequence[Mapping[str, Any]], given: Sequence[Any] | None, check: bool
+) -> list[Any]:
+    """Training's transforms. `given` is the whole list, or those that could not be stored."""
+    given, places = list(given or []), range(len(stored))
+    missing = [place for place in places if "unstorable" in stored[place]]
+    # A format may have put its own orientation before the user's list.
+    is_turned = bool(stored) and stored[0].get("class") == "Reorient"
+    choices = (missing, places, places[is_turned:])
+    chosen = next((choice for choice in choices if len(choice) == len(given)), None)
+    if chosen is None:
+        raise DatasetError(
+            f"Training ran {len(stored)} transforms, of which "
+            f"{listing(spelled(stored[place]) for place in missing)} could not be stored, and "
+            f"{len(given)} were given. Pass those, or the whole list, as `transforms`."
+        )
+    replacements = dict(zip(chosen, given, strict=True))
+    for place, transform in replacements.items():
+        if check and differs(stored[place], record := to_stored(transform)):
+            expected, found = spelled(stored[place]), spelled(record)
+            found = "one with other code or settings" if found == expected else found
+            fix = "Pass what training ran. If it does the same, set check=False."
+            raise mismatch("Processor", f"transforms[{place}]", expected, found, fix)
+    return [replacements[p] if p in replacements else from_stored(stored[p]) for p in places]
 
 
 def from_stored(stored: Any) -> Any:
@@ -29,6 +85,8 @@ def from_stored(stored: Any) -> Any:
         return type(stored)(map(from_stored, stored))
     if not isinstance(stored, dict):
         return stored
+    if "items" in stored:
+        return {key: from_stored(item) for key, item in stored["items"].items()}
     if "dtype" in stored and isinstance(
         dtype := getattr(torch, stored["dtype"], None), torch.dtype
     ):
@@ -44,7 +102,7 @@ def from_stored(stored: Any) -> Any:
 
 
 def _is_transform(kind: type) -> bool:
-    return any(base.__name__ in ("Described", "Transform") for base in kind.__mro__)
+    return any(base.__name__ in ("Described", "Transform", "Collator") for base in kind.__mro__)
 
 
 def _encode(value: Any) -> Any:
@@ -55,8 +113,10 @@ def _encode(value: Any) -> Any:
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
     kind = type(value)
-    package = "v2" if kind.__module__.startswith("torchvision.") else "robofeed"
-    if not kind.__module__.startswith(("torchvision.", _PACKAGES["robofeed"])):
+    if kind is dict and all(type(key) is str for key in value):
+        return {"items": {key: _encode(item) for key, item in value.items()}}
+    ours = (short for short, name in _PACKAGES.items() if kind.__module__.startswith(name))
+    if not (package := "v2" if kind.__module__.startswith("torchvision.") else next(ours, None)):
         raise TypeError(kind)
     stored = {"package": package, "class": kind.__name__}
     if kind.__name__ in _ENUMS:
