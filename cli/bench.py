@@ -11,8 +11,9 @@ from typing import Any
 
 import psutil
 
+from ..episodes import DatasetError
 from ..episodes.progress import with_progress
-from ..pipeline.loader import usable_cores
+from ..pipeline.host import usable_cores
 from .tools import datasets_of, parse, print_json, print_table, tool_parser
 
 # The functions whose time, with that of their callees, makes up each stage.
@@ -20,7 +21,7 @@ _STAGES = {
     "read": {("store.py", "gather")},
     "decode": {("images.py", "decode"), ("video.py", "frame"), ("zarr_arrays.py", "decode")},
     "resize": {("images.py", "resize")},
-    "augment": {("image_pipeline.py", "_apply"), ("image_pipeline.py", "finish_tensors")},
+    "augment": {("image_steps.py", "_apply"), ("image_steps.py", "forward")},
     "convert": {("frames.py", "convert_into")},
 }
 _WORTH_SAYING = 1.15
@@ -48,14 +49,14 @@ def run(command: str, arguments: list[str]) -> None:
 
 @contextmanager
 def _changed(owners: list[Any], **options: Any) -> Iterator[None]:
-    before = [{name: getattr(owner, name) for name in options} for owner in owners]
-    for owner in owners:
-        vars(owner).update(options)
+    before = [(owner, name, getattr(owner, name)) for owner in owners for name in options]
     try:
+        for owner, name, _ in before:
+            setattr(owner, name, options[name])
         yield
     finally:
-        for owner, values in zip(owners, before, strict=True):
-            vars(owner).update(values)
+        for owner, name, value in before:
+            setattr(owner, name, value)
 
 
 def _drain(batches: Iterator[Any], seconds: float) -> float:
@@ -115,7 +116,7 @@ def _advice(module: Any, rate: float, shares: dict[str, float], seconds: float) 
         try:
             with _changed(owners, **options):
                 gain = _measure(module, seconds)[0] / rate
-        except TypeError:  # A transform that needs floats.
+        except (TypeError, DatasetError):  # A transform needs floats, or an option rules it out.
             continue
         if gain > _WORTH_SAYING:
             yield f"{', '.join(f'{k}={v}' for k, v in options.items())} measured {gain:.1f} times as fast."

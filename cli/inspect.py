@@ -7,6 +7,7 @@ import yaml
 
 from ..episodes.features import CAMERA_PREFIX
 from .errors import printable
+from .names import class_path
 from .tools import datasets_of, format_name, parse, print_json, print_table, tool_parser
 
 _BINS, _BAR_WIDTH = 8, 30
@@ -54,7 +55,7 @@ def _report(module: Any) -> dict[str, Any]:
         },
         "config": {
             "data": {
-                "class_path": f"robofeed.datamodules.{type(module).__name__}",
+                "class_path": class_path(type(module)),
                 "init_args": init_args,
             }
         },

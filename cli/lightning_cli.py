@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import re
 import signal
 import warnings
 from importlib.resources import files
@@ -18,14 +19,16 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
 from ..datamodules import RobotDataModule, detect
-from ..datamodules.registry import DATAMODULES
+from ..datamodules.registry import datamodule_class, datamodule_names
 from ..demo import Policy
 from ..episodes.errors import check_choice
 from ..storage.files import read_metadata
 from .errors import UsageError
 from .final_checkpoint import FinalCheckpoint
-from .names import register_short_names
+from .names import class_path, register_short_names
 from .quiet import quiet_lightning
+
+_FOUND_BY_TRAINER = re.compile("last|best|hpc|registry(:.*)?")
 
 
 class _Parser(LightningArgumentParser):
@@ -62,7 +65,8 @@ class RobofeedCLI(LightningCLI):
     def after_instantiate_classes(self) -> None:
         if isinstance(self.model, Policy):
             # Sizing reads a batch, which should not need statistics of the data's own.
-            if path := self.config[str(self.subcommand)].get("ckpt_path"):
+            path = self.config[str(self.subcommand)].get("ckpt_path")
+            if path and not _FOUND_BY_TRAINER.fullmatch(str(path)):
                 self.datamodule.adopt_checkpoint(path)
             self.model.size_for(self.datamodule)
 
@@ -152,8 +156,8 @@ def config_path(value: str, may_be_folder: bool = False) -> str:
 def _format_class(value: str) -> str:
     """The class path, since a file that is called `aloha` would be read as a config."""
     if value.isidentifier() and value.islower():
-        check_choice("--data", value, sorted(DATAMODULES))
-        return f"robofeed.datamodules.{DATAMODULES[value].__name__}"
+        check_choice("--data", value, datamodule_names())
+        return class_path(datamodule_class(value))
     return value
 
 

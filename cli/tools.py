@@ -10,11 +10,11 @@ import jsonargparse
 import yaml
 
 from ..datamodules import MixtureDataModule, NormalizationMixin, RobotDataModule, detect
-from ..datamodules.registry import DATAMODULES
+from ..datamodules.registry import DATAMODULES, datamodule_class
 from ..storage.files import existing, read_metadata
 from .errors import UsageError, printable
 from .lightning_cli import config_path
-from .names import register_short_names
+from .names import class_path, register_short_names
 from .quiet import quiet_lightning
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
@@ -79,11 +79,8 @@ def _data_section(source: str, defaults: dict[str, Any]) -> Any:
         source if source.startswith(("~", "$")) else config_path(source, True), "source"
     )
     if not (path.is_file() and path.suffix.lower() in _CONFIG_SUFFIXES):
-        kind = DATAMODULES[detect(path)].__name__
-        return {
-            "class_path": f"robofeed.datamodules.{kind}",
-            "init_args": {"root": str(path), **defaults},
-        }
+        kind = class_path(datamodule_class(detect(path)))
+        return {"class_path": kind, "init_args": {"root": str(path), **defaults}}
     try:
         config = yaml.safe_load(read_metadata(path))
         return config.get("fit", config)["data"]

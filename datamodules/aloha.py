@@ -1,12 +1,11 @@
 """ALOHA and ACT recordings."""
 
-from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from ..episodes.errors import check_choice
 from ..formats.aloha import AlohaReader, BaseAction, ChannelOrder
 from ..formats.base_action import Smoothing
-from .base import FormatDataModule, Roots
+from ..formats.source import Roots
+from .base import FormatDataModule
 from .normalization_mixin import NormalizationMixin
 from .transform_mixin import TransformMixin
 
@@ -39,26 +38,10 @@ class AlohaDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
         skip_mirrored_data: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(root=root, **kwargs)
-        check_choice("base_action", base_action, get_args(BaseAction))
-        check_choice("base_smoothing", base_smoothing, get_args(Smoothing))
-        check_choice("channel_order", channel_order, get_args(ChannelOrder))
-        self.base_action: BaseAction = base_action
-        self.base_smoothing: Smoothing = base_smoothing
-        self.base_calibration = base_calibration
-        self.channel_order: ChannelOrder = channel_order
+        self.base_action, self.base_smoothing = base_action, base_smoothing
+        self.base_calibration, self.channel_order = base_calibration, channel_order
         self.skip_mirrored_data = skip_mirrored_data
-
-    def open_reader(self, root: Path) -> AlohaReader:
-        return AlohaReader(
-            root,
-            self.base_action,
-            self.base_smoothing,
-            self.base_calibration,
-            self.channel_order,
-            self.skip_mirrored_data,
-            self._cache,
-        )
+        super().__init__(root=root, **kwargs)
 
     @property
     def is_sim(self) -> bool:

@@ -1,36 +1,21 @@
 """The base of every format's DataModule: episodes, their split, and a collator."""
 
-import logging
-import warnings
-from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ..collate import Collator, WindowCollator
-from ..episodes import ACTION, LATENT, STATE, AnchorRanges, DatasetError, Feature, Reader
-from ..episodes.cached import cached
-from ..episodes.errors import listing, mismatch
+from ..collate import Collator
+from ..episodes import Feature, Reader
 from ..episodes.reader import Split
-from ..episodes.selection import Selection
-from ..episodes.splits import Splitter
-from ..pipeline import data_record
-from ..pipeline.batches import Batches
-from ..pipeline.image_batches import ImageBatcher
-from ..pipeline.sample_plan import SamplePlan
+from ..formats.source import Roots, Source, options_of
+from ..pipeline import Feed
+from ..pipeline.options import Options, copied
 from ..storage import Cache, EpisodeStore
-from ..storage.broken import broken_episodes
-from ..storage.files import existing
-from ..transforms import FeatureTransform, Normalizer
-from ..transforms.image_pipeline import ImagePipeline
-from .hooks import RobotDataModule, Stage
-
-log = logging.getLogger(__name__)
-
-Roots = str | Path | list[str | Path]
+from ..transforms import Normalizer
+from . import arguments
+from .hooks import RobotDataModule
 
 
 class FormatDataModule(RobotDataModule):
@@ -52,7 +37,9 @@ class FormatDataModule(RobotDataModule):
         cache_dir: Where derived files go. Default: $ROBOFEED_CACHE, else the user's cache folder.
     """
 
-    reader_class: ClassVar[type[Reader]]
+    reader_class: ClassVar[type[Reader]] = Reader
+    _feed: Feed | None = None
+    _ask_mixture: Callable[[], Feed] | None = None
 
     def __init__(
         self,
@@ -72,72 +59,63 @@ class FormatDataModule(RobotDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if collate is not None and not isinstance(collate, Collator):
-            raise DatasetError(f"collate: expected an instance of a Collator, found {collate!r}.")
-        self.root = root
-        self.collate = collate or WindowCollator()
-        self.cameras, self.keys = cameras, keys
-        self._selection = Selection(include, exclude, max_episodes, skip_broken)
-        self._splitter = Splitter(val_fraction, test_fraction, split_seed)
-        self._cache = Cache(cache_dir)
-
-    @abstractmethod
-    def _image_pipeline(self, training: bool) -> ImagePipeline:
-        """Given by `TransformMixin`."""
-
-    @abstractmethod
-    def _feature_transforms(self) -> list[FeatureTransform]:
-        """Given by `TransformMixin`."""
-
-    @abstractmethod
-    def _derive(self, data: EpisodeStore) -> EpisodeStore:
-        """Given by `TransformMixin`."""
+        self.root, self.cameras, self.keys = root, cameras, keys
+        self.collate: Collator = collate  # pyright: ignore[reportAttributeAccessIssue]
+        self.val_fraction, self.test_fraction = val_fraction, test_fraction
+        self.split_seed, self.include, self.exclude = split_seed, include, exclude
+        self.max_episodes, self.skip_broken, self.cache_dir = max_episodes, skip_broken, cache_dir
+        # Subclasses have set their options by now. Those that contradict each other fail at once.
+        Feed(self._source(), **self._values_of(Options.names()))
 
     @property
-    @abstractmethod
-    def normalizer(self) -> Normalizer:
-        """Given by `NormalizationMixin`."""
+    def feed(self) -> Feed:
+        return self._ask_mixture() if self._ask_mixture else self._own_feed()
 
     def open_reader(self, root: Path) -> Reader:
-        """The format's reader for one root. A format with options of its own passes them here."""
-        return self.reader_class(root)
+        """The format's reader for one root. It gets the options that its constructor names."""
+        return self._source().reader(root, Cache(self.cache_dir))
 
-    @cached
+    @property
     def data(self) -> EpisodeStore:
         """The chosen episodes, before transforms and normalization."""
-        return self._open(self.root, "root", self._selection, self.cameras)
+        return self.feed.data
 
     @property
     def episodes(self) -> list[str]:
         """The ids of all splits, in natural order. `episode_index` points into this."""
-        return list(self.data.ids)
+        return self.feed.episodes
 
     @property
     def train_episodes(self) -> list[str]:
-        return [self.data.ids[index] for index in self._indices("train")]
+        return self.feed.train_episodes
 
     @property
     def val_episodes(self) -> list[str]:
-        return [self.data.ids[index] for index in self._indices("val")]
+        return self.feed.val_episodes
 
     @property
     def test_episodes(self) -> list[str]:
-        return [self.data.ids[index] for index in self._indices("test")]
+        return self.feed.test_episodes
 
     @property
     def features(self) -> dict[str, Feature]:
         """Everything that a collator can ask for, with a step's shape and dtype."""
-        return dict(self.data.features)
+        return self.feed.features
 
     @property
     def state_dim(self) -> int:
-        """The width of the state, or 0 if there is none."""
-        return self.data.features[STATE].size if STATE in self.data.features else 0
+        """The width of the state, after any transform, or 0 if there is none."""
+        return self.feed.state_dim
 
     @property
     def action_dim(self) -> int:
-        """The width of one step's action, or 0 if there is none."""
-        return self.data.features[ACTION].size if ACTION in self.data.features else 0
+        """The width of one step's action, after any transform, or 0 if there is none."""
+        return self.feed.action_dim
+
+    @property
+    def normalizer(self) -> Normalizer:
+        """What the loaders normalize with. Its `unnormalize` takes predictions back."""
+        return self.feed.normalizer
 
     @property
     def skipped_episodes(self) -> dict[str, str]:
@@ -146,164 +124,41 @@ class FormatDataModule(RobotDataModule):
 
     def readable_episodes(self) -> EpisodeStore:
         """The chosen episodes that open, as stored, whatever else is wrong with them."""
-        selection = replace(self._selection, skip_broken=True)
-        return EpisodeStore(
-            self._open_readers(self.root, "root"), selection, self.keys, self.cameras, self._cache
-        )
+        return self.feed.readable_episodes()
 
     def split_of(self, data: EpisodeStore) -> dict[Split, np.ndarray]:
         """The episode indices of each split, as these options divide `data`."""
-        return self._splitter.split(data.entries, data.where)
+        return self.feed.options.splitter.split(data.entries, data.where)
 
     def features_in_use(self, data: EpisodeStore) -> list[str]:
         """The stored features that batches are made from."""
-        names = [STATE, ACTION]
-        if getattr(self, "encoder", None) is None:
-            names += [
-                name for window in self.collate.windows(data).values() for name in window.features
-            ]
-        else:
-            names += [*data.cameras, LATENT]
-        return [name for name in dict.fromkeys(names) if name in data.features]
+        return self.feed.features_in_use(data)
 
     def prepare_data(self) -> None:
         """Fill the cache, once on each node."""
-        _ = self._plan
+        self.feed.prepare()
 
     def setup(self, stage: str | None = None) -> None:
         """Check the options against the data, so that a mismatch shows before training starts."""
-        trains = stage in (None, "fit")
-        ImageBatcher(self._plan, self._image_pipeline(trains))
-        if trains:
-            self._plan.anchors_of(self._indices("train"), must_exist=True)
+        super().setup(stage)
+        self.feed.check(trains=stage in (None, "fit"))
 
     def teardown(self, stage: str | None = None) -> None:
-        if "data" in vars(self):
-            self.data.close()
+        self.feed.close()
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
-            "data": self._record,
-            "processor": self._processor_settings(),
-        }
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        if "datasets" in state_dict:
-            raise DatasetError(
-                "Expected one dataset's state, found a mixture's. Put it in a mixture, under its name."
-            )
-        super().load_state_dict(state_dict)
-        self._forget("_split", "_record")
-
-    def _processor_settings(self) -> dict[str, Any]:
-        """What a `Processor` is built from. Each mixin adds its part."""
-        return {}
-
-    @cached
-    def _record(self) -> dict[str, Any]:
-        split = {name: [self.data.ids[i] for i in indices] for name, indices in self._split.items()}
-        return data_record.record(self.data, self._plan.features) | {"split": split}
-
-    def _stream_settings(self) -> dict[str, Any]:
-        return super()._stream_settings() | {"the number of samples": len(self._plan.anchors)}
-
-    def _changes(self) -> list[str]:
-        if self._restored is None:
-            return []
-        return data_record.differences(self._restored["data"], self._record) + super()._changes()
-
-    def _warn_of_leak(self, stage: Stage) -> None:
-        if self._restored is not None and stage in ("val", "test"):
-            then, now = self._restored["data"], self._record
-            trained = {
-                i for i in then["split"]["train"] if then["episodes"][i] == now["episodes"].get(i)
-            }
-            if leaked := [episode for episode in now["split"][stage] if episode in trained]:
-                message = (
-                    f"The checkpoint was trained on these {stage} episodes: {listing(leaked)}."
-                )
-                warnings.warn(message, stacklevel=2)
-
-    def _reconfigure(self, options: Mapping[str, Any]) -> None:
-        """Take a mixture's options in place of our own."""
-        names = {
-            "val_fraction": "val_fraction",
-            "test_fraction": "test_fraction",
-            "split_seed": "seed",
-        }
-        self._splitter = replace(
-            self._splitter, **{names[k]: options[k] for k in names.keys() & options}
+    def _own_feed(self) -> Feed:
+        source, options = self._source(), self._values_of(Options.names())
+        self._feed = (
+            self._feed.with_options(source, **options) if self._feed else Feed(source, **options)
         )
-        vars(self).update({name: value for name, value in options.items() if name not in names})
-        self._forget("data", "_split", "_plan", "_record")
+        return self._feed
 
-    def _forget(self, *cached: str) -> None:
-        for name in cached:
-            vars(self).pop(name, None)
-
-    def _open(
-        self, roots: Roots, option: str, selection: Selection, cameras: Sequence[str | int] | None
-    ) -> EpisodeStore:
-        readers = self._open_readers(roots, option)
-        try:
-            data = EpisodeStore(readers, selection, self.keys, cameras, self._cache)
-            # Leaving some out may let others in under `max_episodes`.
-            while selection.skip_broken and (
-                broken := broken_episodes(data, self.features_in_use(data))
-            ):
-                selection = replace(selection, broken=data.skipped | broken)
-                data = EpisodeStore(readers, selection, self.keys, cameras, self._cache)
-            if data.skipped:
-                log.warning(
-                    "Skipped %d broken episodes:\n%s",
-                    len(data.skipped),
-                    "\n".join(data.skipped.values()),
-                )
-            return self._derive(data)
-        except DatasetError as error:
-            from .registry import other_format_hint  # The registry imports this module.
-
-            if hint := other_format_hint(type(self), [reader.root for reader in readers]):
-                raise DatasetError(f"{error} {hint}") from error
-            raise
-
-    def _open_readers(self, roots: Roots, option: str) -> list[Reader]:
-        paths = [roots] if isinstance(roots, str | Path) else list(roots or [])
-        if not paths or "" in paths:
-            raise DatasetError(f"{option}: expected a path or a list of paths, found {roots!r}.")
-        return [self.open_reader(existing(path, option)) for path in paths]
-
-    @cached
-    def _split(self) -> dict[Split, np.ndarray]:
-        known = self._restored["data"]["split"] if self._restored and self.allow_data_change else {}
-        pinned = {episode: name for name, ids in known.items() for episode in ids}
-        return self._splitter.split(self.data.entries, self.data.where, pinned)
-
-    @cached
-    def _plan(self) -> SamplePlan:
-        return SamplePlan(self.data, self.collate, self._feature_transforms())
-
-    def _indices(self, stage: Stage) -> np.ndarray:
-        if stage == "predict":
-            return np.arange(len(self.data.ids))
-        if stage == "train" and not len(self._split["train"]):
-            val, test = len(self._split["val"]), len(self._split["test"])
-            found = f"none, with {val} for validation and {test} for testing"
-            fix = "Lower val_fraction or test_fraction."
-            raise mismatch(self.data.where, "split", "a training episode", found, fix)
-        return self._split[stage]
-
-    def _batches(self, stage: Stage, threads: int) -> Batches:
-        trains = stage == "train"
-        self._warn_of_leak(stage)
-        anchors = self._plan.anchors_of(self._indices(stage), must_exist=trains)
-        return self._batches_of(anchors, trains, threads)
-
-    def _batches_of(self, anchors: AnchorRanges, training: bool, threads: int) -> Batches:
-        images = ImageBatcher(self._plan, self._image_pipeline(training), threads)
-        return Batches(self._plan, anchors, images, self.normalizer, self.seed)
-
-    def _image_work(self, stage: Stage) -> Literal["none", "threaded", "serial"]:
-        if not any(window.is_image for window in self._plan.windows.values()):
-            return "none"
-        return "serial" if self._image_pipeline(stage == "train").on_tensors else "threaded"
+    def _source(self) -> Source:
+        # A subclass's own `open_reader` may use any argument that it has kept.
+        is_overridden = type(self).open_reader is not FormatDataModule.open_reader
+        read = arguments.all_names(type(self)) if is_overridden else options_of(self.reader_class)
+        ours = {"root", *self._values_of(Options.names())}
+        own = {name: vars(self)[name] for name in read if name in vars(self) and name not in ours}
+        return Source(
+            self.reader_class, copied(self.root), own, self.open_reader if is_overridden else None
+        )

@@ -1,13 +1,13 @@
 """HMA and 1X directories."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..episodes import ACTION
 from ..formats.memmap import MemmapReader
-from .base import FormatDataModule, Roots
+from ..formats.source import Roots
+from .base import FormatDataModule
 from .normalization_mixin import NormalizationMixin
 from .transform_mixin import TransformMixin
 
@@ -34,16 +34,9 @@ class MemmapDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
         use_raw_image_as_latent: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(root=root, **kwargs)
-        self.domain = domain
-        self.filter_interrupts = filter_interrupts
+        self.domain, self.filter_interrupts = domain, filter_interrupts
         self.use_raw_image_as_latent = use_raw_image_as_latent
-
-    def open_reader(self, root: Path) -> MemmapReader:
-        has_peers = not isinstance(self.root, str | Path) and len(self.root) > 1
-        return MemmapReader(
-            root, self.domain, self.filter_interrupts, self.use_raw_image_as_latent, has_peers
-        )
+        super().__init__(root=root, **kwargs)
 
     @property
     def action_stat(self) -> list[list[float]]:

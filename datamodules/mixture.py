@@ -1,23 +1,25 @@
 """Several datasets, of any formats, as one."""
 
 from collections.abc import Callable, Mapping
-from itertools import accumulate
-from typing import Any, Literal, cast
+from copy import copy
+from functools import partial
+from typing import Any
 
 from ..collate import Collator
 from ..episodes import Feature
-from ..episodes.errors import DatasetError, check_choice, listing
-from ..pipeline.mixed_batches import Aligner, MixedBatches
-from ..pipeline.mixed_order import MixedOrder
-from ..transforms import Normalizer
-from ..transforms.image_pipeline import ImageDtype
+from ..episodes.errors import DatasetError, check_choice
+from ..pipeline import Feed, MixedFeed
+from ..pipeline.options import MixOptions, Transform, copied, snapshot
+from ..transforms import Normalizer, Processor
+from ..transforms.image_steps import ImageDtype
 from ..transforms.normalizer import Mode
 from ..transforms.statistics import Statistics
+from . import arguments
 from .base import FormatDataModule
-from .hooks import RobotDataModule, Stage
-from .mixed_statistics import share_statistics
-from .normalization_mixin import NormalizationMixin
-from .transform_mixin import Transform
+from .hooks import RobotDataModule
+
+_SHARED = ["collate", "normalize", "val_fraction", "test_fraction", "split_seed", "cameras", "seed"]
+_SHARED += ["image_size", "image_dtype", "transforms", "augment"]
 
 
 class MixtureDataModule(RobotDataModule):
@@ -27,7 +29,7 @@ class MixtureDataModule(RobotDataModule):
     given, replace those of every dataset.
 
     Args:
-        datasets: The DataModules by name.
+        datasets: The DataModules by name. The mixture works on copies, which are in its `datasets`.
         weights: Each dataset's share of the training samples. Default: by size.
         temperature: In place of `weights`: shares by size to the power of 1 / temperature.
         mix_batches: Whether a batch may hold several datasets. If not, their shapes may differ.
@@ -47,6 +49,8 @@ class MixtureDataModule(RobotDataModule):
         transforms: Applied in every stage.
         augment: Applied in training.
     """
+
+    _feed: MixedFeed | None = None
 
     def __init__(
         self,
@@ -72,194 +76,144 @@ class MixtureDataModule(RobotDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.train_only: list[str] = (
-            [train_only] if isinstance(train_only, str) else list(train_only or [])
+        self.datasets: dict[str, Any] = datasets
+        self.weights, self.temperature, self.mix_batches = weights, temperature, mix_batches
+        self.pad, self.stats_from, self.val_per_dataset = pad, stats_from, val_per_dataset
+        self.train_only = [train_only] if isinstance(train_only, str) else train_only or []
+        self.collate, self.normalize, self.cameras = collate, normalize, cameras
+        self.val_fraction, self.test_fraction = val_fraction, test_fraction
+        self.split_seed, self.image_size, self.image_dtype = split_seed, image_size, image_dtype
+        self.transforms, self.augment = transforms, augment
+        self._members: dict[str, _Member] = {}
+        _ = self.feed
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if value is None and name in _SHARED:  # Each dataset keeps its own, and not the default.
+            vars(self)[name] = None
+        else:
+            super().__setattr__(name, value)
+
+    @property
+    def feed(self) -> MixedFeed:
+        feeds = {
+            name: member.feed(self._lent(name)) for name, member in self._own_members().items()
+        }
+        options = self._values_of(MixOptions.names())
+        self._feed = (
+            self._feed.with_options(feeds, **options) if self._feed else MixedFeed(feeds, **options)
         )
-        _check(datasets, weights, temperature, self.train_only)
-        check_choice("stats_from", stats_from, ["each", "pooled", *datasets])
-        self.datasets = cast(dict[str, NormalizationMixin], dict(datasets))
-        self.weights, self.temperature = weights, temperature
-        self.mix_batches, self.pad, self.val_per_dataset = mix_batches, pad, val_per_dataset
-        self.stats_from = stats_from
-        shared = {"collate": collate, "normalize": normalize, "cameras": cameras, "seed": self.seed}
-        shared |= {
-            "val_fraction": val_fraction,
-            "test_fraction": test_fraction,
-            "split_seed": split_seed,
-        }
-        shared |= {
-            "image_size": image_size,
-            "image_dtype": image_dtype,
-            "transforms": transforms,
-            "augment": augment,
-        }
-        for name, dataset in self.datasets.items():
-            options = {option: value for option, value in shared.items() if value is not None}
-            options |= {"allow_data_change": True} if self.allow_data_change else {}
-            dataset._reconfigure(
-                options
-                | ({"val_fraction": 0, "test_fraction": 0} if name in self.train_only else {})
-            )
-        share_statistics(self.datasets, stats_from)
+        for name, feed in self._feed.feeds.items():
+            self.datasets[name]._feed = feed
+        return self._feed
 
     @property
     def episodes(self) -> list[str]:
         """Each dataset's ids in turn, as `<dataset>/<id>`."""
-        return self._prefixed("episodes")
+        return self.feed.episodes
 
     @property
     def train_episodes(self) -> list[str]:
-        return self._prefixed("train_episodes")
+        return self.feed.train_episodes
 
     @property
     def val_episodes(self) -> list[str]:
-        return self._prefixed("val_episodes")
+        return self.feed.val_episodes
 
     @property
     def test_episodes(self) -> list[str]:
-        return self._prefixed("test_episodes")
+        return self.feed.test_episodes
 
     @property
     def features(self) -> dict[str, Feature]:
         """Every dataset's features, each as the dataset in which it is widest has it."""
-        found = [item for dataset in self.datasets.values() for item in dataset.features.items()]
-        return dict(found) | dict(sorted(found, key=lambda item: item[1].size))
+        return self.feed.features
 
     @property
     def state_dim(self) -> int:
-        return max(dataset.state_dim for dataset in self.datasets.values())
+        return self.feed.state_dim
 
     @property
     def action_dim(self) -> int:
-        return max(dataset.action_dim for dataset in self.datasets.values())
+        return self.feed.action_dim
 
     @property
     def stats(self) -> dict[str, Statistics]:
         """The statistics that all datasets share."""
-        return self._representative("stats").stats
+        return self.feed.stats
 
     @property
     def normalizer(self) -> Normalizer:
-        return self._representative("normalizer").normalizer
+        return self.feed.normalizer
+
+    def processor(self, dataset: str) -> Processor:
+        """The preprocessing of one dataset's robot, with the mixture's padding and camera order."""
+        return self.feed.processor(dataset)
 
     def prepare_data(self) -> None:
-        for dataset in self.datasets.values():
-            dataset.prepare_data()
+        for member in self._own_members().values():
+            member.module.prepare_data()
 
     def setup(self, stage: str | None = None) -> None:
-        for dataset in self.datasets.values():
-            dataset.setup(stage)
-        self._batches("train" if stage in (None, "fit") else "predict", threads=0)
+        super().setup(stage)
+        for member in self._own_members().values():
+            member.module.setup(stage)
+        self.feed.check_shapes(trains=stage in (None, "fit"))
 
     def teardown(self, stage: str | None = None) -> None:
-        for dataset in self.datasets.values():
-            dataset.teardown(stage)
+        for member in self._own_members().values():
+            member.module.teardown(stage)
 
-    def val_dataloader(self) -> Any:
-        """One loader or, with `val_per_dataset`, a dict of one for each that has validation samples."""
-        if not self.val_per_dataset:
-            return super().val_dataloader()
-        self._adopt_trainers_checkpoint()
-        parts = {
-            name: self._batches("val", self._threads("val"), only=name) for name in self.datasets
-        }
-        return {name: self._eval_loader("val", part) for name, part in parts.items() if len(part)}
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
-            "datasets": {n: d.state_dict() for n, d in self.datasets.items()}
-        }
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        # A single dataset's checkpoint gives its statistics to all.
-        stored = state_dict.get("datasets") or dict.fromkeys(self.datasets, state_dict)
-        for name, dataset in self.datasets.items():
-            if name in stored:
-                dataset.load_state_dict(stored[name])
-            elif self.stats_from != "each":
-                dataset._restore_stats(next(iter(stored.values()))["stats"])
-
-    def _stream_settings(self) -> dict[str, Any]:
-        weights = self.weights and {name: float(weight) for name, weight in self.weights.items()}
-        return super()._stream_settings() | {
-            "datasets": list(self.datasets),
-            "weights": weights,
-            "temperature": self.temperature and float(self.temperature),
-            "mix_batches": bool(self.mix_batches),
-        }
-
-    def _changes(self) -> list[str]:
-        own = [f"{name}: {change}" for name, d in self.datasets.items() for change in d._changes()]
-        return super()._changes() + own
-
-    def _batches(self, stage: Stage, threads: int, only: str | None = None) -> MixedBatches:
-        parts = {name: dataset._batches(stage, threads) for name, dataset in self.datasets.items()}
-        aligner = None
-        if self.mix_batches:
-            # A dataset that is absent from this split still has a say in the batch's shape.
-            shapes = {
-                n: b if len(b) else self.datasets[n]._batches("predict", 0)
-                for n, b in parts.items()
-            }
-            aligner = Aligner(
-                {name: batches for name, batches in shapes.items() if len(batches)}, self.pad
-            )
-        chosen = {i: parts[n] for i, n in enumerate(parts) if len(parts[n]) and only in (None, n)}
-        first_episodes = [0, *accumulate(len(d.data.ids) for d in self.datasets.values())]
-        return MixedBatches(chosen, first_episodes, aligner)
-
-    def _order(self, batches: MixedBatches) -> MixedOrder:
-        shares = [size ** (1 / (self.temperature or 1)) for size in batches.sizes]
-        shares = [self.weights[name] for name in self.datasets] if self.weights else shares
-        return MixedOrder(batches.sizes, shares, self.seed, not self.mix_batches)
-
-    def _segments(self, batches: MixedBatches) -> list[int]:
-        return [len(batches)] if self.mix_batches else batches.sizes
-
-    def _image_work(self, stage: Stage) -> Literal["none", "threaded", "serial"]:
-        kinds = {dataset._image_work(stage) for dataset in self.datasets.values()}
-        return "serial" if "serial" in kinds else "threaded" if "threaded" in kinds else "none"
-
-    def _prefixed(self, attribute: str) -> list[str]:
-        return [f"{name}/{i}" for name, d in self.datasets.items() for i in getattr(d, attribute)]
-
-    def _representative(self, attribute: str) -> NormalizationMixin:
-        if self.stats_from == "each" and len(self.datasets) > 1:
+    def _own_members(self) -> dict[str, "_Member"]:
+        """Whatever has been put into `datasets` is replaced by a copy."""
+        given = list(self.datasets.values()) if isinstance(self.datasets, Mapping) else []
+        if not given or not all(isinstance(module, FormatDataModule) for module in given):
             raise DatasetError(
-                f"Each dataset has its own: use `datasets[name].{attribute}`, or set `stats_from`."
+                f"datasets: expected a dict of formats' DataModules, found {self.datasets!r}."
             )
-        return self.datasets.get(self.stats_from) or next(iter(self.datasets.values()))
+        known, self._members = self._members, {}
+        for name, module in self.datasets.items():
+            is_ours = name in known and known[name].module is module
+            self._members[name] = (
+                known[name] if is_ours else _Member(module, partial(self._feed_of, name))
+            )
+            self.datasets[name] = self._members[name].module
+        return self._members
+
+    def _feed_of(self, name: str) -> Feed:
+        return self.feed.feeds[name]
+
+    def _lent(self, name: str) -> dict[str, Any]:
+        held_in = [self.train_only] if isinstance(self.train_only, str) else self.train_only or []
+        for each in held_in:
+            check_choice("train_only", each, self.datasets)
+        lent = {
+            option: value for option, value in self._values_of(_SHARED).items() if value is not None
+        }
+        lent |= {"allow_data_change": True} if self.allow_data_change else {}
+        return lent | ({"val_fraction": 0, "test_fraction": 0} if name in held_in else {})
 
 
-def _check(
-    datasets: Mapping[str, Any],
-    weights: Mapping[str, float] | None,
-    temperature: float | None,
-    train_only: list[str],
-) -> None:
-    values = list(datasets.values()) if isinstance(datasets, Mapping) else []
-    if not values or not all(isinstance(value, NormalizationMixin) for value in values):
-        raise DatasetError(
-            f"datasets: expected a dict of formats' DataModules, found {datasets!r}."
-        )
-    for name, dataset in datasets.items():
-        if getattr(dataset, "images_on_device", False) or getattr(dataset, "device", None):
-            raise DatasetError(
-                f"{name}: a mixture cannot use `images_on_device` or `device`. Drop it."
-            )
-    for name in train_only:
-        check_choice("train_only", name, datasets)
-    if weights is not None and temperature is not None:
-        raise DatasetError("Expected `weights` or `temperature`, found both. Drop one.")
-    if temperature is not None and not temperature > 0:
-        raise DatasetError(f"temperature: expected a number above 0, found {temperature}.")
-    if weights is not None and not (
-        isinstance(weights, Mapping)
-        and weights.keys() == datasets.keys()
-        and all(0 <= weight < float("inf") for weight in weights.values())
-        and any(weights.values())
-    ):
-        raise DatasetError(
-            f"weights: expected a share from 0 for each of {listing(datasets)}, found {weights}."
-        )
+class _Member:
+    """A mixture's copy of a DataModule, and the options of its own that the mixture has replaced."""
+
+    def __init__(self, given: FormatDataModule, ask_mixture: Callable[[], Feed]) -> None:
+        self.module = module = copy(given)
+        module._feed = module._ask_mixture = None
+        vars(module).pop("_hparams", None)
+        for name, value in given._values_of(arguments.our_names(type(given))).items():
+            vars(module)[name] = copied(value)
+        if given._feed and given._feed.restored:
+            module.load_state_dict(given._feed.restored)
+        module._ask_mixture = ask_mixture
+        self._own: dict[str, Any] = {}
+        self._lent: dict[str, Any] = {}
+
+    def feed(self, lent: Mapping[str, Any]) -> Feed:
+        for name in self._lent.keys() - lent.keys():
+            setattr(self.module, name, self._own.pop(name))
+        for name, value in lent.items():
+            if name not in self._lent or snapshot(value) != self._lent[name]:
+                self._own.setdefault(name, getattr(self.module, name, None))
+                setattr(self.module, name, value)
+        self._lent = {name: snapshot(value) for name, value in lent.items()}
+        return self.module._own_feed()

@@ -1,23 +1,27 @@
-"""DataModules by name, and the name for a path."""
+"""DataModules by name."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from functools import cache
 from typing import Any
 
-from ..episodes.errors import check_choice, listing, mismatch
-from ..storage.files import existing
+from ..episodes import Reader
+from ..episodes.errors import check_choice
+from ..formats.registry import detect, format_names, registered_class
+from ..formats.source import Roots, options_of
 from .aloha import AlohaDataModule
 from .base import FormatDataModule
 from .lerobot import LeRobotDataModule
 from .memmap import MemmapDataModule
 from .mixture import MixtureDataModule
+from .normalization_mixin import NormalizationMixin
 from .rlds import RldsDataModule
 from .robomimic import RobomimicDataModule
 from .stitched import StitchedDataModule
 from .trajectory import TrajectoryDataModule
+from .transform_mixin import TransformMixin
 from .zarr import ZarrDataModule
 
-# In the order of detection: formats with a marker file come before those found by a search.
+__all__ = ["DATAMODULES", "FORMATS", "create", "datamodule_class", "datamodule_names", "detect"]
+
 FORMATS: dict[str, type[FormatDataModule]] = {
     "lerobot": LeRobotDataModule,
     "rlds": RldsDataModule,
@@ -33,27 +37,39 @@ DATAMODULES: dict[str, Any] = {**FORMATS, "mixture": MixtureDataModule}
 
 def create(name: str, **options: Any) -> Any:
     """Build the DataModule that is called `name`, such as `create("aloha", root="data")`."""
-    check_choice("format", name, sorted(DATAMODULES))
-    return DATAMODULES[name](**options)
+    return datamodule_class(name)(**options)
 
 
-def detect(root: str | Path) -> str:
-    """The name of the format that `root` holds."""
-    path = existing(root, "root")
-    if name := _recognize(path):
-        return name
-    found = listing(sorted(p.name for p in path.iterdir())) if path.is_dir() else "another file"
-    fix = "Point at the dataset's own folder, or name its format to learn what is missing."
-    raise mismatch(path, "format", f"one of {listing(sorted(FORMATS))}", found, fix)
+def datamodule_names() -> list[str]:
+    return sorted({*DATAMODULES, *format_names()})
 
 
-def other_format_hint(used: type[FormatDataModule], roots: Sequence[Path]) -> str | None:
-    """What to add to an error if a root holds another format than the one that failed on it."""
-    for root in roots:
-        if root.exists() and not used.reader_class.recognizes(root) and (name := _recognize(root)):
-            return f"{root} holds the format {name!r}: use that in place of {used.__name__}."
-    return None
+def datamodule_class(name: str) -> Any:
+    if name in DATAMODULES:
+        return DATAMODULES[name]
+    check_choice("format", name, datamodule_names())
+    registered = registered_class(name)
+    return _around(name, registered) if issubclass(registered, Reader) else registered
 
 
-def _recognize(path: Path) -> str | None:
-    return next((n for n, kind in FORMATS.items() if kind.reader_class.recognizes(path)), None)
+@cache
+def _around(name: str, reader: type[Reader]) -> type:
+    """The DataModule of a format whose package registers only a reader."""
+    own = options_of(reader)
+
+    class Plugin(TransformMixin, NormalizationMixin, FormatDataModule):
+        reader_class = reader
+
+        def __init__(self, root: Roots, **kwargs: Any) -> None:
+            vars(self).update({option: kwargs.pop(option, own[option].default) for option in own})
+            super().__init__(root=root, **kwargs)
+
+    Plugin.__name__ = Plugin.__qualname__ = name
+    return Plugin
+
+
+def __getattr__(name: str) -> type:
+    # Pickles and configs name such a class by this module.
+    if name not in format_names():
+        raise AttributeError(name)
+    return datamodule_class(name)

@@ -1,10 +1,10 @@
 """RLDS and Open X-Embodiment shards."""
 
-from pathlib import Path
 from typing import Any
 
 from ..formats.rlds import RldsReader
-from .base import FormatDataModule, Roots
+from ..formats.source import Roots
+from .base import FormatDataModule
 from .normalization_mixin import NormalizationMixin
 from .transform_mixin import TransformMixin
 
@@ -20,6 +20,3 @@ class RldsDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
 
     def __init__(self, root: Roots, **kwargs: Any) -> None:
         super().__init__(root=root, **kwargs)
-
-    def open_reader(self, root: Path) -> RldsReader:
-        return RldsReader(root, self._cache)

@@ -1,20 +1,12 @@
 """robomimic, MimicGen, LIBERO and Isaac Lab demonstrations."""
 
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from ..episodes.errors import check_choice
-from ..formats.robomimic import RobomimicReader
-from ..transforms import Reorient
-from .base import FormatDataModule, Roots
+from ..formats.robomimic import Orientation, RobomimicReader
+from ..formats.source import Roots
+from .base import FormatDataModule
 from .normalization_mixin import NormalizationMixin
 from .transform_mixin import TransformMixin
-
-_ORIENTATIONS = {
-    "none": [],
-    "flip": [Reorient("flip_vertical")],
-    "rotate": [Reorient("rotate_180")],
-}
 
 
 class RobomimicDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
@@ -34,16 +26,8 @@ class RobomimicDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
         root: Roots,
         *,
         mask: str | None = None,
-        orientation: Literal["none", "flip", "rotate"] = "none",
+        orientation: Orientation = "none",
         **kwargs: Any,
     ) -> None:
-        super().__init__(root=root, **kwargs)
-        check_choice("orientation", orientation, _ORIENTATIONS)
         self.mask, self.orientation = mask, orientation
-
-    def open_reader(self, root: Path) -> RobomimicReader:
-        return RobomimicReader(root, self.mask, self._cache)
-
-    def _all_transforms(self) -> list[Any]:
-        # As a transform, it also reaches the Processor: the simulator's frames are upside down too.
-        return _ORIENTATIONS[self.orientation] + self.transforms
+        super().__init__(root=root, **kwargs)

@@ -1,16 +1,15 @@
 """The DynaMo family's directories, and users' own trajectory datasets."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.data import Dataset
 
-from ..episodes import ACTION, DatasetError, Reader
+from ..episodes import ACTION
+from ..formats.source import Roots
 from ..formats.trajectory import TrajectoryReader
-from ..formats.trajectory.dataset import TrajectoryDatasetReader
-from .base import FormatDataModule, Roots
-from .hooks import Stage
+from ..pipeline.host import Stage
+from .base import FormatDataModule
 from .normalization_mixin import NormalizationMixin
 from .transform_mixin import TransformMixin
 
@@ -37,24 +36,11 @@ class TrajectoryDataModule(TransformMixin, NormalizationMixin, FormatDataModule)
         action_scale: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(root=root or [], **kwargs)
-        if (root is None) == (dataset is None):
-            found = "neither" if root is None else "both"
-            raise DatasetError(f"Expected `root` or `dataset`, found {found}.")
-        if dataset is not None and (relative or action_scale):
-            raise DatasetError("`relative` and `action_scale` need a `root`, found a `dataset`.")
         self.dataset, self.relative, self.action_scale = dataset, relative, action_scale
-
-    def open_reader(self, root: Path) -> TrajectoryReader:
-        return TrajectoryReader(root, self.relative, self.action_scale, self._cache)
+        super().__init__(root=root or [], **kwargs)
 
     def get_all_actions(self, split: Stage = "train") -> torch.Tensor:
         """The actions of one split, or of all for `predict`, end to end and not normalized."""
-        blocks = self.data.blocks(ACTION, self._indices(split))
+        blocks = self.data.blocks(ACTION, self.feed.indices(split))
         empty = torch.empty(0, *self.data.feature(ACTION).shape)
         return torch.cat([empty, *(torch.from_numpy(values) for *_, values in blocks)])
-
-    def _open_readers(self, roots: Roots, option: str) -> list[Reader]:
-        if self.dataset is not None and option == "root":
-            return [TrajectoryDatasetReader(self.dataset)]
-        return super()._open_readers(roots, option)

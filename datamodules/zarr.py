@@ -1,11 +1,10 @@
 """Diffusion Policy replay buffers."""
 
-from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from ..episodes.errors import check_choice
+from ..formats.source import Roots
 from ..formats.zarr import MissingChunks, PushTState, ZarrReader
-from .base import FormatDataModule, Roots
+from .base import FormatDataModule
 from .normalization_mixin import NormalizationMixin
 from .transform_mixin import TransformMixin
 
@@ -35,14 +34,6 @@ class ZarrDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
         pusht_state: PushTState = "all",
         **kwargs: Any,
     ) -> None:
+        self.float_image_max, self.missing_chunks = float_image_max, missing_chunks
+        self.pusht_state = pusht_state
         super().__init__(root=root, **kwargs)
-        check_choice("missing_chunks", missing_chunks, get_args(MissingChunks))
-        check_choice("pusht_state", pusht_state, get_args(PushTState))
-        self.pusht_state: PushTState = pusht_state
-        self.float_image_max = float_image_max
-        self.missing_chunks: MissingChunks = missing_chunks
-
-    def open_reader(self, root: Path) -> ZarrReader:
-        return ZarrReader(
-            root, self.float_image_max, self.missing_chunks, self._cache, self.pusht_state
-        )

@@ -1,6 +1,8 @@
 """From a sampler's request to a finished batch."""
 
-from collections.abc import Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -11,8 +13,10 @@ from torch.utils.data import Dataset
 
 from ..collate import Samples
 from ..episodes import AnchorRanges, Anchors, Draws
-from ..transforms import Normalizer
+from ..transforms.chain import Chain
+from ..transforms.image_steps import OnFrames, Resize
 from .image_batches import ImageBatcher
+from .nested import first_sample
 from .sample_plan import SamplePlan
 from .samplers import Request
 from .threads import Later, in_turn, later
@@ -23,55 +27,66 @@ _GROUP_BYTES = 2**22
 _MOST_IN_GROUP = 64
 
 
-class Batches(Dataset[Any]):
-    """The samples of one split. Indexing with a `Request` gives a whole batch."""
+class BatchDataset(Dataset[Any], ABC):
+    """The samples of one split. A `Request` gives a whole batch, and a number one sample."""
+
+    sample_bytes: int
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def stream(self, requests: Iterable[Request], ahead: int) -> Iterator[Any]:
+        """The batches of many requests, of which threads read so many ahead."""
+
+    def finished(self, batch: Any) -> Any:
+        return batch
+
+    def __getitem__(self, index: Request | int) -> Any:
+        if isinstance(index, Request):
+            return next(self.stream([index], ahead=0))
+        place = np.array([range(len(self))[index]])
+        return first_sample(self.finished(self[Request(place, place, int(place[0]))]))
+
+    def __getitems__(self, indices: Request | Sequence[int]) -> Any:
+        return self[indices] if isinstance(indices, Request) else [self[i] for i in indices]
+
+
+class Batches(BatchDataset):
+    """Reads the samples of one dataset, and passes them through a chain."""
 
     def __init__(
-        self,
-        plan: SamplePlan,
-        anchors: AnchorRanges,
-        images: ImageBatcher,
-        normalizer: Normalizer,
-        seed: int,
+        self, plan: SamplePlan, anchors: AnchorRanges, chain: Chain, seed: int, threads: int = 0
     ) -> None:
-        self._plan, self._anchors, self._images = plan, anchors, images
-        self._normalizer, self._seed = normalizer, seed
-
-    def __len__(self) -> int:
-        return len(self._anchors)
-
-    def __getitem__(self, index: Request) -> Any:
-        return self.layout(self.begin(index)())
-
-    def layout(self, samples: Samples) -> Any:
-        return self._plan.collator.layout(samples)
-
-    @property
-    def sample_bytes(self) -> int:
-        return self._images.sample_bytes + sum(
-            len(window.offsets) * self._plan.feature(name).step_bytes
-            for window in self._plan.windows.values()
+        self.plan, self._anchors, self._seed = plan, anchors, seed
+        self._images = ImageBatcher(plan, chain, threads)
+        self._pictures = chain.find(OnFrames).touches.union(chain.find(Resize).depths)
+        self._chain = self._after_reading(chain).only(plan.features)
+        self.sample_bytes = self._images.sample_bytes + sum(
+            len(window.offsets) * plan.feature(name).step_bytes
+            for window in plan.windows.values()
             if not window.is_image
             for name in window.features
         )
 
-    @property
-    def stacked_cameras(self) -> dict[str, list[str]]:
-        """For each window that stacks cameras, which."""
-        windows = self._plan.windows.items()
-        return {
-            k: w.features
-            for k, w in windows
-            if w.is_image and not isinstance(w.window.feature, str)
-        }
+    def __len__(self) -> int:
+        return len(self._anchors)
+
+    def layout(self, samples: Samples) -> Any:
+        return self.plan.collator.layout(samples)
 
     def stream(self, requests: Iterable[Request], ahead: int) -> Iterator[Any]:
-        """The batches of many requests, of which threads read so many ahead."""
         return map(self.layout, in_turn(self._begin_all(requests), ahead))
 
     def begin(self, request: Request) -> Later[Samples]:
         """Set the threads to work. Whatever may draw from a global generator is left for later."""
         return self._begin(*self._locate(request))
+
+    def _after_reading(self, chain: Chain) -> Chain:
+        """Images are resized and pass our own transforms while they are read. Depth does not."""
+        for kind in (Resize, OnFrames):
+            chain = chain.edited(kind, lambda s: replace(s, touches=s.touches & set(s.depths)))
+        return chain
 
     def _begin_all(self, requests: Iterable[Request]) -> Iterator[Later[Samples]]:
         """Steps and light windows are worked out for a group of batches at once."""
@@ -86,12 +101,12 @@ class Batches(Dataset[Any]):
     def _grouping(self, batch_size: int) -> tuple[int, list[str]]:
         """How many batches form a group, and the windows that are read for all of them at once."""
         light, group_bytes = [], 0
-        for key, planned in self._plan.windows.items():
+        for key, planned in self.plan.windows.items():
             if planned.window.origin:  # It may draw for the batch as a whole.
                 return 1, []
             steps = batch_size * len(planned.offsets)
-            size = steps * sum(self._plan.feature(name).step_bytes for name in planned.features)
-            is_light = size <= _LIGHT_BYTES and not planned.is_image
+            size = steps * sum(self.plan.feature(name).step_bytes for name in planned.features)
+            is_light = size <= _LIGHT_BYTES and self._pictures.isdisjoint(planned.features)
             light += [key] * is_light
             group_bytes += 8 * steps + size * is_light
         return max(1, min(_MOST_IN_GROUP, _GROUP_BYTES // group_bytes)), light
@@ -99,10 +114,7 @@ class Batches(Dataset[Any]):
     def _begin_group(self, group: list[Request], light: list[str]) -> Iterator[Later[Samples]]:
         indices, numbers, _ = zip(*group, strict=True)
         whole, held = self._locate(Request(np.concatenate(indices), np.concatenate(numbers), 0))
-        for key in light:
-            whole.values[key] = self._window(
-                whole, key, self._begin_reads(whole, key, held.pop(key), 0)
-            )
+        self._begin(whole, {key: held.pop(key) for key in light}, threads=0)()
         # Slices of arrays become independent tensors, which views of one tensor would not be.
         arrays = [(key, np.asarray(whole[key]), torch.is_tensor(whole[key])) for key in light]
         joint, stop = whole.anchors, 0
@@ -118,78 +130,42 @@ class Batches(Dataset[Any]):
             yield self._begin(samples, {key: steps[part] for key, steps in held.items()})
 
     def _locate(self, request: Request) -> tuple[Samples, dict[str, np.ndarray]]:
-        """Samples with nothing read yet, and each window's steps, held to their episodes."""
-        plan = self._plan
-        episodes, anchor_steps = self._anchors.locate(request.indices)
         draws = Draws(self._seed, request.numbers, request.batch_number)
-        anchors = Anchors(episodes, anchor_steps, plan.data.lengths[episodes], draws)
-        samples = Samples(plan.data, anchors, dict.fromkeys(plan.windows), {}, plan.buffers)
-        held, known = {}, {}
-        for key, planned in plan.windows.items():
-            # Windows with the same offsets share the arithmetic.
-            alike = key if planned.window.origin else planned.offsets.tobytes()
-            if alike not in known:
-                asked = planned.steps(anchors)
-                known[alike] = asked, planned.held_to_episode(asked, anchors)
-            samples.steps[key], held[key] = known[alike]
-        return samples, held
+        return self.plan.locate(self._anchors, request.indices, draws)
 
-    def _begin(self, samples: Samples, held: dict[str, np.ndarray]) -> Later[Samples]:
+    def _begin(
+        self, samples: Samples, held: dict[str, np.ndarray], threads: int | None = None
+    ) -> Later[Samples]:
         if not held:
             return lambda: samples
-        image_steps = {key: held.pop(key) for key in list(held) if self._plan.windows[key].is_image}
+        threads, windows = self._images.threads if threads is None else threads, self.plan.windows
+        image_steps = {key: steps for key, steps in held.items() if windows[key].is_image}
         images = self._begin_images(samples.anchors, image_steps) if image_steps else dict
         reads = {
-            key: self._begin_reads(samples, key, steps, self._images.threads)
+            key: [self._begin_read(name, samples, steps, threads) for name in windows[key].features]
             for key, steps in held.items()
+            if key not in image_steps
         }
 
         def finish() -> Samples:
             for key, begun in reads.items():
-                samples.values[key] = self._window(samples, key, begun)
-            for key, values in images().items():
-                samples.values[key] = self._filled(samples, key, values)
+                samples.values[key] = self.plan.joined(key, [read() for read in begun])
+            samples.values.update(images())
+            self.plan.run(self._chain, samples, held, self._read)
             return samples
 
         return finish
 
-    def _begin_reads(
-        self, samples: Samples, key: str, steps: np.ndarray, threads: int
-    ) -> list[Later[Any]]:
-        """One for each feature of a window."""
-        return [
-            later(
-                partial(self._read, name, samples.anchors.episodes, steps),
-                threads
-                * (steps.size * self._plan.feature(name).step_bytes > _WORTH_A_THREAD_BYTES),
-            )
-            for name in self._plan.windows[key].features
-        ]
+    def _begin_read(
+        self, name: str, samples: Samples, steps: np.ndarray, threads: int
+    ) -> Later[Any]:
+        is_large = steps.size * self.plan.feature(name).step_bytes > _WORTH_A_THREAD_BYTES
+        return later(partial(self._read, name, samples.anchors.episodes, steps), threads * is_large)
 
-    def _window(self, samples: Samples, key: str, reads: list[Later[Any]]) -> Any:
-        planned, parts = self._plan.windows[key], []
-        for name, read in zip(planned.features, reads, strict=True):
-            values = read()
-            if not isinstance(values, torch.Tensor):
-                return values
-            values = self._plan.transformed(name, values, samples.anchors, self._read)
-            tensor = self._filled(samples, key, values)
-            is_normalized = name in self._normalizer.modes
-            parts.append(self._normalizer.normalize(name, tensor) if is_normalized else tensor)
-        return parts[0] if isinstance(planned.window.feature, str) else torch.stack(parts, dim=2)
-
-    def _read(
-        self, name: str, episodes: np.ndarray, steps: np.ndarray
-    ) -> torch.Tensor | np.ndarray:
-        return self._plan.read(name, episodes, steps)
+    def _read(self, name: str, episodes: np.ndarray, steps: np.ndarray) -> Any:
+        return self.plan.read(name, episodes, steps)
 
     def _begin_images(
         self, anchors: Anchors, steps: dict[str, np.ndarray]
     ) -> Later[dict[str, torch.Tensor]]:
         return self._images.begin(anchors, steps)
-
-    def _filled(self, samples: Samples, key: str, values: torch.Tensor) -> torch.Tensor:
-        if (fill := self._plan.windows[key].window.fill) is not None:
-            is_pad = samples.is_pad(key).to(values.device)
-            values.masked_fill_(is_pad.reshape(is_pad.shape + (1,) * (values.ndim - 2)), fill)
-        return values

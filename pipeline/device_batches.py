@@ -1,5 +1,6 @@
 """Batches that are gathered on a device, from a copy of the data that is kept there."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 import torch
 
 from ..episodes import Anchors
+from ..transforms.chain import Chain
+from ..transforms.image_steps import OnFrames
 from .batches import Batches
 from .sample_plan import SamplePlan
 from .threads import Later
@@ -15,7 +18,7 @@ from .threads import Later
 def copy_to_device(plan: SamplePlan, device: torch.device) -> dict[str, torch.Tensor]:
     """All steps of each feature that the collator reads, with images channels first."""
     data, tables = plan.data, {}
-    for name in {name for window in plan.windows.values() for name in window.features}:
+    for name in plan.features:
         if name in data.features and data.features[name].dtype != "object":
             blocks = [torch.from_numpy(values).to(device) for *_, values in data.blocks(name)]
             table = torch.cat(blocks)
@@ -26,13 +29,16 @@ def copy_to_device(plan: SamplePlan, device: torch.device) -> dict[str, torch.Te
 
 
 class DeviceBatches(Batches):
-    """The same batches as `Batches`, for data that needs no image work but a change of dtype."""
+    """The same batches as `Batches`, for data whose images need no resizing."""
 
     def __init__(
-        self, tables: dict[str, torch.Tensor], device: torch.device, floats: bool, *arguments: Any
+        self, tables: dict[str, torch.Tensor], device: torch.device, *arguments: Any
     ) -> None:
         super().__init__(*arguments)
-        self._tables, self._device, self._floats = tables, device, floats
+        self._tables, self._device = tables, device
+
+    def _after_reading(self, chain: Chain) -> Chain:
+        return chain.edited(OnFrames, lambda step: replace(step, on_device=True))
 
     def _grouping(self, batch_size: int) -> tuple[int, list[str]]:
         return 1, []
@@ -41,7 +47,7 @@ class DeviceBatches(Batches):
         if name not in self._tables:
             values = super()._read(name, episodes, steps)
             return values.to(self._device) if isinstance(values, torch.Tensor) else values
-        rows = self._plan.data.starts[episodes][:, None] + steps
+        rows = self.plan.data.starts[episodes][:, None] + steps
         return self._tables[name][torch.from_numpy(rows).to(self._device)]
 
     def _begin_images(
@@ -53,9 +59,9 @@ class DeviceBatches(Batches):
         self, anchors: Anchors, steps: dict[str, np.ndarray]
     ) -> dict[str, torch.Tensor]:
         found = {}
-        for key, own_steps in steps.items():
-            window = self._plan.windows[key].window
-            cameras = [self._read(name, anchors.episodes, own_steps) for name in window.features]
-            images = cameras[0] if isinstance(window.feature, str) else torch.stack(cameras, dim=2)
-            found[key] = images / 255 if self._floats else images
+        for key, own in steps.items():
+            cameras = self.plan.windows[key].features
+            found[key] = self.plan.joined(
+                key, [self._read(n, anchors.episodes, own) for n in cameras]
+            )
         return found

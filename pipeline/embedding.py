@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,18 +10,17 @@ import torch
 from torch import nn
 
 from ..collate import AnchorRanges, Collator, Samples, Window
-from ..episodes import GOAL, LATENT, STATE, DatasetError, Feature
+from ..episodes import GOAL, LATENT, DatasetError, Feature
 from ..episodes.features import EXTRA_PREFIX
 from ..episodes.progress import with_progress
 from ..storage import EpisodeStore
 from ..storage.derived import Derived, DerivedStore
 from ..storage.identity import identity, in_use
-from ..transforms import Normalizer
-from ..transforms.encoding import best_device, encode, evaluating
-from ..transforms.image_pipeline import ImagePipeline
+from ..transforms.chain import Chain
+from ..transforms.encoding import best_device, encode, encoder_input, evaluating
+from ..transforms.image_steps import OnFrames, Resize
 from .batches import Batches
-from .image_batches import ImageBatcher
-from .loader import usable_cores
+from .host import usable_cores
 from .sample_plan import SamplePlan
 from .samplers import EvalSampler
 
@@ -51,12 +51,14 @@ def goal_feature(data: EpisodeStore) -> str:
 
 class Embedder:
     def __init__(
-        self, data: EpisodeStore, encoder: nn.Module, images: ImagePipeline, batch_size: int
+        self, data: EpisodeStore, encoder: nn.Module, chain: Chain, batch_size: int
     ) -> None:
-        self._data, self._encoder, self._images = data, encoder, images
-        self._batch_size = batch_size
-        transforms = images.on_frames + images.on_tensors + images.last
-        self._code = [encoder, images.size, images.dtype, transforms]
+        self._data, self._encoder, self._batch_size = data, encoder, batch_size
+        images = {name for name, feature in data.features.items() if feature.is_image}
+        # Vectors are embedded as they are stored.
+        self._chain = Chain(replace(step, touches=step.touches & images) for step in chain.steps)
+        size, dtype, used = chain.find(Resize).size, chain.find(OnFrames).dtype, chain.only(images)
+        self._code, self._needs = [encoder, size, dtype, used.runs], used.needs
         self._identity = identity(self._code)
         self._cache = data.cache if self._identity else data.cache.for_this_run()
         if not self._identity:
@@ -68,11 +70,8 @@ class Embedder:
     def embedded(self, with_goal: bool) -> EpisodeStore:
         """The data with embeddings in place of its cameras. They are computed when first read."""
         data = self._data
-        if data.cameras:
-            has_views = data.traits.has_view_axis
-            observed = Window(data.cameras if has_views else data.cameras[0])
-        else:
-            observed = Window(LATENT if LATENT in data.features else STATE)
+        names = encoder_input(data.features, data.cameras)
+        observed = Window(names if data.cameras and data.traits.has_view_axis else names[0])
         derived = {LATENT: self._derived(observed)}
         if with_goal:
             derived[goal_feature(data)] = self._derived(Window(goal_feature(data)))
@@ -84,7 +83,7 @@ class Embedder:
         data = self._data
         per_step = data.feature(window.features[0], "`encoder`").per_step
         code = self._identity or str(self._cache.folder)
-        facts = ["embedding", code, [data.facts(name) for name in window.features]]
+        facts = ["embedding", code, [data.facts(name) for name in window.features + self._needs]]
 
         def probe() -> list[object]:
             (first,) = self._embed(window, per_step, only_first=True)
@@ -98,8 +97,7 @@ class Embedder:
         self, window: Window, per_step: bool, only_first: bool = False
     ) -> Iterator[np.ndarray]:
         plan = SamplePlan(self._data, _EveryStep(window, per_step))
-        images = ImageBatcher(plan, self._images, min(8, max(1, usable_cores() - 1)))
-        batches = Batches(plan, plan.anchors, images, Normalizer(), seed=0)
+        batches = Batches(plan, plan.anchors, self._chain, 0, min(8, max(1, usable_cores() - 1)))
         requests = EvalSampler(
             [1 if only_first else len(batches)], self._batch_size, lambda: (0, 1)
         )

@@ -1,7 +1,7 @@
 """The images of a batch: read, resized and transformed a few samples at a time, on threads."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,8 +12,9 @@ import torch
 from ..episodes import Anchors
 from ..episodes.errors import mismatch
 from ..storage.buffers import BufferPool
+from ..transforms.chain import Chain
 from ..transforms.frames import as_tensor, convert_into
-from ..transforms.image_pipeline import ImagePipeline
+from ..transforms.image_steps import OnFrames, Resize
 from .sample_plan import SamplePlan
 from .threads import Later, later
 
@@ -37,33 +38,35 @@ class _Layout:
 
 
 class ImageBatcher:
-    """Gathers a plan's image windows. Building it checks that their frames can be stacked."""
+    """Gathers a plan's image windows, and does the work of a chain's first two steps on the way.
 
-    def __init__(self, plan: SamplePlan, pipeline: ImagePipeline, threads: int = 0) -> None:
-        self._data, self._pipeline, self.threads = plan.data, pipeline, threads
+    Building it checks that the frames can be stacked.
+    """
+
+    def __init__(self, plan: SamplePlan, chain: Chain, threads: int = 0) -> None:
+        self._data, self.threads = plan.data, threads
+        self._size, self._step = chain.find(Resize).size, chain.find(OnFrames)
         self._buffers = BufferPool()
         planned = {key: window for key, window in plan.windows.items() if window.is_image}
         self._layouts = {
-            key: self._lay_out(window.features, not isinstance(window.window.feature, str))
+            key: self._lay_out(window.features, window.is_stacked)
             for key, window in planned.items()
         }
         sample_bytes = sum(
             len(planned[key].offsets) * sum(map(math.prod, layout.read_shapes))
             for key, layout in self._layouts.items()
         )
-        self.sample_bytes = sample_bytes * np.dtype(pipeline.dtype).itemsize
+        self.sample_bytes = sample_bytes * np.dtype(self._step.dtype).itemsize
         self._samples_per_task = max(1, _TASK_BYTES // max(1, sample_bytes))
 
     def begin(
         self, anchors: Anchors, steps: Mapping[str, np.ndarray]
     ) -> Later[dict[str, torch.Tensor]]:
         """Each window's images, as (batch, steps, [cameras,] 3, height, width)."""
-        pipeline, size = self._pipeline, len(anchors.steps)
-        generators = anchors.draws.per_sample("frames") if pipeline.on_frames else []
-        settings = [pipeline.draw(generator) for generator in generators]
+        size, settings = len(anchors.steps), self._step.draw(anchors.draws)
         outputs = {
             key: self._empty(
-                (*steps[key].shape, len(layout.cameras), *layout.shape), pipeline.dtype, layout
+                (*steps[key].shape, len(layout.cameras), *layout.shape), self._step.dtype, layout
             )
             for key, layout in self._layouts.items()
         }
@@ -81,7 +84,7 @@ class ImageBatcher:
                 )
 
         parts = [later(partial(fill, start), self.threads) for start in range(0, size, per_task)]
-        return partial(self._finish, parts, outputs, anchors)
+        return partial(self._finish, parts, outputs)
 
     def _task_size(self, batch_size: int) -> int:
         layouts, shares = self._layouts.values(), self.threads + 1
@@ -93,37 +96,13 @@ class ImageBatcher:
         return max(self._samples_per_task, -(-batch_size // shares))
 
     def _finish(
-        self, parts: list[Later[None]], outputs: dict[str, np.ndarray], anchors: Anchors
+        self, parts: list[Later[None]], outputs: dict[str, np.ndarray]
     ) -> dict[str, torch.Tensor]:
         for wait in parts:
             wait()
-        pipeline = self._pipeline
-        tensors = {
+        return {
             key: as_tensor(frames if self._layouts[key].is_stacked else frames[:, :, 0])
             for key, frames in outputs.items()
-        }
-        if not (pipeline.on_tensors or pipeline.last):
-            return tensors
-        seeds = anchors.draws.seeds("tensors")
-        return self.by_camera(tensors, partial(pipeline.finish_tensors, seeds=seeds))
-
-    def by_camera(
-        self, tensors: Mapping[str, torch.Tensor], work: Callable[..., Any]
-    ) -> dict[str, torch.Tensor]:
-        """Take stacked cameras apart for `work(images, feature names)`, and stack them again."""
-        apart, cameras = {}, {}
-        for key, layout in self._layouts.items():
-            for position, camera in enumerate(layout.cameras):
-                apart[key, position] = (
-                    tensors[key][:, :, position] if layout.is_stacked else tensors[key]
-                )
-                cameras[key, position] = camera
-        done = work(apart, cameras)
-        return {
-            key: torch.stack([done[key, i] for i in range(len(layout.cameras))], dim=2)
-            if layout.is_stacked
-            else done[key, 0]
-            for key, layout in self._layouts.items()
         }
 
     def _fill(
@@ -147,7 +126,7 @@ class ImageBatcher:
             if not settings:
                 convert_into(frames, target)
             for sample, drawn in enumerate(settings):
-                self._pipeline.finish_frames(frames[sample], drawn, camera, target[sample])
+                self._step.finish_frames(frames[sample], drawn, camera, target[sample])
 
     def _empty(self, shape: tuple[int, ...], dtype: str, layout: _Layout) -> np.ndarray:
         if layout.channels_first:
@@ -155,23 +134,23 @@ class ImageBatcher:
         return self._buffers.empty(shape, dtype)
 
     def _lay_out(self, cameras: list[str], is_stacked: bool) -> _Layout:
-        data, pipeline = self._data, self._pipeline
+        data, step = self._data, self._step
         views = data.features[cameras[0]].shape[:-3]
         read_shapes, found = [], {}
         for camera in cameras:
             sizes = data.frame_sizes(camera)
-            resized = {pipeline.size: "every episode"} if pipeline.size else sizes
+            resized = {self._size: "every episode"} if self._size else sizes
             for size, episode in resized.items():
-                found.setdefault(pipeline.frame_size(size, camera), f"{camera!r} in {episode}")
+                found.setdefault(step.frame_size(size, camera), f"{camera!r} in {episode}")
             read_shapes.append((*views, *next(iter(resized)), 3))
         if len(found) > 1:
             sizes = ", ".join(f"{size} ({where})" for size, where in found.items())
             raise mismatch(
                 data.where, "frames", "one size", sizes, "Set `image_size` or `cameras`."
             )
-        is_copied = not (pipeline.on_frames or pipeline.size)
+        is_copied = not (step.transforms or self._size)
         channels_first = is_copied and data.column(cameras[0]).channels_first
-        keeps_dtype = data.features[cameras[0]].dtype == pipeline.dtype == "uint8"
+        keeps_dtype = data.features[cameras[0]].dtype == step.dtype == "uint8"
         is_one_copy = is_copied and keeps_dtype and data.stacked(cameras) is not None
         return _Layout(
             cameras,
@@ -179,6 +158,6 @@ class ImageBatcher:
             read_shapes,
             (*views, *next(iter(found)), 3),
             channels_first,
-            keeps_dtype and not pipeline.on_frames,
+            keeps_dtype and not step.transforms,
             is_one_copy,
         )

@@ -1,39 +1,113 @@
-"""The DataLoader around our samplers, and its default settings."""
+"""The DataLoader around our samplers."""
 
 import gc
-import os
-import shutil
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet
 
 import cv2
-from torch.utils.data import DataLoader, IterableDataset
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from .samplers import TrainSampler
-from .stream import Progress
+from .batches import BatchDataset
+from .nested import map_tensors
+from .samplers import EveryRank, LeftAlone, ShardingSampler
 
-_SHARED_MEMORY = Path("/dev/shm")
-
-
-def usable_cores(local_ranks: int | None = None) -> int:
-    """This rank's share of the cores that the process may run on."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return max(1, cores // (local_ranks or int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+# A worker's tensor holds a descriptor for as long as it is kept, and a copy of it holds none.
+_WORTH_SHARING_BYTES = 2**20
+_MOST_SHARED = 48
+_shared: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
-def warn_if_shared_memory_is_short(batch_bytes: int, workers: int, prefetch: int) -> None:
-    """Workers hand batches over through it, and die with a bus error when it is full."""
-    needed = batch_bytes * (workers * prefetch + 1)
-    if _SHARED_MEMORY.is_dir() and needed > (free := shutil.disk_usage(_SHARED_MEMORY).free):
-        warnings.warn(
-            f"{workers} workers need about {needed / 1e6:,.0f} MB of shared memory, but "
-            f"{_SHARED_MEMORY} has {free / 1e6:,.0f} MB free. Set num_workers=0 (threads need none) "
-            "or image_dtype='uint8', or enlarge it, as with Docker's --shm-size.",
-            stacklevel=2,
+@dataclass(frozen=True)
+class Route:
+    """All that a loader is built from, beside its dataset.
+
+    Attributes:
+        sampler: Its requests.
+        settings: Arguments of torch's DataLoader.
+        batches_ahead: How many batches threads read ahead, where there are no workers.
+        is_placed: Whether the sampler has its rank from a Trainer, and needs no other.
+        save: Gives the state that a Trainer is to keep for a bare loader, and `load` takes it.
+    """
+
+    sampler: ShardingSampler
+    settings: Mapping[str, Any]
+    batches_ahead: int
+    is_placed: bool
+    save: Callable[[], dict[str, Any]] = dict
+    load: Callable[[Mapping[str, Any]], object] = dict
+
+
+class BatchLoader(DataLoader[Any]):
+    """Yields finished batches. Nothing starts before the first one is asked for.
+
+    Lightning and Fabric build a loader again around a sampler that they propose. This one takes
+    only the rank from that, and goes on with its own.
+    """
+
+    dataset: BatchDataset  # pyright: ignore[reportIncompatibleVariableOverride]
+
+    def __init__(self, dataset: BatchDataset, route: Route, **proposed: Any) -> None:
+        sampler, other = route.sampler, getattr(proposed.get("batch_sampler"), "sampler", None)
+        if isinstance(other, ShardingSampler):
+            sampler = other
+        elif isinstance(other, DistributedSampler) and not isinstance(other, LeftAlone):
+            sampler = sampler.placed(other.rank, other.num_replicas)
+        super().__init__(
+            dataset,
+            batch_size=None,
+            sampler=LeftAlone(sampler) if route.is_placed else sampler,
+            collate_fn=unchanged,
+            worker_init_fn=start_worker,
+            **route.settings,
         )
+        self.route, self._sampler = route, sampler
+        # Accelerate makes a loader of its own from this, and deals its batches to the ranks.
+        ahead = self.num_workers * (self.prefetch_factor or 0)
+        vars(self)["batch_sampler"] = EveryRank(sampler, batches_ahead=ahead)
+
+    @property
+    def _auto_collation(self) -> bool:
+        """Torch's own iterator is to use `sampler`, and not `batch_sampler`."""
+        return False
+
+    def __iter__(self) -> Iterator[Any]:  # pyright: ignore[reportIncompatibleMethodOverride]
+        progress = self._sampler.begin()
+        for count, batch in enumerate(self._batches(), 1):
+            progress.batches_delivered = count
+            yield batch
+
+    def _batches(self) -> Iterable[Any]:
+        if self.num_workers:
+            return (map_tensors(_spare_descriptors, batch) for batch in super().__iter__())
+        # The stock iterator reads nothing ahead, and takes longer than gathering a batch of states.
+        batches = self.dataset.stream(self._sampler, self.route.batches_ahead)
+        if not self.pin_memory:
+            return batches
+        return DataLoader(
+            _Stream(batches), None, collate_fn=unchanged, pin_memory=True, generator=self.generator
+        )
+
+
+class TrainLoader(BatchLoader):
+    """Each iteration continues its feed's stream."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.route.save()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict:
+            self.route.load(state_dict)
+
+
+class _Stream(IterableDataset[Any]):
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._batches
 
 
 def unchanged(batch: Any) -> Any:
@@ -47,51 +121,10 @@ def start_worker(worker_id: int) -> None:
     gc.freeze()
 
 
-class _Stream(IterableDataset[Any]):
-    def __init__(self, batches: Iterator[Any]) -> None:
-        self._batches = batches
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._batches
-
-
-class BatchLoader(DataLoader[Any]):
-    """Yields finished batches. Nothing starts before the first one is asked for."""
-
-    batches_ahead = 0
-    """How many batches threads read ahead, where there are no workers."""
-
-    def __iter__(self) -> Iterator[Any]:  # pyright: ignore[reportIncompatibleMethodOverride]
-        yield from self._batches()
-
-    def _batches(self) -> Iterable[Any]:
-        if self.num_workers:
-            return super().__iter__()
-        # The stock iterator reads nothing ahead, and takes longer than gathering a batch of states.
-        batches = cast(Any, self.dataset).stream(self.sampler, self.batches_ahead)
-        if not self.pin_memory:
-            return batches
-        return DataLoader(
-            _Stream(batches), None, collate_fn=unchanged, pin_memory=True, generator=self.generator
-        )
-
-
-class TrainLoader(BatchLoader):
-    """Each iteration continues the DataModule's stream."""
-
-    progress: Callable[[TrainSampler], Progress]
-
-    def __iter__(self) -> Iterator[Any]:
-        sampler = self.sampler
-        assert isinstance(sampler, TrainSampler)
-        progress = self.progress(sampler)
-        for count, batch in enumerate(self._batches(), 1):
-            progress.batches_delivered = count
-            yield batch
-
-    # The DataModule's state holds the position. These tell Lightning that resuming is safe.
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        pass
+def _spare_descriptors(tensor: torch.Tensor) -> torch.Tensor:
+    if not (tensor.is_cpu and tensor.is_shared()):
+        return tensor
+    if tensor.nbytes < _WORTH_SHARING_BYTES or len(_shared) >= _MOST_SHARED:
+        return tensor.clone()
+    _shared.add(tensor.untyped_storage())
+    return tensor

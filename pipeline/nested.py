@@ -6,6 +6,7 @@ from dataclasses import fields as fields_of
 from dataclasses import is_dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -29,3 +30,16 @@ def map_tensors(work: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any
             object.__setattr__(mapped, field.name, map_tensors(work, getattr(batch, field.name)))
         return mapped
     return batch
+
+
+def first_sample(batch: Any) -> Any:
+    """A batch of one sample, without its batch axis. Text comes as a list with one item."""
+    if isinstance(batch, dict):
+        return {key: first_sample(value) for key, value in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple_like(batch, list(map(first_sample, batch)))
+    if isinstance(batch, list) and len(batch) == 1 and not torch.is_tensor(batch[0]):
+        return batch[0]
+    if isinstance(batch, np.ndarray):
+        return batch[0]
+    return map_tensors(lambda tensor: tensor[0] if tensor.shape[:1] == (1,) else tensor, batch)

@@ -1,14 +1,14 @@
 """Batches that travel with uint8 images, and are finished on the device."""
 
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 from ..collate import Samples
-from ..episodes import Anchors, Draws
-from ..transforms.image_pipeline import ImagePipeline
+from ..episodes import AnchorRanges, Anchors, Draws
+from ..transforms.chain import Chain
+from ..transforms.image_steps import OnFrames, Resize
 from .batches import Batches
-from .image_batches import ImageBatcher
 from .nested import map_tensors
 from .sample_plan import SamplePlan
 
@@ -16,11 +16,24 @@ PENDING = "robofeed_pending"
 
 
 class PendingBatches(Batches):
-    """Gives a dict that `finish` lays out. Only its `values` are tensors, so only they travel."""
+    """Gives a dict that `finished` lays out. Only its `values` are tensors, so only they travel."""
 
-    def __init__(self, training: bool, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self,
+        plan: SamplePlan,
+        anchors: AnchorRanges,
+        chain: Chain,
+        seed: int,
+        threads: int,
+        training: bool,
+    ) -> None:
+        unchanged = chain.edited(OnFrames, lambda s: replace(s, transforms=(), dtype="uint8"))
+        super().__init__(plan, anchors, unchanged, seed, threads)
         self._training = training
+        self._chain = self._chain.only(set(plan.features) - self._pictures)
+        later = chain.edited(OnFrames, lambda step: replace(step, on_device=True))
+        later = later.edited(Resize, lambda s: replace(s, touches=s.touches & set(s.depths)))
+        self._later = later.only(self._pictures)
 
     def layout(self, samples: Samples) -> dict[str, Any]:
         anchors = samples.anchors
@@ -32,19 +45,10 @@ class PendingBatches(Batches):
             PENDING: "train" if self._training else "evaluate",
         }
 
-
-def finish(
-    pending: Mapping[str, Any], plan: SamplePlan, images: ImageBatcher, pipeline: ImagePipeline
-) -> Any:
-    draws, (episodes, steps, lengths) = Draws(*pending["draws"]), pending["anchors"]
-    frames = {
-        key: pending["values"][key] for key, window in plan.windows.items() if window.is_image
-    }
-    values = pending["values"] | images.by_camera(
-        frames, partial(pipeline.finish_on_device, draws=draws)
-    )
-    samples = Samples(
-        plan.data, Anchors(episodes, steps, lengths, draws), values, pending["steps"], plan.buffers
-    )
-    device = next(iter(frames.values())).device
-    return map_tensors(lambda tensor: tensor.to(device), plan.collator.layout(samples))
+    def finished(self, batch: Mapping[str, Any]) -> Any:
+        plan, (episodes, steps, lengths) = self.plan, batch["anchors"]
+        anchors = Anchors(episodes, steps, lengths, Draws(*batch["draws"]))
+        samples = Samples(plan.data, anchors, dict(batch["values"]), batch["steps"], plan.buffers)
+        plan.run(self._later, samples, plan.windows, plan.read)
+        device = next(samples[key].device for key, w in plan.windows.items() if w.is_image)
+        return map_tensors(lambda tensor: tensor.to(device), plan.collator.layout(samples))

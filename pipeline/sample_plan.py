@@ -1,20 +1,21 @@
 """A collator's wishes, checked against one dataset."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..collate import Collator
-from ..episodes import AnchorRanges, Anchors, DatasetError, Feature, Window
+from ..collate import Collator, Samples
+from ..episodes import AnchorRanges, Anchors, DatasetError, Draws, Feature, Window
 from ..episodes.errors import listing, mismatch
 from ..storage import EpisodeStore
 from ..storage.buffers import BufferPool
 from ..storage.columns import TableColumn
-from ..transforms import FeatureTransform
+from ..transforms.chain import Chain
+from ..transforms.flow import Flow
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class PlannedWindow:
     features: list[str]
     offsets: np.ndarray
     is_image: bool
+    is_stacked: bool
     stays_inside: bool
 
     def steps(self, anchors: Anchors) -> np.ndarray:
@@ -48,10 +50,8 @@ class PlannedWindow:
 class SamplePlan:
     """Which anchors are valid and what each reads. Building it readies every feature it needs."""
 
-    def __init__(
-        self, data: EpisodeStore, collator: Collator, transforms: Sequence[FeatureTransform] = ()
-    ) -> None:
-        self.data, self.collator, self.transforms = data, collator, list(transforms)
+    def __init__(self, data: EpisodeStore, collator: Collator) -> None:
+        self.data, self.collator = data, collator
         self.buffers = BufferPool()
         windows = collator.windows(data)
         self._derived = {
@@ -70,9 +70,6 @@ class SamplePlan:
         self.features = list(
             dict.fromkeys(n for window in windows.values() for n in window.features)
         )
-        for transform in transforms:
-            for name in (transform.changes, *transform.needs):
-                data.feature(name, type(transform).__name__)
         self.anchors = collator.anchors(data)
         if not self.anchors.keep_inside(data.lengths, [0]):
             raise DatasetError(f"{collator}: expected anchors inside their episodes, found others.")
@@ -107,16 +104,62 @@ class SamplePlan:
             self.data.gather(name, episodes, steps, values)
         return torch.from_numpy(values) if feature.is_numeric else values
 
-    def transformed(
-        self, name: str, values: torch.Tensor, anchors: Anchors, read: Callable[..., Any]
-    ) -> torch.Tensor:
-        for transform in self.transforms:
-            if transform.changes == name:
-                now = anchors.episodes, anchors.steps[:, None]
-                values = transform.forward(
-                    values, {other: read(other, *now) for other in transform.needs}
+    def locate(
+        self, ranges: AnchorRanges, indices: np.ndarray, draws: Draws
+    ) -> tuple[Samples, dict[str, np.ndarray]]:
+        """Samples with nothing read yet, and each window's steps, held to their episodes."""
+        episodes, anchor_steps = ranges.locate(indices)
+        anchors = Anchors(episodes, anchor_steps, self.data.lengths[episodes], draws)
+        samples = Samples(self.data, anchors, dict.fromkeys(self.windows), {}, self.buffers)
+        held, known = {}, {}
+        for key, planned in self.windows.items():
+            # Windows with the same offsets share the arithmetic.
+            alike = key if planned.window.origin else planned.offsets.tobytes()
+            if alike not in known:
+                asked = planned.steps(anchors)
+                known[alike] = asked, planned.held_to_episode(asked, anchors)
+            samples.steps[key], held[key] = known[alike]
+        return samples, held
+
+    def run(
+        self, chain: Chain, samples: Samples, keys: Iterable[str], read: Callable[..., Any]
+    ) -> None:
+        """Pass some windows of the samples through a chain. Stacked features pass one by one."""
+        touched = [key for key in keys if not chain.touches.isdisjoint(self.windows[key].features)]
+        if not touched:
+            return
+        anchors, values = samples.anchors, samples.values
+
+        flowing: dict[Any, Any] = {}
+
+        def current(key: Any, name: str) -> Any:
+            now = read(name, anchors.episodes, anchors.steps[:, None])
+            return now.to(getattr(flowing[key], "device", "cpu")) if torch.is_tensor(now) else now
+
+        # Were `current` to refer to the flow, the circle would keep the batch's memory from reuse.
+        flow = Flow(flowing, {}, anchors.draws, current)
+        for key in touched:
+            planned = self.windows[key]
+            for place, name in enumerate(planned.features):
+                flow.values[key, place] = (
+                    values[key][:, :, place] if planned.is_stacked else values[key]
                 )
-        return values
+                flow.names[key, place] = name
+                if planned.window.fill is not None and torch.is_tensor(values[key]):
+                    flow.fills[key, place] = samples.is_pad(key), planned.window.fill
+        chain.forward(flow)
+        for key in touched:
+            places = range(len(self.windows[key].features))
+            values[key] = self.joined(key, [flow.values[key, place] for place in places])
+
+    def joined(self, key: str, parts: list[Any]) -> Any:
+        """A window, from each of its features."""
+        if not self.windows[key].is_stacked:
+            return parts[0]
+        if len(shapes := {tuple(part.shape[2:]) for part in parts}) > 1:
+            fix = "Let the transforms change them alike."
+            raise mismatch(self.collator, f"window {key!r}", "one shape", sorted(shapes), fix)
+        return torch.stack(parts, 2) if torch.is_tensor(parts[0]) else np.stack(parts, 2)
 
     def _plan(self, key: str, window: Window) -> PlannedWindow:
         features = [self.feature(name) for name in window.features]
@@ -127,4 +170,5 @@ class SamplePlan:
             raise mismatch(self.collator, f"window {key!r}", expected, found, "Correct `windows`.")
         inside = not window.origin and self.anchors.keep_inside(self.data.lengths, window.offsets)
         offsets = np.array(window.offsets, np.int64)
-        return PlannedWindow(window, window.features, offsets, features[0].is_image, inside)
+        is_image, is_stacked = features[0].is_image, not isinstance(window.feature, str)
+        return PlannedWindow(window, window.features, offsets, is_image, is_stacked, inside)

@@ -3,14 +3,18 @@
 import itertools
 import math
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from copy import copy
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, Sampler
 
 from ..episodes import DatasetError
-from .stream import Mark, Order, Pace
+from .stream import Mark, Order, Pace, Progress
 
 Placement = Callable[[], tuple[int, int]]
 """Gives (rank, world size). It is asked late, since a loader may be built before DDP starts."""
@@ -26,18 +30,73 @@ class Request(NamedTuple):
     batch_number: int
 
 
-class _ShardingSampler(DistributedSampler[Any]):
-    """Lightning and Fabric leave a `DistributedSampler` alone; any other they would shard again."""
+class ShardingSampler(Sampler[Request], ABC):
+    """Gives one rank's requests. A loader calls `begin` before each iteration."""
 
     def __init__(self, batch_size: int, placement: Placement) -> None:
-        self.batch_size, self._placement = batch_size, placement
-        self.shuffle = False
+        self.batch_size, self.placement = batch_size, placement
+        self.on_begin: Callable[[ShardingSampler], Progress] | None = None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def of_rank(self, rank: int) -> Iterator[Request]: ...
+
+    def __iter__(self) -> Iterator[Request]:
+        yield from self.of_rank(self.placement()[0])
+
+    def begin(self) -> Progress:
+        """Find the place to go on from. Delivered batches are counted in the result."""
+        return self.on_begin(self) if self.on_begin else Progress()
+
+    def placed(self, rank: int, world_size: int) -> "ShardingSampler":
+        sampler = copy(self)
+        sampler.placement = partial(tuple, (rank, world_size))  # pyright: ignore
+        return sampler
 
     def set_epoch(self, epoch: int) -> None:
         """The order does not depend on the epoch, which Lightning sets too late on resuming."""
 
 
-class TrainSampler(_ShardingSampler):
+class LeftAlone(DistributedSampler[Any]):
+    """A sampler that Lightning takes for sharded, and so neither replaces nor warns of."""
+
+    def __init__(self, sampler: ShardingSampler) -> None:
+        self._sampler, self.shuffle = sampler, False
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._sampler)
+
+
+@dataclass
+class EveryRank:
+    """Each step's requests for all ranks in turn, as a batch sampler that another library shards.
+
+    Its loader is taken to hold one batch back, beside the `batches_ahead` of its workers.
+    """
+
+    sampler: ShardingSampler
+    batch_size: None = None
+    drop_last: bool = False
+    batches_ahead: int = 0
+
+    def __len__(self) -> int:
+        return len(self.sampler) * self.sampler.placement()[1]
+
+    def __iter__(self) -> Iterator[Request]:
+        sampler, progress = self.sampler, self.sampler.begin()
+        ranks = map(sampler.of_rank, range(sampler.placement()[1]))
+        for count, requests in enumerate(zip(*ranks, strict=True)):
+            progress.batches_delivered = max(0, count - self.batches_ahead)
+            yield from requests
+        progress.batches_delivered = len(sampler)
+
+
+class TrainSampler(ShardingSampler):
     """An epoch's worth of the stream from `start`, running on into the next pass if need be."""
 
     def __init__(
@@ -50,7 +109,7 @@ class TrainSampler(_ShardingSampler):
 
     @property
     def pace(self) -> Pace:
-        size, world_size = len(self._order), self._placement()[1]
+        size, world_size = len(self._order), self.placement()[1]
         if size < world_size:
             raise DatasetError(
                 f"Expected a training sample for each of {world_size} ranks, found {size}. "
@@ -62,9 +121,8 @@ class TrainSampler(_ShardingSampler):
     def __len__(self) -> int:
         return self._batches_per_epoch or self.pace.pass_size // self.pace.batch_size
 
-    def __iter__(self) -> Iterator[Request]:
-        pace, mark = self.pace, self.start
-        rank, world_size = self._placement()
+    def of_rank(self, rank: int) -> Iterator[Request]:
+        pace, mark, world_size = self.pace, self.start, self.placement()[1]
         last = mark.batches + len(self)
         while mark.batches < last:
             number, offset = divmod(mark.sample, pace.pass_size)
@@ -83,7 +141,7 @@ class TrainSampler(_ShardingSampler):
         return self._current[1]
 
 
-class EvalSampler(_ShardingSampler):
+class EvalSampler(ShardingSampler):
     """Every sample once, in order. Ranks get equally many batches, of nearly equal size.
 
     No batch spans two of the `segments`, which are counts of samples.
@@ -96,8 +154,8 @@ class EvalSampler(_ShardingSampler):
     def __len__(self) -> int:
         return sum(map(self._batches_in, self._segments))
 
-    def __iter__(self) -> Iterator[Request]:
-        rank, world_size = self._placement()
+    def of_rank(self, rank: int) -> Iterator[Request]:
+        world_size = self.placement()[1]
         for first, size in zip(
             itertools.accumulate(self._segments, initial=0), self._segments, strict=False
         ):
@@ -116,5 +174,5 @@ class EvalSampler(_ShardingSampler):
                 yield Request(indices, indices, first + start)
 
     def _batches_in(self, size: int) -> int:
-        world_size = self._placement()[1]
+        world_size = self.placement()[1]
         return min(math.ceil(size / (self.batch_size * world_size)), max(1, size // world_size))

@@ -1,7 +1,7 @@
 """The training stream: an endless order of samples, and how far training has come in it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -71,20 +71,24 @@ class Pace(NamedTuple):
 class Progress:
     """Where the stream goes on.
 
-    A Trainer's count of trained batches decides, since a loader runs ahead of training and
+    A Trainer's `counter` of trained batches decides, since a loader runs ahead of training and
     Lightning restores a loader's own state only from some checkpoints. Without a Trainer, the
     count of delivered batches does.
     """
 
-    def __init__(self, restored: Mark | None = None) -> None:
-        self._restored = self._start = restored or Mark()
+    def __init__(self) -> None:
+        self.restore(Mark())
+
+    def restore(self, mark: Mark) -> None:
+        self._restored = self._start = mark
         self.batches_delivered = 0
+        self.counter: Any = None
         self._pace: Pace | None = None
 
-    def begin(self, pace: Pace, trained: int | None) -> Mark:
-        """Start an iteration, after `trained` batches if a Trainer is counting."""
+    def begin(self, pace: Pace) -> Mark:
+        """Start an iteration."""
         self._pace = self._pace or pace
-        self._start = pace.advance(self.after(trained), 0)
+        self._start = pace.advance(self.now, 0)
         self._pace, self.batches_delivered = pace, 0
         return self._start
 
@@ -94,13 +98,16 @@ class Progress:
             return self._start
         return self._pace.advance(self._start, self.batches_delivered)
 
-    def resumes(self, trained: int | None) -> bool:
+    @property
+    def resumes(self) -> bool:
         """Whether the next iteration is the first one after a restored place."""
-        return self._restored.batches > 0 and self.after(trained) is self._restored
+        return self._restored.batches > 0 and self.now is self._restored
 
-    def after(self, trained: int | None) -> Mark:
-        if trained is None:
+    @property
+    def now(self) -> Mark:
+        if self.counter is None:
             return self.delivered
+        trained = self.counter.total.processed
         for known in (self.delivered, self._restored):
             if known.batches == trained:
                 return known

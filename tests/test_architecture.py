@@ -1,4 +1,5 @@
 import ast
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
 from helpers import TESTS, python
@@ -37,6 +38,11 @@ def test_a_folder_imports_only_from_floors_below_it():
     across = [pair for pair in pairs if pair[0].split(".")[1] != pair[1].split(".")[1]]
     assert across
     assert [pair for pair in across if floor_of(pair[1]) >= floor_of(pair[0])] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    order = TopologicalSorter({module: set(imports_of(module)) for module in SOURCES})
+    assert len(list(order.static_order())) == len(SOURCES)
 
 
 def test_nothing_under_the_datamodules_imports_lightning():

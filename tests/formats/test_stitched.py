@@ -256,7 +256,9 @@ def test_d8_there_is_no_cap_and_no_sample_is_an_error(tmp_path):
 
 
 def test_d9_lengths_must_add_up_to_the_rows(tmp_path):
-    with pytest.raises(DatasetError, match="train.npz: 'states': expected 4 rows.*found 3"):
+    with pytest.raises(
+        DatasetError, match="train.npz: '(states|actions)': expected 4 rows.*found 3"
+    ):
         samples(counting(tmp_path, [3], traj_lengths=[4]), collate=SequenceCollator(2))
 
 

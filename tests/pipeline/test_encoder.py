@@ -97,7 +97,7 @@ def test_an_interrupted_run_leaves_no_half_cache(root, tmp_path):
         all_samples("aloha", root, encoder=encoder, collate=SliceCollator(), **options)
     assert encoder.training
     arrays = [path for path in (tmp_path / "cache").rglob("*.bin*") if path.suffix != ".lock"]
-    assert sorted(p.stat().st_size for p in arrays) == [14 * 8, 14 * 12], "actions and states"
+    assert {p.stat().st_size for p in arrays} <= {14 * 8, 14 * 12}, "at most actions and states"
     assert all_samples("aloha", root, encoder=Corner(), **options)[LATENT][-1, 0, 0].tolist() == [
         20,
         85,

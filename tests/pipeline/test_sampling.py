@@ -1,4 +1,6 @@
+import gc
 import random
+import weakref
 from collections import Counter
 
 import fakes
@@ -14,7 +16,7 @@ from robofeed.datamodules import AlohaDataModule
 from robofeed.episodes.draws import shuffled_in_piles
 from robofeed.pipeline.samplers import EvalSampler, TrainSampler
 from robofeed.pipeline.stream import Mark, Pace, Shuffled
-from robofeed.transforms import CropRotateJitter
+from robofeed.transforms import CropRotateJitter, ImageNetNormalize
 
 
 @pytest.fixture(scope="module")
@@ -133,6 +135,17 @@ def test_workers_and_threads_change_nothing_and_global_generators_stay_as_they_w
         batches, after = draws(lambda options=options: stream(**options))
         assert_same(batches, expected)
         assert after == draws(list)[1]
+
+
+def test_a_batch_that_passed_the_chain_is_freed_without_the_garbage_collector(root):
+    batches = iter(AlohaDataModule(root, transforms=[ImageNetNormalize()]).predict_dataloader())
+    gc.disable()
+    try:
+        first = weakref.ref(next(batches)[CAMERA])
+        next(batches)
+        assert first() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("image_dtype", ["uint8", "float32"])

@@ -1,0 +1,103 @@
+"""A DataModule's constructor arguments, and those as plain data for a checkpoint."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from ..episodes.errors import mismatch
+from ..transforms.storing import from_stored, to_stored
+
+_OBJECT = "robofeed_object"
+_STORABLE = (f"{__name__.partition('.')[0]}.", "torchvision.transforms.")
+
+
+@cache
+def our_names(kind: type) -> tuple[str, ...]:
+    """The options that robofeed's own constructors in a class's ancestry take."""
+    return _names([base for base in kind.__mro__ if base.__module__.startswith(__package__ or "")])
+
+
+@cache
+def all_names(kind: type) -> tuple[str, ...]:
+    return _names(list(kind.__mro__))
+
+
+def of_subclass(module: object) -> dict[str, Any] | None:
+    """What a user's own constructor was called with, while it runs. None if there is none."""
+    frame, outermost = inspect.currentframe(), None
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is module:
+            outermost = frame
+    if outermost is None or outermost.f_globals.get("__package__") == __package__:
+        return None
+    (_, *names), _, keywords, values = inspect.getargvalues(outermost)
+    return {name: values[name] for name in names if name in values} | values.get(keywords or "", {})
+
+
+def to_plain(value: Any) -> Any:
+    """Data that loads under `weights_only=True`. Of an object that is not ours, only its kind."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {to_plain(key): to_plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple) or type(value).__name__ == "ListConfig":
+        return list(map(to_plain, value))
+    if hasattr(value, "_arguments"):
+        return {
+            _OBJECT: {"datamodule": _path(type(value)), "options": to_plain(value._arguments())}
+        }
+    stored = to_stored(value) if type(value).__module__.startswith(_STORABLE) else {}
+    return {_OBJECT: stored if "options" in stored else {"unstorable": type(value).__name__}}
+
+
+def objects_among(
+    stored: Mapping[str, Any], given: Mapping[str, Any], base: type, where: object
+) -> dict[str, Any]:
+    """The hyperparameters that hold objects, built again, unless others are `given`."""
+
+    def rebuilt(value: Any, option: str) -> Any:
+        if type(value) is list:
+            return [rebuilt(item, option) for item in value]
+        if type(value) is not dict:
+            return value
+        if (record := value.get(_OBJECT)) is None:
+            return {key: rebuilt(item, option) for key, item in value.items()}
+        if "class" in record:
+            return from_stored(record)
+        # Only a class that is imported already: a checkpoint must not run code.
+        for kind in _subclasses(base):
+            if _path(kind) == record.get("datamodule"):
+                return kind(**rebuilt(record["options"], option))
+        found = f"a {record.get('unstorable') or record['datamodule']}, which could not be stored"
+        raise mismatch(where, option, "plain data", found, f"Pass `{option}` as a keyword.")
+
+    found = {name: rebuilt(value, name) for name, value in stored.items() if name not in given}
+    return {name: value for name, value in found.items() if value != stored[name]}
+
+
+def _names(kinds: list[type]) -> tuple[str, ...]:
+    constructors = (vars(kind).get("__init__") for kind in kinds)
+    return tuple(
+        {
+            parameter.name: None
+            for constructor in filter(inspect.isfunction, constructors)
+            for parameter in list(inspect.signature(constructor).parameters.values())[1:]
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        }
+    )
+
+
+def _path(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    for subclass in kind.__subclasses__():
+        yield from (subclass, *_subclasses(subclass))

@@ -1,0 +1,191 @@
+"""What a feed of one dataset and a mixture share: the four loaders and the place in the stream."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from ..episodes import DatasetError
+from ..transforms.checkpoints import (
+    STATE_MARKER,
+    STATE_VERSION,
+    check_version,
+    read_checkpoint,
+    state_to_adopt,
+    states_in,
+)
+from ..transforms.statistics import first_difference
+from .batches import BatchDataset
+from .host import Host, Stage, calling_trainer
+from .loader import BatchLoader, Route, TrainLoader
+from .options import Loading
+from .samplers import EvalSampler, ShardingSampler, TrainSampler
+from .split_and_stats import SplitAndStats
+from .stream import Mark, Order, Progress, Shuffled
+from .workers import ImageWork, crew_for, warn_if_shared_memory_is_short
+
+OwnOptions = TypeVar("OwnOptions", bound=Loading)
+
+
+class BaseFeed(ABC, Generic[OwnOptions]):
+    """Turns samples into loaders of finished batches. A loader's `trainer` is one that will run it."""
+
+    def __init__(self, options: OwnOptions) -> None:
+        self.options, self.progress = options, Progress()
+        self.restored: Mapping[str, Any] | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "options" in vars(self) and name in self.options.names():
+            raise DatasetError(
+                f"{name}: a feed's options are fixed. Use `with_options({name}=...)`."
+            )
+        super().__setattr__(name, value)
+
+    @property
+    @abstractmethod
+    def parts(self) -> list[SplitAndStats]:
+        """Each dataset's split and statistics, as they are now."""
+
+    @abstractmethod
+    def batches(self, stage: Stage, threads: int, host: Host) -> BatchDataset:
+        """A stage's samples. With 0 threads, the caller's does the work."""
+
+    @abstractmethod
+    def image_work(self, stage: Stage) -> ImageWork: ...
+
+    @abstractmethod
+    def check_restored(self, stage: Stage, host: Host) -> None:
+        """Refuse, or point out, batches that a restored model would take for something else."""
+
+    def train_dataloader(self, trainer: Any = None) -> TrainLoader:
+        """Shuffled, augmented batches. Every iteration goes on where the last one stopped."""
+        host, options = Host(trainer), self.options
+        batches = self.batches("train", self._threads("train", host), host)
+        order, length = self._order(batches), options.batches_per_epoch
+        sampler = TrainSampler(order, options.batch_size, host.placement, length)
+        # A DataModule's own state holds the position.
+        stateful = {} if host.trainer else {"save": self.state_dict, "load": self.load_state_dict}
+        return TrainLoader(batches, self._route("train", batches, sampler, host, **stateful))
+
+    def val_dataloader(self, trainer: Any = None) -> Any:
+        """Every validation sample once, the same each time."""
+        return self._eval_loader("val", Host(trainer))
+
+    def test_dataloader(self, trainer: Any = None) -> Any:
+        """Every test sample once, the same each time."""
+        loader = self._eval_loader("test", Host(trainer))
+        if not len(loader):
+            warnings.warn("There are no test samples. Set `test_fraction`.", stacklevel=2)
+        return loader
+
+    def predict_dataloader(self, trainer: Any = None) -> Any:
+        """Every sample of every episode once, in order, without augmentation."""
+        return self._eval_loader("predict", Host(trainer))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain, versioned data, which loads under `weights_only=True`."""
+        stream = {name: int(value) for name, value in self.progress.now._asdict().items()}
+        return {STATE_MARKER: STATE_VERSION, "stream": stream, "settings": self._stream_settings()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        check_version(state_dict)
+        self.restored = state_dict
+        self.progress.restore(Mark(**state_dict["stream"]))
+
+    def adopt_checkpoint(self, path: str | Path) -> None:
+        """Take a checkpoint's robofeed state, whichever class saved it. Warns if it has none."""
+        if (state := state_to_adopt(path)) is not None:
+            self.load_state_dict(state)
+
+    def changes(self) -> list[str]:
+        """How the stream differs from the one that the restored state was saved with."""
+        then, now = self.restored["settings"] if self.restored else {}, self._stream_settings()
+        return [f"{k} was {v} and is {now.get(k)}" for k, v in then.items() if now.get(k) != v]
+
+    def _stream_settings(self) -> dict[str, Any]:
+        """What the order of samples depends on, beside the data."""
+        return {"seed": int(self.options.seed)}
+
+    def _order(self, batches: Any) -> Order:
+        return Shuffled(len(batches), self.options.seed)
+
+    def _segments(self, batches: Any) -> list[int]:
+        return [len(batches)]
+
+    def _threads(self, stage: Stage, host: Host) -> int:
+        return crew_for(self.options, partial(self.image_work, stage), host.cores).threads
+
+    def _eval_loader(self, stage: Stage, host: Host, batches: Any = None) -> BatchLoader:
+        if batches is None:
+            batches = self.batches(stage, self._threads(stage, host), host)
+        size = self.options.val_batch_size or self.options.batch_size
+        sampler = EvalSampler(self._segments(batches), size, host.placement)
+        return BatchLoader(batches, self._route(stage, batches, sampler, host))
+
+    def _route(
+        self, stage: Stage, batches: BatchDataset, sampler: ShardingSampler, host: Host, **more: Any
+    ) -> Route:
+        options, work = self.options, partial(self.image_work, stage)
+        workers, _, ahead = crew_for(options, work, host.cores)
+        pins, prefetch = options.pin_memory, options.prefetch_factor or 2
+        if pins is None:
+            pins = work() != "none" and host.device.type == "cuda"
+        if workers:
+            batch_bytes = batches.sample_bytes * min(len(batches), sampler.batch_size)
+            warn_if_shared_memory_is_short(batch_bytes, workers, prefetch)
+        sampler.on_begin = partial(self._begin, stage, host, self.parts)
+        settings = {
+            "num_workers": workers,
+            "pin_memory": pins,
+            "prefetch_factor": prefetch if workers else None,
+            "persistent_workers": options.persistent_workers and workers > 0,
+            # Without its own generator, each new iterator would move the global one.
+            "generator": torch.Generator().manual_seed(options.seed),
+        }
+        return Route(sampler, settings, ahead, host.trainer is not None, **more)
+
+    def _begin(
+        self, stage: Stage, host: Host, built_on: list[SplitAndStats], sampler: ShardingSampler
+    ) -> Progress:
+        """Called as an iteration starts."""
+        if not isinstance(sampler, TrainSampler):
+            self._check_loader(stage, host, built_on)
+            return Progress()
+        trainer = host.trainer if host.is_fitting else self._resuming_or_overfitting_caller()
+        self._check_loader(stage, host, built_on)
+        self.progress.counter = trainer and trainer.fit_loop.epoch_loop.batch_progress
+        if self.progress.resumes and (changes := "; ".join(self.changes())):
+            if not self.options.allow_data_change:
+                raise DatasetError(
+                    f"Expected the checkpoint's data, to resume exactly, found changes: {changes}. Set "
+                    "allow_data_change=True to go on anyway. To fine-tune, load only the model."
+                )
+            warnings.warn(f"Going on from a checkpoint with changes: {changes}.", stacklevel=2)
+        start = self.progress.begin(sampler.pace)
+        sampler.start = Mark() if trainer and trainer.overfit_batches else start
+        return self.progress
+
+    def _resuming_or_overfitting_caller(self) -> Any:
+        trainer = calling_trainer()
+        if trainer and trainer.ckpt_path and self.restored is None:
+            states = states_in(read_checkpoint(trainer.ckpt_path))
+            if len(states) == 1:  # Of several loaders' states, there is no telling which is ours.
+                self.load_state_dict(states[0])
+        return trainer if trainer and (trainer.ckpt_path or trainer.overfit_batches) else None
+
+    def _check_loader(self, stage: Stage, host: Host, built_on: list[SplitAndStats]) -> None:
+        """A state may be loaded after a loader is built, as Fabric's users do."""
+        if (parts := self.parts) == built_on:
+            return
+        self.check_restored(stage, host)
+        for then, now in zip(built_on, parts, strict=True):
+            is_same_split = then.indices(stage).tolist() == now.indices(stage).tolist()
+            if not is_same_split or first_difference(then.normalizer.stats, now.normalizer.stats):
+                raise DatasetError(
+                    "Expected a loader with the restored split and statistics, found one that was "
+                    "built before they were loaded. Build it afterwards, or give `fit` the DataModule."
+                )

@@ -1,0 +1,113 @@
+"""What a checkpoint records about its data and its batches, and how others differ from that."""
+
+import warnings
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..episodes import ACTION, LATENT, STATE
+from ..episodes.errors import listing
+from ..storage import EpisodeStore
+from ..transforms.storing import lists_differ, spelled
+
+
+def content_record(data: EpisodeStore, used: list[str]) -> dict[str, Any]:
+    """Facts of content alone, so that a copy on another machine is the same data."""
+    names = [name for name in (STATE, ACTION) if name in data.features and name in used]
+    sums = data.cache.json(
+        ["checksums", data.fingerprint, list(map(data.facts, names))],
+        lambda: _checksums(data, names),
+    )
+    features = data.features | data.recorded.features
+    return {
+        "episodes": {
+            i: [n, c] for i, n, c in zip(data.ids, data.lengths.tolist(), sums, strict=True)
+        },
+        "features": [f"{name}: {features[name]}" for name in used if name in features],
+    }
+
+
+def of_data(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    old, new = then["episodes"], now["episodes"]
+    kinds = {
+        "episodes added": [i for i in new if i not in old],
+        "episodes removed": [i for i in old if i not in new],
+        "episodes edited": [i for i in new if i in old and list(old[i]) != list(new[i])],
+    }
+    if not any(kinds.values()):
+        was = {i: name for name, ids in then["split"].items() for i in ids}
+        kinds["episodes moved to another split"] = [
+            i for name, ids in now["split"].items() for i in ids if was[i] != name
+        ]
+    found = [f"{kind}: {listing(ids)}" for kind, ids in kinds.items() if ids]
+    if list(then["features"]) != now["features"]:
+        found.append(
+            f"features were {listing(then['features'])} and are {listing(now['features'])}"
+        )
+    return found
+
+
+def warn_of_leak(then: Mapping[str, Any], now: Mapping[str, Any], stage: str) -> None:
+    trained = {i for i in then["split"]["train"] if then["episodes"][i] == now["episodes"].get(i)}
+    if leaked := [episode for episode in now["split"][stage] if episode in trained]:
+        message = f"The checkpoint was trained on these {stage} episodes: {listing(leaked)}."
+        warnings.warn(message, stacklevel=2)
+
+
+def of_inputs(
+    then: Mapping[str, Any], now: Mapping[str, Any], stacks_cameras: bool
+) -> tuple[list[str], list[str]]:
+    """How two processors' settings differ: what spoils a trained model's input, and what may."""
+    grave, mild = [], []
+    was, is_now = _scalings(then), _scalings(now)
+    shared = {LATENT, *then["features"]} & {LATENT, *now["features"]}
+    for name in filter(shared.__contains__, was | is_now):
+        if was.get(name) != is_now.get(name):
+            grave.append(f"{name!r} was normalized by {was.get(name)} and is by {is_now.get(name)}")
+    if (was := list(then["cameras"])) != (is_now := now["cameras"]):
+        is_swapped = stacks_cameras and sorted(was) == sorted(is_now)
+        (grave if is_swapped else mild).append(f"the cameras were {was} and are {is_now}")
+    for option in ("image_size", "image_dtype") if now["cameras"] else ():
+        if then[option] != now[option]:
+            mild.append(f"{option} was {then[option]} and is {now[option]}")
+    was, is_now = ([*each["transforms"], *filter(None, [each["encoder"]])] for each in (then, now))
+    if lists_differ(was, is_now):
+        names = [list(map(spelled, records)) for records in (was, is_now)]
+        mild.append(f"the transforms and encoder were {names[0]} and are now {names[1]}")
+    return grave, mild
+
+
+def steps_when_saved(state: Mapping[str, Any], name: str, now: list[Any]) -> list[Any]:
+    """The records of what a feature's statistics were fitted after."""
+    if "steps" in state:
+        return state["steps"].get(name, now)
+    # The first release kept only the whole list, and of a user's transform only its description.
+    if name not in (STATE, ACTION):
+        return now
+    described = {record["unstorable"] for record in now if "unstorable" in record}
+    return [
+        record
+        for record in state["processor"]["transforms"]
+        if record.get("unstorable") in described
+        or (name == ACTION and record.get("class") == "RelativeActions")
+    ]
+
+
+def _scalings(settings: Mapping[str, Any]) -> dict[str, str]:
+    normalizer = settings["normalizer"]
+    floors = f" with {normalizer['floors']}'s floors" * (normalizer["floors"] != "robofeed")
+    return {name: mode + floors for name, mode in normalizer["modes"].items()}
+
+
+def _checksums(data: EpisodeStore, names: list[str]) -> list[int]:
+    sums = [0] * len(data.ids)
+    for name in names:
+        for owners, _, values in data.blocks(name):
+            starts = np.flatnonzero(np.diff(owners, prepend=-1))
+            for episode, rows in zip(
+                owners[starts].tolist(), np.split(values, starts[1:]), strict=True
+            ):
+                sums[episode] = zlib.crc32(rows.data, sums[episode])
+    return sums

@@ -1,0 +1,313 @@
+"""The batches of one dataset, of any format, without Lightning."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..episodes import ACTION, STATE, DatasetError, Feature, Reader
+from ..episodes.errors import check_choice
+from ..formats.registry import detect, reader_class
+from ..formats.source import Roots, Source, options_of
+from ..storage import EpisodeStore
+from ..transforms import Normalizer, Processor
+from ..transforms.chain import Chain
+from ..transforms.image_steps import PerSample
+from ..transforms.statistics import Population, Statistics
+from ..transforms.value_steps import Fill, Normalize
+from . import differences
+from .base_feed import BaseFeed
+from .batches import Batches
+from .device_batches import DeviceBatches
+from .host import Host, Stage
+from .image_batches import ImageBatcher
+from .opened_data import OpenedData
+from .options import Loading, Options, copied, snapshot
+from .pending_batches import PENDING, PendingBatches
+from .populations import population
+from .split_and_stats import SplitAndStats
+from .workers import ImageWork
+
+# What `with_options` can keep: the first of these need nothing anew, the second no file.
+_FOR_BATCHES = {*Loading.names(), "augment", "images_on_device", "device"} - {"allow_data_change"}
+_FOR_SPLIT_AND_STATS = {"val_fraction", "test_fraction", "split_seed", "allow_data_change"}
+_FOR_SPLIT_AND_STATS |= {"normalize", "stats_dir", "stats_file"}
+
+
+class Membership(NamedTuple):
+    """What a mixture lends a feed that it owns."""
+
+    statistics: Callable[[str], Statistics] | None = None
+    padding: Callable[[], Mapping[str, Any]] = dict
+
+
+class Feed(BaseFeed[Options]):
+    """A dataset's loaders, split, statistics and saved state, for any PyTorch loop.
+
+    Everything follows from its options and a restored state. No file is touched before it is needed.
+
+    Args:
+        format: A format's name, a `Reader` class, or a `Source`. Default: detected from `root`.
+        root: The dataset's path, or a list of them.
+        options: Those of the format's DataModule.
+    """
+
+    def __init__(
+        self,
+        format: str | type[Reader] | Source | None = None,
+        root: Roots | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(source := format, Source):
+            first = root if isinstance(root, str | Path) else next(iter(root or []), None)
+            if format is None and first is None:
+                raise DatasetError("Expected a format's name or a `root`, found neither.")
+            kind = (
+                source if isinstance(source, type) else reader_class(source or detect(first or ""))
+            )
+            own = {name: options.pop(name) for name in options_of(kind) if name in options}
+            source = Source(kind, copied(root), own)
+        for name in options:
+            check_choice("option", name, [*Options.names(), *options_of(source.reader_class)])
+        super().__init__(Options(**options))
+        self.source, self._membership = source, Membership()
+        self._settings = _settings(source, self.options)
+        self._fit(OpenedData(source, self.options))
+
+    def with_options(self, source: Source | None = None, **options: Any) -> "Feed":
+        """A feed with other options, at the same place in the stream. Itself, if none differs."""
+        source = source or self.source
+        own = {
+            name: options.pop(name) for name in options_of(source.reader_class) if name in options
+        }
+        root = copied(options.pop("root", source.root))
+        source = replace(source, root=root, options={**source.options, **own})
+        for name in options:
+            check_choice("option", name, Options.names())
+        settings = _settings(source, chosen := replace(self.options, **options))
+        changed = {name for name, value in settings.items() if value != self._settings[name]}
+        if not changed:
+            return self
+        feed = copy(self)
+        feed.source, feed.options, feed._settings, feed._finishers = source, chosen, settings, {}
+        if not changed <= _FOR_BATCHES:
+            is_open = changed <= _FOR_BATCHES | _FOR_SPLIT_AND_STATS
+            feed._fit(self._opened if is_open else OpenedData(source, chosen))
+        return feed
+
+    def reopened(self) -> "Feed":
+        """The same feed, with nothing worked out yet."""
+        feed = copy(self)
+        feed._fit(OpenedData(self.source, self.options))
+        return feed
+
+    def as_member(self, membership: Membership) -> "Feed":
+        """A mixture's own copy."""
+        feed = copy(self)
+        feed._membership, feed.progress = membership, copy(self.progress)
+        feed._fit(self._opened)
+        return feed
+
+    @property
+    def data(self) -> EpisodeStore:
+        """The chosen episodes, before the chain."""
+        return self._opened.data
+
+    @property
+    def episodes(self) -> list[str]:
+        """The ids of all splits, in natural order. `episode_index` points into this."""
+        return list(self.data.ids)
+
+    @property
+    def train_episodes(self) -> list[str]:
+        return self._ids("train")
+
+    @property
+    def val_episodes(self) -> list[str]:
+        return self._ids("val")
+
+    @property
+    def test_episodes(self) -> list[str]:
+        return self._ids("test")
+
+    @property
+    def features(self) -> dict[str, Feature]:
+        return dict(self._opened.features)
+
+    @property
+    def state_dim(self) -> int:
+        return self._width(STATE)
+
+    @property
+    def action_dim(self) -> int:
+        return self._width(ACTION)
+
+    @property
+    def stats(self) -> dict[str, Statistics]:
+        return self._fitted.stats
+
+    @property
+    def normalizer(self) -> Normalizer:
+        return self._fitted.normalizer
+
+    @property
+    def stored_normalizer(self) -> Normalizer:
+        return self._fitted.stored_normalizer
+
+    @property
+    def parts(self) -> list[SplitAndStats]:
+        return [self._fitted]
+
+    def unnormalize(self, name: str, values: Any) -> torch.Tensor:
+        return self.stored_normalizer.unnormalize(name, self.normalizer.unnormalize(name, values))
+
+    def save_stats(self, path: str | Path) -> None:
+        self._fitted.save(path)
+
+    def processor(self) -> Processor:
+        settings, encoder = self._processor_settings(), self.options.encoder
+        return Processor(settings, encoder, self._opened.transforms, check=False)
+
+    def indices(self, stage: Stage) -> np.ndarray:
+        return self._fitted.indices(stage)
+
+    def training_steps(self, name: str) -> Population:
+        return population(self._opened, self.indices("train"), name)
+
+    def features_in_use(self, data: EpisodeStore) -> list[str]:
+        return self._opened.features_in_use(data)
+
+    def readable_episodes(self) -> EpisodeStore:
+        return self._opened.readable_episodes()
+
+    def prepare(self) -> None:
+        """Fill the cache."""
+        _ = self._opened.plan
+
+    def check(self, trains: bool = True) -> None:
+        """Compare the options with the data, so that a mismatch shows before a run starts."""
+        plan, options = self._opened.plan, self.options
+        self._opened.check_used(options.augment)
+        ImageBatcher(plan, self._opened.chain(options.augment if trains else ()))
+        if trains:
+            plan.anchors_of(self.indices("train"), must_exist=True)
+        _ = self._fitted.modes
+        # Computed statistics wait, since a checkpoint that replaces them may yet be loaded.
+        if options.stats_file is not None or options.stats_dir is not None:
+            _ = self.normalizer
+
+    def close(self) -> None:
+        """Let go of open files. Reading on opens them again."""
+        self._opened.close()
+
+    def batches(self, stage: Stage, threads: int, host: Host) -> Batches:
+        _ = self.normalizer  # It fails sooner than the plan, which may embed or cache every frame.
+        plan, options, trains = self._opened.plan, self.options, stage == "train"
+        self._opened.check_used(options.augment)
+        self.check_restored(stage, host)
+        anchors = plan.anchors_of(self.indices(stage), must_exist=trains)
+        arguments = plan, anchors, self._chain(trains), options.seed
+        if options.device is not None:
+            device = host.device if options.device == "auto" else torch.device(options.device)
+            return DeviceBatches(self._opened.on_device(device), device, *arguments)
+        if options.images_on_device and self.image_work(stage) != "none":
+            return PendingBatches(*arguments, threads, trains)
+        return Batches(*arguments, threads)
+
+    def examples(self, training: bool) -> Batches:
+        """The samples of all episodes, for a look at their shapes."""
+        plan = self._opened.plan
+        return Batches(plan, plan.anchors, self._chain(training), self.options.seed)
+
+    def finish_batch(self, batch: Any) -> Any:
+        """With `images_on_device`: convert and augment a loader's batch where it is, and lay it out."""
+        if not (isinstance(batch, dict) and PENDING in batch):
+            return batch
+        if (trains := batch[PENDING] == "train") not in self._finishers:
+            plan, chain = self._opened.plan, self._chain(trains)
+            self._finishers[trains] = PendingBatches(plan, plan.anchors, chain, 0, 0, trains)
+        return self._finishers[trains].finished(batch)
+
+    def image_work(self, stage: Stage) -> ImageWork:
+        options, plan = self.options, self._opened.plan
+        if options.device is not None or not any(w.is_image for w in plan.windows.values()):
+            return "none"
+        steps = self._opened.chain(options.augment if stage == "train" else ()).steps
+        is_serial = any(isinstance(step, PerSample) for step in steps)
+        return "serial" if is_serial and not options.images_on_device else "threaded"
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"data": self._record(), "processor": self._processor_settings()}
+        return super().state_dict() | own | self._fitted.to_plain()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if "datasets" in state_dict:
+            raise DatasetError(
+                "Expected one dataset's state, found a mixture's. Put it in a mixture, under its name."
+            )
+        super().load_state_dict(state_dict)
+        self._fit(self._opened)
+
+    def changes(self) -> list[str]:
+        then = (self.restored or {}).get("data")
+        return differences.of_data(then, self._record()) + super().changes() if then else []
+
+    def check_restored(self, stage: Stage, host: Host) -> None:
+        if (then := self.restored) is None:
+            return
+        if "data" in then and stage in ("val", "test"):
+            differences.warn_of_leak(then["data"], self._record(), stage)
+        stacks = any(w.is_image and w.is_stacked for w in self._opened.plan.windows.values())
+        now = self._opened.processor_settings() | {"normalizer": self.normalizer.to_plain()}
+        grave, mild = differences.of_inputs(then["processor"], now, stacks)
+        fine_tunes = host.is_fitting and not host.trainer.ckpt_path
+        if grave and not (self.options.allow_data_change or fine_tunes):
+            raise DatasetError(
+                f"Expected the batches that the checkpoint was trained on, found that "
+                f"{'; '.join(grave)}. Use training's options, or set allow_data_change=True."
+            )
+        if found := "; ".join(grave + mild):
+            warnings.warn(f"The checkpoint was trained on other batches: {found}.", stacklevel=2)
+
+    def _fit(self, opened: OpenedData) -> None:
+        """Start afresh on all that follows from the data, the options and the restored state."""
+        self._opened, self._finishers = opened, {}
+        shared = self._membership.statistics
+        self._fitted = SplitAndStats(opened, self.options, self.restored, shared)
+
+    def _chain(self, training: bool) -> Chain:
+        windows = self._opened.plan.windows.values()
+        filled = frozenset(n for w in windows if w.window.fill is not None for n in w.features)
+        chain = self._opened.chain(self.options.augment if training else ())
+        return chain.then(Fill(filled), Normalize.by(self.normalizer))
+
+    def _ids(self, stage: Stage) -> list[str]:
+        return [self.data.ids[index] for index in self.indices(stage)]
+
+    def _width(self, name: str) -> int:
+        return self._opened.features[name].size if name in self.data.features else 0
+
+    def _record(self) -> dict[str, Any]:
+        split = {name: [self.data.ids[i] for i in own] for name, own in self._fitted.split.items()}
+        return self._opened.content | {"split": split}
+
+    def _processor_settings(self) -> dict[str, Any]:
+        return self._opened.processor_settings() | {
+            "normalizer": self.normalizer.to_plain(),
+            "stored_normalizer": self.stored_normalizer.to_plain(),
+            "padding": self._membership.padding(),
+        }
+
+    def _stream_settings(self) -> dict[str, Any]:
+        samples = {"the number of samples": len(self._opened.plan.anchors)}
+        return super()._stream_settings() | samples
+
+
+def _settings(source: Source, options: Options) -> dict[str, Any]:
+    own = [source.reader_class, source.root, dict(source.options)]
+    return {name: snapshot(value) for name, value in (vars(options) | {"source": own}).items()}

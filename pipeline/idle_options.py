@@ -1,0 +1,60 @@
+"""Finds options that would do nothing: misspelt names, and transforms that no batch passes."""
+
+import difflib
+import warnings
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ..episodes import ACTION, DONE, LATENT, REWARD, STATE, TASK, DatasetError
+from ..episodes.errors import check_choice, listing
+from ..storage import EpisodeStore
+from ..transforms import FeatureTransform, Reorient
+from ..transforms.chain import Chain
+from ..transforms.depth import can_follow
+from ..transforms.image_steps import OnFrames, PerSample
+
+_USUAL_NAMES = (STATE, ACTION, LATENT, REWARD, DONE, TASK)
+_NEARLY_THE_SAME = 0.83
+
+
+def check_names(data: EpisodeStore, transforms: Sequence[Any], has_latent: bool) -> None:
+    images = [name for name, feature in data.features.items() if feature.is_image]
+    for transform in transforms:
+        for camera in (transform.cameras or ()) if isinstance(transform, Reorient) else ():
+            check_choice(f"{transform}: cameras", camera, images)
+        if isinstance(transform, FeatureTransform):
+            for name in (transform.changes, *transform.needs):
+                if not (has_latent and name == LATENT):
+                    data.feature(name, type(transform).__name__)
+            if needed := [name for name in transform.needs if name in images]:
+                raise DatasetError(f"{transform}: needs: expected numbers or text, found {needed}.")
+
+
+def check_keys(data: EpisodeStore, read: Collection[str]) -> None:
+    """A misspelt name in `keys` makes a feature of its own, and leaves the usual one as it was."""
+    for name in sorted(data.chosen.difference(read, _USUAL_NAMES, data.recorded.cameras)):
+        unnamed = set(_USUAL_NAMES) - data.chosen
+        if near := difflib.get_close_matches(name, unnamed, 1, _NEARLY_THE_SAME):
+            raise DatasetError(
+                f"keys: expected features that the collator reads, found {name!r}. "
+                f"Did you mean {near[0]!r}?"
+            )
+
+
+def check_used(chain: Chain, used: Collection[str], collator: object) -> None:
+    called = chain.only(used)
+    idle = [each for each in chain.runs if not any(each is other for other in called.runs)]
+    for transform in idle:
+        if isinstance(transform, FeatureTransform):
+            raise DatasetError(
+                f"{transform}: expected {collator} to read {transform.changes!r}, found that it "
+                f"reads only {listing(sorted(used))}. Ask it for that feature, or drop the transform."
+            )
+    # One config may well serve with cameras and without, so this is no error.
+    if idle:
+        warnings.warn(f"The batches hold no image, so {listing(idle)} never run.", stacklevel=2)
+    for step in called.steps:
+        if isinstance(step, OnFrames | PerSample) and (maps := step.touches & set(step.depths)):
+            for transform in (each for each in step.runs if not can_follow(each)):
+                message = f"If {transform!r} moves pixels, {listing(sorted(maps))} will not follow."
+                warnings.warn(message, stacklevel=2)

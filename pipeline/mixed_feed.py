@@ -1,0 +1,225 @@
+"""Several feeds, of any formats, as one."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+from ..episodes import Feature
+from ..episodes.cached import cached
+from ..episodes.errors import DatasetError, check_choice, listing
+from ..transforms import Normalizer, Processor
+from ..transforms.statistics import Statistics, describe
+from .aligner import Aligner
+from .base_feed import BaseFeed
+from .feed import Feed, Membership
+from .host import Host, Stage
+from .mixed_batches import MixedBatches
+from .mixed_order import MixedOrder
+from .options import MixOptions
+from .split_and_stats import SplitAndStats
+from .workers import ImageWork
+
+
+class MixedFeed(BaseFeed[MixOptions]):
+    """Draws from several feeds. They read, split and normalize; it batches and orders.
+
+    Args:
+        feeds: The feeds by name. It works on copies of them, which are in its own `feeds`.
+        options: `MixtureDataModule`'s, up to `val_per_dataset`, and those for loading.
+    """
+
+    def __init__(self, feeds: Mapping[str, Feed], **options: Any) -> None:
+        for name in options:
+            check_choice("option", name, MixOptions.names())
+        super().__init__(own := MixOptions(**options))
+        _check(feeds, own)
+        lent = {"seed": own.seed} | ({"allow_data_change": True} if own.allow_data_change else {})
+        self.feeds: dict[str, Feed] = {}
+        for name, feed in feeds.items():
+            statistics = None if own.stats_from in ("each", name) else self._shared_statistics
+            membership = Membership(statistics, partial(self._padding, name))
+            self.feeds[name] = feed.with_options(None, **lent).as_member(membership)
+
+    def with_options(self, feeds: Mapping[str, Feed] | None = None, **options: Any) -> "MixedFeed":
+        """A mixture with other feeds or options, at the same place. Itself, if none differs."""
+        feeds = self.feeds if feeds is None else feeds
+        has_same_feeds = list(feeds.items()) == list(self.feeds.items())
+        if has_same_feeds and replace(self.options, **options) == self.options:
+            return self
+        mixed = MixedFeed(feeds, **vars(self.options) | options)
+        mixed.progress, mixed.restored = self.progress, self.restored
+        return mixed
+
+    @property
+    def episodes(self) -> list[str]:
+        """Each dataset's ids in turn, as `<dataset>/<id>`."""
+        return self._prefixed("episodes")
+
+    @property
+    def train_episodes(self) -> list[str]:
+        return self._prefixed("train_episodes")
+
+    @property
+    def val_episodes(self) -> list[str]:
+        return self._prefixed("val_episodes")
+
+    @property
+    def test_episodes(self) -> list[str]:
+        return self._prefixed("test_episodes")
+
+    @property
+    def features(self) -> dict[str, Feature]:
+        """Every dataset's features, each as the dataset in which it is widest has it."""
+        found = [item for feed in self.feeds.values() for item in feed.features.items()]
+        return dict(found) | dict(sorted(found, key=lambda item: item[1].size))
+
+    @property
+    def state_dim(self) -> int:
+        return max(feed.state_dim for feed in self.feeds.values())
+
+    @property
+    def action_dim(self) -> int:
+        return max(feed.action_dim for feed in self.feeds.values())
+
+    @property
+    def stats(self) -> dict[str, Statistics]:
+        return self._representative("stats").stats
+
+    @property
+    def normalizer(self) -> Normalizer:
+        return self._representative("normalizer").normalizer
+
+    @property
+    def parts(self) -> list[SplitAndStats]:
+        return [part for feed in self.feeds.values() for part in feed.parts]
+
+    def processor(self, dataset: str) -> Processor:
+        check_choice("dataset", dataset, self.feeds)
+        return self.feeds[dataset].processor()
+
+    def batches(
+        self, stage: Stage, threads: int, host: Host, only: str | None = None
+    ) -> MixedBatches:
+        parts = {name: feed.batches(stage, threads, host) for name, feed in self.feeds.items()}
+        chosen = {i: parts[n] for i, n in enumerate(parts) if len(parts[n]) and only in (None, n)}
+        first_episodes = [0, *accumulate(len(feed.data.ids) for feed in self.feeds.values())]
+        aligner = self._aligner(stage == "train") if self.options.mix_batches else None
+        return MixedBatches(chosen, first_episodes, aligner)
+
+    def val_dataloader(self, trainer: Any = None) -> Any:
+        """One loader or, with `val_per_dataset`, a dict of one for each that has validation samples."""
+        if not self.options.val_per_dataset:
+            return super().val_dataloader(trainer)
+        threads = self._threads("val", host := Host(trainer))
+        parts = {name: self.batches("val", threads, host, only=name) for name in self.feeds}
+        return {n: self._eval_loader("val", host, part) for n, part in parts.items() if len(part)}
+
+    def check_shapes(self, trains: bool = True) -> None:
+        """Make sure that the datasets' samples fit into one batch."""
+        if self.options.mix_batches:
+            self._aligner(trains)
+
+    def image_work(self, stage: Stage) -> ImageWork:
+        kinds = {feed.image_work(stage) for feed in self.feeds.values()}
+        return "serial" if "serial" in kinds else "threaded" if "threaded" in kinds else "none"
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {name: feed.state_dict() for name, feed in self.feeds.items()}
+        return super().state_dict() | {"datasets": states}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        # A single dataset's checkpoint gives its statistics to all.
+        stored = state_dict.get("datasets") or dict.fromkeys(self.feeds, state_dict)
+        for name, feed in self.feeds.items():
+            if name in stored:
+                feed.load_state_dict(stored[name])
+            elif self.options.stats_from != "each":
+                first = next(iter(stored.values()))
+                feed.load_state_dict({key: value for key, value in first.items() if key != "data"})
+
+    def changes(self) -> list[str]:
+        own = [f"{name}: {each}" for name, feed in self.feeds.items() for each in feed.changes()]
+        return super().changes() + own
+
+    def check_restored(self, stage: Stage, host: Host) -> None:
+        for feed in self.feeds.values():
+            feed.check_restored(stage, host)
+
+    def _stream_settings(self) -> dict[str, Any]:
+        weights, temperature = self.options.weights, self.options.temperature
+        return super()._stream_settings() | {
+            "datasets": list(self.feeds),
+            "weights": weights and {name: float(weight) for name, weight in weights.items()},
+            "temperature": temperature and float(temperature),
+            "mix_batches": bool(self.options.mix_batches),
+        }
+
+    def _order(self, batches: MixedBatches) -> MixedOrder:
+        options = self.options
+        shares = [size ** (1 / (options.temperature or 1)) for size in batches.sizes]
+        shares = [options.weights[name] for name in self.feeds] if options.weights else shares
+        return MixedOrder(batches.sizes, shares, options.seed, not options.mix_batches)
+
+    def _segments(self, batches: MixedBatches) -> list[int]:
+        return [len(batches)] if self.options.mix_batches else batches.sizes
+
+    def _aligner(self, training: bool) -> Aligner:
+        """A dataset that is absent from a split still has a say in the shape of its batches."""
+        examples = {name: feed.examples(training) for name, feed in self.feeds.items()}
+        return Aligner({n: each for n, each in examples.items() if len(each)}, self.options.pad)
+
+    @cached
+    def _paddings(self) -> dict[str, dict[str, Any]]:
+        return self._aligner(training=False).paddings() if self.options.mix_batches else {}
+
+    def _padding(self, name: str) -> Mapping[str, Any]:
+        return self._paddings.get(name, {})
+
+    def _shared_statistics(self, name: str) -> Statistics:
+        if (source := self.options.stats_from) in self.feeds:
+            return self.feeds[source].stats[name]
+        having = {key: feed for key, feed in self.feeds.items() if name in feed.data.features}
+        shapes = {key: feed.features[name].shape for key, feed in having.items()}
+        if len(set(shapes.values())) != 1:
+            raise DatasetError(
+                f"{name!r}: expected one shape to pool, found {shapes}. Set stats_from='each'."
+            )
+        populations = [feed.training_steps(name) for feed in having.values()]
+        return describe(next(iter(having.values())).data.cache, populations)
+
+    def _prefixed(self, attribute: str) -> list[str]:
+        return [f"{n}/{i}" for n, feed in self.feeds.items() for i in getattr(feed, attribute)]
+
+    def _representative(self, attribute: str) -> Feed:
+        if self.options.stats_from == "each" and len(self.feeds) > 1:
+            raise DatasetError(
+                f"Each dataset has its own: use `datasets[name].{attribute}`, or set `stats_from`."
+            )
+        return self.feeds.get(self.options.stats_from) or next(iter(self.feeds.values()))
+
+
+def _check(feeds: Mapping[str, Feed], options: MixOptions) -> None:
+    if not feeds or not all(isinstance(feed, Feed) for feed in feeds.values()):
+        raise DatasetError(f"feeds: expected a dict of feeds of one dataset each, found {feeds!r}.")
+    check_choice("stats_from", source := options.stats_from, ["each", "pooled", *feeds])
+    for name, own in ((name, feed.options) for name, feed in feeds.items()):
+        if own.images_on_device or own.device:
+            raise DatasetError(
+                f"{name}: a mixture cannot use `images_on_device` or `device`. Drop it."
+            )
+        if source not in ("each", name) and (own.stats_dir or own.stats_file):
+            raise DatasetError(
+                f"{name}: expected stats_from={source!r} or its own statistics, found both."
+            )
+    if (weights := options.weights) is not None and not (
+        isinstance(weights, Mapping)
+        and weights.keys() == feeds.keys()
+        and all(0 <= weight < float("inf") for weight in weights.values())
+        and any(weights.values())
+    ):
+        raise DatasetError(
+            f"weights: expected a share from 0 for each of {listing(feeds)}, found {weights}."
+        )

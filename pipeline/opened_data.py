@@ -1,0 +1,232 @@
+"""A dataset as its options leave it: the episodes, the chain, and the collator's plan."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..episodes import ACTION, LATENT, STATE, DatasetError, Draws, Feature
+from ..episodes.cached import cached
+from ..episodes.selection import Selection
+from ..formats.registry import other_format_hint
+from ..formats.source import Roots, Source
+from ..storage import Cache, EpisodeStore
+from ..storage.broken import broken_episodes
+from ..storage.frame_cache import with_cached_frames
+from ..transforms import Reorient, TrimIdle
+from ..transforms.chain import Chain, compile_chain
+from ..transforms.encoding import encoder_record
+from ..transforms.flow import Flow
+from ..transforms.image_steps import ImageDtype, Resize
+from ..transforms.storing import to_stored
+from ..transforms.value_steps import Change
+from .device_batches import copy_to_device
+from .differences import content_record
+from .embedding import Embedder, goal_feature
+from .idle_options import check_keys, check_names, check_used
+from .options import Options
+from .sample_plan import SamplePlan
+
+log = logging.getLogger(__name__)
+
+
+class OpenedData:
+    """Each part is worked out when it is first asked for. None depends on the split or a checkpoint."""
+
+    def __init__(self, source: Source, options: Options, option: str = "root") -> None:
+        self._source, self._options, self._option = source, options, option
+        self._cache = Cache(options.cache_dir)
+        self._on_device: dict[torch.device, dict[str, torch.Tensor]] = {}
+
+    @cached
+    def recorded(self) -> EpisodeStore:
+        """The chosen episodes as they are stored."""
+        readers, selection = (
+            self._source.readers(self._cache, self._option),
+            self._options.selection,
+        )
+        try:
+            data = self._store(readers, selection)
+            # Leaving some out may let others in under `max_episodes`.
+            while selection.skip_broken and (
+                broken := broken_episodes(data, self.features_in_use(data))
+            ):
+                selection = replace(selection, broken=data.skipped | broken)
+                data = self._store(readers, selection)
+        except DatasetError as error:
+            if hint := other_format_hint(readers):
+                raise DatasetError(f"{error} {hint}") from error
+            raise
+        if data.skipped:
+            reasons = "\n".join(data.skipped.values())
+            log.warning("Skipped %d broken episodes:\n%s", len(data.skipped), reasons)
+        return data
+
+    @cached
+    def data(self) -> EpisodeStore:
+        """The same behind the frame cache, the encoder and `TrimIdle`."""
+        data, options = self.recorded, self._options
+        check_names(data, self.transforms, options.encoder is not None)
+        if options.cache_frames:
+            data = with_cached_frames(data, options.image_size)
+        if options.encoder is not None:
+            # A transform of the embedded goal runs on its embedding.
+            goal = goal_feature(data) if options.embed_goal else None
+            chain = self._chain_on(data).edited(
+                Change, lambda s: replace(s, touches=s.touches - {goal})
+            )
+            embedder = Embedder(data, options.encoder, chain, options.encoder_batch_size)
+            data = embedder.embedded(options.embed_goal)
+        for transform in self.transforms:
+            data = transform.trimmed(data) if isinstance(transform, TrimIdle) else data
+        return data
+
+    @cached
+    def transforms(self) -> list[Any]:
+        """The option, after the turn that the format asks for. The robot's frames need that too."""
+        turn: Any = self.recorded.traits.orientation
+        return [*([Reorient(turn)] if turn else []), *self._options.transforms]
+
+    @cached
+    def plan(self) -> SamplePlan:
+        plan = SamplePlan(self.data, self._options.collate)
+        check_keys(self.data, plan.features)
+        return plan
+
+    @cached
+    def features(self) -> dict[str, Feature]:
+        """What a collator can ask for. Numbers that it reads have the shape that the chain gives."""
+        features, chain = dict(self.data.features), self.chain()
+        changed = {name for name in chain.touches if name in features and features[name].is_numeric}
+        for window in self._options.collate.windows(self.data).values() if changed else ():
+            for name in changed.intersection(window.features):
+                given = self._first_sample(chain.only([name]), name, window.offsets)
+                dtype = str(given.dtype).removeprefix("torch.")
+                features[name] = replace(features[name], shape=tuple(given.shape[2:]), dtype=dtype)
+        return features
+
+    @cached
+    def content(self) -> dict[str, Any]:
+        return content_record(self.data, self.plan.features)
+
+    @cached
+    def records(self) -> list[dict[str, Any]]:
+        return list(map(to_stored, self.transforms))
+
+    @cached
+    def encoder_record(self) -> dict[str, Any] | None:
+        encoder, data = self._options.encoder, self.recorded
+        goal = goal_feature(data) if self._options.embed_goal else None
+        how = {"stacks_cameras": data.traits.has_view_axis, "goal": goal}
+        return None if encoder is None else encoder_record(encoder) | how
+
+    def chain(self, augment: Sequence[Any] = ()) -> Chain:
+        """The steps between `data` and normalization."""
+        check_names(self.recorded, augment, has_latent=False)
+        return self._chain_on(self.data, augment)
+
+    def check_used(self, augment: Sequence[Any]) -> None:
+        """Refuse, or point out, transforms that no batch would pass."""
+        used = {*self.plan.features, *self._embedded_from(self.plan.features)}
+        check_used(self._chain_on(self.recorded, augment), used, self._options.collate)
+
+    def steps_of(self, name: str) -> list[dict[str, Any]]:
+        """Records of all that changes a feature's values before they are normalized."""
+        chain, encoder = self.chain().only([name]), self.encoder_record
+        if sources := self._embedded_from([name]):
+            chain = self._chain_on(self.recorded).only(sources).then(*chain.steps)
+        sizes = [list(s.size) for s in chain.steps if isinstance(s, Resize) and s.size]
+        records = dict(zip(map(id, self.transforms), self.records, strict=True))
+        return [
+            *({"class": "image_size", "options": {"size": size}} for size in sizes),
+            *(records[id(transform)] for transform in chain.runs),
+            *([encoder] if encoder and name in (LATENT, encoder["goal"]) else []),
+        ]
+
+    def processor_settings(self) -> dict[str, Any]:
+        """What a `Processor` is built from, apart from the statistics."""
+        data, size, windows = self.recorded, self._options.image_size, {}
+        for window in self._options.collate.windows(self.data).values():
+            offsets = [] if window.origin else list(window.offsets)
+            for name in (*window.features, *self._embedded_from(window.features)):
+                if windows.get(name, {}).get("anchor") is None:
+                    anchor = offsets.index(0) if 0 in offsets else None
+                    windows[str(name)] = {"steps": len(window.offsets), "anchor": anchor}
+        return {
+            "features": {
+                str(n): {"shape": list(map(int, f.shape)), "dtype": f.dtype, "is_image": f.is_image}
+                for n, f in data.features.items()
+            },
+            "shapes": {ACTION: list(map(int, self.features[ACTION].shape))}
+            if ACTION in self.features
+            else {},
+            "windows": windows,
+            "cameras": list(map(str, data.cameras)),
+            "image_size": size and list(size),
+            "image_dtype": str(self._image_dtype),
+            "transforms": self.records,
+            "encoder": self.encoder_record,
+        }
+
+    def features_in_use(self, data: EpisodeStore) -> list[str]:
+        if self._options.encoder is None:
+            names = [n for w in self._options.collate.windows(data).values() for n in w.features]
+        else:
+            names = [*data.cameras, LATENT]
+        return [name for name in dict.fromkeys([STATE, ACTION, *names]) if name in data.features]
+
+    def readable_episodes(self) -> EpisodeStore:
+        selection = replace(self._options.selection, skip_broken=True)
+        return self._store(self._source.readers(self._cache), selection)
+
+    def elsewhere(self, roots: Roots, option: str, with_pictures: bool) -> "OpenedData":
+        """All episodes of other roots, read in the same way."""
+        options = replace(
+            self._options, include=None, exclude=None, max_episodes=None, skip_broken=False
+        )
+        if not with_pictures:
+            trims = [each for each in options.transforms if isinstance(each, TrimIdle)]
+            options = replace(options, cameras=[], transforms=trims, encoder=None, embed_goal=False)
+        return OpenedData(self._source.at(roots), options, option)
+
+    def on_device(self, device: torch.device) -> dict[str, torch.Tensor]:
+        if device not in self._on_device:
+            self._on_device = {device: copy_to_device(self.plan, device)}
+        return self._on_device[device]
+
+    def close(self) -> None:
+        if "recorded" in vars(self):
+            self.recorded.close()
+
+    @property
+    def _image_dtype(self) -> ImageDtype:
+        return self._options.image_dtype or self._options.collate.image_dtype
+
+    def _store(self, readers: Sequence[Any], selection: Selection) -> EpisodeStore:
+        options = self._options
+        return EpisodeStore(readers, selection, options.keys, options.cameras, self._cache)
+
+    def _chain_on(self, data: EpisodeStore, augment: Sequence[Any] = ()) -> Chain:
+        transforms = [*self.transforms, *augment]
+        return compile_chain(data.features, self._options.image_size, self._image_dtype, transforms)
+
+    def _embedded_from(self, names: Sequence[str]) -> list[str]:
+        """The images that the encoder makes these features of."""
+        if (encoder := self.encoder_record) is None:
+            return []
+        data, goal = self.recorded, encoder["goal"]
+        is_picture = goal in names and data.features[goal].is_image
+        return data.cameras * (LATENT in names) + [goal] * is_picture
+
+    def _first_sample(self, chain: Chain, name: str, offsets: Sequence[int]) -> Any:
+        def read(name: str, steps: Sequence[int]) -> Any:
+            values = self.data.read(name, 0, np.clip(steps, 0, self.data.lengths[0] - 1))[None]
+            return values if values.dtype == object else torch.from_numpy(values)
+
+        draws = Draws(0, np.zeros(1, np.int64), 0)
+        flow = Flow({0: read(name, offsets)}, {0: name}, draws, lambda _, other: read(other, [0]))
+        chain.forward(flow)
+        return flow.values[0]

@@ -1,0 +1,187 @@
+"""All options as frozen values. The DataModules' constructors explain each of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, get_args
+
+from torch import nn
+
+from ..collate import Collator, WindowCollator
+from ..episodes.errors import DatasetError, check_at_least, check_choice
+from ..episodes.naming import Cameras, Keys
+from ..episodes.selection import Patterns, Selection
+from ..episodes.splits import Splitter
+from ..formats.source import Roots
+from ..transforms import FeatureTransform, TrimIdle
+from ..transforms.described import Described
+from ..transforms.image_steps import ImageDtype
+from ..transforms.normalizer import check_modes
+
+Transform = FeatureTransform | TrimIdle | Callable[..., Any]
+
+_LEAST = dict.fromkeys(["seed", "num_workers", "prefetch_factor"], 0)
+_LEAST |= dict.fromkeys(["batch_size", "val_batch_size", "batches_per_epoch", "num_threads"], 1)
+_LEAST |= dict.fromkeys(["max_episodes", "encoder_batch_size"], 1)
+_KINDS = {
+    "collate": (Collator, "an instance of a Collator"),
+    "encoder": (nn.Module, "an nn.Module"),
+    "keys": (Mapping, "a dict of feature to stored keys"),
+    "normalize": (Mapping, "a dict of feature to mode"),
+}
+_PLAIN = (type(None), bool, int, float, str, Path)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loading:
+    """How samples become batches, for one dataset or a mixture."""
+
+    batch_size: int = 32
+    val_batch_size: int | None = None
+    batches_per_epoch: int | None = None
+    seed: int = 42
+    num_workers: int | None = None
+    num_threads: int | None = None
+    pin_memory: bool | None = None
+    prefetch_factor: int | None = None
+    persistent_workers: bool = True
+    allow_data_change: bool = False
+
+    def __post_init__(self) -> None:
+        vars(self).update({name: accepted(name, value) for name, value in vars(self).items()})
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [option.name for option in fields(cls)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Loading):
+    """All that a feed of one dataset follows from, beside its source and a restored state."""
+
+    collate: Collator = field(default_factory=WindowCollator)
+    cameras: Cameras | None = None
+    keys: Keys | None = None
+    val_fraction: float | None = None
+    test_fraction: float | None = None
+    split_seed: int = 42
+    include: Patterns | Callable[[str], bool] | None = None
+    exclude: Patterns | None = None
+    max_episodes: int | None = None
+    skip_broken: bool = False
+    cache_dir: str | Path | None = None
+
+    normalize: Mapping[str, str] | None = None
+    stats_dir: Roots | None = None
+    stats_file: str | Path | None = None
+
+    image_size: tuple[int, int] | None = None
+    image_dtype: ImageDtype | None = None
+    transforms: Sequence[Transform] = ()
+    augment: Sequence[Callable[..., Any]] = ()
+    cache_frames: bool = False
+    images_on_device: bool = False
+    encoder: nn.Module | None = None
+    embed_goal: bool = False
+    encoder_batch_size: int = 64
+    device: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _ = self.splitter
+        if self.stats_dir is not None and self.stats_file is not None:
+            raise DatasetError("Expected `stats_dir` or `stats_file`, found both. Drop one.")
+        if self.embed_goal and self.encoder is None:
+            raise DatasetError("embed_goal: expected an `encoder` to embed with, found none.")
+        if self.encoder is not None and self.augment:
+            raise DatasetError(
+                "Expected `encoder` or `augment`, found both. Images are embedded once, so every "
+                "epoch would see the same draw. Drop one, or move the encoder into the model."
+            )
+        off_device = ["num_workers", "pin_memory", "image_size", "augment", "images_on_device"]
+        for option in off_device + ["transforms"] * any(map(callable, self.transforms)):
+            if self.device is not None and getattr(self, option):
+                raise DatasetError(f"Expected `device` or `{option}`, found both. Drop one.")
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.include, self.exclude, self.max_episodes, self.skip_broken)
+
+    @property
+    def splitter(self) -> Splitter:
+        return Splitter(self.val_fraction, self.test_fraction, self.split_seed)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixOptions(Loading):
+    weights: Mapping[str, float] | None = None
+    temperature: float | None = None
+    mix_batches: bool = True
+    pad: bool = False
+    stats_from: str = "each"
+    val_per_dataset: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.weights is not None and self.temperature is not None:
+            raise DatasetError("Expected `weights` or `temperature`, found both. Drop one.")
+        if self.temperature is not None and not self.temperature > 0:
+            raise DatasetError(f"temperature: expected a number above 0, found {self.temperature}.")
+
+
+def accepted(name: str, value: Any) -> Any:
+    """One option's value, checked on its own, in lists and dicts that its caller does not hold."""
+    value = copied(value)
+    if name in ("transforms", "augment"):
+        return _steps(name, value)
+    if value is None:
+        return WindowCollator() if name == "collate" else None
+    if name in _LEAST:
+        check_at_least(_LEAST[name], **{name: value})
+    if name in _KINDS and not isinstance(value, _KINDS[name][0]):
+        raise DatasetError(f"{name}: expected {_KINDS[name][1]}, found {value!r}.")
+    if name == "normalize":
+        check_modes(value)
+    if name == "image_dtype":
+        check_choice(name, value, get_args(ImageDtype))
+    return _size(value) if name == "image_size" else value
+
+
+def copied(value: Any) -> Any:
+    """Any sequence or mapping, such as Hydra's, as lists and dicts."""
+    if isinstance(value, Mapping):
+        return {key: copied(item) for key, item in value.items()}
+    is_object = isinstance(value, str | bytes) or callable(value) or hasattr(value, "get_frames")
+    if isinstance(value, Sequence) and not is_object:
+        return list(map(copied, value))
+    return value
+
+
+def snapshot(value: Any) -> Any:
+    """Equal to a later one unless the value was replaced, or a list or a setting in it edited."""
+    if isinstance(value, _PLAIN):
+        return value
+    if type(value) in (list, tuple, dict):
+        return list(map(snapshot, value.items() if isinstance(value, dict) else value))
+    settings = vars(value) if isinstance(value, Collator | Described) else {}
+    # The object's id cannot pass to another while it is held here, nor be compared in its place.
+    return [id(value), (value,), snapshot({k: v for k, v in settings.items() if k[0] != "_"})]
+
+
+def _steps(option: str, given: Any) -> list[Any]:
+    steps = given if isinstance(given, list) else [given] * (given is not None)
+    others = (FeatureTransform, TrimIdle) if option == "transforms" else ()
+    for step in steps:
+        if isinstance(step, type) or not (callable(step) or isinstance(step, others)):
+            kinds = "transform objects" + " for images" * (not others)
+            raise DatasetError(f"{option}: expected a list of {kinds}, found {step!r}.")
+        if isinstance(step, FeatureTransform) and not isinstance(getattr(step, "changes", 0), str):
+            raise DatasetError(f"{step}: expected a feature's name as `changes`, found none.")
+    return steps
+
+
+def _size(size: Any) -> tuple[int, int]:
+    if not isinstance(size, list) or len(size) != 2:
+        raise DatasetError(f"image_size: expected (height, width), found {size!r}.")
+    check_at_least(1, **{"image_size[0]": size[0], "image_size[1]": size[1]})
+    return int(size[0]), int(size[1])

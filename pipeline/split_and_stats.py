@@ -1,0 +1,187 @@
+"""The two things that a checkpoint fixes about a dataset: its split and its statistics."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..episodes import ACTION, LATENT, STATE
+from ..episodes.cached import cached
+from ..episodes.errors import mismatch
+from ..episodes.reader import Split
+from ..transforms import FeatureTransform, Normalizer
+from ..transforms.statistics import Statistics, describe, first_difference, from_plain, to_plain
+from ..transforms.stats_files import is_act_file, load_stats, write_act_stats, write_stats_json
+from ..transforms.storing import lists_differ, spelled
+from .differences import steps_when_saved
+from .host import Stage
+from .opened_data import OpenedData
+from .options import Options
+from .populations import population
+
+
+class SplitAndStats:
+    """A function of the data, the options and a restored state. Each part is computed once.
+
+    Args:
+        shared: Gives a feature's statistics in place of the dataset's own, as a mixture does.
+    """
+
+    def __init__(
+        self,
+        opened: OpenedData,
+        options: Options,
+        restored: Mapping[str, Any] | None,
+        shared: Callable[[str], Statistics] | None,
+    ) -> None:
+        self.opened, self.restored = opened, restored
+        self._options, self._shared = options, shared
+
+    @cached
+    def split(self) -> dict[Split, np.ndarray]:
+        data, then = self.opened.data, (self.restored or {}).get("data")
+        known = then["split"] if then and self._options.allow_data_change else {}
+        pinned = {episode: name for name, ids in known.items() for episode in ids}
+        return self._options.splitter.split(data.entries, data.where, pinned)
+
+    def indices(self, stage: Stage) -> np.ndarray:
+        data = self.opened.data
+        if stage == "predict":
+            return np.arange(len(data.ids))
+        if stage == "train" and not len(self.split["train"]):
+            val, test = len(self.split["val"]), len(self.split["test"])
+            found = f"none, with {val} for validation and {test} for testing"
+            fix = "Lower val_fraction or test_fraction."
+            raise mismatch(data.where, "split", "a training episode", found, fix)
+        return self.split[stage]
+
+    @cached
+    def modes(self) -> dict[str, str]:
+        data, modes = self.opened.data, self._options.normalize
+        modes = self._options.collate.normalization(data) if modes is None else modes
+        for name in modes:
+            if not data.feature(name, "`normalize`").is_numeric:
+                fix = "For images, put torchvision's Normalize in `transforms`."
+                raise mismatch("normalize", repr(name), "numbers", "images or text", fix)
+        return dict(modes)
+
+    @cached
+    def stats(self) -> dict[str, Statistics]:
+        if self.restored is None:
+            return self._own_stats()
+        stats = _OnDemand(self._own_stats_of)
+        stats.update(restored := from_plain(self.restored["stats"]))
+        if self._named and (found := first_difference(restored, self._own_stats())):
+            fix = "Drop the option to go on with the checkpoint's, or start a new run."
+            raise mismatch(self._named, "statistics", "those of the checkpoint", found, fix)
+        for name in filter(self.opened.data.features.__contains__, restored):
+            then = steps_when_saved(self.restored, name, now := self.opened.steps_of(name))
+            if lists_differ(then, now):
+                stats[name] = self._refitted(name, then, now)
+        for name in self.modes:
+            _ = stats[name]
+        return stats
+
+    @cached
+    def normalizer(self) -> Normalizer:
+        normalizer = Normalizer(self.stats, self.modes, self._options.collate.floors, self._names)
+        for name, stats in normalizer.stats.items():
+            shape = self.opened.features[name].shape
+            found = next((v.shape for kind, v in stats.items() if kind != "count"), shape)
+            if shape != found:
+                source = self._named or "a checkpoint or another dataset"
+                fix = "They are of other data, or of other `keys` or `base_action`."
+                raise mismatch(source, f"statistics of {name!r}", f"shape {shape}", found, fix)
+        return normalizer
+
+    @property
+    def stored_normalizer(self) -> Normalizer:
+        ranges = self.opened.data.traits.stored_ranges.items()
+        stats = {n: {"min": np.array(low), "max": np.array(high)} for n, (low, high) in ranges}
+        return Normalizer(stats, dict.fromkeys(stats, "min_max"), "dppo", self._names)
+
+    def to_plain(self) -> dict[str, Any]:
+        """The statistics, and the records of what each was fitted after."""
+        known = filter(self.opened.data.features.__contains__, self.stats)
+        return {"stats": to_plain(self.stats), "steps": {n: self.opened.steps_of(n) for n in known}}
+
+    def save(self, path: str | Path) -> None:
+        if not is_act_file(path):
+            write_stats_json(path, self.to_plain() | {"after": self._described})
+            return
+        data, last = self.opened.data, int(self.indices("train")[-1])
+        for name in (STATE, ACTION):
+            data.feature(name, "ACT's statistics file")
+        write_act_stats(path, self.stats, data.read(STATE, last))
+
+    @property
+    def _named(self) -> Any:
+        return self._options.stats_file or self._options.stats_dir
+
+    @property
+    def _names(self) -> list[str]:
+        return list(self.opened.recorded.features | self.opened.data.features)
+
+    @property
+    def _described(self) -> list[str]:
+        return [repr(t) for t in self._options.transforms if isinstance(t, FeatureTransform)]
+
+    def _own_stats(self) -> dict[str, Statistics]:
+        options, opened = self._options, self.opened
+        if options.stats_file is not None:
+            return load_stats(options.stats_file, self._described, self._steps_if_known)
+        if options.stats_dir is not None:
+            needs_all = LATENT in self.modes or not opened.chain().touches.isdisjoint(self._wanted)
+            opened = opened.elsewhere(options.stats_dir, "stats_dir", needs_all)
+        episodes = (
+            self.indices("train") if opened is self.opened else np.arange(len(opened.data.ids))
+        )
+        stats = _OnDemand(self._shared or partial(_describe, opened, episodes))
+        for name in self._wanted:
+            if name in self.modes or name in opened.data.features:
+                _ = stats[name]
+        return stats
+
+    @property
+    def _wanted(self) -> list[str]:
+        return [STATE, ACTION, *self.modes]
+
+    def _steps_if_known(self, name: str) -> list[Any] | None:
+        return self.opened.steps_of(name) if name in self.opened.data.features else None
+
+    def _own_stats_of(self, name: str) -> Statistics:
+        own = self._own_stats()
+        if name not in own and not isinstance(own, _OnDemand):
+            fix = "Correct `normalize`, or take statistics from elsewhere."
+            raise mismatch(self._named, "statistics", f"those of {name!r}", list(own), fix)
+        return own[name]
+
+    def _refitted(self, name: str, then: list[Any], now: list[Any]) -> Statistics:
+        was, is_now = ([spelled(record) for record in records] for records in (then, now))
+        found = "the same with other code or settings" if was == is_now else is_now
+        if name in self.modes and not self._options.allow_data_change:
+            fix = (
+                "Use training's transforms and encoder, or set allow_data_change=True to fit anew."
+            )
+            raise mismatch("checkpoint", f"statistics of {name!r}", f"the steps {was}", found, fix)
+        message = (
+            f"The checkpoint's statistics of {name!r} followed {was}, not {found}: fitted anew."
+        )
+        warnings.warn(message, stacklevel=2)
+        return self._own_stats_of(name)
+
+
+def _describe(opened: OpenedData, episodes: np.ndarray, name: str) -> Statistics:
+    return describe(opened.data.cache, [population(opened, episodes, name)])
+
+
+class _OnDemand(dict[str, Statistics]):
+    def __init__(self, compute: Callable[[str], Statistics]) -> None:
+        super().__init__()
+        self._compute = compute
+
+    def __missing__(self, name: str) -> Statistics:
+        return self.setdefault(name, self._compute(name))
