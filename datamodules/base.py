@@ -140,10 +140,10 @@ class FormatDataModule(RobotDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         """Check the options against the data, so that a mismatch shows before training starts."""
-        super().setup(stage)
         self.feed.check(trains=stage in (None, "fit"))
 
     def teardown(self, stage: str | None = None) -> None:
+        super().teardown(stage)
         self.feed.close()
 
     def _own_feed(self) -> Feed:

@@ -64,7 +64,7 @@ class RobotDataModule(_EitherLightning, ABC):
         self.pin_memory, self.prefetch_factor = pin_memory, prefetch_factor
         self.persistent_workers, self.allow_data_change = persistent_workers, allow_data_change
         self._subclass_arguments = arguments.of_subclass(self)
-        self._has_trainers_state = False
+        self._restored_from: Any = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_option = name in arguments.our_names(type(self))
@@ -94,8 +94,8 @@ class RobotDataModule(_EitherLightning, ABC):
             module.load_state_dict(only_state(states, checkpoint_path))
         return module
 
-    def setup(self, stage: str | None = None) -> None:
-        self._has_trainers_state = False
+    def teardown(self, stage: str | None = None) -> None:
+        self._restored_from = None  # The next run may find another checkpoint at that path.
 
     def train_dataloader(self) -> Any:
         """Shuffled, augmented batches. Every iteration goes on where the last one stopped."""
@@ -119,7 +119,7 @@ class RobotDataModule(_EitherLightning, ABC):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.feed.load_state_dict(state_dict)
-        self._has_trainers_state = True
+        self._restored_from = self._trainers_checkpoint
 
     def adopt_checkpoint(self, path: str | Path) -> None:
         """Take a checkpoint's robofeed state, whichever class saved it. Warns if it has none."""
@@ -129,11 +129,14 @@ class RobotDataModule(_EitherLightning, ABC):
     def _restored_feed(self) -> BaseFeed[Any]:
         # Lightning hands state only to a class of the same name. Another format, or a subclass,
         # would normalize with statistics that the model has never seen.
-        trainer = Host(self.trainer).trainer
-        if trainer is not None and trainer.ckpt_path and not self._has_trainers_state:
-            self.adopt_checkpoint(trainer.ckpt_path)
-            self._has_trainers_state = True
+        if (path := self._trainers_checkpoint) and path != self._restored_from:
+            self.adopt_checkpoint(path)
+            self._restored_from = path
         return self.feed
+
+    @property
+    def _trainers_checkpoint(self) -> Any:
+        return getattr(Host(self.trainer).trainer, "ckpt_path", None)
 
     def _values_of(self, names: Iterable[str]) -> dict[str, Any]:
         return {

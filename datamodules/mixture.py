@@ -154,12 +154,12 @@ class MixtureDataModule(RobotDataModule):
             member.module.prepare_data()
 
     def setup(self, stage: str | None = None) -> None:
-        super().setup(stage)
         for member in self._own_members().values():
             member.module.setup(stage)
         self.feed.check_shapes(trains=stage in (None, "fit"))
 
     def teardown(self, stage: str | None = None) -> None:
+        super().teardown(stage)
         for member in self._own_members().values():
             member.module.teardown(stage)
 

@@ -68,7 +68,7 @@ def state_to_adopt(path: PathLike) -> Mapping[str, Any] | None:
     if states := states_in(read_checkpoint(path)):
         return only_state(states, path)
     warnings.warn(
-        f"{path} holds no robofeed state, so the statistics are this data's own.", stacklevel=3
+        f"{path} holds no robofeed state, so no statistics are taken from it.", stacklevel=3
     )
     return None
 

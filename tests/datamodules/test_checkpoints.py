@@ -88,3 +88,12 @@ def test_a_checkpoint_of_another_project_is_pointed_out(other):
     with pytest.warns(UserWarning, match="holds no robofeed state"):
         other.adopt_checkpoint("foreign.ckpt")
     assert mean_of(other) == 15
+
+
+def test_each_runs_checkpoint_replaces_the_last_ones_even_at_the_same_path(
+    trained, other, tmp_path
+):
+    longer = AlohaDataModule(fakes.write_aloha(tmp_path / "b", fakes.episodes([8, 8], cameras=0)))
+    for module, mean in [(trained, 2), (longer, 4)]:
+        trainer().validate(Recorder(), other, ckpt_path=save(module, "last.ckpt"), verbose=False)
+        assert mean_of(other) == mean
