@@ -7,13 +7,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..collate import Collator
-from ..episodes import Feature, Reader
+from ..episodes import Reader
 from ..episodes.reader import Split
 from ..formats.source import Roots, Source, options_of
 from ..pipeline import Feed
 from ..pipeline.options import Options, copied
 from ..storage import Cache, EpisodeStore
-from ..transforms import Normalizer
 from . import arguments
 from .hooks import RobotDataModule
 
@@ -79,43 +78,6 @@ class FormatDataModule(RobotDataModule):
     def data(self) -> EpisodeStore:
         """The chosen episodes, before transforms and normalization."""
         return self.feed.data
-
-    @property
-    def episodes(self) -> list[str]:
-        """The ids of all splits, in natural order. `episode_index` points into this."""
-        return self.feed.episodes
-
-    @property
-    def train_episodes(self) -> list[str]:
-        return self.feed.train_episodes
-
-    @property
-    def val_episodes(self) -> list[str]:
-        return self.feed.val_episodes
-
-    @property
-    def test_episodes(self) -> list[str]:
-        return self.feed.test_episodes
-
-    @property
-    def features(self) -> dict[str, Feature]:
-        """Everything that a collator can ask for, with a step's shape and dtype."""
-        return self.feed.features
-
-    @property
-    def state_dim(self) -> int:
-        """The width of the state, after any transform, or 0 if there is none."""
-        return self.feed.state_dim
-
-    @property
-    def action_dim(self) -> int:
-        """The width of one step's action, after any transform, or 0 if there is none."""
-        return self.feed.action_dim
-
-    @property
-    def normalizer(self) -> Normalizer:
-        """What the loaders normalize with. Its `unnormalize` takes predictions back."""
-        return self.feed.normalizer
 
     @property
     def skipped_episodes(self) -> dict[str, str]:

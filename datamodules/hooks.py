@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningDataModule
 
-from ..pipeline.base_feed import BaseFeed
+from ..episodes import Feature
+from ..pipeline import Feed, MixedFeed
 from ..pipeline.host import Host
 from ..pipeline.options import accepted
+from ..transforms import Normalizer
 from ..transforms.checkpoints import only_state, read_checkpoint, state_to_adopt, states_in
 from . import arguments
 
@@ -72,8 +74,45 @@ class RobotDataModule(_EitherLightning, ABC):
 
     @property
     @abstractmethod
-    def feed(self) -> BaseFeed[Any]:
+    def feed(self) -> Feed | MixedFeed:
         """What does the work. It is a new one once an option has changed."""
+
+    @property
+    def episodes(self) -> list[str]:
+        """All ids in natural order, in a mixture as `<dataset>/<id>`. `episode_index` points here."""
+        return self.feed.episodes
+
+    @property
+    def train_episodes(self) -> list[str]:
+        return self.feed.train_episodes
+
+    @property
+    def val_episodes(self) -> list[str]:
+        return self.feed.val_episodes
+
+    @property
+    def test_episodes(self) -> list[str]:
+        return self.feed.test_episodes
+
+    @property
+    def features(self) -> dict[str, Feature]:
+        """Everything that a collator can ask for, with a step's shape and dtype."""
+        return self.feed.features
+
+    @property
+    def state_dim(self) -> int:
+        """The width of the state, after any transform, or 0 if there is none."""
+        return self.feed.state_dim
+
+    @property
+    def action_dim(self) -> int:
+        """The width of one step's action, after any transform, or 0 if there is none."""
+        return self.feed.action_dim
+
+    @property
+    def normalizer(self) -> Normalizer:
+        """What the loaders normalize with. Its `unnormalize` takes predictions back."""
+        return self.feed.normalizer
 
     @property
     def hparams(self) -> Any:
@@ -126,7 +165,7 @@ class RobotDataModule(_EitherLightning, ABC):
         if (state := state_to_adopt(path)) is not None:
             self.load_state_dict(state)
 
-    def _restored_feed(self) -> BaseFeed[Any]:
+    def _restored_feed(self) -> Feed | MixedFeed:
         # Lightning hands state only to a class of the same name. Another format, or a subclass,
         # would normalize with statistics that the model has never seen.
         if (path := self._trainers_checkpoint) and path != self._restored_from:

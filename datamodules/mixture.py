@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any
 
 from ..collate import Collator
-from ..episodes import Feature
 from ..episodes.errors import DatasetError, check_choice
 from ..pipeline import Feed, MixedFeed
 from ..pipeline.options import MixOptions, Transform, copied, snapshot
-from ..transforms import Normalizer, Processor
+from ..transforms import Processor
 from ..transforms.image_steps import ImageDtype
 from ..transforms.normalizer import Mode
 from ..transforms.statistics import Statistics
@@ -107,43 +106,9 @@ class MixtureDataModule(RobotDataModule):
         return self._feed
 
     @property
-    def episodes(self) -> list[str]:
-        """Each dataset's ids in turn, as `<dataset>/<id>`."""
-        return self.feed.episodes
-
-    @property
-    def train_episodes(self) -> list[str]:
-        return self.feed.train_episodes
-
-    @property
-    def val_episodes(self) -> list[str]:
-        return self.feed.val_episodes
-
-    @property
-    def test_episodes(self) -> list[str]:
-        return self.feed.test_episodes
-
-    @property
-    def features(self) -> dict[str, Feature]:
-        """Every dataset's features, each as the dataset in which it is widest has it."""
-        return self.feed.features
-
-    @property
-    def state_dim(self) -> int:
-        return self.feed.state_dim
-
-    @property
-    def action_dim(self) -> int:
-        return self.feed.action_dim
-
-    @property
     def stats(self) -> dict[str, Statistics]:
         """The statistics that all datasets share."""
         return self.feed.stats
-
-    @property
-    def normalizer(self) -> Normalizer:
-        return self.feed.normalizer
 
     def processor(self, dataset: str) -> Processor:
         """The preprocessing of one dataset's robot, with the mixture's padding and camera order."""

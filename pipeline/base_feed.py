@@ -50,6 +50,25 @@ class BaseFeed(ABC, Generic[OwnOptions]):
     def parts(self) -> list[SplitAndStats]:
         """Each dataset's split and statistics, as they are now."""
 
+    @property
+    def episodes(self) -> list[str]:
+        return self.ids("predict")
+
+    @property
+    def train_episodes(self) -> list[str]:
+        return self.ids("train")
+
+    @property
+    def val_episodes(self) -> list[str]:
+        return self.ids("val")
+
+    @property
+    def test_episodes(self) -> list[str]:
+        return self.ids("test")
+
+    @abstractmethod
+    def ids(self, stage: Stage) -> list[str]: ...
+
     @abstractmethod
     def batches(self, stage: Stage, threads: int, host: Host) -> BatchDataset:
         """A stage's samples. With 0 threads, the caller's does the work."""

@@ -119,23 +119,6 @@ class Feed(BaseFeed[Options]):
         return self._opened.data
 
     @property
-    def episodes(self) -> list[str]:
-        """The ids of all splits, in natural order. `episode_index` points into this."""
-        return list(self.data.ids)
-
-    @property
-    def train_episodes(self) -> list[str]:
-        return self._ids("train")
-
-    @property
-    def val_episodes(self) -> list[str]:
-        return self._ids("val")
-
-    @property
-    def test_episodes(self) -> list[str]:
-        return self._ids("test")
-
-    @property
     def features(self) -> dict[str, Feature]:
         return dict(self._opened.features)
 
@@ -175,6 +158,9 @@ class Feed(BaseFeed[Options]):
 
     def indices(self, stage: Stage) -> np.ndarray:
         return self._fitted.indices(stage)
+
+    def ids(self, stage: Stage) -> list[str]:
+        return [self.data.ids[index] for index in self.indices(stage).tolist()]
 
     def training_steps(self, name: str) -> Population:
         return population(self._opened, self.indices("train"), name)
@@ -285,9 +271,6 @@ class Feed(BaseFeed[Options]):
         filled = frozenset(n for w in windows if w.window.fill is not None for n in w.features)
         chain = self._opened.chain(self.options.augment if training else ())
         return chain.then(Fill(filled), Normalize.by(self.normalizer))
-
-    def _ids(self, stage: Stage) -> list[str]:
-        return [self.data.ids[index] for index in self.indices(stage)]
 
     def _width(self, name: str) -> int:
         return self._opened.features[name].size if name in self.data.features else 0

@@ -53,23 +53,6 @@ class MixedFeed(BaseFeed[MixOptions]):
         return mixed
 
     @property
-    def episodes(self) -> list[str]:
-        """Each dataset's ids in turn, as `<dataset>/<id>`."""
-        return self._prefixed("episodes")
-
-    @property
-    def train_episodes(self) -> list[str]:
-        return self._prefixed("train_episodes")
-
-    @property
-    def val_episodes(self) -> list[str]:
-        return self._prefixed("val_episodes")
-
-    @property
-    def test_episodes(self) -> list[str]:
-        return self._prefixed("test_episodes")
-
-    @property
     def features(self) -> dict[str, Feature]:
         """Every dataset's features, each as the dataset in which it is widest has it."""
         found = [item for feed in self.feeds.values() for item in feed.features.items()]
@@ -94,6 +77,9 @@ class MixedFeed(BaseFeed[MixOptions]):
     @property
     def parts(self) -> list[SplitAndStats]:
         return [part for feed in self.feeds.values() for part in feed.parts]
+
+    def ids(self, stage: Stage) -> list[str]:
+        return [f"{name}/{i}" for name, feed in self.feeds.items() for i in feed.ids(stage)]
 
     def processor(self, dataset: str) -> Processor:
         check_choice("dataset", dataset, self.feeds)
@@ -189,9 +175,6 @@ class MixedFeed(BaseFeed[MixOptions]):
             )
         populations = [feed.training_steps(name) for feed in having.values()]
         return describe(next(iter(having.values())).data.cache, populations)
-
-    def _prefixed(self, attribute: str) -> list[str]:
-        return [f"{n}/{i}" for n, feed in self.feeds.items() for i in getattr(feed, attribute)]
 
     def _representative(self, attribute: str) -> Feed:
         if self.options.stats_from == "each" and len(self.feeds) > 1:
