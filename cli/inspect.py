@@ -1,5 +1,6 @@
 """Describe a dataset: its episodes, features and split, and a config to start from."""
 
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,11 @@ _BINS, _BAR_WIDTH = 8, 30
 
 def run(command: str, arguments: list[str]) -> None:
     options, module = parse(tool_parser(command, __doc__), arguments)
-    reports = {name: _report(dataset) for name, dataset in datasets_of(module).items()}
+    given = options.config.get("init_args", {})
+    reports = {
+        name: _report(dataset, given["datasets"][name].get("init_args", {}) if name else given)
+        for name, dataset in datasets_of(module).items()
+    }
     if options.json:
         print_json(reports)
         return
@@ -23,7 +28,7 @@ def run(command: str, arguments: list[str]) -> None:
         _print(name, report)
 
 
-def _report(module: Any) -> dict[str, Any]:
+def _report(module: Any, given: dict[str, Any]) -> dict[str, Any]:
     data = module.data
     used = {name for window in module.collate.windows(data).values() for name in window.features}
     width = -(-(int(np.ptp(data.lengths)) + 1) // _BINS)
@@ -31,7 +36,8 @@ def _report(module: Any) -> dict[str, Any]:
     counts = np.bincount((data.lengths - shortest) // width).tolist()
     roots = [str(reader.root) for reader in data.readers]
     cameras = [camera.removeprefix(CAMERA_PREFIX) for camera in data.recorded.cameras]
-    init_args = {"root": roots if len(roots) > 1 else roots[0], "cameras": cameras}
+    root = {"root": roots if len(roots) > 1 else roots[0]} if module.root else {}
+    init_args = root | _unusual(type(module), given) | root | {"cameras": cameras}
     return {
         "format": format_name(module),
         "episodes": len(data.ids),
@@ -60,6 +66,13 @@ def _report(module: Any) -> dict[str, Any]:
             }
         },
     }
+
+
+def _unusual(kind: type, given: dict[str, Any]) -> dict[str, Any]:
+    defaults = {}
+    for base in reversed(kind.__mro__):
+        defaults |= {name: p.default for name, p in signature(base.__init__).parameters.items()}
+    return {n: value for n, value in given.items() if value not in (None, defaults.get(n))}
 
 
 def _print(name: str, report: dict[str, Any]) -> None:

@@ -46,6 +46,7 @@ def parse(
     data_parser.add_subclass_arguments(RobotDataModule, "data", required=True)
     section = json.dumps(_data_section(options.source, defaults), default=str)
     config = data_parser.parse_args(["--data", section, *overrides])
+    options.config = yaml.safe_load(data_parser.dump(config))["data"]
     try:
         return options, data_parser.instantiate_classes(config)["data"]
     except ValueError as error:

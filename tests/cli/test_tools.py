@@ -62,6 +62,20 @@ def test_configs_may_have_a_bom_crlf_or_utf_16(tool, root, encoding):
     tool("fit", "-c", "run.YAML", "--trainer.fast_dev_run=1")
 
 
+def test_the_config_of_inspect_keeps_every_option_that_it_was_given(tool, root):
+    keys = {"observation.state": ["qpos", "action"]}
+    given = [f"--data.keys={json.dumps(keys)}", "--data.max_episodes=2", "--data.channel_order=bgr"]
+    config = tool("inspect", root, "--json", *given, "--data.collate=ActCollator")["config"]
+    assert config["data"]["init_args"].pop("collate")["class_path"].endswith("ActCollator")
+    assert config["data"]["init_args"] == {
+        "root": str(root),
+        "cameras": ["0", "1"],
+        "keys": keys,
+        "max_episodes": 2,
+        "channel_order": "bgr",
+    }
+
+
 def test_a_utf_16_config_finds_the_files_beside_it(tool, root):
     Path("runs").mkdir()
     Path("runs/data.yaml").write_text(f"class_path: aloha\ninit_args:\n  root: {root}")
