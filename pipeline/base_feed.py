@@ -39,7 +39,7 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         self.restored: Mapping[str, Any] | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "options" in vars(self) and name in self.options.names():
+        if "options" in vars(self) and name in self._option_names():
             raise DatasetError(
                 f"{name}: a feed's options are fixed. Use `with_options({name}=...)`."
             )
@@ -124,6 +124,9 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         """How the stream differs from the one that the restored state was saved with."""
         then, now = self.restored["settings"] if self.restored else {}, self._stream_settings()
         return [f"{k} was {v} and is {now.get(k)}" for k, v in then.items() if now.get(k) != v]
+
+    def _option_names(self) -> list[str]:
+        return self.options.names()
 
     def _stream_settings(self) -> dict[str, Any]:
         """What the order of samples depends on, beside the data."""

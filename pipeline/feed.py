@@ -74,8 +74,8 @@ class Feed(BaseFeed[Options]):
             source = Source(kind, copied(root), own)
         for name in options:
             check_choice("option", name, [*Options.names(), *options_of(source.reader_class)])
-        super().__init__(Options(**options))
         self.source, self._membership = source, Membership()
+        super().__init__(Options(**options))
         self._settings = _settings(source, self.options)
         self._fit(OpenedData(source, self.options))
 
@@ -259,6 +259,9 @@ class Feed(BaseFeed[Options]):
             )
         if found := "; ".join(grave + mild):
             warnings.warn(f"The checkpoint was trained on other batches: {found}.", stacklevel=2)
+
+    def _option_names(self) -> list[str]:
+        return ["root", *Options.names(), *options_of(self.source.reader_class)]
 
     def _fit(self, opened: OpenedData) -> None:
         """Start afresh on all that follows from the data, the options and the restored state."""

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from robofeed.collate import WindowCollator
 from robofeed.datamodules import create, detect
 from robofeed.episodes import ACTION, STATE, DatasetError
+from robofeed.pipeline import Feed
 
 ALL_ANCHORS = [(e, t) for e, length in enumerate(fakes.LENGTHS) for t in range(length)]
 
@@ -187,6 +188,14 @@ class FormatContract:
             loader.dataset, num_workers=1, multiprocessing_context="spawn", **options
         )
         assert_same(list(spawned), expected)
+
+    def test_a_feed_gives_the_same_split_statistics_and_batches(self, root):
+        options = {"root": root, "val_fraction": 0.25, "batch_size": 8}
+        module, feed = self.module(**options), Feed(self.name, **options)
+        assert feed.val_episodes == module.val_episodes == Feed(**options).val_episodes
+        for loader in ("train_dataloader", "val_dataloader"):
+            assert_same(list(getattr(feed, loader)()), list(getattr(module, loader)()))
+        assert feed.state_dict() == module.state_dict()
 
     def test_a_trainer_runs_all_four_stages(self, root):
         options = {"val_fraction": 0.2, "test_fraction": 0.2, "batch_size": 8}
