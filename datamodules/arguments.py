@@ -26,6 +26,13 @@ def all_names(kind: type) -> tuple[str, ...]:
     return _names(list(kind.__mro__))
 
 
+@cache
+def overrides(kind: type, *members: str) -> bool:
+    """Whether a user's class in its ancestry defines one of these."""
+    theirs = (base for base in kind.__mro__ if not base.__module__.startswith(__package__ or ""))
+    return any(member in vars(base) for base in theirs for member in members)
+
+
 def of_subclass(module: object) -> dict[str, Any] | None:
     """What a user's own constructor was called with, while it runs. None if there is none."""
     frame, outermost = inspect.currentframe(), None

@@ -1,8 +1,9 @@
 """The base of every format's DataModule: episodes, their split, and a collator."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from ..formats.source import Roots, Source, options_of
 from ..pipeline import Feed
 from ..pipeline.options import Options, copied
 from ..storage import Cache, EpisodeStore
+from ..transforms import Normalizer
 from . import arguments
 from .hooks import RobotDataModule
 
@@ -80,6 +82,13 @@ class FormatDataModule(RobotDataModule):
         return self.feed.data
 
     @property
+    def normalizer(self) -> Normalizer:
+        (own,) = self.feed.parts
+        if arguments.overrides(type(self), "stats"):
+            return own.normalizer_of(cast(Any, self).stats)
+        return own.normalizer
+
+    @property
     def skipped_episodes(self) -> dict[str, str]:
         """With `skip_broken`, the ids that were left out, each with the reason."""
         return dict(self.data.skipped)
@@ -113,11 +122,13 @@ class FormatDataModule(RobotDataModule):
         self._feed = (
             self._feed.with_options(source, **options) if self._feed else Feed(source, **options)
         )
+        if arguments.overrides(type(self), "stats", "normalizer"):
+            self._feed.other_normalizer = partial(getattr, self, "normalizer")
         return self._feed
 
     def _source(self) -> Source:
         # A subclass's own `open_reader` may use any argument that it has kept.
-        is_overridden = type(self).open_reader is not FormatDataModule.open_reader
+        is_overridden = arguments.overrides(type(self), "open_reader")
         read = arguments.all_names(type(self)) if is_overridden else options_of(self.reader_class)
         ours = {"root", *self._values_of(Options.names())}
         own = {name: vars(self)[name] for name in read if name in vars(self) and name not in ours}

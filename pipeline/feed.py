@@ -57,6 +57,9 @@ class Feed(BaseFeed[Options]):
         options: Those of the format's DataModule.
     """
 
+    other_normalizer: Callable[[], Normalizer] | None = None
+    """Gives the normalizer to use in place of its own."""
+
     def __init__(
         self,
         format: str | type[Reader] | Source | None = None,
@@ -95,6 +98,7 @@ class Feed(BaseFeed[Options]):
             return self
         feed = copy(self)
         feed.source, feed.options, feed._settings, feed._finishers = source, chosen, settings, {}
+        feed.other_normalizer = None
         if not changed <= _FOR_BATCHES:
             is_open = changed <= _FOR_BATCHES | _FOR_SPLIT_AND_STATS
             feed._fit(self._opened if is_open else OpenedData(source, chosen))
@@ -136,7 +140,7 @@ class Feed(BaseFeed[Options]):
 
     @property
     def normalizer(self) -> Normalizer:
-        return self._fitted.normalizer
+        return self.other_normalizer() if self.other_normalizer else self._fitted.normalizer
 
     @property
     def stored_normalizer(self) -> Normalizer:

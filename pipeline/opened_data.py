@@ -130,6 +130,7 @@ class OpenedData:
 
     def check_used(self, augment: Sequence[Any]) -> None:
         """Refuse, or point out, transforms that no batch would pass."""
+        check_names(self.recorded, augment, has_latent=False)
         used = {*self.plan.features, *self._embedded_from(self.plan.features)}
         check_used(self._chain_on(self.recorded, augment), used, self._options.collate)
 

@@ -87,7 +87,10 @@ class SplitAndStats:
 
     @cached
     def normalizer(self) -> Normalizer:
-        normalizer = Normalizer(self.stats, self.modes, self._options.collate.floors, self._names)
+        return self.normalizer_of(self.stats)
+
+    def normalizer_of(self, statistics: Mapping[str, Statistics]) -> Normalizer:
+        normalizer = Normalizer(statistics, self.modes, self._options.collate.floors, self._names)
         for name, stats in normalizer.stats.items():
             shape = self.opened.features[name].shape
             found = next((v.shape for kind, v in stats.items() if kind != "count"), shape)
