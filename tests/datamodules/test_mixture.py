@@ -9,7 +9,7 @@ from helpers import CAMERA, all_samples, anchors, assert_same, everything
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robofeed.collate import ActCollator, SequenceCollator, WindowCollator
+from robofeed.collate import ActCollator, LeRobotCollator, SequenceCollator, WindowCollator
 from robofeed.datamodules import MixtureDataModule, create
 from robofeed.episodes import ACTION, STATE, DatasetError
 from robofeed.pipeline.mixed_order import MixedOrder
@@ -234,3 +234,40 @@ def test_a_changed_dataset_or_weight_is_named_on_resuming(folder):
 def test_bad_options_are_refused_at_once(folder, options):
     with pytest.raises(DatasetError, match=next(iter(options))):
         mixture(folder, **options)
+
+
+def test_the_given_datamodules_are_left_alone_and_can_join_another_mixture(folder):
+    def given():
+        return {
+            "big": create("aloha", root=folder / "big"),
+            "small": create("zarr", root=folder / "small"),
+        }
+
+    datasets = given()
+    options = {"stats_from": "pooled", "image_size": (6, 8), "train_only": ["small"], "seed": 1}
+    first = MixtureDataModule(datasets, collate=ActCollator(2), **options)
+    runs.fit(first, max_steps=2)
+    for name, fresh in given().items():
+        assert datasets[name].hparams == fresh.hparams
+        assert datasets[name].state_dict() == fresh.state_dict()
+    second, fresh = (MixtureDataModule(each).train_dataloader() for each in (datasets, given()))
+    assert_same(list(second), list(fresh))
+    datasets["big"].max_episodes = 1
+    assert len(first.episodes) == 6
+
+
+@pytest.mark.parametrize("collate", [WindowCollator(), LeRobotCollator(fps=10)])
+def test_episode_index_points_into_the_mixtures_episodes(folder, collate):
+    module = mixture(folder, collate=collate, normalize={})
+    batch = everything(module.predict_dataloader())
+    assert batch["episode_index"].bincount().tolist() == [16] * 4 + [4] * 2
+
+
+def test_the_processor_pads_masks_and_unpads_as_training_did(folder):
+    module = mixture(folder, ("big", "odd"), pad=True, normalize={})
+    live = module.processor("odd").observation({CAMERA: fakes.frame(0, 0)})
+    assert live[SECOND].shape == (3, 12, 16) and not live[SECOND].any()
+    assert live[f"{SECOND}_mask"].item() is False
+    assert module.action_dim == 3
+    assert module.processor("big").action(torch.tensor([1.0, 2, 3])).tolist() == [1, 2]
+    assert module.processor("odd").action(torch.tensor([1.0, 2, 3])).tolist() == [1, 2, 3]
