@@ -5,8 +5,10 @@ import sys
 from pathlib import Path
 
 import torch
+from accelerate import Accelerator
 from helpers import Recorder, trainer
 from lightning import Fabric
+from lightning.fabric.strategies import ModelParallelStrategy
 from runs import SaveEverywhere, data, fit
 
 from robofeed.datamodules import create
@@ -64,6 +66,23 @@ fabric = Fabric(accelerator="cpu", **ddp)
 fabric.launch()
 results["fabric"] = list(
     fabric.setup_dataloaders(data("images", folder, batch_size=2).train_dataloader())
+)
+
+module = data("images", folder, batch_size=2, val_fraction=0.25, test_fraction=0.25)
+accelerator = Accelerator(cpu=True)
+train, val = accelerator.prepare(
+    data("images", folder, batch_size=2).train_dataloader(), module.val_dataloader()
+)
+results["accelerate"] = {"train": [*train, *train], "val": list(val)}
+
+# Both ranks are one tensor-parallel group.
+strategy = ModelParallelStrategy(
+    lambda model, _: model, data_parallel_size=1, tensor_parallel_size=2
+)
+parallel = Fabric(accelerator="cpu", **ddp | {"strategy": strategy})
+parallel.launch()
+results["tensor_parallel"] = list(
+    parallel.setup_dataloaders(data("images", folder).train_dataloader())
 )
 
 torch.save(results, out / f"rank_{fabric.global_rank}.pt")

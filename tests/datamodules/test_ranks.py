@@ -86,6 +86,10 @@ def test_two_ranks(tmp_path, nodes):
     for kind in KINDS if nodes == 1 else ["mixed"]:
         check_resuming(folder, kind, single[kind], [rank[kind] for rank in ranks])
     assert_same(merged(*(rank["fabric"] for rank in ranks)), single["images"]["train"][:4])
+    assert_same([rank["tensor_parallel"] for rank in ranks], [single["images"]["train"][:4]] * 2)
+    assert_same(merged(*(rank["accelerate"]["train"] for rank in ranks)), single["images"]["train"])
+    for rank in ranks:
+        assert_same(rank["accelerate"]["val"] * 2, rank[True]["val"])
     assert [anchors(everything(rank["tiny"]["val"])) for rank in ranks] == [[(1, 0)]] * 2
 
     # Each node has its own cache, and embeds one frame to learn the shape and then all 27, once.
