@@ -16,6 +16,8 @@ from ..transforms import Normalizer
 from ..transforms.checkpoints import only_state, read_checkpoint, state_to_adopt, states_in
 from . import arguments
 
+_HOW_TO_LOAD = ("map_location", "hparams_file", "weights_only")
+
 if TYPE_CHECKING or find_spec("pytorch_lightning") is None:
     _EitherLightning = LightningDataModule
 else:
@@ -127,10 +129,14 @@ class RobotDataModule(_EitherLightning, ABC):
         """As Lightning's. An option that is no plain data, such as an encoder, must be passed."""
         checkpoint = read_checkpoint(checkpoint_path)
         stored = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
-        rebuilt = arguments.objects_among(stored, options, RobotDataModule, checkpoint_path)
-        module = super().load_from_checkpoint(checkpoint_path, *given, **rebuilt, **options)
-        if cls.__qualname__ not in checkpoint and (states := states_in(checkpoint)):
-            module.load_state_dict(only_state(states, checkpoint_path))
+        if cls.__qualname__ in checkpoint or not (states := states_in(checkpoint)):
+            rebuilt = arguments.objects_among(stored, options, RobotDataModule, checkpoint_path)
+            return super().load_from_checkpoint(checkpoint_path, *given, **rebuilt, **options)
+        # Another class saved it, whose own options mean nothing here.
+        shared = {name: stored[name] for name in arguments.all_names(cls) if name in stored}
+        shared |= arguments.objects_among(shared, options, RobotDataModule, checkpoint_path)
+        module = cls(**shared | {k: v for k, v in options.items() if k not in _HOW_TO_LOAD})
+        module.load_state_dict(only_state(states, checkpoint_path))
         return module
 
     def teardown(self, stage: str | None = None) -> None:
