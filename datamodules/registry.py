@@ -1,5 +1,6 @@
 """DataModules by name."""
 
+import inspect
 from functools import cache
 from typing import Any
 
@@ -64,6 +65,10 @@ def _around(name: str, reader: type[Reader]) -> type:
             vars(self).update({option: kwargs.pop(option, own[option].default) for option in own})
             super().__init__(root=root, **kwargs)
 
+    # Hyperparameters and the command line find a class's options in its signature.
+    *first, rest = inspect.signature(Plugin.__init__).parameters.values()
+    named = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own.values()]
+    vars(Plugin.__init__)["__signature__"] = inspect.Signature([*first, *named, rest])
     Plugin.__name__ = Plugin.__qualname__ = name
     return Plugin
 
