@@ -11,6 +11,7 @@ from ..episodes import DatasetError, Reader
 from ..episodes.errors import check_choice
 from ..storage import Cache
 from ..storage.files import existing
+from ..storage.identity import identity
 
 Roots = str | Path | list[str | Path]
 
@@ -46,6 +47,13 @@ class Source:
         stand_ins = _parameters(self.reader_class.without_root)
         kept = {name: value for name, value in self.options.items() if name not in stand_ins}
         return replace(self, root=root, options=kept)
+
+    def cache(self, folder: str | Path | None) -> Cache:
+        """Another package's reader may change, and its fingerprint may leave out an option."""
+        if self.reader_class.__module__.startswith(f"{__package__}.") and not self.open_root:
+            return Cache(folder)
+        opens = getattr(self.open_root, "__func__", self.open_root)
+        return Cache(folder).for_code(identity([self.reader_class, opens, dict(self.options)]))
 
     def readers(self, cache: Cache, option: str = "root") -> list[Reader]:
         root = self.root

@@ -38,7 +38,6 @@ class OpenedData:
 
     def __init__(self, source: Source, options: Options, option: str = "root") -> None:
         self._source, self._options, self._option = source, options, option
-        self._cache = Cache(options.cache_dir)
         self._on_device: dict[torch.device, dict[str, torch.Tensor]] = {}
 
     @cached
@@ -201,6 +200,10 @@ class OpenedData:
     def close(self) -> None:
         if "recorded" in vars(self):
             self.recorded.close()
+
+    @cached
+    def _cache(self) -> Cache:
+        return self._source.cache(self._options.cache_dir)
 
     @property
     def _image_dtype(self) -> ImageDtype:

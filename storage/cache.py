@@ -135,6 +135,10 @@ class Cache:
         atexit.register(_remove, scratch.folder.parent, os.getpid())
         return scratch
 
+    def for_code(self, identity: object) -> "Cache":
+        """A cache inside this one, for all that follows from a user's code."""
+        return Cache(self.folder / f"code-{digest(identity)}") if identity else self.for_this_run()
+
     def require_space(self, size: int) -> None:
         if size > (free := shutil.disk_usage(self.folder).free):
             raise mismatch(
