@@ -4,6 +4,7 @@ import os
 import sys
 from dataclasses import replace
 
+import fakes
 import pytest
 from helpers import TESTS, python
 
@@ -18,6 +19,14 @@ def test_without_the_originals_it_runs_against_the_floor():
     name, *cells = (cell.strip() for cell in run.stdout.splitlines()[-1].split("|")[1:-1])
     assert name == "DynaMo 60-d states"
     assert [position for position, cell in enumerate(cells) if not cell] == [0, 2, 5]
+
+
+@pytest.mark.skipif(not (TESTS.parent / ".git").exists(), reason="needs the git history")
+def test_it_runs_beside_another_commit(tmp_path):
+    root = fakes.write_aloha(tmp_path)
+    run = python(BENCHMARKS / "against.py", "--commit=HEAD", "--rounds=1", "--roots", root)
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.splitlines()[-1].count(" s) |") == 2
 
 
 def test_contenders_that_give_other_data_are_caught(tmp_path, monkeypatch):

@@ -1,0 +1,109 @@
+"""This checkout beside another commit. Two processes take turns, one for each. Linux only."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from clocks import CORES, ONE_THREAD, Rate, cpu_rate, interleaved, ratio, use_cores, wall_rate
+from harness import workloads_of
+from probes import probe
+from run import chosen, parser
+
+from robofeed.datamodules import create, detect
+
+HEADER = """\
+| Data | Time for a batch: one thread | All cores | First start | Later start |
+|---|--:|--:|--:|--:|"""
+
+Subject = tuple[str, ...]
+"""A suite, its folder and a workload's name; or just a dataset's path."""
+
+
+def loader_builder(subject: Subject, **options: Any) -> Callable[[], Any]:
+    if len(subject) == 1:
+        (root,) = subject
+        return lambda: create(detect(root), root=root, batch_size=8, **options).train_dataloader()
+    suite, folder, name = subject
+    (workload,) = [found for found in workloads_of(suite, Path(folder)) if found.name == name]
+    return lambda: workload.ours(**options).train_dataloader()
+
+
+@lru_cache(maxsize=1)
+def rate_of(subject: Subject, cores: int) -> Rate:
+    use_cores(cores)
+    if cores == 1:
+        return cpu_rate(loader_builder(subject, **ONE_THREAD)())
+    return wall_rate(loader_builder(subject)())
+
+
+def starts_per_second(subject: Subject, is_first: bool) -> float:
+    cache = Path(os.environ["ROBOFEED_CACHE"], "starts")
+    if is_first:
+        shutil.rmtree(cache, ignore_errors=True)
+    use_cores(len(CORES))
+    return 1 / probe(partial(loader_builder, subject), cache, seconds=0)[0]
+
+
+def serve() -> None:
+    for line in sys.stdin:
+        subject, measure, how = json.loads(line)
+        subject = tuple(subject)
+        found = rate_of(subject, how)() if measure == "rate" else starts_per_second(subject, how)
+        print(found, flush=True)
+
+
+class Side:
+    """A process that imports robofeed from `folder`, if it holds one."""
+
+    def __init__(self, folder: Path) -> None:
+        settings = {"PYTHONPATH": str(folder), "ROBOFEED_CACHE": str(folder / "cache")}
+        command = [sys.executable, "-W", "ignore", __file__, "--serve"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self._process = subprocess.Popen(command, env=os.environ | settings, text=True, **pipes)
+
+    def ask(self, *request: Any) -> float:
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return float(self._process.stdout.readline())
+
+
+def compare(title: str, subject: Subject, sides: list[Side], rounds: int) -> None:
+    """Prints the checkout's time as a multiple of the other commit's."""
+    cells = [title]
+    for request in (("rate", 1), ("rate", len(CORES)), ("start", True), ("start", False)):
+        count = rounds if request == ("rate", 1) else max(1, rounds // 3)
+        then, now = interleaved(
+            {s: partial(s.ask, subject, *request) for s in sides}, count
+        ).values()
+        seconds = f" ({1 / np.median(now):.2f} s)" * (request[0] == "start")
+        cells.append(f"{ratio(then, now):.2f}{seconds}")
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    arguments = parser(__doc__, rounds=15)
+    arguments.add_argument("--commit", required=True)
+    arguments.add_argument("--roots", nargs="+", default=[], help="datasets in place of the suites")
+    options = arguments.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        (old := Path(scratch, "then", "robofeed")).mkdir(parents=True)
+        project = Path(__file__).resolve().parents[1]
+        archive = subprocess.check_output(["git", "archive", options.commit], cwd=project)
+        subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
+        sides = [Side(old.parent), Side(Path(scratch, "now"))]
+        print(HEADER)
+        for root in options.roots:
+            compare(Path(root).name, (root,), sides, options.rounds)
+        for suite, folder, workload in () if options.roots else chosen(options):
+            compare(workload.name, (suite, str(folder), workload.name), sides, options.rounds)
+
+
+if __name__ == "__main__":
+    serve() if sys.argv[1:] == ["--serve"] else main()
