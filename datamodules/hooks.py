@@ -184,9 +184,8 @@ class RobotDataModule(_EitherLightning, ABC):
         return getattr(Host(self.trainer).trainer, "ckpt_path", None)
 
     def _values_of(self, names: Iterable[str]) -> dict[str, Any]:
-        return {
-            name: getattr(self, name) for name in names if name in arguments.our_names(type(self))
-        }
+        ours = arguments.our_names(type(self))
+        return {name: getattr(self, name) for name in names if name in ours}
 
     def _arguments(self) -> dict[str, Any]:
         if self._subclass_arguments is not None:

@@ -1,6 +1,7 @@
 """Progress bars for work that is usually short, but takes minutes on a large dataset."""
 
 import os
+import sys
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -18,8 +19,10 @@ def with_progress(
     items: Iterable[Item], doing: str, unit: str = "episode", total: int | None = None
 ) -> Iterable[Item]:
     """The bar appears only on rank 0's terminal and after `QUIET_SECONDS`, and leaves no trace."""
-    hidden = None if _is_first_rank() else True
-    return tqdm(items, doing, total, unit=unit, delay=QUIET_SECONDS, leave=False, disable=hidden)
+    # Even a hidden bar costs milliseconds, for a lock between processes.
+    if not (sys.stderr and sys.stderr.isatty() and _is_first_rank()):
+        return items
+    return tqdm(items, doing, total, unit=unit, delay=QUIET_SECONDS, leave=False)
 
 
 def _is_first_rank() -> bool:

@@ -1,7 +1,7 @@
 """All options as frozen values. The DataModules' constructors explain each of them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
@@ -52,7 +52,7 @@ class Loading:
 
     @classmethod
     def names(cls) -> list[str]:
-        return [option.name for option in fields(cls)]
+        return list(cls.__dataclass_fields__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,12 +149,15 @@ def accepted(name: str, value: Any) -> Any:
 
 def copied(value: Any) -> Any:
     """Any sequence or mapping, such as Hydra's, as lists and dicts."""
-    if isinstance(value, Mapping):
-        return {key: copied(item) for key, item in value.items()}
-    is_object = isinstance(value, str | bytes) or callable(value) or hasattr(value, "get_frames")
-    if isinstance(value, Sequence) and not is_object:
+    if type(value) in (list, tuple):
         return list(map(copied, value))
-    return value
+    # The first test of a type against an abstract class takes most of a millisecond.
+    if isinstance(value, (*_PLAIN, bytes)) or not hasattr(value, "__getitem__"):
+        return value
+    if type(value) is dict or isinstance(value, Mapping):
+        return {key: copied(item) for key, item in value.items()}
+    is_object = callable(value) or hasattr(value, "get_frames")
+    return list(map(copied, value)) if isinstance(value, Sequence) and not is_object else value
 
 
 def snapshot(value: Any) -> Any:
