@@ -1,4 +1,5 @@
 import ast
+import re
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
@@ -68,3 +69,10 @@ def test_every_package_is_installed():
     settings = (TESTS.parent / "pyproject.toml").read_text()
     packages = {module.rpartition(".")[0] for module in SOURCES}
     assert [package for package in packages if f'"{package}",' not in settings] == []
+
+
+def test_the_walk_through_a_batch_names_real_files_and_each_once():
+    page = (TESTS.parent / "docs/architecture.md").read_text()
+    named = re.findall(r"`([\w/]+\.py)`", page)
+    assert len(named) == len(set(named)) > 20
+    assert [name for name in named if not (TESTS.parent / name).is_file()] == []
