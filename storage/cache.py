@@ -119,7 +119,7 @@ class Cache:
         def write_sealed(file: BinaryIO) -> None:
             write(file)
             file.flush()
-            with atomic_write(seal_path) as seal:
+            with atomic_write(seal_path, self._unfinished) as seal:
                 seal.write(_seal(Path(file.name)))
 
         def load(path: Path) -> Path:
@@ -145,6 +145,11 @@ class Cache:
                 self.folder, "cache", f"{size / 1e9:.1f} GB free", f"{free / 1e9:.1f} GB", _FIX
             )
 
+    @property
+    def _unfinished(self) -> Path:
+        """Apart from the entries, so that looking through it stays quick however many they are."""
+        return self.folder / "unfinished"
+
     def _entry(
         self, name: str, write: Callable[[BinaryIO], None], load: Callable[[Path], Loaded]
     ) -> Loaded:
@@ -161,9 +166,9 @@ class Cache:
                     return load(path)  # Another process built it while we waited.
                 except absent_or_damaged:
                     pass
-                for left_by_a_kill in self.folder.glob(f"{name}.*.partial"):
+                for left_by_a_kill in self._unfinished.glob(f"{name}.*.partial"):
                     left_by_a_kill.unlink(missing_ok=True)
-                with atomic_write(path) as file:
+                with atomic_write(path, self._unfinished) as file:
                     write(file)
                 return load(path)
         except OSError as error:

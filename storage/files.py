@@ -142,10 +142,10 @@ def read_json(path: Path, decoder: type[json.JSONDecoder] = json.JSONDecoder) ->
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+def atomic_write(path: Path, meanwhile: Path | None = None) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all. Until then it is in the folder `meanwhile`."""
+    partial = (meanwhile or path.parent) / f"{path.name}.{uuid.uuid4().hex}.partial"
+    partial.parent.mkdir(parents=True, exist_ok=True)
     try:
         # Large writes let the kernel cache the file in huge pages, which map and gather faster.
         with partial.open("wb", buffering=_WRITE_BUFFER_BYTES) as file:

@@ -41,7 +41,7 @@ def test_a_failed_build_leaves_nothing_and_a_damaged_entry_is_rebuilt(tmp_path):
     cache = Cache(tmp_path)
     with pytest.raises(KeyboardInterrupt):
         cache.array("key", (4,), "float64", interrupted)
-    assert [path for path in cache.folder.iterdir() if path.suffix != ".lock"] == []
+    assert {path.suffix for path in cache.folder.rglob("*.*")} == {".lock"}
     assert cache.array("key", (4,), "float64", lambda: [np.arange(4)]).tolist() == [0, 1, 2, 3]
     assert cache.array("key", (4,), "float64", interrupted).tolist() == [0, 1, 2, 3]
     assert cache.json("key", lambda: [1234]) == [1234]
