@@ -10,7 +10,7 @@ from .cached import cached
 from .errors import DatasetError, listing, mismatch, suggestion
 from .features import CAMERA_PREFIX, Feature
 from .naming import Cameras, Keys, joined_feature, name_features
-from .reader import Reader, Traits
+from .reader import Episode, Reader, Traits
 from .selection import Entry, Selection
 
 MOST_STEP_BYTES = 2**28
@@ -63,6 +63,14 @@ class Catalog:
     def real_robot(self) -> np.ndarray:
         """For each episode, whether its format marks it as a real robot's."""
         return np.array([entry.episode.real_robot for entry in self.entries])
+
+    @cached
+    def by_reader(self) -> list[tuple[Reader, list[Episode]]]:
+        """Each reader that has chosen episodes, with them."""
+        own: dict[int, list[Episode]] = {id(reader): [] for reader in self.readers}
+        for entry in self.entries:
+            own[id(entry.reader)].append(entry.episode)
+        return [(reader, own[id(reader)]) for reader in self.readers if own[id(reader)]]
 
     @cached
     def _representatives(self) -> list[Entry]:
@@ -119,14 +127,14 @@ class Catalog:
 
     def read(self, name: str, episode: int, steps: np.ndarray | None = None) -> np.ndarray:
         """Steps of one episode (by default all), straight from its reader."""
-        _, _, reader, stored = self.entries[episode]
+        entry = self.entries[episode]
         if steps is None:
-            steps = np.arange(stored.length)
+            steps = np.arange(entry.episode.length)
         parts = []
         for key in self.keys[name]:
-            part = stored.arrays[key]
+            part = entry.episode.arrays[key]
             parts.append(np.empty((len(steps), *part.shape), part.dtype))
-            reader.read(stored, key, steps, parts[-1])
+            entry.read(key, steps, parts[-1])
         feature = self.features[name]
         if not feature.is_numeric:
             return parts[0]

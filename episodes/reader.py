@@ -8,7 +8,9 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from .cached import cached
 from .features import Feature
+from .pins import Pins
 
 Split = Literal["train", "val", "test"]
 KeyMap = dict[str, list[str]]
@@ -77,6 +79,11 @@ class Reader(ABC):
     def __init__(self, root: Path) -> None:
         self.root = root
 
+    @cached
+    def pins(self) -> Pins:
+        """Its files as it first saw them."""
+        return Pins()
+
     @property
     def traits(self) -> Traits:
         return Traits()
@@ -114,6 +121,14 @@ class Reader(ABC):
     @abstractmethod
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
         """JSON data that changes whenever what `read` gives for these episodes does."""
+
+    def array_fingerprint(self, episodes: Sequence[Episode], key: str) -> object:
+        """What one array follows from beside `fingerprint`. It is asked only if the array is used."""
+        return None
+
+    def files_of(self, episode: Episode, key: str) -> Sequence[Path]:
+        """The files that an array is read from. A change to one during a run is an error."""
+        return (episode.path,)
 
     def seekable(self, episode: Episode, key: str) -> bool:
         """Whether to `read` this array batch by batch. If not, it is unpacked once, in order."""

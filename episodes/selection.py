@@ -10,6 +10,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from .errors import DatasetError, check_at_least, listing, mismatch, suggestion
 from .progress import with_progress
 from .reader import Episode, Reader, Split
@@ -29,6 +31,13 @@ class Entry(NamedTuple):
     split: Split | None
     reader: Reader
     episode: Episode
+
+    def read(self, key: str, steps: np.ndarray, out: np.ndarray) -> None:
+        try:
+            self.reader.read(self.episode, key, steps, out)
+        finally:
+            for path in self.reader.files_of(self.episode, key):
+                self.reader.pins.check(path)
 
 
 def natural_key(name: str) -> str:
@@ -75,6 +84,7 @@ class Selection:
             if episode is None or episode.length == 0:
                 skipped.append(episode_id)
                 continue
+            reader.pins.stamp(episode.path)
             chosen[episode_id] = Entry(episode_id, split, reader, episode)
             if len(chosen) == self.max_episodes:
                 break

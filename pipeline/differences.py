@@ -17,7 +17,7 @@ def content_record(data: EpisodeStore, used: list[str]) -> dict[str, Any]:
     """Facts of content alone, so that a copy on another machine is the same data."""
     names = [name for name in (STATE, ACTION) if name in data.features and name in used]
     sums = data.cache.json(
-        ["checksums", data.fingerprint, list(map(data.facts, names))],
+        ["checksums", data.fingerprint, data.lengths.tolist(), list(map(data.facts, names))],
         lambda: _checksums(data, names),
     )
     features = data.features | data.recorded.features

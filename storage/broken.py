@@ -9,24 +9,30 @@ from .store import SCANNED_STEP_BYTES, EpisodeStore
 
 def broken_episodes(data: EpisodeStore, names: list[str]) -> dict[str, str]:
     """By id, why an episode cannot serve one of these features. No frame is decoded."""
+    broken = {}
+    for entry in with_progress(data.entries, "Looking for broken episodes"):
+        if fault := next(filter(None, (data.fault(name, entry) for name in names)), None):
+            broken[entry.id] = str(fault)
+    features = {name: data.features[name] for name in names}
+    narrow = [n for n, f in features.items() if f.is_numeric and f.step_bytes <= SCANNED_STEP_BYTES]
+    others = [episode for episode, name in enumerate(data.ids) if name not in broken]
 
-    def first_fault(episode: int) -> str | None:
-        for name in names:
-            if fault := data.fault(name, data.entries[episode]):
-                return str(fault)
-            feature = data.features[name]
-            if feature.is_numeric and feature.step_bytes <= SCANNED_STEP_BYTES:
-                try:
-                    if not np.isfinite(data.read(name, episode)).all():
-                        return (
-                            f"{data.entries[episode].episode.path}: {name!r} holds NaN or infinity."
-                        )
-                except DatasetError as error:
-                    return str(error)
-        return None
+    def find() -> list[int]:
+        episodes = with_progress(others, "Looking for NaN")
+        return [episode for episode in episodes if _first_fault(data, narrow, episode)]
 
-    def find() -> dict[str, str]:
-        ids = with_progress(data.ids, "Looking for broken episodes")
-        return {i: why for episode, i in enumerate(ids) if (why := first_fault(episode))}
+    # A fault may pass, so the cache only says which episodes to look at again.
+    for episode in data.cache.json(["suspect", others, list(map(data.facts, narrow))], find):
+        if fault := _first_fault(data, narrow, episode):
+            broken[data.ids[episode]] = fault
+    return {name: broken[name] for name in data.ids if name in broken}
 
-    return data.cache.json(["broken", data.fingerprint, list(map(data.facts, names))], find)
+
+def _first_fault(data: EpisodeStore, names: list[str], episode: int) -> str | None:
+    for name in names:
+        try:
+            if not np.isfinite(data.read(name, episode)).all():
+                return f"{data.entries[episode].episode.path}: {name!r} holds NaN or infinity."
+        except DatasetError as error:
+            return str(error)
+    return None

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from ..episodes.pins import Pins
 from ..episodes.selection import Entry
 
 # From this row size on, a Python loop of plain copies beats an indexing pass and a second copy.
@@ -23,6 +25,25 @@ class Column(ABC):
         """Fill `out[i, k]` with step `steps[i, k]` of episode `episodes[i]`."""
 
 
+class MappedFiles:
+    """The dataset's own files behind some tables. An edit in place would show through a mapping."""
+
+    def __init__(self, entries: Sequence[Entry], key: str) -> None:
+        places: dict[tuple[Pins, tuple[Path, ...]], int] = {}
+        own = ((e.reader.pins, tuple(e.reader.files_of(e.episode, key))) for e in entries)
+        self._place_of = np.array([places.setdefault(files, len(places)) for files in own])
+        self._files = list(places)
+        for pins, paths in self._files:
+            for path in paths:
+                pins.check(path)
+
+    def check(self, episodes: np.ndarray) -> None:
+        for place in set(self._place_of[episodes].tolist()) if len(self._files) > 1 else (0,):
+            pins, paths = self._files[place]
+            for path in paths:
+                pins.check(path, is_mapped=True)
+
+
 class TableColumn(Column):
     """Episodes that lie end to end in one or more arrays.
 
@@ -30,11 +51,17 @@ class TableColumn(Column):
         tables: For each episode, the array that holds it.
         starts: For each episode, its first row there.
         per_step: False if each episode has one row for all its steps.
+        files: Those that the tables lie in, unless they are the cache's.
     """
 
     def __init__(
-        self, tables: Sequence[np.ndarray], starts: np.ndarray, per_step: bool = True
+        self,
+        tables: Sequence[np.ndarray],
+        starts: np.ndarray,
+        per_step: bool = True,
+        files: MappedFiles | None = None,
     ) -> None:
+        self._files = files
         distinct = {id(table): table for table in tables}
         positions = {identity: position for position, identity in enumerate(distinct)}
         self._tables = list(distinct.values())
@@ -56,10 +83,21 @@ class TableColumn(Column):
         if len(tables) != len(joint):
             return None
         return cls(
-            [tables[position] for position in first._table_of], first._starts, first._per_step
+            [tables[position] for position in first._table_of],
+            first._starts,
+            first._per_step,
+            first._files,
         )
 
     def gather(self, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
+        # Before as well, since reading past the end of a file that was cut kills the process.
+        if self._files:
+            self._files.check(episodes)
+        self._gather(episodes, steps, out)
+        if self._files:
+            self._files.check(episodes)
+
+    def _gather(self, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
         rows = self._starts[episodes][:, None] + (steps if self._per_step else 0 * steps)
         if len(self._tables) == 1:
             _take(self._tables[0], rows, out)
@@ -157,5 +195,4 @@ class ReaderColumn(Column):
 
     def gather(self, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
         for sample, index in enumerate(episodes.tolist()):
-            _, _, reader, episode = self._entries[index]
-            reader.read(episode, self._key, steps[sample], out[sample])
+            self._entries[index].read(self._key, steps[sample], out[sample])

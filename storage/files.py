@@ -10,6 +10,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
 from ..episodes.errors import DatasetError, mismatch, suggestion
+from ..episodes.pins import Pins, Stamp
 
 PathLike = str | Path
 MOST_TEXT_BYTES = 2**29
@@ -72,9 +73,9 @@ def _unlistable(error: OSError) -> None:
     raise mismatch(error.filename, "folder", "to list it", error.strerror, "Check its permissions.")
 
 
-def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
-    """Each file's path, size and modification time: what changes when its content does."""
-    return [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in paths]
+def stamps(paths: Iterable[Path]) -> list[Stamp | None]:
+    """For each file, what changes when its content does."""
+    return Pins().stamps(paths)
 
 
 def refuse_lfs_pointer(path: Path, expected: str) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..episodes.cached import cached
 from ..episodes.features import Feature
+from ..episodes.pins import Pins
 from .cache import Cache, digest
-from .files import stamps
 
 _FEATURE = "\0feature"
 
@@ -23,22 +23,22 @@ class Notes:
     A line that was cut or damaged fails its checksum, and what it held is found again.
     """
 
-    def __init__(self, root: Path, cache: Cache | None = None) -> None:
-        self._root, self._cache = root, cache or Cache()
+    def __init__(self, root: Path, cache: Cache | None = None, pins: Pins | None = None) -> None:
+        self._root, self._cache, self.pins = root, cache or Cache(), pins or Pins()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Notes, (self._root, self._cache)
+        return Notes, (self._root, self._cache, self.pins)
 
     def about(self, path: Path, topic: object, find: Callable[[], Any]) -> Any:
         """What `find` gives, as JSON data that may hold a `Feature`, until the file changes."""
-        try:
-            key = digest([stamps([path]), topic]).encode()
-        except OSError:
+        if (stamp := self.pins.stamp(path)) is None:
             return find()  # It knows best what to say about a file that is not there.
-        if key not in self._known:
-            self._known[key] = json.dumps(find(), default=_plain, separators=(",", ":")).encode()
+        if (key := digest([stamp, topic]).encode()) not in self._known:
+            with self.pins.unchanged(path):
+                found = find()
+            self._known[key] = json.dumps(found, default=_plain, separators=(",", ":")).encode()
             self._append(b"%b %b" % (key, self._known[key]))
-        return json.loads(self._known[key], object_hook=_revived)
+        return _DECODER.decode(self._known[key].decode())
 
     @cached
     def _path(self) -> Path:
@@ -71,6 +71,9 @@ def _revived(content: dict[str, Any]) -> Any:
         return content
     shape, *others = content[_FEATURE]
     return Feature(tuple(shape), *others)
+
+
+_DECODER = json.JSONDecoder(object_hook=_revived)
 
 
 def to_runs(numbers: np.ndarray) -> list[list[int]]:

@@ -12,9 +12,10 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from ..episodes.errors import DatasetError, mismatch
+from ..episodes.pins import Pins
 from ..episodes.progress import with_progress
 from .cache import Cache
-from .files import stamps, unreadable
+from .files import unreadable
 
 _BLOCK_BYTES = 2**23
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -50,10 +51,10 @@ def member_start(path: Path, info: zipfile.ZipInfo) -> int:
 class Npz:
     """An archive's arrays of numbers. Opening it reads their headers only."""
 
-    def __init__(self, path: Path, cache: Cache) -> None:
-        self.path, self._cache = path, cache
+    def __init__(self, path: Path, cache: Cache, pins: Pins) -> None:
+        self.path, self._cache, self._pins = path, cache, pins
         self.members: dict[str, Member] = {}
-        with open_zip(path, "a whole .npz archive") as archive:
+        with pins.unchanged(path), open_zip(path, "a whole .npz archive") as archive:
             for info in archive.infolist():
                 if info.filename.endswith(".npy"):
                     with archive.open(info) as stream:
@@ -70,18 +71,20 @@ class Npz:
         if not size:
             return np.empty(shape, dtype)
         if info.compress_type == zipfile.ZIP_STORED:
-            start = member_start(self.path, info) + header_bytes
-            raw = np.asarray(np.memmap(self.path, np.uint8, "r", start, (size,)))
+            with self._pins.unchanged(self.path):
+                start = member_start(self.path, info) + header_bytes
+                raw = np.asarray(np.memmap(self.path, np.uint8, "r", start, (size,)))
         elif size <= _BLOCK_BYTES:
             raw = np.concatenate(list(self._inflate(key)))
         else:
-            facts = ["npz", stamps([self.path]), key]
+            facts = ["npz", self._pins.stamp(self.path), key]
             raw = self._cache.array(facts, (size,), "uint8", lambda: self._inflate(key))
         return raw.view(dtype).reshape(shape, order="F" if is_fortran else "C")
 
     def _inflate(self, key: str) -> Iterator[np.ndarray]:
         member = self.members[key]
         with (
+            self._pins.unchanged(self.path),
             open_zip(self.path, "a whole .npz archive") as archive,
             archive.open(member.info) as stream,
         ):

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ..episodes.cached import cached
 from ..episodes.catalog import Catalog
 from ..episodes.errors import mismatch
 from ..episodes.features import TEXT
@@ -15,7 +14,7 @@ from ..episodes.progress import with_progress
 from ..episodes.reader import Reader
 from ..episodes.selection import Selection
 from .cache import Cache, digest
-from .columns import Column, ReaderColumn, TableColumn, TextColumn
+from .columns import Column, MappedFiles, ReaderColumn, TableColumn, TextColumn
 from .images import resize
 
 BLOCK_BYTES = 8 * 2**20
@@ -28,6 +27,9 @@ class EpisodeStore(Catalog):
 
     A feature is read in place if its reader has it as a flat array or can seek in it. Otherwise
     it is unpacked into the cache once, where all processes share it.
+
+    Attributes:
+        fingerprint: Changes with the files, the chosen episodes and the readers' options.
     """
 
     def __init__(
@@ -44,19 +46,14 @@ class EpisodeStore(Catalog):
         self._columns: dict[str, Column] = {}
         self._scanned: set[str] = set()
         self._sizes: dict[str, list[tuple[int, ...]]] = {}
+        self._facts: dict[str, list[object]] = {}
+        # Taken at once, so that it is of the files that the episodes were found in.
+        files = [[type(r).__name__, r.fingerprint(own)] for r, own in self.by_reader]
+        self.fingerprint = digest([files, self.ids, self.lengths.tolist()])
 
     def __getstate__(self) -> dict[str, Any]:
         # A mapped array would be pickled in full; the other process maps it again.
         return self.__dict__ | {"_columns": {}}
-
-    @cached
-    def fingerprint(self) -> str:
-        """Changes with the files, the chosen episodes and the reader's options."""
-        readers = [
-            [type(r).__name__, r.fingerprint([e.episode for e in self.entries if e.reader is r])]
-            for r in self.readers
-        ]
-        return digest([readers, self.ids, self.lengths.tolist()])
 
     @property
     def recorded(self) -> "EpisodeStore":
@@ -65,7 +62,11 @@ class EpisodeStore(Catalog):
 
     def facts(self, name: str) -> list[object]:
         """What a feature's values follow from, as a cache key."""
-        return [self.fingerprint, self.keys[name], self.features[name].dtype]
+        if name not in self._facts:
+            keys, dtype = self.keys[name], self.features[name].dtype
+            own = [r.array_fingerprint(episodes, k) for r, episodes in self.by_reader for k in keys]
+            self._facts[name] = [self.fingerprint, keys, dtype, digest(own)]
+        return self._facts[name]
 
     def column(self, name: str) -> Column:
         """Check a feature and make it ready for gathering."""
@@ -132,14 +133,26 @@ class EpisodeStore(Catalog):
                 self.starts,
             )
         if not others:
-            tables = [entry.reader.flat(entry.episode, key) for entry in self.entries]
-            flat = [table for table in tables if table is not None]
-            if len(flat) == len(tables):
-                return TableColumn(flat, np.array([entry.episode.start for entry in self.entries]))
+            if column := self._flat_column(key):
+                return column
             seeks = any(entry.reader.seekable(entry.episode, key) for entry in self.entries)
             if len(self._sizes[name]) > 1 or (seeks and self._stored[key] == feature):
                 return ReaderColumn(self.entries, key)
         return self._cached_column(name, self._unpack)
+
+    def _flat_column(self, key: str) -> Column | None:
+        tables = []
+        for _, _, reader, episode in self.entries:
+            try:
+                table = reader.flat(episode, key)
+            except (OSError, ValueError):
+                MappedFiles(self.entries, key)  # It says so if a file has changed.
+                raise
+            if table is None:
+                return None
+            tables.append(table)
+        starts = np.array([entry.episode.start for entry in self.entries])
+        return TableColumn(tables, starts, files=MappedFiles(self.entries, key))
 
     def _cached_column(
         self, name: str, blocks: Callable[[str, np.ndarray], Iterator[np.ndarray]]
@@ -169,9 +182,9 @@ class EpisodeStore(Catalog):
     ) -> None:
         (key,), column, sizes = self.keys[name], self._columns[name], self._sizes[name]
         for sample, episode in enumerate(episodes.tolist()):
-            _, _, reader, described = self.entries[episode]
+            _, _, reader, described = entry = self.entries[episode]
             if isinstance(column, ReaderColumn) and reader.resizes(described, key):
-                reader.read(described, key, steps[sample], out[sample])
+                entry.read(key, steps[sample], out[sample])
                 continue
             shape = (described.arrays[key] if len(sizes) > 1 else self.features[name]).shape
             stored = np.empty((1, steps.shape[1], *shape), out.dtype)

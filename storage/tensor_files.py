@@ -38,7 +38,8 @@ class TensorFiles:
         slot = path.name.rstrip(f"0123456789{path.suffix}")
         if (last := self._last.get(slot)) and last[0] == path:
             return last[1]
-        array, is_mapped = _load(path)
+        with self._notes.pins.unchanged(path):
+            array, is_mapped = _load(path)
         if not is_mapped:
             self._last[slot] = path, array
             return array

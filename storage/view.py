@@ -18,6 +18,7 @@ class StoreView(EpisodeStore):
         self.keys, self.chosen, self.skipped = source.keys, source.chosen, source.skipped
         self.features, self.cameras = source.features, source.cameras
         self.lengths, self.starts = source.lengths, source.starts
+        self.fingerprint = source.fingerprint
         self._columns, self._scanned, self._sizes = {}, set(), {}
 
     @property

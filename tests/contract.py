@@ -1,7 +1,9 @@
 """What every format promises. A format's test class inherits this and names its writer."""
 
+import os
 import pickle
 import shutil
+from pathlib import Path
 
 import fakes
 import numpy as np
@@ -21,6 +23,13 @@ ALL_ANCHORS = [(e, t) for e, length in enumerate(fakes.LENGTHS) for t in range(l
 def snapshot(root):
     paths = [root] if root.is_file() else root.rglob("*")
     return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in paths}
+
+
+def copy_files(source, target, copy):
+    if source.is_file():
+        copy(source, target)
+    else:
+        shutil.copytree(source, target, copy_function=copy, dirs_exist_ok=True)
 
 
 class FormatContract:
@@ -155,6 +164,70 @@ class FormatContract:
             module = self.module(self.write(tmp_path / "data", data), val_fraction=0, normalize={})
             assert module.stats[ACTION]["max"][1] == 5.5 + shift
             assert everything(module.predict_dataloader())[ACTION].max() == 5.5 + shift
+
+    def test_an_edit_of_the_same_size_and_time_and_a_retargeted_link_are_noticed(self, tmp_path):
+        old, new = self.two_versions(tmp_path)
+        expected = [self.served(self.module(root, normalize={})) for root in (old, new)]
+        (link := tmp_path / "link").symlink_to(new)
+        assert_same(self.served(self.module(link, normalize={})), expected[1])
+        link.unlink()
+        link.symlink_to(old)
+        assert_same(self.served(self.module(link, normalize={})), expected[0])
+        copy_files(new, old, shutil.copy2)
+        assert_same(self.served(self.module(old, normalize={})), expected[1])
+
+    @pytest.mark.parametrize("change", ["replace", "overwrite", "remove", "swap"])
+    @pytest.mark.parametrize("when", ["listed", "set up", "read"])
+    def test_a_change_during_a_run_gives_the_old_data_or_an_error(self, tmp_path, change, when):
+        old, new = self.two_versions(tmp_path)
+        expected = self.served(self.module(old, normalize={}, cache_dir=tmp_path / "other"))
+        module = self.module(old, normalize={})
+        assert len(module.episodes) == 2
+        if when != "listed":
+            module.setup("fit")
+        if when == "read":
+            self.served(module)
+        if change == "swap":
+            old.rename(tmp_path / "away")
+            new.rename(old)
+        elif change == "remove":
+            old.rename(tmp_path / "away")
+        else:
+            copy_files(new, old, os.replace if change == "replace" else shutil.copy2)
+        try:
+            assert_same(self.served(module), expected)
+        except DatasetError as error:
+            assert "the one that this run started with" in str(error)
+        if change in ("swap", "remove"):
+            shutil.rmtree(old, ignore_errors=True)  # A file is replaced instead.
+            (tmp_path / "away").rename(old)
+            assert_same(self.served(self.module(old, normalize={})), expected)
+
+    def test_other_rights_and_a_hard_link_during_a_run_are_no_change(self, tmp_path):
+        module = self.module(root := self.write(tmp_path / "data", fakes.episodes([4, 6])))
+        module.setup("fit")
+        for path in filter(Path.is_file, root.rglob("*")):
+            path.chmod(0o400)
+        expected = self.served(module)
+        copy_files(root, tmp_path / "backup", os.link)
+        assert_same(self.served(module), expected)
+
+    def served(self, module):
+        return everything(module.predict_dataloader())
+
+    def two_versions(self, folder):
+        """Other values in files of the same names and times and, unless they compress, sizes."""
+        other = [
+            fakes.Episode(e.states + 1, e.actions + 1, [frames + 1 for frames in e.frames])
+            for e in fakes.episodes([4, 6])
+        ]
+        roots = (
+            self.write(folder / "old", fakes.episodes([4, 6])),
+            self.write(folder / "new", other),
+        )
+        for path in folder.rglob("*"):
+            os.utime(path, (1e9, 1e9))
+        return roots
 
     def test_added_and_removed_episodes_are_noticed(self, tmp_path):
         for lengths in ([4, 6], [4, 6, 3], [4]):

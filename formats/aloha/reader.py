@@ -12,7 +12,7 @@ from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import ACTION, STATE, TASK, TEXT, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Split
 from ...storage.cache import Cache
-from ...storage.files import find_files, stamps
+from ...storage.files import find_files
 from ...storage.hdf5 import HDF5_SUFFIXES, Hdf5Rows, open_hdf5, own_item
 from ...storage.images import decode_steps, swap_red_and_blue
 from ...storage.notes import Notes
@@ -49,7 +49,7 @@ class AlohaReader(Reader):
         cache: Cache | None = None,
     ) -> None:
         super().__init__(root)
-        self._notes = Notes(root, cache)
+        self._notes = Notes(root, cache, self.pins)
         self._base_action = base_action
         self._smoothing: Smoothing = base_smoothing
         self._calibration = base_calibration
@@ -156,7 +156,14 @@ class AlohaReader(Reader):
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
         options = [self._base_action, self._smoothing, self._calibration, self._is_bgr]
         beside = {path for path in self._languages.values() if isinstance(path, Path)}
-        return [options, stamps([*(episode.path for episode in episodes), *sorted(beside)])]
+        return [
+            options,
+            self.pins.stamps([*(episode.path for episode in episodes), *sorted(beside)]),
+        ]
+
+    def files_of(self, episode: Episode, key: str) -> Sequence[Path]:
+        language = self._languages.get(episode.id) if key == TASK else None
+        return (language if isinstance(language, Path) else episode.path,)
 
     def close(self) -> None:
         for rows in self._rows.values():

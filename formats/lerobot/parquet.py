@@ -11,7 +11,7 @@ import numpy as np
 
 from ...episodes.errors import import_extra, listing, mismatch
 from ...storage.cache import Cache
-from ...storage.files import inside, read_spans, stamps, unreadable
+from ...storage.files import inside, read_spans, unreadable
 from ...storage.notes import Notes
 
 
@@ -111,7 +111,7 @@ class ParquetColumns:
         """Images, still encoded. Parquet compresses whole pages, so they are copied out once."""
         if (path, key) not in self._unpacked:
             unpacked = self._cache.file(
-                ["images", stamps([path]), key], partial(self._unpack, path, key)
+                ["images", self._notes.pins.stamp(path), key], partial(self._unpack, path, key)
             )
             count = self.row_count(path) + 1
             offsets = np.fromfile(
@@ -135,7 +135,7 @@ class ParquetColumns:
     def _unpack(self, path: Path, key: str, out: BinaryIO) -> None:
         """The images end to end, and then their offsets."""
         offsets = [0]
-        with _opened(path) as file:
+        with self._notes.pins.unchanged(path), _opened(path) as file:
             self._check_column(path, file, key)
             for batch in file.iter_batches(64, columns=[key], use_threads=False):
                 for cell in batch.column(key).to_pylist():

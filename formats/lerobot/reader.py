@@ -12,7 +12,7 @@ from ...episodes.errors import DatasetError, import_extra, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
 from ...storage.cache import Cache
-from ...storage.files import as_spelled, find_files, stamps
+from ...storage.files import as_spelled, find_files
 from ...storage.images import decode_steps, peek
 from ...storage.notes import Notes
 from ...storage.video import Video
@@ -35,7 +35,7 @@ class LeRobotReader(Reader):
 
     def __init__(self, root: Path, cache: Cache | None = None) -> None:
         super().__init__(root)
-        self._notes = Notes(root, cache)
+        self._notes = Notes(root, cache, self.pins)
         self._columns = ParquetColumns(root, cache or Cache(), self._notes)
         self._videos: dict[Path, Video] = {}
         self._places: dict[tuple[str, str | None], tuple[Path, int]] = {}
@@ -131,7 +131,10 @@ class LeRobotReader(Reader):
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
         paths = {episode.path for episode in episodes} | {path for path, _ in self._places.values()}
         paths |= set(find_files(self.root / "meta", (".json", ".jsonl", ".parquet")))
-        return stamps(sorted(filter(Path.exists, paths)))
+        return self.pins.stamps(sorted(filter(Path.exists, paths)))
+
+    def files_of(self, episode: Episode, key: str) -> Sequence[Path]:
+        return (self._places[episode.id, key][0] if key in self._video_keys else episode.path,)
 
     def close(self) -> None:
         for video in self._videos.values():

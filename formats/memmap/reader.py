@@ -12,7 +12,7 @@ from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import ACTION, LATENT, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
-from ...storage.files import as_spelled, files_in, read_json, stamps
+from ...storage.files import as_spelled, files_in, read_json
 from ..stored_splits import SPLIT_NAMES
 from .folder import METADATA, SEGMENTS, VIDEO, MemmapFolder
 
@@ -92,6 +92,7 @@ class MemmapReader(Reader):
         return self._pixels_as_latent and key == "video"
 
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
+        self.pins.check(*self.files_of(episode, key))  # A mapping of a cut file kills the process.
         array, rows = self._part_of(episode.id).folder.array(key), episode.start + steps
         if not self.seekable(episode, key):
             out[...] = array[rows]
@@ -108,7 +109,10 @@ class MemmapReader(Reader):
         paths += [
             as_spelled(folder.path / name) for folder in folders for name in (METADATA, SEGMENTS)
         ]
-        return [self._pixels_as_latent, stamps(filter(Path.exists, paths))]
+        return [self._pixels_as_latent, self.pins.stamps(filter(Path.exists, paths))]
+
+    def files_of(self, episode: Episode, key: str) -> Sequence[Path]:
+        return (self._part_of(episode.id).folder.stored[key].path,)
 
     def _part_of(self, episode_id: str) -> _Part:
         return self._parts[episode_id[: episode_id.rfind("/") + 1]]

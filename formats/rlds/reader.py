@@ -13,7 +13,7 @@ from ...episodes.errors import mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
 from ...storage.cache import Cache, digest
-from ...storage.files import as_spelled, read_spans, stamps
+from ...storage.files import as_spelled, read_spans
 from ...storage.images import decode_steps, peek
 from ...storage.notes import Notes
 from ..conventions import first_stored, robots_own, with_fallbacks
@@ -44,7 +44,7 @@ class RldsReader(Reader):
 
     def __init__(self, root: Path, cache: Cache | None = None) -> None:
         super().__init__(root)
-        self._cache, self._notes = cache or Cache(), Notes(root, cache)
+        self._cache, self._notes = cache or Cache(), Notes(root, cache, self.pins)
         self._shards: dict[Path, Shard] = {}
         self._features: dict[str, Feature] = {}
 
@@ -130,7 +130,7 @@ class RldsReader(Reader):
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
         declarations = [as_spelled(self._folder / name) for name in (INFO, FEATURES)]
-        return stamps([*declarations, *sorted({episode.path for episode in episodes})])
+        return self.pins.stamps([*declarations, *sorted({episode.path for episode in episodes})])
 
     @cached
     def _folder(self) -> Path:
@@ -169,7 +169,7 @@ class RldsReader(Reader):
     def _record(self, episode_id: str) -> tuple[Shard, int]:
         path, record = self._records[episode_id]
         if path not in self._shards:
-            self._shards[path] = Shard(path, list(self._leaves), self._cache)
+            self._shards[path] = Shard(path, list(self._leaves), self._cache, self.pins)
         return self._shards[path], record
 
     def _length(self, shard: Shard, record: int) -> int:
@@ -186,8 +186,9 @@ class RldsReader(Reader):
         feature, encoding = self._leaves[key]
         kind, spans = shard.spans(record, key)
         if encoding == "image" and kind == BYTES and len(spans):
+            (first,) = read_spans(shard.path, spans[:1].tolist())
             with suppress(ValueError):  # Reading it says what is wrong.
-                shape, dtype = peek(read_spans(shard.path, spans[:1].tolist())[0])
+                shape, dtype = peek(first)
                 return replace(
                     feature, shape=(*shape[:2], 3) if feature.is_image else shape, dtype=dtype
                 )

@@ -9,8 +9,9 @@ import google_crc32c
 import numpy as np
 
 from ...episodes.errors import DatasetError, mismatch
+from ...episodes.pins import Pins
 from ...storage.cache import Cache
-from ...storage.files import refuse_lfs_pointer, stamps, unreadable
+from ...storage.files import refuse_lfs_pointer, unreadable
 
 BYTES, FLOATS, INTEGERS = 1, 2, 3
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
@@ -72,9 +73,10 @@ def unpack_integers(data: bytes) -> np.ndarray:
 class Shard:
     """The index of one file, built in one pass that checks every record, and kept in the cache."""
 
-    def __init__(self, path: Path, keys: list[str], cache: Cache) -> None:
+    def __init__(self, path: Path, keys: list[str], cache: Cache, pins: Pins) -> None:
         self.path, self._columns = path, {key: column for column, key in enumerate(keys)}
-        with np.load(cache.file(["tfrecord", stamps([path]), keys], self._write_index)) as index:
+        write = pins.unchanged(path)(self._write_index)
+        with np.load(cache.file(["tfrecord", pins.stamp(path), keys], write)) as index:
             self._offsets, self._faults = index["offsets"].tolist(), index["faults"].tolist()
             self._values, self._spans = index["values"], index["spans"]
 
@@ -130,25 +132,21 @@ class Shard:
     def _records(self) -> Iterator[tuple[int, bytes, str]]:
         """Offset, payload and fault. Some writers leave checksums at zero, which means none."""
         refuse_lfs_pointer(self.path, "a TFRecord shard")
-        size = self.path.stat().st_size
         try:
-            file = self.path.open("rb")
+            with self.path.open("rb") as file:
+                yield from _records_in(file, self.path.stat().st_size)
         except OSError as error:
             raise unreadable(self.path, "a TFRecord shard", error) from error
-        with file:
-            while (offset := file.tell()) < size:
-                header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
-                length, stored = _HEADER.unpack(header)
-                if offset + _HEADER.size + length + _FOOTER.size > size or stored not in (
-                    0,
-                    checksum(header[:8]),
-                ):
-                    yield (
-                        offset,
-                        b"",
-                        f"a damaged or cut one, of {length} bytes in a file of {size}",
-                    )
-                    return
-                payload, (stored,) = file.read(length), _FOOTER.unpack(file.read(_FOOTER.size))
-                is_whole = stored in (0, checksum(payload))
-                yield offset, payload * is_whole, "" if is_whole else "a wrong checksum"
+
+
+def _records_in(file: BinaryIO, size: int) -> Iterator[tuple[int, bytes, str]]:
+    while (offset := file.tell()) < size:
+        header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
+        length, stored = _HEADER.unpack(header)
+        fits = offset + _HEADER.size + length + _FOOTER.size <= size
+        if not fits or stored not in (0, checksum(header[:8])):
+            yield offset, b"", f"a damaged or cut one, of {length} bytes in a file of {size}"
+            return
+        payload, (stored,) = file.read(length), _FOOTER.unpack(file.read(_FOOTER.size))
+        is_whole = stored in (0, checksum(payload))
+        yield offset, payload * is_whole, "" if is_whole else "a wrong checksum"

@@ -14,7 +14,7 @@ from ...episodes.errors import DatasetError, check_choice, listing, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
 from ...storage.cache import Cache
-from ...storage.files import find_files, stamps
+from ...storage.files import find_files
 from ...storage.hdf5 import HDF5_SUFFIXES, MOST_OPEN_FILES, Hdf5Rows, open_hdf5, own_item
 from ...storage.notes import Notes
 from ..conventions import first_stored, robots_own, with_fallbacks
@@ -48,7 +48,7 @@ class RobomimicReader(Reader):
     ) -> None:
         super().__init__(root)
         self._turn = _TURNS[orientation]
-        self._mask, self._notes = mask, Notes(root, cache)
+        self._mask, self._notes = mask, Notes(root, cache, self.pins)
         self._layouts: dict[tuple[object, ...], dict[str, Feature]] = {}
         self._mapped: dict[Path, np.ndarray] = {}
         self._tasks: dict[str, str] = {}
@@ -130,7 +130,7 @@ class RobomimicReader(Reader):
             out[...] = values[steps] if episode.arrays[key].per_step else values
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
-        return stamps(sorted({episode.path for episode in episodes}))
+        return self.pins.stamps(sorted({episode.path for episode in episodes}))
 
     def close(self) -> None:
         for rows in self._rows.values():

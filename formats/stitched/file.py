@@ -7,6 +7,7 @@ import numpy as np
 
 from ...episodes.errors import listing, mismatch
 from ...episodes.features import Feature
+from ...episodes.pins import Pins
 from ...storage.cache import Cache
 from ...storage.npz import Npz
 from ...storage.pickles import load_plain_pickle
@@ -23,9 +24,9 @@ class StitchedFile:
         faults: For keys that cannot be served, why.
     """
 
-    def __init__(self, path: Path, cache: Cache) -> None:
-        self.path = path
-        self._npz = Npz(path, cache) if path.suffix.lower() == ".npz" else None
+    def __init__(self, path: Path, cache: Cache, pins: Pins) -> None:
+        self.path, self._pins = path, pins
+        self._npz = Npz(path, cache, pins) if path.suffix.lower() == ".npz" else None
         self._loaded: dict[str, np.ndarray] = {}
         stored = self._npz.members if self._npz else self._unpickled()
         if LENGTHS not in stored:
@@ -72,7 +73,8 @@ class StitchedFile:
         self.faults |= dict.fromkeys(described, str(fault)) if fault else {}
 
     def _unpickled(self) -> dict[str, np.ndarray]:
-        content = load_plain_pickle(self.path)
+        with self._pins.unchanged(self.path):
+            content = load_plain_pickle(self.path)
         if not isinstance(content, dict):
             fix = "Give a file that DPPO's dataset scripts wrote."
             raise mismatch(self.path, "DPPO data", "a dict of arrays", type(content).__name__, fix)

@@ -12,7 +12,7 @@ from ...episodes.errors import listing, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
 from ...storage.cache import Cache
-from ...storage.files import as_spelled, stamps
+from ...storage.files import as_spelled
 from ...storage.npz import Npz
 from ..float_images import to_uint8, white_level
 from ..stored_splits import SPLIT_NAMES
@@ -46,7 +46,7 @@ class StitchedReader(Reader):
         path = as_spelled(folder / _NORMALIZATION)
         if not path.exists():
             return Traits()
-        file, ranges = Npz(path, self._cache), {}
+        file, ranges = Npz(path, self._cache, self.pins), {}
         for prefix, name in (("obs", STATE), ("action", ACTION)):
             keys = [f"{prefix}_min", f"{prefix}_max"]
             if not set(keys) <= file.members.keys():
@@ -81,6 +81,7 @@ class StitchedReader(Reader):
 
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
         file = self._file_of(episode.id)[0]
+        self.pins.check(file.path)  # A mapping of a cut file kills the process.
         values = file.array(key)[episode.start + steps]
         if episode.arrays[key].is_image and values.dtype != np.uint8:
             if file.path not in self._white_levels:
@@ -89,7 +90,7 @@ class StitchedReader(Reader):
         out[...] = values
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
-        return stamps(file.path for file, _ in self._files.values())
+        return self.pins.stamps(file.path for file, _ in self._files.values())
 
     def _file_of(self, episode_id: str) -> tuple[StitchedFile, list[int]]:
         return self._files[episode_id[: episode_id.rfind("/") + 1]]
@@ -101,7 +102,7 @@ class StitchedReader(Reader):
         if not paths:
             fix = "Point `root` at the file, or at a folder with train.npz or train.pkl."
             raise mismatch(self.root, "DPPO data", "an .npz or .pkl file", "none", fix)
-        files = {name: StitchedFile(path, self._cache) for name, path in paths.items()}
+        files = {name: StitchedFile(path, self._cache, self.pins) for name, path in paths.items()}
         files = {name: file for name, file in files.items() if file.lengths}
         return {
             f"{name}/" if len(files) > 1 or name in ("val", "test") else "": (

@@ -89,6 +89,9 @@ class TrajectoryDatasetReader(Reader):
         out[...] = self._values(fields, key, number, len(steps))
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
+        return None
+
+    def array_fingerprint(self, episodes: Sequence[Episode], key: str) -> object:
         return self._content[1]
 
     def close(self) -> None:

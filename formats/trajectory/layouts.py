@@ -32,6 +32,10 @@ class Part:
     path: Path
     index: tuple[Any, ...] = ()
 
+    @property
+    def files(self) -> list[Path]:
+        return [self.path]
+
     def load(self, open_array: Open) -> np.ndarray:
         array = open_array(self.path)
         try:
@@ -45,9 +49,12 @@ class Part:
 class PaddedState(Part):
     """LIBERO's state: the files in `path`, joined and padded to one width for all tasks."""
 
+    @property
+    def files(self) -> list[Path]:
+        return [as_spelled(self.path / f"{name}.npy") for name in _LIBERO_STATE_FILES]
+
     def load(self, open_array: Open) -> np.ndarray:
-        parts = [open_array(as_spelled(self.path / f"{name}.npy")) for name in _LIBERO_STATE_FILES]
-        parts = [part.reshape(len(part), -1) for part in parts]
+        parts = [part.reshape(len(part), -1) for part in map(open_array, self.files)]
         spare = _LIBERO_STATE_WIDTH - sum(part.shape[1] for part in parts)
         if spare < 0 or len({len(part) for part in parts}) > 1:
             expected = f"arrays of one length, together up to {_LIBERO_STATE_WIDTH} wide"
@@ -59,10 +66,12 @@ class PaddedState(Part):
 class LastFrames(Part):
     """LIBERO's goal: each camera's last frame of the demo in the folder `path`, as one step."""
 
+    @property
+    def files(self) -> list[Path]:
+        return [as_spelled(self.path / f"{camera}_image.pth") for camera in _LIBERO_CAMERAS]
+
     def load(self, open_array: Open) -> np.ndarray:
-        return np.stack(
-            [open_array(as_spelled(self.path / f"{c}_image.pth"))[-1] for c in _LIBERO_CAMERAS]
-        )[None]
+        return np.stack([open_array(path)[-1] for path in self.files])[None]
 
 
 class Layout(ABC):

@@ -11,7 +11,6 @@ from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import ACTION, STATE, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
 from ...storage.cache import Cache
-from ...storage.files import stamps
 from ...storage.notes import Notes
 from ...storage.tensor_files import TensorFiles
 from ...storage.video import Video
@@ -35,7 +34,7 @@ class TrajectoryReader(Reader):
     ) -> None:
         super().__init__(root)
         self._relative, self._given_scale = relative, action_scale
-        self._notes = Notes(root, cache)
+        self._notes = Notes(root, cache, self.pins)
         self._files = TensorFiles(self._notes)
         self._parts: dict[str, dict[str, Part]] = {}
         self._videos: dict[Path, Video] = {}
@@ -103,6 +102,8 @@ class TrajectoryReader(Reader):
             and (found := self._describe(key, part, episode.length)) != feature
         ):
             raise mismatch(part.path, "frames", feature, found, f"Exclude {episode.id!r}.")
+        for path in part.files:  # A mapping of a cut file kills the process.
+            self.pins.check(path)
         array = part.load(self._files.load)
         rows = steps if feature.per_step else 0 * steps
         if not feature.is_image:
@@ -119,9 +120,12 @@ class TrajectoryReader(Reader):
             )[0]
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
-        paths = {part.path for episode in episodes for part in self._parts[episode.id].values()}
-        files = {file for path in paths for file in (path.iterdir() if path.is_dir() else [path])}
-        return [self._relative, self._action_scale, stamps(sorted(filter(Path.is_file, files)))]
+        parts = (part for episode in episodes for part in self._parts[episode.id].values())
+        files = dict.fromkeys(path for part in parts for path in part.files)
+        return [self._relative, self._action_scale, self.pins.stamps(files)]
+
+    def files_of(self, episode: Episode, key: str) -> Sequence[Path]:
+        return self._parts[episode.id][key].files
 
     def close(self) -> None:
         for video in self._videos.values():

@@ -57,17 +57,11 @@ class ZarrArray:
     @cached
     def absent_chunks(self) -> dict[int, str]:
         """For each block of rows that lacks a chunk file, that file's name."""
-        counts = [math.ceil(n / chunk) for n, chunk in zip(self.shape, self.chunks, strict=True)]
-        if math.prod(counts) > len(self.store.names) + _MOST_ABSENT_CHUNKS:
-            found = f"{math.prod(counts):,} declared, in a store of {len(self.store.names):,} files"
-            raise mismatch(
-                self.where, "chunks", "about as many as files", found, "Correct its shape."
-            )
         absent = {}
-        for index in itertools.product(*map(range, counts)):
-            name = self._prefix + self._separator.join(map(str, index))
-            if f"{self.key}/{name}" not in self.store.names:
-                absent.setdefault(index[0], name)
+        for block in range(self._counts[0]):
+            for name in self._chunks_of(block):
+                if f"{self.key}/{name}" not in self.store.names:
+                    absent.setdefault(block, name)
         return absent
 
     def block(self, index: int) -> np.ndarray:
@@ -79,18 +73,37 @@ class ZarrArray:
         return last[1]
 
     def decode(self, rows: slice) -> np.ndarray:
-        try:
-            frame = self._decode_frame(rows.start or 0)
-            return np.asarray(self._array[rows]) if frame is None else frame
-        except DatasetError:
-            raise
-        except Exception as error:  # Each codec has errors of its own.
-            index = [(rows.start or 0) // self.chunks[0]] + [0] * (len(self.shape) - 1)
-            refuse_lfs_pointer(
-                self.where / (self._prefix + self._separator.join(map(str, index))), "a chunk"
-            )
-            what, fix = f"rows from {rows.start or 0}", "Copy the store again."
-            raise mismatch(self.where, what, "chunks that decode", repr(error), fix) from error
+        first, stop, _ = rows.indices(self.shape[0])
+        blocks = range(first // self.chunks[0], -(-stop // self.chunks[0]))
+        names = [f"{self.key}/{name}" for block in blocks for name in self._chunks_of(block)]
+        metadata = (f"{self.key}/{name}" for name in METADATA_NAMES)
+        # zarr would give zeros for a chunk that has gone, and decode by metadata that has changed.
+        present = filter(self.store.names.__contains__, [*names, *metadata])
+        with self.store.pins.unchanged(*self.store.files(present)):
+            try:
+                frame = self._decode_frame(first)
+                return np.asarray(self._array[rows]) if frame is None else frame
+            except DatasetError:
+                raise
+            except Exception as error:  # Each codec has errors of its own.
+                for name in names[:1]:
+                    refuse_lfs_pointer(self.store.root / name, "a chunk")
+                what, fix = f"rows from {first}", "Copy the store again."
+                raise mismatch(self.where, what, "chunks that decode", repr(error), fix) from error
+
+    def _chunks_of(self, block: int) -> Iterator[str]:
+        """The names of the files that hold a block of rows."""
+        others = itertools.product(*map(range, self._counts[1:]))
+        return (self._prefix + self._separator.join(map(str, (block, *rest))) for rest in others)
+
+    @cached
+    def _counts(self) -> list[int]:
+        counts = [math.ceil(n / chunk) for n, chunk in zip(self.shape, self.chunks, strict=True)]
+        if math.prod(counts) > len(self.store.names) + _MOST_ABSENT_CHUNKS:
+            found = f"{math.prod(counts):,} declared, in a store of {len(self.store.names):,} files"
+            fix = "Correct its shape."
+            raise mismatch(self.where, "chunks", "about as many as files", found, fix)
+        return counts
 
     def _decode_frame(self, row: int) -> np.ndarray | None:
         """A chunk that is an image file. Writers store options that other versions of the codec reject."""
@@ -101,7 +114,7 @@ class ZarrArray:
         if self.chunks != (1, *self.shape[1:]) or self._metadata.get("filters"):
             import_extra("imagecodecs.numcodecs", "imagecodecs").register_codecs(verbose=False)
             return None
-        name = self._separator.join(map(str, [row] + [0] * (len(self.shape) - 1)))
+        (name,) = self._chunks_of(row)
         return getattr(codecs, function)(self.store.read(f"{self.key}/{name}")).reshape(self.chunks)
 
     @property

@@ -10,9 +10,9 @@ import numpy as np
 from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, Feature, camera_feature
+from ...episodes.pins import Pins
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
 from ...storage.cache import Cache
-from ...storage.files import stamps
 from ...storage.notes import Notes
 from ...storage.video import Video
 from ..conventions import first_stored, robots_own, with_fallbacks
@@ -50,8 +50,8 @@ class ZarrReader(Reader):
         pusht_state: PushTState = "all",
     ) -> None:
         super().__init__(root)
-        self._notes = Notes(root, cache)
-        self._store = find_store(root)
+        self._notes = Notes(root, cache, self.pins)
+        self._store = find_store(root, self.pins)
         self._float_image_max = float_image_max
         self._fills_missing = missing_chunks == "fill"
         self._pusht_state = pusht_state
@@ -59,7 +59,7 @@ class ZarrReader(Reader):
 
     @classmethod
     def recognizes(cls, root: Path) -> bool:
-        return find_store(root).is_replay_buffer
+        return find_store(root, Pins()).is_replay_buffer
 
     @property
     def traits(self) -> Traits:
@@ -121,8 +121,13 @@ class ZarrReader(Reader):
             self._float_image_max,
             self._hides_block,
             self._store.fingerprint(),
-            stamps(video.path for video in self._all_videos),
+            self.pins.stamps(video.path for video in self._all_videos),
         ]
+
+    def files_of(self, episode: Episode, key: str) -> Sequence[Path]:
+        """An array checks its chunks as it decodes them."""
+        is_video = self._videos and key in self._videos.features
+        return (self._videos.videos[episode.id, key].path,) if self._videos and is_video else ()
 
     def close(self) -> None:
         for video in self._all_videos:

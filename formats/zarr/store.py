@@ -4,20 +4,22 @@ import json
 import os
 import zipfile
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ...episodes.cached import cached
 from ...episodes.errors import import_extra
-from ...storage.files import check_text_size, files_in, find_files, stamps, unreadable
+from ...episodes.pins import Pins
+from ...storage.files import check_text_size, files_in, find_files, unreadable
 
 ENDS = "meta/episode_ends"
 METADATA_NAMES = (".zarray", "zarr.json")
 
 
 class FolderStore:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, pins: Pins) -> None:
+        self.root, self.pins = root, pins
 
     @property
     def is_replay_buffer(self) -> bool:
@@ -45,7 +47,11 @@ class FolderStore:
             raise unreadable(self.root / name, "JSON", error) from error
 
     def fingerprint(self) -> object:
-        return stamps(self.root / name for name in sorted(self.names))
+        return self.pins.stamps(self.files(sorted(self.names)))
+
+    def files(self, names: Iterable[str]) -> list[str]:
+        """The files on disk that hold these."""
+        return [f"{self.root}{os.sep}{name}" for name in names]
 
     def open(self, key: str) -> Any:
         return import_extra("zarr", "zarr").open_array(str(self.root), path=key, mode="r")
@@ -54,8 +60,8 @@ class FolderStore:
 class ZipStore(FolderStore):
     """Each process opens the archive itself, since a fork would share the file's position."""
 
-    def __init__(self, root: Path) -> None:
-        super().__init__(root)
+    def __init__(self, root: Path, pins: Pins) -> None:
+        super().__init__(root, pins)
         self._archives: dict[int, zipfile.ZipFile] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -76,8 +82,8 @@ class ZipStore(FolderStore):
     def size(self, name: str) -> int:
         return self._archive.getinfo(f"{self._prefix}{name}").file_size
 
-    def fingerprint(self) -> object:
-        return stamps([self.root])
+    def files(self, names: Iterable[str]) -> list[str]:
+        return [str(self.root)]
 
     def open(self, key: str) -> Any:
         zarr = import_extra("zarr", "zarr")
@@ -101,14 +107,14 @@ class ZipStore(FolderStore):
         return self._archives[os.getpid()]
 
 
-def find_store(root: Path) -> FolderStore:
+def find_store(root: Path, pins: Pins) -> FolderStore:
     """The store at `root`, or the only one in it."""
     if root.is_file():
-        return ZipStore(root)
+        return ZipStore(root, pins)
     inner = [*files_in(root, "*.zarr"), *files_in(root, "*.zarr.zip")]
     if len(inner) > 1 and (
         unzipped := [path for path in inner if path.name == "replay_buffer.zarr"]
     ):
         inner = unzipped
-    outer = FolderStore(root)
-    return find_store(inner[0]) if len(inner) == 1 and not outer.is_replay_buffer else outer
+    outer = FolderStore(root, pins)
+    return find_store(inner[0], pins) if len(inner) == 1 and not outer.is_replay_buffer else outer

@@ -1,6 +1,10 @@
 """A second start takes from the cache what the first learned by opening files."""
 
+import ctypes
+import io
 import os
+import struct
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -27,19 +31,27 @@ def write_real_robot(root, data):
     return root
 
 
-def spoil_unnoticed(path):
-    """Zeros, of the same size and time. Whoever opens the file now fails, or gets other data."""
-    before = path.stat()
-    path.write_bytes(bytes(before.st_size))
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+class OpenedFiles:
+    """What any code opens, C libraries too, as the kernel reports it."""
+
+    def __init__(self, paths):
+        libc, on_open = ctypes.CDLL(None), 0x20
+        self.events = io.FileIO(libc.inotify_init1(os.O_NONBLOCK))
+        watch = partial(libc.inotify_add_watch, self.events.fileno())
+        self.paths = {watch(bytes(path), on_open): path for path in paths}
+
+    def since(self):
+        events = struct.iter_unpack("i12x", self.events.read() or b"")
+        return {self.paths[number] for (number,) in events}
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
 @pytest.mark.parametrize(
     ("name", "write", "pattern"),
     [
         ("aloha", fakes.write_aloha, "*.hdf5"),
         ("aloha", partial(fakes.write_aloha, storage="variable"), "*.hdf5"),
-        ("robomimic", fakes.write_robomimic, "*.hdf5"),
+        ("robomimic", partial(fakes.write_robomimic, chunks=(1, 4, 4, 1)), "*.hdf5"),
         ("trajectory", fakes.write_trajectory, "obses/*"),
         ("lerobot", fakes.write_lerobot, "data/*/*"),
         ("lerobot", partial(fakes.write_lerobot, version="v2.1", video={}), "**/episode_*"),
@@ -56,9 +68,12 @@ def test_a_second_start_needs_no_episode_file(tmp_path, name, write, pattern):
         return [module.features, module.val_episodes, len(module.train_dataloader()), blind]
 
     write(tmp_path, DATA)
-    first = start()
-    assert [spoil_unnoticed(path) for path in tmp_path.glob(pattern)]
-    assert_same(start(), first)
+    opened = OpenedFiles(tmp_path.glob(pattern))
+    with opened.events:
+        first = start()
+        assert opened.since()
+        assert_same(start(), first)
+        assert opened.since() == set()
 
 
 @pytest.mark.parametrize("suffix", [".notes", ".bin", ".seal", ".json"])
