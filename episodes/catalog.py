@@ -1,15 +1,18 @@
 """A dataset as every layer above the readers sees it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from .cached import cached
+from .column_order import ColumnOrder
 from .errors import DatasetError, listing, mismatch, suggestion
 from .features import CAMERA_PREFIX, Feature
-from .naming import Cameras, Keys, joined_feature, name_features
+from .naming import Cameras, Keys, joined_feature, name_features, without_absent_cameras
+from .pictures import to_rgb
+from .progress import with_progress
 from .reader import Episode, Reader, Traits
 from .selection import Entry, Selection
 
@@ -27,6 +30,7 @@ class Catalog:
         skipped: Broken episodes that were left out on request, each with the reason.
         keys: Each feature's stored keys.
         chosen: The features whose keys the user named.
+        column_order: How the columns of several roots line up.
         traits: What the format stores about the dataset, such as its rate.
         name: The dataset's own name, else its root's.
     """
@@ -37,6 +41,7 @@ class Catalog:
         selection: Selection | None = None,
         keys: Keys | None = None,
         cameras: Cameras | None = None,
+        column_names: Mapping[str, list[str]] | None = None,
     ) -> None:
         self.readers = list(readers)
         self.where = ", ".join(str(reader.root) for reader in readers)
@@ -47,8 +52,13 @@ class Catalog:
         self.traits = _shared_traits(used)
         self.name = self.traits.name or used[0].root.stem
 
+        self.keys = name_features(used[0], _usual_arrays(self.entries), keys, cameras)
+        for reader, episodes in self.by_reader:
+            reader.prepare_arrays(episodes, self.keys)
+        if cameras is None:
+            self.keys = without_absent_cameras(used, self.keys, keys or ())
         stored = _usual_arrays(self.entries)
-        self.keys = name_features(used[0], stored, keys, cameras)
+        self.column_order = ColumnOrder(self.readers, stored, column_names)
         self.features = {
             name: joined_feature(
                 self.where, name, {k: stored[k] for k in parts}, name in (keys or ())
@@ -97,32 +107,50 @@ class Catalog:
         for entry in self._representatives:
             if fault := self.fault(name, entry):
                 raise fault
+        for key in self.keys[name]:
+            for _, _, reader, episode in with_progress(self.entries, f"Checking {name}"):
+                reader.check_array(episode, key)
 
     def fault(self, name: str, entry: Entry) -> DatasetError | None:
         """Why an episode cannot serve a feature, as far as is known without reading it."""
-        episode, fix = entry.episode, f"Do without {name!r}, or exclude {entry.id!r}."
-        for key in self.keys[name]:
-            if (feature := episode.arrays.get(key)) and feature.step_bytes > MOST_STEP_BYTES:
-                expected = f"a step of up to {MOST_STEP_BYTES:,} bytes"
-                return mismatch(episode.path, repr(key), expected, feature, fix)
-            if key in episode.unreadable:
-                return DatasetError(f"{episode.unreadable[key]} Or exclude {entry.id!r}.")
-            if key not in episode.arrays:
-                expected, found = "an array, as in other episodes", listing(episode.arrays)
-                return mismatch(episode.path, repr(key), expected, f"only {found}", fix)
-            if not _alike(usual := self._stored[key], episode.arrays[key]):
-                return mismatch(
-                    episode.path,
-                    repr(key),
-                    f"{usual}, as in most episodes",
-                    episode.arrays[key],
-                    fix,
-                )
+        faults = (self.fault_in(key, name, entry) for key in self.keys[name])
+        return next(filter(None, faults), None)
+
+    def fault_in(self, key: str, name: str, entry: Entry) -> DatasetError | None:
+        """The same for one of the feature's stored keys."""
+        episode, is_joined = entry.episode, len(self.keys[name]) > 1
+        without = (
+            f"Name the other parts of {name!r} in `keys`" if is_joined else f"Do without {name!r}"
+        )
+        fix = f"{without}, or exclude {entry.id!r}."
+        if (feature := episode.arrays.get(key)) and feature.step_bytes > MOST_STEP_BYTES:
+            expected = f"a step of up to {MOST_STEP_BYTES:,} bytes"
+            return mismatch(episode.path, repr(key), expected, feature, fix)
+        if key in episode.unreadable:
+            advice = fix if is_joined else f"Or exclude {entry.id!r}."
+            return DatasetError(f"{episode.unreadable[key]} {advice}")
+        if feature is None:
+            expected, found = "an array, as in other episodes", listing(episode.arrays)
+            return mismatch(episode.path, repr(key), expected, f"only {found}", fix)
+        if not _alike(usual := self._stored[key], feature):
+            return mismatch(episode.path, repr(key), f"{usual}, as in most episodes", feature, fix)
+        try:
+            entry.reader.check_array(episode, key)
+        except DatasetError as error:
+            return error
         return None
+
+    def is_as_stored(self, name: str) -> bool:
+        """Whether a feature's steps are those of one stored array, apart from their dtype."""
+        (key, *others), feature = self.keys[name], self.features[name]
+        is_converted = feature.is_image and feature.shape != self._stored[key].shape
+        return not (others or is_converted or any(self.column_order.of(key)))
 
     def frame_sizes(self, name: str) -> dict[tuple[int, ...], str]:
         """Each (height, width) that an image feature has, with an episode that has it."""
         (key,) = self.keys[name]
+        if not self._stored[key].is_image:
+            return {self.features[name].shape[-3:-1]: self.ids[0]}
         return {e.episode.arrays[key].shape[-3:-1]: e.id for e in reversed(self._representatives)}
 
     def read(self, name: str, episode: int, steps: np.ndarray | None = None) -> np.ndarray:
@@ -135,9 +163,13 @@ class Catalog:
             part = entry.episode.arrays[key]
             parts.append(np.empty((len(steps), *part.shape), part.dtype))
             entry.read(key, steps, parts[-1])
+            if order := self.column_order.of(key)[self.readers.index(entry.reader)]:
+                parts[-1] = parts[-1][:, order]
         feature = self.features[name]
         if not feature.is_numeric:
-            return parts[0]
+            return (
+                to_rgb(parts[0]) if feature.is_image and not self.is_as_stored(name) else parts[0]
+            )
         # A value too large for float32 becomes infinite, and is reported as such.
         with np.errstate(over="ignore"):
             columns = [part.reshape(len(steps), -1).astype(feature.dtype) for part in parts]
@@ -174,6 +206,8 @@ def _shared_traits(readers: Sequence[Reader]) -> Traits:
 
 
 def _alike(first: Feature, other: Feature) -> bool:
+    if first is other or first == other:
+        return True
     if first.is_image or other.is_image:
         return replace(first, shape=first.shape[:-3]) == replace(other, shape=other.shape[:-3])
     both_floats = np.dtype(first.dtype).kind == np.dtype(other.dtype).kind == "f"

@@ -1,16 +1,21 @@
 """From a format's stored keys to our feature names."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 
 from .errors import DatasetError, listing, mismatch, suggestion
-from .features import ACTION, CAMERA_PREFIX, STATE, Feature, camera_feature
+from .features import ACTION, CAMERA_PREFIX, LATENT, STATE, Feature, camera_feature
+from .pictures import as_camera, channels_of, picture_size
 from .reader import KeyMap, Reader
 
 log = logging.getLogger(__name__)
 
 Keys = Mapping[str, str | Sequence[str]]
 Cameras = Sequence[str | int]
+
+_OTHER_STEP = re.compile("next|goal|extra")
+_NO_COLOUR = re.compile("depth|seg|mask", re.I)
 
 
 def name_features(
@@ -34,15 +39,32 @@ def name_features(
         if name in chosen or not (name.startswith(CAMERA_PREFIX) and parts in chosen.values())
     }
     served = {parts[0] for parts in named.values() if len(parts) == 1}
-    for key in stored:
-        if key not in served:
-            named.setdefault(_shorten(reader, key).replace("/", "."), [key])
+    plain: KeyMap = {}
+    for key in (key for key in stored if key not in served):
+        short = _shorten(reader, key).replace("/", ".")
+        plain[key.replace("/", ".") if short in plain else short] = [key]
+    named |= {name: parts for name, parts in plain.items() if name not in named}
     if cameras is not None:
         return _keep_cameras(reader, named, cameras)
-    if absent := [
-        n for n, parts in named.items() if n not in chosen and not reader.has_files(parts[0])
+    if unused := [
+        n for n, parts in named.items() if n not in chosen and _is_a_view(n, stored[parts[0]])
     ]:
-        log.info("%s: left out cameras that have no files: %s", reader.root, listing(absent))
+        fix = f"{{'{CAMERA_PREFIX}NAME': {named[unused[0]][0]!r}}}"
+        message = f"{listing(unused)} look like pictures, but are no cameras. For uint8 ones, set keys={fix}."
+        reader.remark("pictures that are no cameras", message)
+    return named
+
+
+def without_absent_cameras(
+    readers: Sequence[Reader], named: KeyMap, chosen: Collection[str]
+) -> KeyMap:
+    absent = [
+        name
+        for name, parts in named.items()
+        if name not in chosen and not any(reader.has_files(parts[0]) for reader in readers)
+    ]
+    if absent:
+        log.warning("%s: left out cameras that have no files: %s", readers[0].root, listing(absent))
     return {name: parts for name, parts in named.items() if name not in absent}
 
 
@@ -53,8 +75,11 @@ def joined_feature(
     first = next(iter(parts.values()))
     is_vector = name in (STATE, ACTION)
     found = ", ".join(f"{key!r} ({part})" for key, part in parts.items())
-    if name.startswith(CAMERA_PREFIX) and not (len(parts) == 1 and first.is_image):
-        raise mismatch(where, repr(name), "one array of RGB frames", found, "Correct `keys`.")
+    if name.startswith(CAMERA_PREFIX):
+        if len(parts) > 1 or not (camera := as_camera(first)):
+            fix = "Correct `keys`, or leave it out of `cameras`."
+            raise mismatch(where, repr(name), "one array of RGB frames", found, fix)
+        return camera
     if len(parts) == 1 and not is_vector:
         return first
     if not all(part.is_numeric for part in parts.values()):
@@ -62,6 +87,17 @@ def joined_feature(
     if len(parts) == 1 and first.shape and not is_chosen:
         return Feature(first.shape, "float32")
     return Feature((sum(part.size for part in parts.values()),), "float32")
+
+
+def _is_a_view(name: str, stored: Feature) -> bool:
+    """Whether a feature that is no camera seems to show the scene at each step."""
+    if name.startswith(CAMERA_PREFIX) or name in (STATE, LATENT) or _OTHER_STEP.search(name):
+        return False
+    if not (stored.per_step and picture_size(stored.shape)):
+        return False
+    if channels_of(stored.shape) == 1:
+        return stored.dtype == "uint8" and not _NO_COLOUR.search(name)
+    return stored.dtype == "uint8" or (channels_of(stored.shape) == 3 and "float" in stored.dtype)
 
 
 def _shorten(reader: Reader, key: str) -> str:

@@ -1,5 +1,6 @@
 """The protocol that a format implements: files in, episodes out."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ import numpy as np
 from .cached import cached
 from .features import Feature
 from .pins import Pins
+
+log = logging.getLogger(__name__)
 
 Split = Literal["train", "val", "test"]
 KeyMap = dict[str, list[str]]
@@ -76,6 +79,9 @@ class Reader(ABC):
     key_prefixes: ClassVar[tuple[str, ...]] = ()
     """Parts of stored keys that users may leave out."""
 
+    landmarks: ClassVar[tuple[str, ...]] = ()
+    """Suffixes and names of files and arrays that are typical of it, for an unknown file's error."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -83,6 +89,17 @@ class Reader(ABC):
     def pins(self) -> Pins:
         """Its files as it first saw them."""
         return Pins()
+
+    @cached
+    def remarks(self) -> dict[str, str]:
+        """By topic, what it has repaired or left out. `robofeed check` lists these."""
+        return {}
+
+    def remark(self, topic: str, message: str) -> None:
+        """Log a warning, once for each topic."""
+        if topic not in self.remarks:
+            self.remarks[topic] = f"{self.root}: {message}"
+            log.warning("%s", self.remarks[topic])
 
     @property
     def traits(self) -> Traits:
@@ -129,6 +146,23 @@ class Reader(ABC):
     def files_of(self, episode: Episode, key: str) -> Sequence[Path]:
         """The files that an array is read from. A change to one during a run is an error."""
         return (episode.path,)
+
+    def prepare_episodes(self, episode_ids: Sequence[str]) -> None:  # noqa: B027
+        """Told which episodes it is about to `describe`."""
+
+    def prepare_arrays(self, episodes: Sequence[Episode], keys: KeyMap) -> None:  # noqa: B027
+        """Told the chosen features. It may complete their descriptions in the episodes' `arrays`."""
+
+    def check_array(self, episode: Episode, key: str) -> None:  # noqa: B027
+        """Raise at set-up what `read` would raise later. It is asked only if the array is used."""
+
+    def unlisted_episodes(self) -> Mapping[str, str]:
+        """By a made-up id, errors about data that lies there but is in no listed episode."""
+        return {}
+
+    def column_names(self, key: str) -> list[str] | None:
+        """The names of a vector's columns, if they are stored."""
+        return None
 
     def seekable(self, episode: Episode, key: str) -> bool:
         """Whether to `read` this array batch by batch. If not, it is unpacked once, in order."""

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,13 +63,16 @@ class Selection:
 
     def choose(self, readers: Sequence[Reader]) -> tuple[list[Entry], dict[str, str]]:
         """The chosen episodes in natural order, and the broken ones that were skipped, with why."""
+        prefixes = list(zip(readers, _prefixes([r.root for r in readers]), strict=True))
         listed: dict[str, tuple[Split | None, Reader, str]] = {
             prefix + local_id: (split, reader, local_id)
-            for reader, prefix in zip(readers, _prefixes([r.root for r in readers]), strict=True)
+            for reader, prefix in prefixes
             for local_id, split in reader.list_episodes().items()
         }
         ids = self._filter(sorted(listed, key=natural_key))
         queue = _interleave(ids, [listed[i][0] for i in ids]) if self.max_episodes else ids
+        for reader, own in groupby((listed[i] for i in queue[: self.max_episodes]), itemgetter(1)):
+            reader.prepare_episodes(list(map(itemgetter(2), own)))
         chosen: dict[str, Entry] = {}
         skipped, broken = [], dict(self.broken)
         for episode_id in with_progress(queue, "Opening"):
@@ -88,6 +93,18 @@ class Selection:
             chosen[episode_id] = Entry(episode_id, split, reader, episode)
             if len(chosen) == self.max_episodes:
                 break
+        # Whoever asks for certain episodes does not miss the others.
+        wants_all = self.include is None and len(chosen) != self.max_episodes
+        unlisted = {
+            prefix + name: why
+            for reader, prefix in prefixes * wants_all
+            for name, why in reader.unlisted_episodes().items()
+        }
+        for name in self._filter(list(unlisted)):
+            if not self.skip_broken:
+                raise DatasetError(f"{unlisted[name]} Or set skip_broken, or exclude {name!r}.")
+            broken[name] = unlisted[name]
+        self._warn_of_idle_patterns([*listed, *unlisted])
         if skipped:
             log.warning("Skipped %d that hold no steps: %s", len(skipped), listing(skipped))
         if not chosen:
@@ -100,12 +117,22 @@ class Selection:
         return [chosen[episode_id] for episode_id in ids if episode_id in chosen], broken
 
     def _filter(self, ids: list[str]) -> list[str]:
-        excluded = _matching("exclude", self.exclude, ids) if self.exclude is not None else ()
+        excluded = _matching(self.exclude, ids) if self.exclude is not None else ()
         if callable(self.include):
             ids = list(filter(self.include, ids))
         elif self.include is not None:
-            ids = list(filter(_matching("include", self.include, ids).__contains__, ids))
+            ids = list(filter(_matching(self.include, ids).__contains__, ids))
         return [episode_id for episode_id in ids if episode_id not in excluded]
+
+    def _warn_of_idle_patterns(self, ids: list[str]) -> None:
+        known = set(ids)
+        for option, given in (("exclude", self.exclude), ("include", self.include)):
+            for pattern in [] if given is None or callable(given) else _spelled(given):
+                if pattern not in known and not any(fnmatchcase(i, pattern) for i in ids):
+                    near = suggestion(pattern, ids)
+                    warnings.warn(
+                        f"{option}: {pattern!r} matches no episode id.{near}", stacklevel=2
+                    )
 
 
 def _within_limits(episode: Episode | None) -> Episode | None:
@@ -121,15 +148,17 @@ def _within_limits(episode: Episode | None) -> Episode | None:
     return episode
 
 
-def _matching(option: str, patterns: Patterns, ids: list[str]) -> set[str]:
+def _spelled(patterns: Patterns) -> list[str]:
+    return list(map(str, [patterns] if isinstance(patterns, str | int) else patterns))
+
+
+def _matching(patterns: Patterns, ids: list[str]) -> set[str]:
     known, matched = set(ids), set()
-    for pattern in map(str, [patterns] if isinstance(patterns, str | int) else patterns):
+    for pattern in _spelled(patterns):
         # An id with brackets in it is not a glob.
-        found = [pattern] if pattern in known else [i for i in ids if fnmatchcase(i, pattern)]
-        if not found:
-            message = f"{option}: {pattern!r} matches no episode id.{suggestion(pattern, ids)}"
-            warnings.warn(message, stacklevel=2)
-        matched.update(found)
+        matched.update(
+            [pattern] if pattern in known else (i for i in ids if fnmatchcase(i, pattern))
+        )
     return matched
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from ..episodes.errors import listing
-from ..episodes.features import Feature
+from ..episodes.features import Feature, camera_feature
 from ..episodes.reader import KeyMap
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,16 @@ def first_stored(stored: Mapping[str, Feature], customary: Mapping[str, Iterable
     """For each name, the first of its customary keys that is there."""
     found = {name: [key for key in keys if key in stored][:1] for name, keys in customary.items()}
     return {name: keys for name, keys in found.items() if keys}
+
+
+def cameras_by_name(names: Mapping[str, str]) -> KeyMap:
+    """From each stored key's short name. Of keys that share one, all but the last use their whole."""
+    keys = sorted(names, key=lambda key: key == camera_feature(names[key]))
+    owners = {names[key]: key for key in keys}
+    return {
+        camera_feature(name if owners[name] == key else key.replace("/", ".")): [key]
+        for key, name in names.items()
+    }
 
 
 def with_fallbacks(where: object, named: KeyMap, fallbacks: KeyMap) -> KeyMap:

@@ -1,7 +1,7 @@
 """A dataset as its options leave it: the episodes, the chain, and the collator's plan."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,7 +36,14 @@ log = logging.getLogger(__name__)
 class OpenedData:
     """Each part is worked out when it is first asked for. None depends on the split or a checkpoint."""
 
-    def __init__(self, source: Source, options: Options, option: str = "root") -> None:
+    def __init__(
+        self,
+        source: Source,
+        options: Options,
+        option: str = "root",
+        column_names: Mapping[str, list[str]] | None = None,
+    ) -> None:
+        self._column_names = column_names
         self._source, self._options, self._option = source, options, option
         self._on_device: dict[torch.device, dict[str, torch.Tensor]] = {}
 
@@ -190,7 +197,7 @@ class OpenedData:
         if not with_pictures:
             trims = [each for each in options.transforms if isinstance(each, TrimIdle)]
             options = replace(options, cameras=[], transforms=trims, encoder=None, embed_goal=False)
-        return OpenedData(self._source.at(roots), options, option)
+        return OpenedData(self._source.at(roots), options, option, self.recorded.column_order.names)
 
     def on_device(self, device: torch.device) -> dict[str, torch.Tensor]:
         if device not in self._on_device:
@@ -211,7 +218,9 @@ class OpenedData:
 
     def _store(self, readers: Sequence[Any], selection: Selection) -> EpisodeStore:
         options = self._options
-        return EpisodeStore(readers, selection, options.keys, options.cameras, self._cache)
+        return EpisodeStore(
+            readers, selection, options.keys, options.cameras, self._cache, self._column_names
+        )
 
     def _chain_on(self, data: EpisodeStore, augment: Sequence[Any] = ()) -> Chain:
         transforms = [*self.transforms, *augment]

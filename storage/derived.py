@@ -47,6 +47,10 @@ class DerivedStore(StoreView):
     def facts(self, name: str) -> list[object]:
         return [self._derived[name].facts] if name in self._derived else super().facts(name)
 
+    def check(self, name: str) -> None:
+        if name not in self._derived:
+            super().check(name)
+
     def fault(self, name: str, entry: Entry) -> DatasetError | None:
         return None if name in self._derived else super().fault(name, entry)
 

@@ -1,6 +1,7 @@
 """A catalog with fast, checked access to its steps."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, groupby
 from typing import Any
 
@@ -39,8 +40,9 @@ class EpisodeStore(Catalog):
         keys: Keys | None = None,
         cameras: Cameras | None = None,
         cache: Cache | None = None,
+        column_names: Mapping[str, list[str]] | None = None,
     ) -> None:
-        super().__init__(readers, selection, keys, cameras)
+        super().__init__(readers, selection, keys, cameras, column_names)
         self.cache = cache or Cache()
         self.starts = np.cumsum(self.lengths) - self.lengths
         self._columns: dict[str, Column] = {}
@@ -65,6 +67,7 @@ class EpisodeStore(Catalog):
         if name not in self._facts:
             keys, dtype = self.keys[name], self.features[name].dtype
             own = [r.array_fingerprint(episodes, k) for r, episodes in self.by_reader for k in keys]
+            own += [self.features[name].shape, *map(self.column_order.of, keys)]
             self._facts[name] = [self.fingerprint, keys, dtype, digest(own)]
         return self._facts[name]
 
@@ -126,17 +129,18 @@ class EpisodeStore(Catalog):
             yield owners, steps, self.gather(name, owners, steps[:, None])[:, 0]
 
     def _open_column(self, name: str) -> Column:
-        feature, (key, *others) = self.features[name], self.keys[name]
+        feature, key = self.features[name], self.keys[name][0]
         if feature.dtype == TEXT:
             return TextColumn(
                 self.cache.json(["text", self.facts(name)], lambda: self._text_runs(name)),
                 self.starts,
             )
-        if not others:
+        if self.is_as_stored(name):
             if column := self._flat_column(key):
                 return column
             seeks = any(entry.reader.seekable(entry.episode, key) for entry in self.entries)
-            if len(self._sizes[name]) > 1 or (seeks and self._stored[key] == feature):
+            is_same = replace(self._stored[key], is_image=feature.is_image) == feature
+            if len(self._sizes[name]) > 1 or (seeks and is_same):
                 return ReaderColumn(self.entries, key)
         return self._cached_column(name, self._unpack)
 

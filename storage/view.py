@@ -28,6 +28,10 @@ class StoreView(EpisodeStore):
     def facts(self, name: str) -> list[object]:
         return self.source.facts(name)
 
+    def check(self, name: str) -> None:
+        self.feature(name)
+        self.source.check(name)
+
     def fault(self, name: str, entry: Entry) -> DatasetError | None:
         return self.source.fault(name, entry)
 
