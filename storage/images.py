@@ -14,7 +14,8 @@ from .in_place import decoded_in_place
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
-_DECODED_BY_MODE = {"L": ((), "uint8"), "I;16": ((), "uint16"), "I": ((), "uint16")}
+_GREY_DTYPES = {"1": "uint8", "L": "uint8", "F": "float32"}
+_PNG_BIT_DEPTH = 24
 # Despite their names, these flags say nothing about colour.
 _REDUCED = {
     1: 0,
@@ -30,8 +31,12 @@ def peek(encoded: Encoded) -> tuple[tuple[int, ...], str]:
     """The shape and dtype of an encoded image, from its header alone."""
     try:
         with Image.open(io.BytesIO(encoded), formats=_FORMATS) as image:
-            channels, dtype = _DECODED_BY_MODE.get(image.mode, ((3,), "uint8"))
-            return (image.height, image.width, *channels), dtype
+            size, mode = (image.height, image.width), image.mode
+            if mode in _GREY_DTYPES or mode.startswith("I"):
+                is_wide = mode == "I" and image.format == "TIFF"
+                return size, _GREY_DTYPES.get(mode, "int32" if is_wide else "uint16")
+            is_deep = image.format == "PNG" and encoded[_PNG_BIT_DEPTH] == 16
+            return (*size, 4 if mode in ("RGBA", "LA") else 3), "uint16" if is_deep else "uint8"
     except (OSError, Image.DecompressionBombError) as error:
         raise ValueError(f"bytes that start with {bytes(encoded[:8])!r}") from error
 
@@ -39,14 +44,17 @@ def peek(encoded: Encoded) -> tuple[tuple[int, ...], str]:
 def decode(encoded: Encoded, out: np.ndarray, swap_channels: bool, shape: tuple[int, ...]) -> None:
     """Decode an image of `shape`, and resize it into `out`. Padding after it is ignored.
 
-    Channels come in OpenCV's order unless they are swapped.
+    Channels come in OpenCV's order unless they are swapped. For a camera's uint8 RGB, grey is
+    repeated, alpha is dropped, and of 16 bits the upper 8 are kept.
     """
     is_jpeg = encoded.startswith(_JPEG_START)
     # The decoder would paint the missing part of a cut JPEG grey.
     if is_jpeg and encoded.rfind(_JPEG_END) < 0:
         raise ValueError("a JPEG that is cut short")
-    colours = cv2.IMREAD_COLOR_RGB if swap_channels else cv2.IMREAD_COLOR
-    flags = colours if out.ndim == 3 else cv2.IMREAD_ANYDEPTH
+    if out.shape[2:] != (3,) or out.dtype != np.uint8:
+        out[...] = _as_stored(encoded, swap_channels, shape, out.dtype)
+        return
+    flags = cv2.IMREAD_COLOR_RGB if swap_channels else cv2.IMREAD_COLOR
     scale = _reduction(shape, out.shape) if is_jpeg else 1
     flags |= cv2.IMREAD_IGNORE_ORIENTATION | _REDUCED[scale]
     fits = is_jpeg and (scale * out.shape[0], scale * out.shape[1]) == shape[:2]
@@ -58,6 +66,22 @@ def decode(encoded: Encoded, out: np.ndarray, swap_channels: bool, shape: tuple[
     if (found := (*(scale * side for side in frame.shape[:2]), *frame.shape[2:])) != shape:
         raise ValueError(f"an image of shape {found}")
     out[...] = frame if frame.shape == out.shape else resize(frame, out.shape[:2])
+
+
+def _as_stored(encoded: Encoded, swap: bool, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    is_grey = len(shape) == 2 and dtype == np.uint8
+    flags = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION if is_grey else cv2.IMREAD_UNCHANGED
+    frame = cv2.imdecode(np.frombuffer(encoded, np.uint8), flags) if encoded else None
+    if frame is None:
+        raise ValueError("bytes that do not decode")
+    if swap and frame.ndim == 3:
+        frame[..., :3] = frame[..., 2::-1].copy()
+    # TFDS keeps the four bytes of a float in the channels of a PNG.
+    if dtype == np.float32 and frame.dtype == np.uint8 and frame.shape == (*shape, 4):
+        frame = frame.view("<f4")[..., 0]
+    if frame.shape != shape or not np.can_cast(frame.dtype, dtype):
+        raise ValueError(f"an image of {frame.dtype} {frame.shape}")
+    return frame
 
 
 @cache
