@@ -84,7 +84,9 @@ def refuse_lfs_pointer(path: Path, expected: str) -> None:
             raise unreadable(path, expected, "a pointer")
 
 
-def unreadable(path: Path, expected: str, cause: object) -> DatasetError:
+def unreadable(
+    path: Path, expected: str, cause: object, fix: str = "Copy it again, or leave it out."
+) -> DatasetError:
     """The error for a file that its library rejects."""
     try:
         with path.open("rb") as file:
@@ -94,7 +96,7 @@ def unreadable(path: Path, expected: str, cause: object) -> DatasetError:
     if is_pointer:
         return mismatch(path, "file", expected, "a Git LFS pointer", "Run `git lfs pull`.")
     found = f"one that cannot be read ({cause})"
-    return mismatch(path, "file", expected, found, "Copy it again, or leave it out.")
+    return mismatch(path, "file", expected, found, fix)
 
 
 def inside(root: Path, relative: str) -> Path:

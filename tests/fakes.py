@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 from dataclasses import dataclass
+from fractions import Fraction
 
 import av
 import cv2
@@ -224,15 +225,40 @@ def frame_numbers(frames):
     return (frames[..., -3, width // 16 :: width // 8, 1] > 127) @ (1 << np.arange(8))
 
 
-def write_video(path, frames, codec="libx264", gop=2, rate=30, **options):
+def write_video(path, frames, codec="libx264", gop=2, rate=30, times=None, muxer=(), **options):
+    """`times` are in steps of 1 / `rate`. `muxer` may hold the container's `format` and `options`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(path), "w") as container:
+    with av.open(str(path), "w", **dict(muxer)) as container:
         stream = container.add_stream(codec, rate, {"g": str(gop), **options})
         stream.height, stream.width = frames[0].shape[:2]
-        for image in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(image)))
+        if times is not None:
+            stream.time_base = stream.codec_context.time_base = Fraction(1, 1000 * rate)
+        for number, image in enumerate(frames):
+            picture = av.VideoFrame.from_ndarray(image)
+            if times is not None:
+                picture.pts, picture.time_base = (
+                    round(1000 * times[number]),
+                    Fraction(1, 1000 * rate),
+                )
+            container.mux(stream.encode(picture))
         container.mux(stream.encode())
     return path
+
+
+def write_numbered_video(path, numbers, **options):
+    return write_video(path, list(map(numbered_frame, numbers)), **options)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_table(path, rows=slice(None), **columns):
+    """Keep some rows of a parquet file, and then replace or add columns. None drops one."""
+    table = pq.read_table(path)
+    table = table.take(np.arange(len(table))[rows])
+    merged = dict(zip(table.column_names, table.columns, strict=True)) | columns
+    pq.write_table(pa.table({k: v for k, v in merged.items() if v is not None}), path)
 
 
 class MakesAFolder:
