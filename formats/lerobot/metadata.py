@@ -1,30 +1,23 @@
-"""Where a LeRobot dataset's episodes are, by its `meta/` folder and despite that folder's errors."""
+"""What a LeRobot dataset's `meta/` folder declares."""
 
 import json
+import math
 import re
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ...episodes.cached import cached
-from ...episodes.errors import DatasetError, listing, mismatch
+from ...episodes.errors import DatasetError, mismatch
 from ...episodes.reader import Split
-from ...storage.files import as_spelled, files_in, inside, read_json
+from ...storage.files import as_spelled, files_in, read_json
 from ..stored_splits import SPLIT_NAMES
-from .parquet import ParquetColumns, read_table
+from .parquet import read_table
 
 INFO = "meta/info.json"
 
-_TEMPLATES = {
-    (2, "data_path"): "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
-    (
-        2,
-        "video_path",
-    ): "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
-    (3, "data_path"): "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
-    (3, "video_path"): "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
-}
 _CAMERA_KINDS = re.compile(r"video|image|depth\w*|string|bool|(u?int|float)\d+")
-_FIELD = re.compile(r"\{(\w+)(?::(0?\d?d))?\}")
+_PLACES = re.compile(r"(data|videos/.+)/(chunk_index|file_index|from_timestamp|to_timestamp)")
 
 
 class Metadata:
@@ -33,39 +26,38 @@ class Metadata:
     Attributes:
         version: The major version, 2 or 3.
         kinds: Each declared feature's dtype, such as `video`.
+        totals: The `episodes` and `frames` that info.json counts, if it does.
         episodes: Each episode's row of the episode table, by its index.
+        faults: By index, errors about rows that cannot be believed.
+        unfinished: By a made-up id, errors about the end of a table whose writer was killed.
+        repeats: Episodes whose row stands twice, word for word.
     """
 
-    def __init__(self, root: Path, columns: ParquetColumns) -> None:
-        self.root, self._columns = root, columns
+    def __init__(self, root: Path) -> None:
+        self.root = root
         if not as_spelled(root / INFO).exists():
-            raise mismatch(
-                root, "LeRobot dataset", INFO, "none", "Point `root` at the folder above meta/."
-            )
-        self._info = info = read_json(as_spelled(root / INFO))
+            fix = "Point `root` at the folder above meta/."
+            raise mismatch(root, "LeRobot dataset", INFO, "none", fix)
+        self.info = info = read_json(as_spelled(root / INFO))
+        self.episodes: dict[int, dict[str, Any]] = {}
+        self.faults: dict[int, str] = {}
+        self.unfinished: dict[str, str] = {}
+        self.repeats: list[int] = []
         try:
             self.version = int(str(info["codebase_version"]).lstrip("v").partition(".")[0])
-            self.fps = float(info["fps"])
+            self.fps, storage = float(info["fps"]), info.get("storage_format", "parquet")
             self.kinds = {key: _kind(key, feature) for key, feature in info["features"].items()}
-            self._episodes_per_chunk = int(info.get("chunks_size") or 1000)
-            if (
-                self.version not in (2, 3)
-                or info.get("storage_format") == "lance"
-                or not self.fps > 0
-            ):
-                found = (
-                    f"v{self.version} at {self.fps} fps, in {info.get('storage_format', 'parquet')}"
-                )
-                raise mismatch(
-                    root / INFO,
-                    "version",
-                    "v2 or v3, in parquet",
-                    found,
+            self.episodes_per_chunk = int(info.get("chunks_size") or 1000)
+            totals = {kind: str(info.get(f"total_{kind}")) for kind in ("episodes", "frames")}
+            self.totals = {kind: int(count) for kind, count in totals.items() if count.isdecimal()}
+            if self.version not in (2, 3) or storage == "lance" or not self.fps > 0:
+                found, fix = (
+                    f"v{self.version} at {self.fps} fps, in {storage}",
                     "Convert it with lerobot.",
                 )
-            self.episodes = {int(row["episode_index"]): row for row in self._episode_rows()}
-            for row in self.episodes.values():
-                row["length"] = int(row["length"])
+                raise mismatch(root / INFO, "version", "v2 or v3, in parquet", found, fix)
+            for row in self._episode_rows():
+                self._add(row)
         except DatasetError:
             raise
         except (KeyError, TypeError, ValueError, OverflowError, AttributeError) as error:
@@ -74,17 +66,36 @@ class Metadata:
                 root / "meta", "metadata", expected, repr(error), "Correct it."
             ) from error
 
+    def is_depth(self, key: str) -> bool:
+        return "depth" in key.lower() or _is_flagged_as_depth(self.info["features"].get(key, {}))
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        """As declared, which is often wrong."""
+        shape = self.info["features"].get(key, {}).get("shape")
+        return (
+            tuple(shape) if isinstance(shape, list) and all(type(n) is int for n in shape) else ()
+        )
+
+    def column_names(self, key: str) -> list[str] | None:
+        """They may be a list, lists in a list, or lists or places by name."""
+        names = self.info["features"].get(key, {}).get("names")
+        if isinstance(names, dict):
+            has_places = all(type(value) is int for value in names.values())
+            names = sorted(names, key=names.__getitem__) if has_places else list(names.values())
+        if not isinstance(names, list):
+            return None
+        return [str(n) for part in names for n in (part if isinstance(part, list) else [part])]
+
     def splits(self) -> dict[int, Split | None]:
         """Ranges in `splits` may outrun the episodes that are there."""
         found: dict[int, Split | None] = dict.fromkeys(self.episodes)
-        for name, text in (self._info.get("splits") or {}).items():
+        for name, text in (self.info.get("splits") or {}).items():
             if bounds := re.fullmatch(r"(\d+):(\d+)", str(text)):
                 chosen = range(int(bounds[1]), int(bounds[2]))
                 found |= {index: SPLIT_NAMES.get(name) for index in found if index in chosen}
         return found
 
-    @cached
-    def tasks(self) -> dict[int, str]:
+    def read_tasks(self) -> dict[int, str]:
         path = as_spelled(
             self.root / ("meta/tasks.jsonl" if self.version == 2 else "meta/tasks.parquet")
         )
@@ -98,82 +109,64 @@ class Metadata:
                 path, "tasks", "task_index and task", repr(error), "Correct it."
             ) from error
 
-    def data_file(self, index: int) -> Path:
-        if self.version == 3 and "data/chunk_index" not in self.episodes[index]:
-            return self._files_by_search.get(index) or self._path("data_path", index, "data")
-        return self._path("data_path", index, "data")
-
-    def video_file(self, index: int, key: str) -> tuple[Path, int]:
-        """The file, and the number of the episode's first frame in it."""
-        row, prefix = self.episodes[index], f"videos/{key}"
-        if self.version == 2:
-            return self._path("video_path", index, prefix, key), 0
-        if f"{prefix}/from_timestamp" in row:
-            first = round(float(row[f"{prefix}/from_timestamp"]) * self.fps)
-            return self._path("video_path", index, prefix, key), first
-        # Without such columns, each video goes with the data file of the same number.
-        data = self.data_file(index)
-        chunk, number = ([0, 0, *map(int, re.findall(r"\d+", f"{data.parent.name} {data.stem}"))])[
-            -2:
-        ]
-        row |= {f"{prefix}/chunk_index": chunk, f"{prefix}/file_index": number}
-        first = self._columns.episode_rows(data).get(index, (0, 0))[0] if data.exists() else 0
-        return self._path("video_path", index, prefix, key), first
-
-    def _episode_rows(self) -> list[dict[str, Any]]:
-        if self.version == 2:
-            return _json_lines(as_spelled(self.root / "meta/episodes.jsonl"))
-        paths = files_in(self.root, "meta/episodes/*/*.parquet")
-        if not paths:
-            raise mismatch(
-                self.root / "meta/episodes", "episode table", "parquet files", "none", "Copy them."
-            )
-        return [row for path in paths for row in read_table(path, skip="stats/").to_pylist()]
-
-    @cached
-    def _files_by_search(self) -> dict[int, Path]:
-        paths = files_in(self.root, "data/*/*.parquet")
-        return {index: path for path in paths for index in self._columns.episode_rows(path)}
-
-    def _path(self, kind: str, index: int, prefix: str, video_key: str = "") -> Path:
-        row = self.episodes[index]
-        chunk = int(
-            row.get(
-                f"{prefix}/chunk_index", index // self._episodes_per_chunk * (self.version == 2)
-            )
-        )
-        number = int(row.get(f"{prefix}/file_index", 0))
-        fields = {
-            "episode_index": index,
-            "video_key": video_key,
-            "file_index": number,
-            "episode_file": number,
+    def _add(self, row: dict[str, Any]) -> None:
+        index, length = int(row["episode_index"]), row["length"]
+        row["length"] = int(length or 0)
+        for key in filter(_is_a_place, row) if self.version == 3 else ():
+            row[key] = _number(row[key], float if key.endswith("timestamp") else int)
+        known = self.episodes.setdefault(index, row)
+        if known is row and length is not None:
+            return
+        if known is not row and known == row:
+            self.repeats.append(index)
+            return
+        other = {
+            key: (known.get(key), value) for key, value in row.items() if known.get(key) != value
         }
-        fields |= {"episode_chunk": chunk, "chunk_index": chunk}
+        expected, found = ("one row", f"two, with {other}") if other else ("a length", "null")
+        fix = f"Correct the table, or exclude '{index}'."
+        self.faults[index] = str(
+            mismatch(self.root / "meta", f"episode {index}", expected, found, fix)
+        )
 
-        def fill(field: re.Match[str]) -> str:
-            if field[1] not in fields or (field[2] and field[1] == "video_key"):
-                raise mismatch(
-                    self.root / INFO, kind, f"the fields {listing(fields)}", field[0], "Correct it."
-                )
-            return format(fields[field[1]], field[2] or "")
+    def _episode_rows(self) -> Iterator[dict[str, Any]]:
+        if self.version == 2:
+            yield from _json_lines(as_spelled(self.root / "meta/episodes.jsonl"), self.unfinished)
+            return
+        if not (paths := files_in(self.root, "meta/episodes/*/*.parquet")):
+            folder = self.root / "meta/episodes"
+            fault = mismatch(folder, "episode table", "parquet files", "none", "Copy them.")
+            if not self.totals.get("episodes"):
+                raise fault
+            self.unfinished["meta/episodes"] = str(fault)
+        for path in paths:
+            try:
+                yield from read_table(path, skip="stats/").to_pylist()
+            except DatasetError as error:
+                self.unfinished[path.relative_to(self.root).as_posix()] = str(error)
 
-        # Some datasets declare a template that their files do not follow.
-        templates = [self._info.get(kind), _TEMPLATES[self.version, kind]]
-        names = (_FIELD.sub(fill, str(text)) for text in templates if text)
-        paths = (as_spelled(inside(self.root, name)) for name in names)
-        first = next(paths)
-        return first if first.exists() else next(filter(Path.exists, paths), first)
+
+@cache
+def _is_a_place(column: str) -> bool:
+    return bool(_PLACES.fullmatch(column))
+
+
+def _number(value: Any, kind: type) -> Any:
+    """pandas turns a column with a null into floats, and the null into NaN."""
+    return None if value is None or math.isnan(float(value)) else kind(value)
+
+
+def _is_flagged_as_depth(feature: dict[str, Any]) -> bool:
+    info = feature.get("info") or feature.get("video_info") or {}
+    return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
 
 
 def _kind(key: str, feature: dict[str, Any]) -> str:
-    info = feature.get("info") or feature.get("video_info") or {}
-    is_depth = info.get("is_depth_map") or info.get("video.is_depth_map")
     kind = feature["dtype"].strip().lower()
     # A camera of an unknown kind would be left out without a word.
     if key.startswith("observation.images.") and not _CAMERA_KINDS.fullmatch(kind):
         raise ValueError(f"the dtype {kind!r} for {key!r}, which is neither video nor image")
-    return "depth" if is_depth and kind == "video" else kind
+    return "depth" if _is_flagged_as_depth(feature) and kind == "video" else kind
 
 
 def _task(row: dict[str, Any]) -> str:
@@ -183,13 +176,16 @@ def _task(row: dict[str, Any]) -> str:
     return str(task)
 
 
-def _json_lines(path: Path) -> list[Any]:
-    rows = []
-    for number, line in enumerate(read_json(path, _Lines), 1):
+def _json_lines(path: Path, unfinished: dict[str, str] | None = None) -> list[Any]:
+    rows, lines = [], read_json(path, _Lines)
+    for number, line in enumerate(lines, 1):
         try:
             rows += [json.loads(line)] if line.strip() else []
         except (ValueError, RecursionError) as error:
-            raise mismatch(path, f"line {number}", "JSON", error, "Correct it.") from error
+            fault = mismatch(path, f"line {number}", "JSON", error, "Correct it.")
+            if unfinished is None or number < len(lines):
+                raise fault from error
+            unfinished[f"meta/{path.name}:{number}"] = str(fault)
     return rows
 
 

@@ -1,148 +1,143 @@
-"""Columns of parquet files as arrays, and encoded images in them with random access."""
+"""Columns of parquet files as arrays."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...episodes.errors import import_extra, listing, mismatch
-from ...storage.cache import Cache
-from ...storage.files import inside, read_spans, unreadable
+from ...storage.files import unreadable
 from ...storage.notes import Notes
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[Any]:
     arrow, parquet = import_extra("pyarrow", "lerobot"), import_extra("pyarrow.parquet", "lerobot")
     try:
         with parquet.ParquetFile(path) as file:
             yield file
     except (OSError, arrow.ArrowException) as error:
-        raise unreadable(path, "a whole parquet file", error) from error
+        raise unreadable(path, "a parquet file", error) from error
 
 
 def read_table(path: Path, skip: str = "\0") -> Any:
     """All columns whose names do not start with `skip`."""
-    with _opened(path) as file:
+    with opened(path) as file:
         return file.read(
             [n for n in file.schema_arrow.names if not n.startswith(skip)], use_threads=False
         )
 
 
-def first_row(path: Path) -> Any:
-    with _opened(path) as file:
-        row = next(file.iter_batches(1, use_threads=False), None)
-    if row is None:
-        raise mismatch(path, "rows", "at least one", "none", "Copy it again.")
-    return row
+def check_column(path: Path, names: Collection[str], key: str) -> None:
+    if key not in names:
+        found = f"only {listing(names)}"
+        raise mismatch(path, repr(key), "this column", found, "Exclude its episodes.")
 
 
 def as_array(column: Any) -> np.ndarray:
     """Nested lists as further axes. Raises ValueError for gaps, ragged lists and structs."""
     shape = [len(column)]
+    if hasattr(column, "storage"):  # An extension type, such as those of `datasets`.
+        if hasattr(column, "to_numpy_ndarray") and not column.null_count:
+            return column.to_numpy_ndarray()
+        return as_array(column.storage)
     while hasattr(column.type, "value_type") and not hasattr(column.type, "index_type"):
+        if column.null_count:
+            raise ValueError(f"null in {column.null_count} places")
         lengths = column.value_lengths().to_numpy(zero_copy_only=False)
-        if column.null_count or (lengths != lengths[0]).any():
+        if (lengths != lengths[0]).any():
             raise ValueError(f"lists of unequal length at row {np.argmax(lengths != lengths[0])}")
         shape.append(int(lengths[0]))
-        column = column.flatten()
+        column = getattr(flat := column.flatten(), "storage", flat)
     values = column.to_numpy(zero_copy_only=False)
     is_text = "string" in str(column.type) and not column.type.num_fields
-    if not (
-        is_text
-        or values.dtype.kind == "f"
-        or (values.dtype.kind in "iub" and not column.null_count)
-    ):
+    is_whole = values.dtype.kind in "iub" and not column.null_count
+    if not (is_text or is_whole or values.dtype.kind == "f"):
         raise ValueError(f"{column.type} with {column.null_count} nulls")
     return values.reshape(shape)
 
 
-class ParquetColumns:
-    """Reads in order cost one pass over each file's column."""
+class Outline(NamedTuple):
+    """A data file.
 
-    def __init__(self, root: Path, cache: Cache, notes: Notes) -> None:
-        self._root, self._cache, self._notes = root, cache, notes
-        self._last: tuple[Path, str, np.ndarray] | None = None
-        self._episode_rows: dict[Path, dict[int, tuple[int, int]]] = {}
-        self._unpacked: dict[tuple[Path, str], tuple[Path, np.ndarray]] = {}
+    Attributes:
+        runs: For each episode, the first row and the row after the last of each piece of it.
+        disordered: The episodes whose rows repeat or go back.
+    """
+
+    rows: int
+    names: list[str]
+    runs: dict[int, list[tuple[int, int]]]
+    disordered: set[int]
+
+
+class ParquetColumns:
+    """Reads in order cost one pass over each file's column, however many columns take turns."""
+
+    def __init__(self, notes: Notes) -> None:
+        self._notes, self.pins = notes, notes.pins
+        self._last: dict[str, tuple[Path, Any]] = {}
+        self._outlines: dict[Path, Outline] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_last": None}
+        return self.__dict__ | {"_last": {}}
 
-    def values(self, path: Path, key: str) -> np.ndarray:
-        last = self._last
-        if last is None or last[:2] != (path, key):
-            with _opened(path) as file:
-                self._check_column(path, file, key)
+    def values(self, path: Path, key: str, first: int, count: int) -> np.ndarray:
+        last = self._last.get(key)
+        if last is None or last[0] != path:
+            check_column(path, self.outline(path).names, key)
+            with self.pins.unchanged(path), opened(path) as file:
                 column = file.read([key], use_threads=False).column(key).combine_chunks()
-            try:
-                last = self._last = path, key, as_array(column)
-            except (ValueError, IndexError) as found:
-                raise mismatch(
-                    path, repr(key), "values of one shape", found, "Repair the file."
-                ) from None
-        return last[2]
+            # A fault in some rows is only that of their episode.
+            with suppress(ValueError, IndexError):
+                column = as_array(column)
+            last = self._last[key] = path, column
+        own = last[1][first : first + count]
+        try:
+            return own if isinstance(own, np.ndarray) else as_array(own)
+        except (ValueError, IndexError) as found:
+            what, fix = f"{key!r}, from row {first}", "Repair the file, or exclude that episode."
+            raise mismatch(path, what, "values of one shape", found, fix) from None
 
-    def row_count(self, path: Path) -> int:
-        def count() -> int:
-            with _opened(path) as file:
-                return file.metadata.num_rows
-
-        return self._notes.about(path, "rows", count)
-
-    def episode_rows(self, path: Path) -> dict[int, tuple[int, int]]:
-        """Each episode's first row and the row after its last."""
-
-        def find() -> list[tuple[int, int, int]]:
-            owners = self.values(path, "episode_index").ravel()
-            bounds = [0, *(np.flatnonzero(np.diff(owners)) + 1).tolist(), len(owners)]
-            return [(int(owners[a]), a, b) for a, b in pairwise(bounds)]
-
-        if path not in self._episode_rows:
-            found = self._notes.about(path, "episodes", find)
-            self._episode_rows[path] = {episode: (a, b) for episode, a, b in found}
-        return self._episode_rows[path]
-
-    def encoded(self, path: Path, key: str, rows: np.ndarray) -> list[bytes]:
-        """Images, still encoded. Parquet compresses whole pages, so they are copied out once."""
-        if (path, key) not in self._unpacked:
-            unpacked = self._cache.file(
-                ["images", self._notes.pins.stamp(path), key], partial(self._unpack, path, key)
+    def outline(self, path: Path) -> Outline:
+        if path not in self._outlines:
+            rows, names, pieces, disordered = self._notes.about(
+                path, "outline", lambda: _survey(path)
             )
-            count = self.row_count(path) + 1
-            offsets = np.fromfile(
-                unpacked, "<i8", count, offset=unpacked.stat().st_size - 8 * count
+            runs: dict[int, list[tuple[int, int]]] = {}
+            for episode, first, stop in pieces:
+                runs.setdefault(episode, []).append((first, stop))
+            self._outlines[path] = Outline(
+                rows, list(map(sys.intern, names)), runs, set(disordered)
             )
-            self._unpacked[path, key] = unpacked, offsets
-        unpacked, offsets = self._unpacked[path, key]
-        return read_spans(
-            unpacked, zip(offsets[rows].tolist(), offsets[rows + 1].tolist(), strict=True)
-        )
+        return self._outlines[path]
 
-    def image_bytes(self, cell: dict[str, Any] | None) -> bytes:
-        if cell and not cell.get("bytes") and cell.get("path"):
-            path = inside(self._root, cell["path"])
-            try:
-                return path.read_bytes()
-            except OSError as error:
-                raise unreadable(path, "an image", error) from error
-        return (cell or {}).get("bytes") or b""
+    def close(self) -> None:
+        self._last.clear()
 
-    def _unpack(self, path: Path, key: str, out: BinaryIO) -> None:
-        """The images end to end, and then their offsets."""
-        offsets = [0]
-        with self._notes.pins.unchanged(path), _opened(path) as file:
-            self._check_column(path, file, key)
-            for batch in file.iter_batches(64, columns=[key], use_threads=False):
-                for cell in batch.column(key).to_pylist():
-                    offsets.append(offsets[-1] + out.write(self.image_bytes(cell)))
-        out.write(np.array(offsets, "<i8").tobytes())
 
-    def _check_column(self, path: Path, file: Any, key: str) -> None:
-        if key not in file.schema_arrow.names:
-            found = f"only {listing(file.schema_arrow.names)}"
-            raise mismatch(path, repr(key), "this column", found, "Exclude its episodes.")
+def _survey(path: Path) -> list[Any]:
+    with opened(path) as file:
+        rows, names = file.metadata.num_rows, file.schema_arrow.names
+
+        def numbers(key: str) -> np.ndarray | None:
+            with suppress(ValueError, IndexError):
+                if key in names:
+                    column = file.read([key], use_threads=False).column(0).combine_chunks()
+                    return np.nan_to_num(as_array(column).astype(np.float64), nan=-1).reshape(rows)
+            return None
+
+        owners, steps = numbers("episode_index"), numbers("frame_index")
+        owners = np.full(rows, -1) if owners is None else owners.astype(np.int64)
+        goes_on = owners[1:] == owners[:-1]
+        goes_back = goes_on & (np.diff(steps) <= 0 if steps is not None else False)
+        # Some writers fill frame_index with anything.
+        if goes_back.any() and (seconds := numbers("timestamp")) is not None:
+            goes_back &= np.diff(seconds) <= 0
+    bounds = [0, *(np.flatnonzero(~goes_on) + 1).tolist(), rows] * bool(rows)
+    pieces = [(int(owners[a]), a, b) for a, b in pairwise(bounds) if owners[a] >= 0]
+    return [rows, names, pieces, np.unique(owners[1:][goes_back]).tolist()]

@@ -1,24 +1,32 @@
 """LeRobot datasets, v2.0 to v3.0, without the lerobot package."""
 
+import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from ...episodes.cached import cached
-from ...episodes.errors import DatasetError, import_extra, mismatch
-from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Feature, camera_feature
+from ...episodes.errors import DatasetError, listing, mismatch
+from ...episodes.features import ACTION, CAMERA_PREFIX, DONE, REWARD, STATE, TASK, TEXT, Feature
+from ...episodes.pictures import channels_of
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
 from ...storage.cache import Cache
 from ...storage.files import as_spelled, find_files
-from ...storage.images import decode_steps, peek
+from ...storage.images import decode_steps
 from ...storage.notes import Notes
-from ...storage.video import Video
-from ..conventions import first_stored, robots_own, with_fallbacks
+from ..conventions import cameras_by_name, first_stored, robots_own, with_fallbacks
+from .columns import UNKNOWN_CAMERA, describe_columns
+from .hub import fetch_metadata, snapshot_at
+from .images import EncodedImages
+from .locations import Locations
 from .metadata import INFO, Metadata
-from .parquet import ParquetColumns, as_array, first_row
+from .parquet import ParquetColumns, check_column
+from .rows import Rows
+from .videos import VideoCamera
+
+log = logging.getLogger(__name__)
 
 _CUSTOMARY_KEYS = {
     STATE: (STATE, "state"),
@@ -27,29 +35,26 @@ _CUSTOMARY_KEYS = {
     DONE: (DONE, "done"),
 }
 _CAMERA_PREFIX = re.compile(r"^observation\.(images?\.)?")
-_UNKNOWN_CAMERA = Feature((0, 0, 3), "uint8", is_image=True)
 
 
 class LeRobotReader(Reader):
-    """Reads one dataset. Rows and frames are found by counting, never by their timestamps."""
+    """Reads one dataset."""
+
+    landmarks = ("meta", "info.json", ".parquet")
 
     def __init__(self, root: Path, cache: Cache | None = None) -> None:
         super().__init__(root)
-        self._notes = Notes(root, cache, self.pins)
-        self._columns = ParquetColumns(root, cache or Cache(), self._notes)
-        self._videos: dict[Path, Video] = {}
-        self._places: dict[tuple[str, str | None], tuple[Path, int]] = {}
+        self._notes, self._snapshot = Notes(root, cache, self.pins), snapshot_at(root)
+        self._columns = ParquetColumns(self._notes)
+        self._images = EncodedImages(
+            root, cache or Cache(), self._notes, self._columns, self._snapshot
+        )
+        self._features: dict[str, Feature] = {}
+        self._has_task_column = False
 
     @classmethod
     def without_root(cls, repo_id: str, revision: str | None = None) -> Path:
-        hub = import_extra("huggingface_hub", "lerobot")
-        try:
-            return Path(hub.snapshot_download(repo_id, repo_type="dataset", revision=revision))
-        except Exception as error:  # The HTTP library's own errors pass through the Hub's.
-            raise DatasetError(
-                f"repo_id: expected the dataset {repo_id!r} on the Hub or in its cache, found "
-                f"{' '.join(str(error).split())} Check the name, the connection and your access."
-            ) from error
+        return fetch_metadata(repo_id, revision)
 
     @classmethod
     def recognizes(cls, root: Path) -> bool:
@@ -60,31 +65,41 @@ class LeRobotReader(Reader):
         return Traits(fps=self._meta.fps)
 
     def list_episodes(self) -> Mapping[str, Split | None]:
-        return {str(index): split for index, split in self._meta.splits().items()}
+        meta = self._meta
+        if meta.unfinished and meta.version == 3:
+            self._rows.recover()
+        if meta.repeats:
+            self.remark(
+                "repeats",
+                f"episodes that the table lists twice count once: {listing(meta.repeats)}",
+            )
+        return {str(index): split for index, split in meta.splits().items()}
 
-    def describe(self, episode_id: str) -> Episode:
-        index, faults = int(episode_id), {}
-        path = self._meta.data_file(index)
-        if not path.exists():
-            fix = f"Copy the dataset in full, or exclude {episode_id!r}."
-            raise mismatch(path, f"episode {episode_id}", "its data file", "no such file", fix)
-        for key in self._video_keys:
-            video, _ = self._places[episode_id, key] = self._meta.video_file(index, key)
-            if fault := self._video(video).fault:
-                faults[key] = fault
-        length = self._meta.episodes[index]["length"]
-        return Episode(
-            episode_id, path, length, self._features, unreadable=faults | self._broken_videos
-        )
+    def unlisted_episodes(self) -> Mapping[str, str]:
+        return self._meta.unfinished | self._rows.unlisted()
 
-    def has_files(self, key: str) -> bool:
-        return key not in self._video_keys or self._first_videos[key] is not None
+    def prepare_episodes(self, episode_ids: Sequence[str]) -> None:
+        if self._snapshot:
+            files = (self._files.of_data(int(episode_id)) for episode_id in episode_ids)
+            self._snapshot.fetch(files, self._files.all_names)
+
+    def describe(self, episode_id: str) -> Episode | None:
+        if (index := int(episode_id)) in self._meta.faults:
+            raise DatasetError(self._meta.faults[index])
+        if not (length := self._meta.episodes[index]["length"]) and not self._rows.has_any(index):
+            return None
+        path = self._rows.file_of(index)
+        if not self._features:
+            self._features = self._features_in(path)
+        return Episode(episode_id, path, length, self._features)
 
     def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
         named = first_stored(stored, _CUSTOMARY_KEYS)
-        named |= {
-            camera_feature(_CAMERA_PREFIX.sub("", k)): [k] for k in stored if stored[k].is_image
-        }
+        pictures = [key for key in stored if stored[key].is_image or key.startswith(CAMERA_PREFIX)]
+        short = {key: _CAMERA_PREFIX.sub("", key) for key in pictures}
+        depths = [key for key in pictures if self._is_depth(key, stored[key])]
+        named |= cameras_by_name({key: short[key] for key in pictures if key not in depths})
+        named |= {f"observation.depth.{short[key].replace('_depth', '')}": [key] for key in depths}
         numbers = sorted(key for key in stored if stored[key].is_numeric)
         observed = {
             key: f"/{key.replace('.', '_')}" for key in numbers if key.startswith("observation.")
@@ -99,6 +114,32 @@ class LeRobotReader(Reader):
         }
         return with_fallbacks(self.root, named | chosen, fallbacks)
 
+    def prepare_arrays(self, episodes: Sequence[Episode], keys: KeyMap) -> None:
+        cameras = {key: camera for key, camera in self._videos.items() if [key] in keys.values()}
+        if self._snapshot:
+            files = (camera.names(int(e.id)) for camera in cameras.values() for e in episodes)
+            self._snapshot.fetch(files, self._files.all_names)
+        for key, camera in cameras.items():
+            if size := camera.size(episodes):
+                self._features[key] = Feature((*size, 3), "uint8", is_image=True)
+
+    def has_files(self, key: str) -> bool:
+        if key not in self._videos or self._features[key] != UNKNOWN_CAMERA:
+            return True
+        return self._videos[key].has_files(list(self._meta.episodes))
+
+    def check_array(self, episode: Episode, key: str) -> None:
+        if key in self._videos:
+            self._videos[key].frames(episode)
+        elif self._meta.kinds.get(key) == "image":
+            first = self._rows.first(episode)
+            self._images.check(episode.path, key, range(first, first + episode.length))
+        elif key != TASK:
+            check_column(episode.path, self._columns.outline(episode.path).names, key)
+
+    def column_names(self, key: str) -> list[str] | None:
+        return self._meta.column_names(key)
+
     def lerobot_kind(self, key: str) -> str | None:
         return self._meta.kinds.get(key, "column")
 
@@ -109,122 +150,113 @@ class LeRobotReader(Reader):
         return self._meta.kinds.get(key) == "image"
 
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
-        kind = self._meta.kinds.get(key)
-        if kind == "video":
-            path, first = self._places[episode.id, key]
-            self._video(path).read_into(first + steps, out)
-        elif kind == "image":
-            encoded = self._columns.encoded(episode.path, key, self._first_row(episode) + steps)
+        if key in self._videos:
+            self._videos[key].read(episode, steps, out)
+        elif self._meta.kinds.get(key) == "image":
+            encoded = self._images.read(episode.path, key, self._rows.first(episode) + steps)
             decode_steps(encoded, out, True, episode, key, steps)
-        elif key == TASK and TASK not in self._columns_found:
+        elif key == TASK and not self._has_task_column:
             out[:] = self._tasks(episode, steps)
         else:
-            rows = self._first_row(episode) + steps
-            values = self._columns.values(episode.path, key)[rows]
+            values, fix = self._rows.values(episode, key)[steps], f"Exclude {episode.id!r}."
             if values.size != out.size:
-                fix = f"Exclude {episode.id!r}."
                 raise mismatch(
                     episode.path, repr(key), f"shape {out.shape[1:]}", values.shape[1:], fix
                 )
-            out[...] = values.reshape(out.shape)
+            with np.errstate(invalid="ignore"):
+                out[...] = values = values.reshape(out.shape)
+            if out.dtype.kind in "iub" and out.dtype != values.dtype and (out != values).any():
+                raise mismatch(episode.path, repr(key), out.dtype, values[out != values][0], fix)
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
-        paths = {episode.path for episode in episodes} | {path for path, _ in self._places.values()}
-        paths |= set(find_files(self.root / "meta", (".json", ".jsonl", ".parquet")))
-        return self.pins.stamps(sorted(filter(Path.exists, paths)))
+        return self.pins.stamps([*self._meta_files, *dict.fromkeys(e.path for e in episodes)])
+
+    def array_fingerprint(self, episodes: Sequence[Episode], key: str) -> object:
+        if key in self._videos:
+            paths = dict.fromkeys(self._videos[key].path(int(episode.id)) for episode in episodes)
+            return self.pins.stamps(filter(None, paths))
+        if self._meta.kinds.get(key) == "image":
+            return [
+                self._images.fingerprint(p, key) for p in dict.fromkeys(e.path for e in episodes)
+            ]
+        return None
 
     def files_of(self, episode: Episode, key: str) -> Sequence[Path]:
-        return (self._places[episode.id, key][0] if key in self._video_keys else episode.path,)
+        if key in self._videos:
+            return (self._videos[key].frames(episode)[0].path,)
+        return (episode.path,)
 
     def close(self) -> None:
-        for video in self._videos.values():
-            video.close()
+        self._columns.close()
+        for camera in self._videos.values():
+            camera.close()
+
+    @cached
+    def _meta_files(self) -> list[Path]:
+        return list(find_files(self.root / "meta", (".json", ".jsonl", ".parquet")))
 
     @cached
     def _meta(self) -> Metadata:
-        return Metadata(self.root, self._columns)
+        with self.pins.unchanged(*self._meta_files if (self.root / "meta").is_dir() else ()):
+            return Metadata(self.root)
 
     @cached
-    def _video_keys(self) -> list[str]:
-        return [key for key, kind in self._meta.kinds.items() if kind == "video"]
+    def _task_table(self) -> dict[int, str]:
+        with self.pins.unchanged(*(path for path in self._meta_files if path.stem == "tasks")):
+            return self._meta.read_tasks()
 
     @cached
-    def _first_videos(self) -> dict[str, Path | None]:
-        def paths(key: str) -> Iterator[Path]:
-            return (self._meta.video_file(index, key)[0] for index in self._meta.episodes)
-
-        return {key: next(filter(Path.exists, paths(key)), None) for key in self._video_keys}
+    def _files(self) -> Locations:
+        return Locations(self._meta)
 
     @cached
-    def _broken_videos(self) -> dict[str, str]:
-        """Cameras whose size is unknown, because their first file does not open."""
-        faults = {}
-        for key, path in self._first_videos.items():
-            try:
-                _ = path and self._video(path).size
-            except DatasetError as error:
-                faults[key] = str(error)
-        return faults
+    def _rows(self) -> Rows:
+        return Rows(self._meta, self._files, self._columns, self._snapshot, self.remark)
 
     @cached
-    def _columns_found(self) -> dict[str, Feature]:
-        """By the first data file's own first row, since declared shapes and dtypes are often wrong."""
-        path = next(filter(Path.exists, map(self._meta.data_file, self._meta.episodes)))
-        return self._notes.about(path, self._meta.kinds, lambda: self._describe_columns(path))
+    def _videos(self) -> dict[str, VideoCamera]:
+        parts = self._meta, self._files, self._rows, self._notes
+        return {
+            k: VideoCamera(k, *parts) for k, kind in self._meta.kinds.items() if kind == "video"
+        }
 
-    def _describe_columns(self, path: Path) -> dict[str, Feature]:
-        row, features = first_row(path), {}
-        for key in row.schema.names:
-            with suppress(ValueError):  # Such as the language columns, which are lists of structs.
-                if self._meta.kinds.get(key) == "image":
-                    shape, dtype = peek(self._columns.image_bytes(row.column(key)[0].as_py()))
-                    features[key] = Feature(shape, dtype, is_image=len(shape) == 3)
-                elif (values := as_array(row.column(key))).dtype != object or values.ndim == 1:
-                    features[key] = Feature(values.shape[1:], values.dtype.name)
-            if self._meta.kinds.get(key) == "image":
-                features.setdefault(key, _UNKNOWN_CAMERA)
-        return features
-
-    @cached
-    def _features(self) -> dict[str, Feature]:
-        features = dict(self._columns_found)
-        for key, path in self._first_videos.items():
-            is_known = path is not None and key not in self._broken_videos
-            features[key] = (
-                Feature((*self._video(path).size, 3), "uint8", True)
-                if path and is_known
-                else _UNKNOWN_CAMERA
-            )
-        declared = {key: features[key] for key in self._meta.kinds if key in features}
+    def _features_in(self, path: Path) -> dict[str, Feature]:
+        """A video's size is found out when its camera is chosen."""
+        meta = self._meta
+        images = [
+            key for key in self._columns.outline(path).names if meta.kinds.get(key) == "image"
+        ]
+        topic = [
+            self.pins.stamp(as_spelled(self.root / INFO)),
+            [self._images.fingerprint(path, k) for k in images],
+        ]
+        columns = self._notes.about(path, topic, lambda: describe_columns(path, meta, self._images))
+        features = {key: feature for key, feature in columns.items() if feature}
+        self._has_task_column = TASK in features
+        features |= dict.fromkeys(self._videos, UNKNOWN_CAMERA)
+        if unread := [key for key in meta.kinds | columns if key not in features]:
+            if any(key.startswith(("observation", "action")) for key in unread):
+                self.remark(
+                    "unread",
+                    f"left out {listing(unread)}: depth videos, ragged lists, or not stored.",
+                )
+            else:
+                log.info(
+                    "%s: left out %s, which are not stored as arrays.", self.root, listing(unread)
+                )
+        declared = {key: features[key] for key in meta.kinds if key in features}
         return declared | features | {TASK: Feature((), TEXT)}
 
-    def _video(self, path: Path) -> Video:
-        return (
-            self._videos[path]
-            if path in self._videos
-            else self._videos.setdefault(path, Video(path, self._notes))
-        )
-
-    def _first_row(self, episode: Episode) -> int:
-        if (episode.id, None) not in self._places:
-            if self._meta.version == 2:
-                first, stop = 0, self._columns.row_count(episode.path)
-            else:
-                first, stop = self._columns.episode_rows(episode.path).get(int(episode.id), (0, 0))
-            if stop - first != episode.length:
-                expected, fix = f"{episode.length} rows, as meta/ says", f"Exclude {episode.id!r}."
-                raise mismatch(episode.path, f"episode {episode.id}", expected, stop - first, fix)
-            self._places[episode.id, None] = episode.path, first
-        return self._places[episode.id, None][1]
+    def _is_depth(self, key: str, stored: Feature) -> bool:
+        is_grey = channels_of(stored.shape) == 1 and stored.dtype != "uint8"
+        return not stored.is_image and (is_grey or self._meta.is_depth(key))
 
     def _tasks(self, episode: Episode, steps: np.ndarray) -> list[str]:
-        if "task_index" not in self._columns_found or not self._meta.tasks:
+        if "task_index" not in self._features or not self._task_table:
             listed = self._meta.episodes[int(episode.id)].get("tasks") or [""]
             return [listed if isinstance(listed, str) else listed[0]] * len(steps)
-        rows = self._first_row(episode) + steps
-        indices = self._columns.values(episode.path, "task_index")[rows].ravel().tolist()
-        if unknown := set(indices) - self._meta.tasks.keys():
-            raise mismatch(
-                episode.path, "'task_index'", "a task of meta/", unknown, "Correct the tasks."
-            )
-        return [self._meta.tasks[index] for index in indices]
+        indices = self._rows.values(episode, "task_index")[steps].ravel().tolist()
+        if unknown := set(indices) - self._task_table.keys():
+            fix = "Correct the tasks."
+            raise mismatch(episode.path, "'task_index'", "a task of meta/", unknown, fix)
+        return [self._task_table[index] for index in indices]

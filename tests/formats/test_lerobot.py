@@ -159,7 +159,7 @@ def test_absent_videos_matter_only_if_they_are_asked_for(tmp_path):
         samples(tmp_path, cameras=["1"])
     fakes.write_video(next(tmp_path.rglob("*1.mp4")), [fakes.numbered_frame(0)])
     with pytest.raises(
-        DatasetError, match="episode_000001.mp4: frames: expected at least 2, found 1"
+        DatasetError, match="episode_000001.mp4.*each of its 2 rows, found 1 frames"
     ):
         samples(tmp_path)
 

@@ -1,0 +1,106 @@
+"""The paths of a LeRobot dataset's files, by the templates of info.json."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ...episodes.errors import listing, mismatch
+from ...storage.files import as_spelled, inside
+from .metadata import INFO, Metadata
+
+Names = tuple[str, ...]
+"""What a file may be called: some datasets declare a template that their files do not follow."""
+
+_TEMPLATES = {
+    2: {
+        "data_path": "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
+        "video_path": "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
+    },
+    3: {
+        "data_path": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
+        "video_path": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
+    },
+}
+_FIELD = re.compile(r"\{(\w+)(?::(0?\d?d))?\}")
+_FIELDS = (
+    "episode_index",
+    "video_key",
+    "file_index",
+    "episode_file",
+    "episode_chunk",
+    "chunk_index",
+)
+
+
+class Locations:
+    """Only `find` looks at the disk."""
+
+    def __init__(self, meta: Metadata) -> None:
+        self._meta = meta
+        self._found: dict[Names, Path] = {}
+        self._templates: dict[str, list[str]] = {}
+
+    def of_data(self, index: int) -> Names:
+        """Nothing, if the table does not say."""
+        return self._listed("data_path", index, "data", ["chunk_index", "file_index"])
+
+    def of_video(self, index: int, key: str) -> Names:
+        columns = ["chunk_index", "file_index", "from_timestamp"]
+        return self._listed("video_path", index, f"videos/{key}", columns, key)
+
+    def video_beside(self, data: Path, index: int, key: str) -> Names:
+        """Where the table says nothing, each video goes with the data file of the same number."""
+        *_, chunk, number = 0, 0, *map(int, re.findall(r"\d+", f"{data.parent.name} {data.stem}"))
+        return self._filled("video_path", index, chunk, number, key)
+
+    def all_names(self) -> Iterator[str]:
+        videos = [key for key, kind in self._meta.kinds.items() if kind in ("video", "depth")]
+        for index in self._meta.episodes:
+            yield from self.of_data(index)
+            for key in videos:
+                yield from self.of_video(index, key)
+
+    def find(self, names: Names) -> Path:
+        if names in self._found:
+            return self._found[names]
+        paths = [inside(self._meta.root, name) for name in names]
+        for path in _spellings(paths):
+            if path.exists():
+                return self._found.setdefault(names, path)
+        return paths[0]
+
+    def _listed(
+        self, kind: str, index: int, prefix: str, columns: list[str], key: str = ""
+    ) -> Names:
+        if self._meta.version == 2:
+            return self._filled(kind, index, index // self._meta.episodes_per_chunk, 0, key)
+        row = self._meta.episodes[index]
+        values = [row.get(f"{prefix}/{column}", 0) for column in columns]
+        if None in values or (kind == "data_path" and "data/chunk_index" not in row):
+            return ()
+        return self._filled(kind, index, values[0], values[1], key)
+
+    def _filled(self, kind: str, index: int, chunk: int, number: int, key: str) -> Names:
+        if kind not in self._templates:
+            declared = str(self._meta.info.get(kind) or "")
+            texts = dict.fromkeys([declared, _TEMPLATES[self._meta.version][kind]])
+            self._templates[kind] = [self._as_format(kind, text) for text in texts if text]
+        values = index, key, number, number, chunk, chunk
+        return tuple(template.format(*values) for template in self._templates[kind])
+
+    def _as_format(self, kind: str, template: str) -> str:
+        """For `str.format`, which must not get a dataset's own text: fields can name attributes."""
+        texts, names, specs = (_FIELD.split(template)[place::3] for place in range(3))
+        for name, spec in zip(names, specs, strict=True):
+            if name not in _FIELDS or (spec and name == "video_key"):
+                expected, found = f"the fields {listing(_FIELDS)}", f"{{{name}}}"
+                raise mismatch(self._meta.root / INFO, kind, expected, found, "Correct it.")
+        fields = [f"{{{_FIELDS.index(n)}:{s or ''}}}" for n, s in zip(names, specs, strict=True)]
+        escaped = (text.replace("{", "{{").replace("}", "}}") for text in texts)
+        return "".join(map(str.__add__, escaped, [*fields, ""]))
+
+
+def _spellings(paths: Iterable[Path]) -> Iterator[Path]:
+    for path in paths:
+        yield path
+        yield as_spelled(path)

@@ -1,0 +1,172 @@
+"""Where each episode's rows lie, by the table and despite its errors."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from ...episodes.cached import cached
+from ...episodes.errors import DatasetError, listing, mismatch
+from ...episodes.reader import Episode
+from ...storage.files import files_in
+from .hub import Snapshot
+from .locations import Locations
+from .metadata import INFO, Metadata
+from .parquet import ParquetColumns
+
+
+class Rows:
+    def __init__(
+        self,
+        meta: Metadata,
+        files: Locations,
+        columns: ParquetColumns,
+        snapshot: Snapshot | None,
+        remark: Callable[[str, str], None],
+    ) -> None:
+        self._meta, self._files, self._columns = meta, files, columns
+        self._snapshot, self._remark = snapshot, remark
+        self._places: dict[int, tuple[Path, int]] = {}
+
+    def file_of(self, index: int) -> Path:
+        """The data file, which holds as many rows of the episode as the table says."""
+        if index not in self._places:
+            path = self._find(index)
+            self._places[index] = path, self._first_in(path, index)
+        return self._places[index][0]
+
+    def has_any(self, index: int) -> bool:
+        """Whether the file that the table names holds rows of the episode."""
+        if not (names := self._files.of_data(index)) or not self._files.find(names).exists():
+            return False
+        outline = self._columns.outline(self._files.find(names))
+        return index in outline.runs if self._meta.version == 3 else outline.rows > 0
+
+    def first(self, episode: Episode) -> int:
+        return self._places[int(episode.id)][1]
+
+    def count(self, path: Path) -> int:
+        return self._columns.outline(path).rows
+
+    def values(self, episode: Episode, key: str) -> np.ndarray:
+        return self._columns.values(episode.path, key, self.first(episode), episode.length)
+
+    def seconds(self, episode: Episode) -> np.ndarray:
+        """Each row's time. Without such a column it is what LeRobot would have written there."""
+        names = self._columns.outline(episode.path).names
+        if "timestamp" in names:
+            return self.values(episode, "timestamp").astype(np.float64).ravel()
+        has_steps = "frame_index" in names
+        steps = self.values(episode, "frame_index").ravel() if has_steps else range(episode.length)
+        return np.array(steps) / self._meta.fps
+
+    def recover(self) -> None:
+        """List the episodes that a table which was never finished would have held."""
+        for index, (path, *_) in self._by_search.items():
+            if index not in self._meta.episodes:
+                (first, stop), *_ = self._columns.outline(path).runs[index]
+                self._meta.episodes[index] = {"length": stop - first}
+
+    def unlisted(self) -> dict[str, str]:
+        """Errors about episodes that info.json counts and the data holds, but the table lacks."""
+        episodes, counts = self._meta.episodes, self._meta.totals
+        own = {"episodes": len(episodes), "frames": sum(row["length"] for row in episodes.values())}
+        claims = " and ".join(f"{n} {kind}" for kind, n in counts.items())
+        found = " and ".join(f"{own[kind]} {kind}" for kind in counts)
+        lacks_some = any(count > own[kind] for kind, count in counts.items())
+        if lacks_some and (others := sorted(self._by_search.keys() - episodes.keys())):
+            fix = "Write the table again."
+            return {
+                str(index): str(
+                    mismatch(
+                        self._meta.root / "meta",
+                        f"episode {index}, which is in {self._by_search[index][0].name}",
+                        f"{claims}, as {INFO} says",
+                        f"{found} in the table, and not this one",
+                        fix,
+                    )
+                )
+                for index in others
+            }
+        if any(count != own[kind] for kind, count in counts.items()) and not self._meta.faults:
+            self._remark(
+                "totals", f"{INFO} counts {claims}, but the table has {found}, which hold."
+            )
+        if others := sorted(self._seen() - episodes.keys()):
+            self._remark(
+                "unlisted", f"left out episodes that the table does not list: {listing(others)}"
+            )
+        return {}
+
+    def _seen(self) -> set[int]:
+        """The episodes in or beside the files that are in use, as far as a glance tells."""
+        paths = {path for path, _ in self._places.values()}
+        if self._meta.version == 3:
+            return {index for path in paths for index in self._columns.outline(path).runs}
+        names = (file.name for folder in {p.parent for p in paths} for file in folder.iterdir())
+        return {index for name in names if (index := _number_in(name)) is not None}
+
+    def _find(self, index: int) -> Path:
+        if names := self._files.of_data(index):
+            if self._snapshot:
+                self._snapshot.fetch([names])
+            listed = self._files.find(names)
+            is_there = self._columns.pins.stamp(listed) is not None
+            if is_there and (
+                self._meta.version == 2 or index in self._columns.outline(listed).runs
+            ):
+                return listed
+        else:
+            listed, is_there = self._meta.root / "data", True
+        found = self._by_search.get(index, []) if self._meta.version == 3 else []
+        if len(found) != 1:
+            places = f"them in {listing(p.name for p in found)}" if found else "none"
+            fix = f"Copy the dataset in full, or exclude '{index}'."
+            what = f"episode {index}"
+            if not is_there:
+                raise mismatch(listed, what, "its data file", "no such file", fix)
+            raise mismatch(listed, what, "its rows, as meta/ says", places, fix)
+        if "data/chunk_index" in self._meta.episodes[index]:
+            message = (
+                f"the table's data/file_index is wrong, first for episode {index}, which is in"
+            )
+            self._remark(
+                "data/file_index", f"{message} {found[0].name}. Rows are read where they are."
+            )
+        return found[0]
+
+    def _first_in(self, path: Path, index: int) -> int:
+        outline, length = self._columns.outline(path), self._meta.episodes[index]["length"]
+        (first, stop), *others = (
+            [(0, outline.rows)] if self._meta.version == 2 else outline.runs[index]
+        )
+        what, fix = f"episode {index}", f"Exclude '{index}'."
+        if others:
+            found = f"some from row {first}, and more from row {others[0][0]}"
+            raise mismatch(path, what, "its rows in one piece", found, fix)
+        if stop - first != length:
+            raise mismatch(path, what, f"{length} rows, as meta/ says", stop - first, fix)
+        if index in outline.disordered or (self._meta.version == 2 and outline.disordered):
+            raise mismatch(path, what, "a rising frame_index", "rows that repeat or go back", fix)
+        return first
+
+    @cached
+    def _by_search(self) -> dict[int, list[Path]]:
+        if self._snapshot:
+            self._snapshot.fetch_matching(["data/*"])
+        found: dict[int, list[Path]] = {}
+        for path in files_in(self._meta.root, "data/*/*.parquet"):
+            with suppress(DatasetError):  # Whoever needs this file says what is wrong with it.
+                if self._meta.version == 3:
+                    indices = list(self._columns.outline(path).runs)
+                else:
+                    indices = [_number_in(path.name)]
+                for index in (index for index in indices if index is not None):
+                    found.setdefault(index, []).append(path)
+        return found
+
+
+def _number_in(name: str) -> int | None:
+    return int(match[1]) if (match := re.fullmatch(r"episode_(\d+)\.parquet", name, re.I)) else None

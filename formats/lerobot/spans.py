@@ -1,0 +1,101 @@
+"""Which frames of a shared video are whose, by the spans that the episode table claims."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ...storage.video import Video
+
+
+class Span(NamedTuple):
+    """An episode's claim, in seconds."""
+
+    start: float
+    end: float | None
+    length: int
+    episode: int
+
+
+class Share(NamedTuple):
+    """An episode's frames, and the times in the video that its rows' timestamps may count from."""
+
+    first: int
+    stop: int
+    origins: tuple[float, ...]
+
+
+def tolerance(video: Video, fps: float) -> float:
+    """Half a step, or half a frame if that is less. The rest allows for rounded times."""
+    return min(0.49 / fps, 0.51 * video.period)
+
+
+def whole(video: Video, fps: float) -> Share:
+    """Where a video starts late, nothing says whether timestamps count from then or from 0."""
+    start = float(video.seconds[0]) if len(video) else 0.0
+    return Share(0, len(video), (0.0, start) if abs(start) > tolerance(video, fps) / 2 else (0.0,))
+
+
+def shares_of(video: Video, spans: Sequence[Span], fps: float) -> dict[int, Share | str]:
+    """For each episode its share, or what was found in its place."""
+    spans = sorted(spans, key=lambda span: span.start)
+    *firsts, total = accumulate((span.length for span in spans), initial=0)
+    counted = list(zip(spans, firsts, strict=True))
+    if total == len(video) and all(abs(span.start * fps - first) < 0.5 for span, first in counted):
+        return {span.episode: Share(first, first + span.length, ()) for span, first in counted}
+    if not len(video):
+        return {span.episode: "no frames" for span in spans}
+    half = min(1 / fps, video.period) / 2
+    if (origin := _origin(video, spans, fps, half)) is None:
+        found = f"frames from {video.seconds[0]:.3f} to {video.seconds[-1]:.3f} s, which its spans do not fit"
+        return dict.fromkeys((span.episode for span in spans), found)
+
+    def frame(seconds: Sequence[float]) -> list[int]:
+        return video.seconds.searchsorted(origin + np.array(seconds) - half).tolist()
+
+    firsts, claimed = frame([span.start for span in spans]), frame(_ends(spans, fps, half))
+    limits = [*firsts[1:], len(video)]
+    shares: dict[int, Share | str] = {}
+    doubt = None
+    # From the back: a span after an overlap is right if it and all later ones fill the file.
+    fills = list(accumulate(map(int.__ge__, claimed[::-1], limits[::-1]), min))[::-1]
+    for place, span in enumerate(spans):
+        first, stop = firsts[place], min(claimed[place], limits[place])
+        shares[span.episode] = Share(first, stop, (origin + span.start,))
+        if place and span.start - spans[place - 1].start < half:
+            other = spans[place - 1].episode
+            found = f"that episodes {other} and {span.episode} both start at {span.start:.3f} s"
+            shares[other] = shares[span.episode] = found
+        elif doubt and not fills[place]:
+            shares[span.episode] = doubt
+        if span.end is not None and claimed[place] > stop and stop - first < span.length:
+            doubt = (
+                f"that episode {span.episode} lasts until {span.end:.3f} s, but episode "
+                f"{spans[place + 1].episode} starts at {spans[place + 1].start:.3f} s"
+            )
+            shares[span.episode] = doubt
+    return shares
+
+
+def _origin(video: Video, spans: Sequence[Span], fps: float, half: float) -> float | None:
+    """Spans count from the video's 0 or from its first frame. Their ends tell which."""
+    start, last = video.seconds[[0, -1]].tolist()
+    if abs(start) < half:
+        return 0.0
+    last_row = spans[-1].start + (spans[-1].length - 1) / fps
+    for claimed, found in ((last_row, last), (spans[0].start, start)):
+        for origin in (0.0, start):
+            if abs(origin + claimed - found) < half:
+                return origin
+    return None
+
+
+def _ends(spans: Sequence[Span], fps: float, half: float) -> list[float]:
+    """Some writers give the last frame's time. No span of theirs ends where the next begins."""
+    is_one_short = [
+        s.end is not None and round((s.end - s.start) * fps) == s.length - 1 for s in spans
+    ]
+    touches = any(a.end is not None and b.start - a.end < half for a, b in pairwise(spans))
+    spare = 2 * half * (2 * sum(is_one_short) > len(spans) and not touches)
+    return [np.inf if span.end is None else span.end + spare for span in spans]
