@@ -79,6 +79,8 @@ class Layout(ABC):
 
     marker: str
     action_scale = 1.0
+    padded_length = 0
+    """The steps that its tensors have room for, and that a video may be padded to as well."""
 
     def __init__(self, folder: Path, files: TensorFiles, relative: bool) -> None:
         self.folder, self.files, self.relative = folder, files, relative
@@ -159,6 +161,7 @@ class PaddedTensors(Layout):
 
     def _read_lengths(self) -> np.ndarray:
         episodes, longest = self.files.outline(self._paths[ACTIONS]).shape[:2]
+        self.padded_length = longest
         for path in (self._file("seq_lengths.pkl"), self._file("seq_lengths.pth")):
             if path.exists():
                 if (lengths := self.files.load(path)).shape != (episodes,):

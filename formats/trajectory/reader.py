@@ -24,6 +24,7 @@ class TrajectoryReader(Reader):
     """Reads one dataset, or its split folders. `TrajectoryDataModule` explains the options."""
 
     key_prefixes = (CAMERA,)
+    landmarks = (".pth", "states.pth", "seq_lengths.pkl", "obses")
 
     def __init__(
         self,
@@ -73,7 +74,9 @@ class TrajectoryReader(Reader):
         self._parts[episode_id] = layout.parts(own_id)
         for key, part in self._parts[episode_id].items():
             try:
-                arrays[key] = self._unmapped.get(key) or self._describe(key, part, length)
+                arrays[key] = self._unmapped.get(key) or self._describe(
+                    key, part, length, layout.padded_length
+                )
             except DatasetError as error:
                 is_camera = key.startswith(CAMERA)
                 arrays[key] = (
@@ -146,9 +149,15 @@ class TrajectoryReader(Reader):
     def _action_scale(self) -> float:
         return self._given_scale or next(iter(self._layouts.values())).action_scale
 
-    def _describe(self, key: str, part: Part, length: int) -> Feature:
+    def _describe(self, key: str, part: Part, length: int, longest: int = 0) -> Feature:
         if part.path.suffix.lower() == ".mp4":
             video = self._videos.setdefault(part.path, Video(part.path, self._notes))
+            if len(video) > length and len(video) != longest:
+                expected, fix = (
+                    f"{length}, one for each step",
+                    "Nothing tells which they are: cut it.",
+                )
+                raise mismatch(part.path, "frames", expected, len(video), fix)
             shape, dtype = (len(video), *video.size, 3), "uint8"
         else:
             array = part.load(self._files.outline)

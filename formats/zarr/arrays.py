@@ -4,7 +4,10 @@ import itertools
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,25 +15,30 @@ import numpy as np
 from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, import_extra, mismatch
 from ...storage.files import refuse_lfs_pointer
+from ...storage.notes import Notes
+from .shards import sharding_of
 from .store import METADATA_NAMES, FolderStore
 
 _MOST_ABSENT_CHUNKS = 10**6
-_IMAGE_CODECS = {"imagecodecs_jpeg2k": "jpeg2k_decode", "imagecodecs_jpegxl": "jpegxl_decode"}
+_IMAGE_FILES = re.compile("imagecodecs_(jpeg2k|jpegxl|png|webp|avif)")
 
 
-def arrays_of(store: FolderStore) -> Iterator["ZarrArray"]:
+def arrays_of(store: FolderStore, notes: Notes) -> Iterator["ZarrArray"]:
     for name in sorted(store.names):
         key, _, file_name = name.rpartition("/")
         if file_name in METADATA_NAMES and "shape" in (metadata := store.metadata(name)):
-            yield ZarrArray(store, key, metadata)
+            yield ZarrArray(store, key, metadata, notes)
 
 
 class ZarrArray:
     """One array, described by its metadata and opened only when it is read."""
 
-    def __init__(self, store: FolderStore, key: str, metadata: dict[str, Any]) -> None:
+    def __init__(
+        self, store: FolderStore, key: str, metadata: dict[str, Any], notes: Notes
+    ) -> None:
         self.store, self.key, self.where = store, key, store.root / key
-        self._metadata = metadata
+        self._metadata, self._notes = metadata, notes
+        self._holes: dict[int, list[list[int]]] = {}
         self._opened: dict[int, Any] = {}
         self._last_block: tuple[int, np.ndarray] | None = None
         try:
@@ -46,10 +54,11 @@ class ZarrArray:
                 self._separator = separator or ("/" if is_default else ".")
                 self._prefix = f"c{self._separator}" if is_default else ""
             self.chunks = tuple(max(1, int(size)) for size in chunks)
+            self._sharding = sharding_of(metadata, self.chunks)
         except (KeyError, TypeError, ValueError) as error:
             fix = "Copy the store again."
             raise mismatch(self.where, "metadata", "a zarr array's", repr(error), fix) from error
-        self.dtype = _numeric_dtype(dtype)
+        self.dtype, self._counts = _numeric_dtype(dtype), self._count_chunks()
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_last_block": None, "_opened": {}}
@@ -63,6 +72,24 @@ class ZarrArray:
                 if f"{self.key}/{name}" not in self.store.names:
                     absent.setdefault(block, name)
         return absent
+
+    def absent_in(self, start: int, stop: int) -> tuple[str, str] | None:
+        """What was expected and found, if some of these rows are not stored."""
+        if not (self.absent_chunks or self._sharding):
+            return None
+        for block in range(start // self.chunks[0], -(-stop // self.chunks[0])):
+            if block in self.absent_chunks:
+                return f"the chunk {self.absent_chunks[block]!r}", "no such file"
+            for first, end in self._holes_in(block):
+                if first < stop and start < end:
+                    return f"a chunk for row {max(first, start)}", "none in its shard"
+        return None
+
+    def check_codecs(self) -> None:
+        if self._frame_codec:
+            import_extra("imagecodecs", "imagecodecs")
+        else:
+            _ = self._array
 
     def block(self, index: int) -> np.ndarray:
         """The rows of one chunk. The last block is kept, so reading in order decodes each once."""
@@ -96,8 +123,7 @@ class ZarrArray:
         others = itertools.product(*map(range, self._counts[1:]))
         return (self._prefix + self._separator.join(map(str, (block, *rest))) for rest in others)
 
-    @cached
-    def _counts(self) -> list[int]:
+    def _count_chunks(self) -> list[int]:
         counts = [math.ceil(n / chunk) for n, chunk in zip(self.shape, self.chunks, strict=True)]
         if math.prod(counts) > len(self.store.names) + _MOST_ABSENT_CHUNKS:
             found = f"{math.prod(counts):,} declared, in a store of {len(self.store.names):,} files"
@@ -105,26 +131,54 @@ class ZarrArray:
             raise mismatch(self.where, "chunks", "about as many as files", found, fix)
         return counts
 
+    def _holes_in(self, block: int) -> list[list[int]]:
+        """The first row and the row after the last of each absent chunk in a block's shards."""
+        if self._sharding and block not in self._holes:
+            places, holes = itertools.product(*map(range, self._counts[1:])), []
+            for place, name in zip(places, self._chunks_of(block), strict=True):
+                corner = [n * side for n, side in zip((block, *place), self.chunks, strict=True)]
+                find = partial(
+                    self._sharding.holes, self.store, f"{self.key}/{name}", corner, self.shape
+                )
+                (file,) = self.store.files([f"{self.key}/{name}"])
+                holes += self._notes.about(Path(file), [self.key, name, self._metadata], find)
+            self._holes[block] = holes
+        return self._holes.get(block, [])
+
+    @cached
+    def _frame_codec(self) -> str | None:
+        """For chunks that are image files. Writers store options that other versions of a codec reject."""
+        codec = _IMAGE_FILES.fullmatch((self._metadata.get("compressor") or {}).get("id", ""))
+        is_a_frame = self.chunks == (1, *self.shape[1:]) and not self._metadata.get("filters")
+        return codec[1] if codec and is_a_frame else None
+
     def _decode_frame(self, row: int) -> np.ndarray | None:
-        """A chunk that is an image file. Writers store options that other versions of the codec reject."""
-        function = _IMAGE_CODECS.get((self._metadata.get("compressor") or {}).get("id", ""))
-        if function is None or row in self.absent_chunks:
+        if self._frame_codec is None or row in self.absent_chunks:
             return None
-        codecs = import_extra("imagecodecs", "imagecodecs")
-        if self.chunks != (1, *self.shape[1:]) or self._metadata.get("filters"):
-            import_extra("imagecodecs.numcodecs", "imagecodecs").register_codecs(verbose=False)
-            return None
+        decode = getattr(import_extra("imagecodecs", "imagecodecs"), f"{self._frame_codec}_decode")
         (name,) = self._chunks_of(row)
-        return getattr(codecs, function)(self.store.read(f"{self.key}/{name}")).reshape(self.chunks)
+        return decode(self.store.read(f"{self.key}/{name}")).reshape(self.chunks)
 
     @property
     def _array(self) -> Any:
         if os.getpid() in self._opened:
             return self._opened[os.getpid()]
-        if 'pickle"' in json.dumps(self._metadata):
+        declared = json.dumps(self._metadata)
+        if 'pickle"' in declared:
             fix = "Decoding it could run code: save the array again with another codec."
             raise mismatch(self.where, "codec", "one that only decodes", "'pickle'", fix)
-        return self._opened.setdefault(os.getpid(), self.store.open(self.key))
+        if '"imagecodecs_' in declared:
+            module = "numcodecs" if self._metadata["zarr_format"] == 2 else "zarr"
+            import_extra(f"imagecodecs.{module}", "imagecodecs").register_codecs(verbose=False)
+        try:
+            return self._opened.setdefault(os.getpid(), self.store.open(self.key))
+        except DatasetError:
+            raise
+        except Exception as error:  # Each version of zarr has errors of its own.
+            fix = "Install the package that provides its codec, or a newer zarr."
+            raise mismatch(
+                self.where, "metadata", "an array that zarr opens", repr(error), fix
+            ) from error
 
 
 def _numeric_dtype(name: object) -> np.dtype | None:

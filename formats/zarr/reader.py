@@ -2,20 +2,20 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from ...episodes.cached import cached
-from ...episodes.errors import DatasetError, mismatch
-from ...episodes.features import ACTION, DONE, REWARD, STATE, Feature, camera_feature
+from ...episodes.errors import DatasetError, listing, mismatch
+from ...episodes.features import ACTION, DONE, REWARD, STATE, Feature
 from ...episodes.pins import Pins
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
-from ...storage.cache import Cache
+from ...storage.cache import Cache, digest
 from ...storage.notes import Notes
-from ...storage.video import Video
-from ..conventions import first_stored, robots_own, with_fallbacks
+from ..conventions import cameras_by_name, first_stored, robots_own, with_fallbacks
 from ..float_images import to_uint8, white_level
 from .arrays import ZarrArray, arrays_of
 from .store import ENDS, find_store
@@ -25,7 +25,7 @@ MissingChunks = Literal["error", "fill"]
 
 PushTState = Literal["all", "agent"]
 
-_STATE_KEY = "data/state"
+_STATE_KEY, _TIMES_KEY = "data/state", "data/timestamp"
 _PUSHT_SHAPES = {_STATE_KEY: (5,), "data/keypoint": (9, 2), "data/n_contacts": (1,)}
 _UMI_ACTION = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
 _CUSTOMARY_KEYS = {
@@ -40,6 +40,7 @@ class ZarrReader(Reader):
     """Reads one replay buffer. `ZarrDataModule` explains the options."""
 
     key_prefixes = ("data/", "obs/")
+    landmarks = (".zarr", "episode_ends", "meta")
 
     def __init__(
         self,
@@ -68,23 +69,46 @@ class ZarrReader(Reader):
     def list_episodes(self) -> Mapping[str, Split | None]:
         return dict.fromkeys(map(str, range(len(self._bounds) - 1)))
 
+    def unlisted_episodes(self) -> Mapping[str, str]:
+        """A recorder adds an episode's rows first, and its end last."""
+        total = self._bounds[-1]
+        for array in self._steps.values():
+            if array.shape[0] > total and self._differs_at_the_end(array):
+                return {str(len(self._bounds) - 1): str(self._wrong_length(array))}
+        return {}
+
     def describe(self, episode_id: str) -> Episode:
         start, stop = self._bounds[int(episode_id) : int(episode_id) + 2]
-        faults = {
-            key: str(fault)
-            for key in self._features
-            if key in self._arrays
-            and (fault := self._fault(self._arrays[key], episode_id, start, stop))
-        }
-        faults |= self._videos.faults(episode_id) if self._videos else {}
-        return Episode(
-            episode_id, self._store.root, stop - start, self._features, start, unreadable=faults
-        )
+        return Episode(episode_id, self._store.root, stop - start, self._features, start)
+
+    def prepare_arrays(self, episodes: Sequence[Episode], keys: KeyMap) -> None:
+        for key, *_ in keys.values():
+            if videos := self._videos_of(key):
+                self._features[key] = Feature((*videos.size(episodes, key), 3), "uint8", True)
+
+    def check_array(self, episode: Episode, key: str) -> None:
+        if videos := self._videos_of(key):
+            seconds = partial(self._seconds, episode)
+            videos.match(episode, key, seconds, self._step_seconds, self._store_digest)
+            return
+        array, stop = self._arrays[key], episode.start + episode.length
+        if array.shape[0] != self._bounds[-1] and (
+            stop > array.shape[0] or not self._differs_at_the_end(array)
+        ):
+            raise self._wrong_length(array)
+        if not self._fills_missing and (absent := array.absent_in(episode.start, stop)):
+            fewer = f"set max_episodes={episode.id}, " if episode.id != "0" else ""
+            fix = (
+                f"Copy the store in full, {fewer}or do without this array (cameras=[] for images). "
+                f"If its writer leaves out constant chunks, set missing_chunks='fill'. "
+                f"Or exclude {episode.id!r}."
+            )
+            raise mismatch(array.where, f"episode {episode.id}", *absent, fix)
+        if self.seekable(episode, key):
+            array.check_codecs()
 
     def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
-        named = {
-            camera_feature(key.rpartition("/")[2]): [key] for key in stored if stored[key].is_image
-        }
+        named = cameras_by_name({k: k.rpartition("/")[2] for k in stored if stored[k].is_image})
         named |= first_stored(
             stored, {n: [f"data/{w}" for w in words] for n, words in _CUSTOMARY_KEYS.items()}
         )
@@ -102,8 +126,9 @@ class ZarrReader(Reader):
         return array is None or (array.chunks[0] == 1 and len(array.shape) > 2)
 
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
-        if self._videos and key in self._videos.features:
-            self._videos.read(episode.id, key, steps * self._step_seconds, out)
+        if videos := self._videos_of(key):
+            self.check_array(episode, key)
+            videos.read(episode, key, steps, out)
             return
         array = self._arrays[key]
         blocks, rows = np.divmod(episode.start + steps, array.chunks[0])
@@ -117,25 +142,31 @@ class ZarrReader(Reader):
             out[chosen] = values
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
-        return [
-            self._float_image_max,
-            self._hides_block,
-            self._store.fingerprint(),
-            self.pins.stamps(video.path for video in self._all_videos),
-        ]
+        return [self._float_image_max, self._hides_block, self._store_digest]
+
+    def array_fingerprint(self, episodes: Sequence[Episode], key: str) -> object:
+        videos = self._videos_of(key)
+        return videos and self.pins.stamps(videos.video(episode, key).path for episode in episodes)
 
     def files_of(self, episode: Episode, key: str) -> Sequence[Path]:
         """An array checks its chunks as it decodes them."""
-        is_video = self._videos and key in self._videos.features
-        return (self._videos.videos[episode.id, key].path,) if self._videos and is_video else ()
+        return (videos.video(episode, key).path,) if (videos := self._videos_of(key)) else ()
 
     def close(self) -> None:
-        for video in self._all_videos:
-            video.close()
+        if self._videos:
+            self._videos.close()
 
-    @property
-    def _all_videos(self) -> list[Video]:
-        return list(self._videos.videos.values()) if self._videos else []
+    def _videos_of(self, key: str) -> RobotVideos | None:
+        return self._videos if key.startswith("videos/") else None
+
+    def _seconds(self, episode: Episode) -> np.ndarray:
+        self.check_array(episode, _TIMES_KEY)
+        rows = slice(episode.start, episode.start + episode.length)
+        return self._arrays[_TIMES_KEY].decode(rows).astype(np.float64).ravel()
+
+    @cached
+    def _store_digest(self) -> str:
+        return digest(self._store.fingerprint())
 
     @cached
     def _videos(self) -> RobotVideos | None:
@@ -145,8 +176,8 @@ class ZarrReader(Reader):
 
     @cached
     def _step_seconds(self) -> float:
-        """The gap between the first two timestamps, which is how Diffusion Policy finds its frames."""
-        array = self._arrays.get("data/timestamp")
+        """The gap between the first two timestamps, as in Diffusion Policy."""
+        array = self._arrays.get(_TIMES_KEY)
         times = array.decode(slice(2)).ravel() if array else ()
         if len(times) < 2 or not times[1] > times[0]:
             fix = "Without it, rows cannot be matched to the videos' frames."
@@ -158,19 +189,16 @@ class ZarrReader(Reader):
         if not self._store.is_replay_buffer:
             fix = "Point `root` at the .zarr folder or .zip file that holds `data` and `meta`."
             raise mismatch(self.root, "replay buffer", f"the array {ENDS!r}", "none", fix)
-        return {array.key: array for array in arrays_of(self._store)}
+        return {array.key: array for array in arrays_of(self._store, self._notes)}
 
     @cached
     def _bounds(self) -> list[int]:
         """Each episode's first row, and the row after the last."""
         array = self._arrays[ENDS]
         ends = array.decode(slice(None))
-        if (
-            ends.ndim != 1
-            or array.absent_chunks
-            or (np.diff(ends.astype(int), prepend=0) < 0).any()
-        ):
-            found = "absent chunks" if array.absent_chunks else np.array2string(ends, threshold=8)
+        is_absent = ends.ndim == 1 and array.absent_in(0, len(ends))
+        if ends.ndim != 1 or is_absent or (np.diff(ends.astype(int), prepend=0) < 0).any():
+            found = "absent chunks" if is_absent else np.array2string(ends, threshold=8)
             expected = "the rising row numbers at which episodes end"
             raise mismatch(self._store.root, repr(ENDS), expected, found, "Copy the store again.")
         return [0, *ends.astype(int).tolist()]
@@ -182,32 +210,35 @@ class ZarrReader(Reader):
         return self._pusht_state == "agent" and _PUSHT_SHAPES.items() <= shapes.items()
 
     @cached
-    def _features(self) -> dict[str, Feature]:
-        shapes = {_STATE_KEY: (2,)} if self._hides_block else {}
-        return {
-            key: _describe(shapes.get(key, array.shape[1:]), array.dtype)
-            for key, array in self._arrays.items()
-            if key.startswith("data/") and array.shape and array.dtype is not None
-        } | (self._videos.features if self._videos else {})
+    def _steps(self) -> dict[str, ZarrArray]:
+        """The arrays that may hold a row for each step."""
+        own = {key: array for key, array in self._arrays.items() if key.startswith("data/")}
+        if others := [key for key, array in own.items() if not array.shape or array.dtype is None]:
+            self.remark("unread", f"left out {listing(others)}, which are no rows of numbers.")
+        return {key: array for key, array in own.items() if key not in others}
 
-    def _fault(
-        self, array: ZarrArray, episode_id: str, start: int, stop: int
-    ) -> DatasetError | None:
-        if array.shape[0] != self._bounds[-1]:
-            expected = f"{self._bounds[-1]} rows, as {ENDS!r} says"
-            return mismatch(array.where, "length", expected, array.shape[0], "Repair the store.")
-        if self._fills_missing or not array.absent_chunks:
-            return None
-        for block in range(start // array.chunks[0], (stop - 1) // array.chunks[0] + 1):
-            if block in array.absent_chunks:
-                fewer = f"set max_episodes={episode_id}, " if episode_id != "0" else ""
-                fix = (
-                    f"Copy the store in full, {fewer}or do without this array (cameras=[] for "
-                    "images). If its writer leaves out constant chunks, set missing_chunks='fill'."
-                )
-                expected = f"the chunk {array.absent_chunks[block]!r}"
-                return mismatch(array.where, f"episode {episode_id}", expected, "no such file", fix)
-        return None
+    @cached
+    def _features(self) -> dict[str, Feature]:
+        """A video's size is found out when its camera is chosen."""
+        shapes = {_STATE_KEY: (2,)} if self._hides_block else {}
+        videos = self._videos.keys if self._videos else ()
+        return {
+            key: _describe(shapes.get(key, array.shape[1:]), np.dtype(array.dtype))
+            for key, array in self._steps.items()
+        } | dict.fromkeys(videos, Feature((0, 0, 3), "uint8", is_image=True))
+
+    def _differs_at_the_end(self, array: ZarrArray) -> bool:
+        """Whether a wrong length is that of a killed recorder, and not of rows at another rate."""
+        rows, total, episodes = array.shape[0], self._bounds[-1], len(self._bounds) - 1
+        if not (rows and total and rows % total and total % rows):
+            return False
+        return bool((rows - total) % episodes) or all(
+            a.shape[0] == rows for a in self._steps.values()
+        )
+
+    def _wrong_length(self, array: ZarrArray) -> DatasetError:
+        expected = f"{self._bounds[-1]} rows, as {ENDS!r} says"
+        return mismatch(array.where, "length", expected, array.shape[0], "Repair the store.")
 
     def _as_frames(
         self, array: ZarrArray, values: np.ndarray, episode: Episode, steps: np.ndarray

@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ...episodes.cached import cached
 from ...episodes.errors import import_extra
@@ -33,8 +33,12 @@ class FolderStore:
         hidden = [path for folder in folders for path in folder.rglob(".zarray")]
         return {path.relative_to(self.root).as_posix() for path in chunks + hidden}
 
+    def stream(self, name: str) -> IO[bytes]:
+        return (self.root / name).open("rb")
+
     def read(self, name: str) -> bytes:
-        return (self.root / name).read_bytes()
+        with self.stream(name) as file:
+            return file.read()
 
     def size(self, name: str) -> int:
         return (self.root / name).stat().st_size
@@ -76,8 +80,8 @@ class ZipStore(FolderStore):
         inside = (n.removeprefix(self._prefix or "") for n in self._archive.namelist())
         return {name for name in inside if name.startswith(("data/", "meta/"))}
 
-    def read(self, name: str) -> bytes:
-        return self._archive.read(f"{self._prefix}{name}")
+    def stream(self, name: str) -> IO[bytes]:
+        return self._archive.open(f"{self._prefix}{name}")
 
     def size(self, name: str) -> int:
         return self._archive.getinfo(f"{self._prefix}{name}").file_size

@@ -1,43 +1,77 @@
 """Diffusion Policy's real-robot videos, `videos/<episode>/<camera>.mp4` beside the buffer."""
 
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from ...episodes.errors import DatasetError
-from ...episodes.features import Feature
+from ...episodes.errors import DatasetError, mismatch
+from ...episodes.reader import Episode
 from ...episodes.selection import natural_key
 from ...storage.files import files_in
-from ...storage.notes import Notes
+from ...storage.notes import Notes, from_runs, to_runs
 from ...storage.video import Video
 
 
 class RobotVideos:
-    """Cameras by the key `videos/<camera>`. They run faster than the buffer's rows."""
+    """Cameras by the key `videos/<camera>`. They usually run faster than the buffer's rows."""
 
     def __init__(self, folder: Path, notes: Notes) -> None:
         self._folder, self._notes = folder, notes
         paths = sorted(files_in(folder, "*/*.mp4"), key=lambda path: natural_key(str(path)))
-        self.videos = {(p.parent.name, f"videos/{p.stem}"): Video(p, notes) for p in paths}
-        self.features: dict[str, Feature] = {}
-        self._faults: dict[str, str] = {}
-        for (_, key), video in self.videos.items():
-            if key not in self.features:
-                self.features[key] = Feature((0, 0, 3), "uint8", is_image=True)
-                try:
-                    self.features[key] = Feature((*video.size, 3), "uint8", is_image=True)
-                except DatasetError as error:
-                    self._faults[key] = str(error)
+        self._videos = {(p.parent.name, f"videos/{p.stem}"): Video(p, notes) for p in paths}
+        self.keys = list(dict.fromkeys(key for _, key in self._videos))
+        self._frames: dict[tuple[str, str], np.ndarray] = {}
 
-    def faults(self, episode_id: str) -> dict[str, str]:
-        faults = {key: self._video(episode_id, key).fault for key in self.features}
-        return self._faults | {key: fault for key, fault in faults.items() if fault}
+    def video(self, episode: Episode, key: str) -> Video:
+        usual = self._folder / episode.id / f"{key.partition('/')[2]}.mp4"
+        known = self._videos.get((episode.id, key))
+        return Video(usual, self._notes) if known is None else known
 
-    def read(self, episode_id: str, key: str, seconds: np.ndarray, out: np.ndarray) -> None:
-        """The nearest frames. The last one repeats if the video runs short."""
-        video = self.videos[episode_id, key]
-        video.read_into(video.nearest(seconds), out)
+    def size(self, episodes: Sequence[Episode], key: str) -> tuple[int, int]:
+        """By the first file that opens."""
+        for episode in episodes:
+            with suppress(DatasetError):
+                return self.video(episode, key).size
+        return 0, 0
 
-    def _video(self, episode_id: str, key: str) -> Video:
-        usual = self._folder / episode_id / f"{key.partition('/')[2]}.mp4"
-        return self.videos.get((episode_id, key), Video(usual, self._notes))
+    def match(
+        self,
+        episode: Episode,
+        key: str,
+        seconds: Callable[[], np.ndarray],
+        step: float,
+        rows: object,
+    ) -> None:
+        """Find each row's frame: by counting, or else by time within half a step.
+
+        Args:
+            seconds: Gives the rows' timestamps.
+            rows: What those follow from.
+        """
+        if (episode.id, key) in self._frames:
+            return
+        video = self.video(episode, key)
+
+        def by_time() -> list[list[int]]:
+            if len(video) == episode.length:
+                return to_runs(np.arange(episode.length))
+            times = seconds()
+            return to_runs(video.frames_at(times - times[0] + video.seconds[:1].sum(), 0.49 * step))
+
+        try:
+            runs = self._notes.about(video.path, [rows, episode.id], by_time)
+        except LookupError as found:
+            expected = f"a frame for each of its {episode.length} rows"
+            fix = f"Leave the camera out of `cameras`, set skip_broken, or exclude {episode.id!r}."
+            raise mismatch(video.path, f"episode {episode.id}", expected, found, fix) from None
+        video.check_size(episode.arrays[key].shape[:2])
+        self._frames[episode.id, key] = from_runs(runs)
+
+    def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
+        self.video(episode, key).read_into(self._frames[episode.id, key][steps], out)
+
+    def close(self) -> None:
+        for video in self._videos.values():
+            video.close()

@@ -3,6 +3,7 @@ from functools import partial
 
 import fakes
 import numpy as np
+import psutil
 import pytest
 import torch
 from contract import FormatContract
@@ -167,12 +168,9 @@ def test_dino_wm_maze_and_wall(tmp_path):
 def test_frame_files_are_mapped_and_not_loaded_for_each_sample(tmp_path):
     root = fakes.write_trajectory(tmp_path, fakes.episodes([2, 2], cameras=1))
     loader = TrajectoryDataModule(root, image_dtype="uint8").predict_dataloader()
-    first, second = sorted((root / "obses").iterdir())
-    with first.open("r+b") as file:
-        file.seek(first.read_bytes().index(fakes.frame(0, 0).tobytes()))
-        file.write(b"\x07")
-    second.unlink()
-    assert next(iter(loader))[CAMERA][:, 0, 0, 0, 0].tolist() == [7, 255, 255, 255]
+    assert next(iter(loader))[CAMERA][:, 0, 0, 0, 0].tolist() == [255] * 4
+    mapped = {mapping.path for mapping in psutil.Process().memory_maps()}
+    assert {str(path) for path in (root / "obses").iterdir()} <= mapped
 
 
 @pytest.mark.parametrize("name", ["states.pth", "obses/episode_000.pth", "seq_lengths.pkl"])

@@ -194,13 +194,13 @@ def test_a_real_robots_rows_take_every_third_frame_of_its_videos(tmp_path):
     fakes.write_zarr(
         tmp_path / "replay_buffer.zarr", fakes.episodes([4, 4], cameras=0), extra=times
     )
-    for episode, frames in enumerate([12, 6]):
+    for episode, frames in enumerate([12, 9]):
         fakes.write_video(
             tmp_path / f"videos/{episode}/0.mp4",
             [fakes.numbered_frame(100 * episode + n) for n in range(frames)],
         )
     numbers = fakes.frame_numbers(pixels(samples(tmp_path)[CAMERA][:, 0]))
-    assert numbers.tolist() == [0, 3, 6, 9, 100, 103, 105, 105]
+    assert numbers.tolist() == [0, 3, 6, 9, 100, 103, 106, 108]
     assert ZarrDataModule(tmp_path).data.traits.fps == 10
     (tmp_path / "videos/1/0.mp4").unlink()
     with pytest.raises(DatasetError, match="videos/1/0.mp4.*no such file"):

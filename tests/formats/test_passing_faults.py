@@ -1,0 +1,84 @@
+"""What is away or unreadable for a moment leaves nothing in the cache."""
+
+import cv2
+import fakes
+import numpy as np
+import pytest
+from helpers import CAMERA, all_samples, assert_same, everything
+
+from robofeed.datamodules import create
+from robofeed.episodes import DatasetError
+
+DATA = fakes.episodes([3, 2, 4])
+
+
+def write_linked_images(root, shade=10):
+    fakes.write_lerobot(root, fakes.episodes([2, 2], cameras=1))
+    cells = [{"bytes": None, "path": f"images/{row}.png"} for row in range(4)]
+    fakes.edit_table(root / "data/chunk-000/file-000.parquet", **{CAMERA: cells})
+    (root / "images").mkdir()
+    paint(root, range(4), shade)
+    return root
+
+
+def paint(root, rows, shade):
+    for row in rows:
+        cv2.imwrite(str(root / f"images/{row}.png"), np.full((8, 8, 3), shade + row, np.uint8))
+
+
+def shades(root, **options):
+    return all_samples("lerobot", root, image_dtype="uint8", **options)[CAMERA][
+        :, 0, 0, 0, 0
+    ].tolist()
+
+
+@pytest.mark.parametrize("cache_frames", [False, True])
+def test_an_edit_to_an_image_that_a_row_names_is_noticed(tmp_path, cache_frames):
+    assert shades(write_linked_images(tmp_path), cache_frames=cache_frames) == [10, 11, 12, 13]
+    paint(tmp_path, [2], 50)
+    assert shades(tmp_path, cache_frames=cache_frames) == [10, 11, 52, 13]
+
+
+def test_such_an_edit_during_a_run_is_an_error(tmp_path):
+    (module := create("lerobot", root=write_linked_images(tmp_path))).setup("fit")
+    paint(tmp_path, [2], 50)
+    with pytest.raises(DatasetError, match="the images that this run started with"):
+        everything(module.predict_dataloader())
+
+
+@pytest.mark.parametrize(("row", "left"), [(0, [12, 13]), (3, [10, 11])])
+def test_an_absent_image_spoils_its_episode_while_it_is_away(tmp_path, row, left):
+    (write_linked_images(tmp_path) / f"images/{row}.png").rename(tmp_path / "away")
+    with pytest.raises(DatasetError, match=f"{row}.png.*expected an image, found none"):
+        create("lerobot", root=tmp_path).setup("fit")
+    assert shades(tmp_path, skip_broken=True) == left
+    assert len(all_samples("lerobot", tmp_path, cameras=[])["action"]) == 4
+    (tmp_path / "away").rename(tmp_path / f"images/{row}.png")
+    assert shades(tmp_path, skip_broken=True) == [10, 11, 12, 13]
+
+
+def test_a_chunk_that_is_away_while_the_cache_fills(tmp_path):
+    expected = all_samples("zarr", fakes.write_zarr(tmp_path / "data", DATA), cache_dir="other")
+    module = create("zarr", root=tmp_path / "data")
+    assert module.state_dim == 3
+    (tmp_path / "data/data/0").rename(tmp_path / "away")
+    with pytest.raises(DatasetError, match="No such file"):
+        module.setup("fit")
+    (tmp_path / "away").rename(tmp_path / "data/data/0")
+    assert_same(all_samples("zarr", tmp_path / "data"), expected)
+
+
+@pytest.mark.parametrize("name", fakes.WRITERS)
+def test_an_error_while_reading_is_no_lasting_verdict(tmp_path, monkeypatch, name):
+    root = fakes.WRITERS[name](tmp_path, DATA)
+    kind = create(name, root=root).reader_class
+
+    def read(self, episode, *arguments, sound=kind.read):
+        if episode.length == 2 and episode.id:
+            raise DatasetError("Input/output error")
+        sound(self, episode, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(kind, "read", read)
+        assert len(create(name, root=root, skip_broken=True).episodes) == 2
+    assert len(create(name, root=root, skip_broken=True).episodes) == 3
