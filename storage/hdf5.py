@@ -5,10 +5,12 @@ import io
 import math
 import os
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -22,6 +24,8 @@ HDF5_SUFFIXES = (".hdf5", ".h5")
 
 # Reads by offset hold one more file per thread, which keeps a process within 64.
 MOST_OPEN_FILES = 32
+_MOST_NAMES = 20_000
+_BUILT_IN_FILTERS = (1, 2, 3, 5, 6, 32000)
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
@@ -38,8 +42,12 @@ def _open(path: Path) -> h5py.File:
 def _naming_the_file(path: Path) -> Iterator[None]:
     try:
         yield
+    except BlockingIOError as error:
+        found, fix = "one that a program has open for writing", "Let it finish."
+        raise mismatch(path, "file", "an HDF5 file to read", found, fix) from error
     except (OSError, RuntimeError, KeyError) as error:
-        raise unreadable(path, "a whole HDF5 file", error) from error
+        expected = "an HDF5 file" if "signature not found" in str(error) else "a whole HDF5 file"
+        raise unreadable(path, expected, error) from error
 
 
 @contextmanager
@@ -49,22 +57,59 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
         yield file
 
 
-def datasets_under(group: h5py.Group) -> dict[str, h5py.Dataset]:
-    """Every dataset at any depth, by its path. Links to other files are not followed."""
-    found = {}
+class Contents(NamedTuple):
+    """What a group holds at any depth, by path.
 
-    def collect(key: str, item: object) -> None:
-        if isinstance(item, h5py.Dataset) and item.shape is not None:
-            found[key] = item
+    Attributes:
+        links: Errors about links that lead nowhere, or to another file.
+    """
 
-    group.visititems(collect)
-    for dataset in found.values():
-        sources = dataset.virtual_sources() if dataset.is_virtual else []
-        elsewhere = [name for name, *_ in dataset.external or []]
-        elsewhere += [source.file_name for source in sources if source.file_name != "."]
-        if elsewhere:
-            raise _stored_elsewhere(group.file, dataset.name, elsewhere[0])
-    return found
+    datasets: dict[str, h5py.Dataset]
+    links: dict[str, str]
+
+
+def contents_of(group: h5py.Group) -> Contents:
+    """Soft and hard links are followed, so a dataset is there under each of its names."""
+    found, file, visits = Contents({}, {}), group.file, 0
+    waiting = [("", group, [group.id])]
+    for prefix, parent, ancestors in waiting:
+        for name in map(str, parent):
+            if (visits := visits + 1) > _MOST_NAMES:
+                fix = "Remove links between groups."
+                raise mismatch(
+                    file.filename, str(group.name), f"up to {_MOST_NAMES:,} names", "more", fix
+                )
+            link = parent.get(name, getlink=True)
+            item = None if isinstance(link, h5py.ExternalLink) else _followed(parent, name)
+            if item is None or item.id.fileno != file.id.fileno:
+                target = ":".join(
+                    filter(None, (getattr(link, p, "") for p in ("filename", "path")))
+                )
+                found.links[prefix + name] = str(_stored_elsewhere(file, prefix + name, target))
+            elif isinstance(item, h5py.Group) and item.id not in ancestors:
+                waiting.append((f"{prefix}{name}/", item, [*ancestors, item.id]))
+            elif isinstance(item, h5py.Dataset) and item.shape is not None:
+                found.datasets[prefix + name] = _stored_here(file, item)
+    in_order = sorted(found.datasets, key=lambda key: key.split("/"))
+    return Contents({key: found.datasets[key] for key in in_order}, found.links)
+
+
+def _followed(group: h5py.Group, name: str) -> Any:
+    try:
+        return group[name]
+    except (KeyError, RuntimeError):
+        if isinstance(group.get(name, getlink=True), h5py.HardLink):
+            raise
+        return None
+
+
+def _stored_here(file: h5py.File, dataset: h5py.Dataset) -> h5py.Dataset:
+    sources = dataset.virtual_sources() if dataset.is_virtual else []
+    elsewhere = [name for name, *_ in dataset.external or []]
+    elsewhere += [source.file_name for source in sources if source.file_name != "."]
+    if elsewhere:
+        raise _stored_elsewhere(file, dataset.name, elsewhere[0])
+    return dataset
 
 
 def own_item(file: h5py.File, key: str) -> Any:
@@ -72,12 +117,43 @@ def own_item(file: h5py.File, key: str) -> Any:
     item = file[key]
     if item.file.filename != file.filename:
         raise _stored_elsewhere(file, key, item.file.filename)
-    return item
+    return with_filters(item) if isinstance(item, h5py.Dataset) else item
 
 
 def _stored_elsewhere(file: h5py.File, key: object, where: str) -> DatasetError:
     fix = "Copy the data into the file, as `h5repack --merge -l CONTI` does."
     return mismatch(file.filename, repr(key), "data in this file", f"a link to {where!r}", fix)
+
+
+def foreign_filters(dataset: h5py.Dataset) -> list[int]:
+    """Those of its filters that h5py does not always have."""
+    settings = dataset.id.get_create_plist()
+    numbers = (settings.get_filter(place)[0] for place in range(settings.get_nfilters()))
+    return [number for number in numbers if number not in _BUILT_IN_FILTERS]
+
+
+def load_filters(path: object, key: object, numbers: Sequence[int]) -> None:
+    for number in numbers:
+        if not h5py.h5z.filter_avail(number):
+            with suppress(ImportError):
+                import_module("hdf5plugin")
+        if not h5py.h5z.filter_avail(number):
+            fix = "hdf5plugin has the usual ones: pip install 'robofeed[hdf5]'."
+            raise mismatch(path, repr(key), "a filter that is installed", f"filter {number}", fix)
+
+
+def with_filters(dataset: h5py.Dataset) -> h5py.Dataset:
+    if dataset.chunks and (numbers := foreign_filters(dataset)):
+        load_filters(dataset.file.filename, dataset.name, numbers)
+    return dataset
+
+
+def usual_length(datasets: Mapping[str, h5py.Dataset]) -> int:
+    """The number of rows that most arrays have."""
+    lengths = Counter(
+        len(dataset) for dataset in datasets.values() if dataset.ndim and dataset.size
+    )
+    return max(lengths, key=lambda length: (length > 1, lengths[length]), default=0)
 
 
 # The files that this process keeps open, the most recently used last. Dropping an entry closes
@@ -94,7 +170,7 @@ def _kept_dataset(path: Path, key: str) -> Iterator[h5py.Dataset]:
         for oldest in list(_kept_open)[:-MOST_OPEN_FILES]:
             _kept_open.pop(oldest, None)
         if key not in datasets:
-            datasets[key] = cast(h5py.Dataset, file[key])
+            datasets[key] = own_item(file, key)
         yield datasets[key]
 
 

@@ -1,48 +1,77 @@
 """What an ALOHA episode file holds, judged by its datasets and not by its attributes."""
 
-from collections import Counter
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import h5py
 
-from ...episodes.errors import mismatch
+from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import TASK, Feature
+from ...episodes.pictures import as_camera, picture_size
 from ...storage.files import read_json
-from ...storage.hdf5 import datasets_under, open_hdf5, row_layout, unwritten
+from ...storage.hdf5 import (
+    contents_of,
+    foreign_filters,
+    open_hdf5,
+    row_layout,
+    unwritten,
+    usual_length,
+    with_filters,
+)
 from ...storage.images import peek
 
 ACTION_KEY, STATE_KEY, BASE_KEY = "action", "observations/qpos", "base_action"
 LANGUAGE_KEYS = ("language_raw", "language_instruction", "instruction", "task")
 LANGUAGE_FILES = ("instructions.json", "expanded_instruction_gpt-4-turbo.json")
 
+_LEADING = (ACTION_KEY, STATE_KEY)
+_UNKNOWN_CAMERA = Feature((0, 0, 3), "uint8", is_image=True)
+_MOST_ENCODED_BYTES = 2**28
 _CAMERA_GROUPS = ("observations/images", "observations/rgb_images")
 _DEPTH_GROUPS = ("observations/images_depth", "observations/depth_images", "observations/depth")
 
 
+def camera_of(key: str) -> str | None:
+    """Its name, if it lies at any depth in a group of cameras or depth maps."""
+    group = next((g for g in (*_CAMERA_GROUPS, *_DEPTH_GROUPS) if key.startswith(f"{g}/")), None)
+    return group and key.removeprefix(f"{group}/").replace("/", ".")
+
+
 def is_depth(key: str) -> bool:
-    group, _, name = key.rpartition("/")
-    return group in _DEPTH_GROUPS or (group in _CAMERA_GROUPS and "_depth" in name)
+    name = camera_of(key)
+    in_group = key.startswith(tuple(f"{group}/" for group in _DEPTH_GROUPS))
+    return name is not None and (in_group or bool(re.search(r"[_.]depth", name)))
 
 
 def is_camera(key: str) -> bool:
-    return key.rpartition("/")[0] in _CAMERA_GROUPS and not is_depth(key)
+    return camera_of(key) is not None and not is_depth(key)
 
 
-def survey(path: Path, episode_id: str) -> dict[str, Any] | None:
+def survey(path: Path) -> dict[str, Any] | None:
     """All that needs the file open, short of reading steps. None if it holds no episode."""
     with open_hdf5(path) as file:
         if list(file) == ["features"]:
             return None
-        if "observations" not in file and ACTION_KEY not in file:
-            fix = f"If it is not an episode, exclude {episode_id!r}."
-            raise mismatch(path, "ALOHA episode", "'action' or 'observations'", list(file), fix)
-        datasets = datasets_under(file)
-        if not (length := _episode_length(datasets)):
+        datasets, links = contents_of(file)
+        for group in links.keys() & {"observations", *_CAMERA_GROUPS}:
+            raise DatasetError(links[group])
+        length = next(
+            (len(datasets[k]) for k in _LEADING if k in datasets and datasets[k].ndim), None
+        )
+        if not (length := usual_length(datasets) if length is None else length):
+            for message in links.values():
+                raise DatasetError(message)
             return None
-        arrays, faults = _describe_arrays(path, datasets, length)
+        has_own_names = "observations" not in file and ACTION_KEY not in file
+        arrays, faults = _describe_arrays(path, datasets, length, has_own_names)
         frames = [key for key in arrays if len(arrays[key].shape) > 1 and key not in faults]
+        filters = {key: foreign_filters(datasets[key]) for key in frames if datasets[key].chunks}
+        arrays |= {
+            key: _UNKNOWN_CAMERA if is_camera(key) else Feature((0,), "float32") for key in links
+        }
         language = _stored_language(file, datasets)
         if language and any("\udc80" <= letter <= "\udcff" for letter in language):
             found = language.encode(errors="surrogateescape")
@@ -50,36 +79,37 @@ def survey(path: Path, episode_id: str) -> dict[str, Any] | None:
         return {
             "length": length,
             "arrays": arrays,
-            "faults": faults,
+            "faults": faults | links,
             "rows": {key: row_layout(datasets[key]) for key in frames},
+            "filters": {key: numbers for key, numbers in filters.items() if numbers},
             "language": language,
             "is_sim": str(file.attrs.get("sim")).strip("[]b'").lower() in ("true", "1", "1.0"),
         }
 
 
-def _episode_length(datasets: Mapping[str, h5py.Dataset]) -> int:
-    for key in (ACTION_KEY, STATE_KEY):
-        if key in datasets and datasets[key].ndim:
-            return len(datasets[key])
-    lengths = Counter(len(dataset) for dataset in datasets.values() if dataset.ndim)
-    return lengths.most_common(1)[0][0] if lengths else 0
-
-
 def _describe_arrays(
-    path: Path, datasets: Mapping[str, h5py.Dataset], length: int
+    path: Path, datasets: Mapping[str, h5py.Dataset], length: int, has_own_names: bool
 ) -> tuple[dict[str, Feature], dict[str, str]]:
     """Each array with one row per step, and what is wrong with those that cannot be served."""
     arrays, faults = {}, {}
     for key, dataset in datasets.items():
-        is_frames = is_camera(key) or is_depth(key)
         if key == "compress_len" or not dataset.ndim:
             continue
-        if is_frames:
+        name = camera_of(key)
+        # Beside its frames, a camera's own group may hold its calibration or its times.
+        is_frames = name is not None and ("." not in name or _holds_pictures(dataset, length))
+        is_elsewhere = has_own_names or dataset.dtype.kind in "SO"
+        if is_frames or (
+            is_elsewhere and _is_encoded(dataset) and _holds_pictures(dataset, length)
+        ):
+            first = (
+                bytes(with_filters(dataset)[0]) if _is_encoded(dataset) and len(dataset) else None
+            )
             try:
-                arrays[key] = _describe_frames(key, dataset)
+                arrays[key] = _describe_frames(key, dataset, first)
             except ValueError as found:
-                arrays[key] = Feature((0, 0, 3), "uint8", is_image=is_camera(key))
-                expected = "frames of (height, width, 3) uint8, or one encoded image per step"
+                arrays[key] = replace(_UNKNOWN_CAMERA, is_image=not is_depth(key))
+                expected = "uint8 frames, or one encoded image per step"
                 faults[key] = str(
                     mismatch(path, repr(key), expected, found, "Leave this camera out.")
                 )
@@ -98,7 +128,7 @@ def _stored_language(file: h5py.File, datasets: Mapping[str, h5py.Dataset]) -> s
     for key in LANGUAGE_KEYS:
         if key in datasets and datasets[key].size and h5py.check_string_dtype(datasets[key].dtype):
             dataset = datasets[key]
-            return _text(dataset[(0,) * dataset.ndim])
+            return _text(with_filters(dataset)[(0,) * dataset.ndim])
     for key in LANGUAGE_KEYS:
         if isinstance(value := file.attrs.get(key), str | bytes):
             return _text(value)
@@ -130,15 +160,27 @@ def _text(value: str | bytes) -> str:
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
 
 
-def _describe_frames(key: str, dataset: h5py.Dataset) -> Feature:
-    shape, dtype = dataset.shape[1:], dataset.dtype.name
-    is_encoded = (
-        dataset.dtype.kind in "SO" if dataset.ndim == 1 else (dataset.ndim, dtype) == (2, "uint8")
+def _is_encoded(dataset: h5py.Dataset) -> bool:
+    is_bytes = (dataset.ndim, dataset.dtype.name) == (2, "uint8")
+    return dataset.dtype.kind in "SO" if dataset.ndim == 1 else is_bytes
+
+
+def _holds_pictures(dataset: h5py.Dataset, length: int) -> bool:
+    if not _is_encoded(dataset):
+        return picture_size(dataset.shape[1:]) is not None
+    if len(dataset) != length or dataset.shape[1:] > (_MOST_ENCODED_BYTES,):
+        return False
+    return bytes(with_filters(dataset)[0]).startswith((b"\xff\xd8\xff", b"\x89PNG"))
+
+
+def _describe_frames(key: str, dataset: h5py.Dataset, first: bytes | None) -> Feature:
+    stored = (
+        Feature(dataset.shape[1:], dataset.dtype.name) if first is None else Feature(*peek(first))
     )
-    if is_encoded and len(dataset):
-        shape, dtype = peek(bytes(dataset[0]))
-    if is_depth(key):
-        return Feature(shape, dtype)
-    if not is_encoded and (len(shape), shape[-1:], dtype) != (3, (3,), "uint8"):
-        raise ValueError(f"{dtype} {dataset.shape}")
-    return Feature((*shape[:2], 3), "uint8", is_image=True)
+    if is_depth(key) or (not is_camera(key) and "depth" in key):
+        return stored
+    if first is not None or (stored.shape[2:], stored.dtype) == ((3,), "uint8"):
+        return Feature((*stored.shape[:2], 3), "uint8", is_image=True)
+    if as_camera(stored) is None:
+        raise ValueError(f"{stored.dtype} {dataset.shape}")
+    return stored

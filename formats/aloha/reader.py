@@ -1,5 +1,6 @@
 """ALOHA and ACT recordings: one HDF5 file per episode."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -8,15 +9,17 @@ from typing import Literal
 import h5py
 import numpy as np
 
-from ...episodes.errors import DatasetError, mismatch
-from ...episodes.features import ACTION, STATE, TASK, TEXT, Feature, camera_feature
+from ...episodes.errors import DatasetError, listing, mismatch
+from ...episodes.features import ACTION, CAMERA_PREFIX, STATE, TASK, TEXT, Feature
+from ...episodes.pictures import as_camera, colours_of
 from ...episodes.reader import Episode, KeyMap, Reader, Split
 from ...storage.cache import Cache
 from ...storage.files import find_files
-from ...storage.hdf5 import HDF5_SUFFIXES, Hdf5Rows, open_hdf5, own_item
+from ...storage.hdf5 import HDF5_SUFFIXES, Hdf5Rows, load_filters, open_hdf5, own_item
 from ...storage.images import decode_steps, swap_red_and_blue
 from ...storage.notes import Notes
 from ..base_action import Smoothing, preprocess_base_action
+from ..conventions import cameras_by_name
 from ..stored_splits import splits_by_folder
 from . import layout
 from .layout import ACTION_KEY, BASE_KEY, STATE_KEY
@@ -37,6 +40,7 @@ class AlohaReader(Reader):
     """Reads every episode file under a folder. `AlohaDataModule` explains the options."""
 
     key_prefixes = ("observations/", "images/")
+    landmarks = (".hdf5", "action", "observations", "qpos")
 
     def __init__(
         self,
@@ -60,6 +64,8 @@ class AlohaReader(Reader):
         self._languages: dict[str, str | Path] = {}
         self._language_files: dict[Path, Path | None] = {}
         self._rows: dict[tuple[str, str], Hdf5Rows] = {}
+        self._filters: dict[tuple[str, str], list[int]] = {}
+        self._cameras: set[str] = set()
 
     @classmethod
     def recognizes(cls, root: Path) -> bool:
@@ -85,12 +91,13 @@ class AlohaReader(Reader):
 
     def describe(self, episode_id: str) -> Episode | None:
         path = self._folder / episode_id
-        found = self._notes.about(path, "aloha episode", lambda: layout.survey(path, episode_id))
+        found = self._notes.about(path, "aloha episode", lambda: layout.survey(path))
         if found is None:
             return None
         arrays, faults = found["arrays"], found["faults"]
         for key, rows in found["rows"].items():
             self._rows[episode_id, key] = Hdf5Rows(path, key, rows)
+        self._filters |= {(episode_id, key): own for key, own in found["filters"].items()}
         language = found["language"]
         if language is None:
             if (folder := path.parent) not in self._language_files:
@@ -101,9 +108,8 @@ class AlohaReader(Reader):
             arrays[TASK] = Feature((), TEXT, per_step=False)
         if BASE_KEY in arrays and arrays[BASE_KEY].shape != (2,):
             fix = "Set base_action='never'."
-            faults[BASE_KEY] = str(
-                mismatch(path, repr(BASE_KEY), "2 columns", arrays[BASE_KEY], fix)
-            )
+            fault = mismatch(path, repr(BASE_KEY), "2 columns", arrays[BASE_KEY], fix)
+            faults.setdefault(BASE_KEY, str(fault))
         elif BASE_KEY in arrays or self._base_action == "always":
             arrays[BASE_KEY] = Feature((2,), "float32")
         else:
@@ -125,17 +131,30 @@ class AlohaReader(Reader):
 
     def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
         named = {name: [key] for key, name in _NAMES.items() if key in stored}
-        for key in stored:
-            camera = key.rpartition("/")[2]
-            if layout.is_camera(key):
-                named[camera_feature(camera)] = [key]
-            elif layout.is_depth(key):
-                named[f"observation.depth.{camera.replace('_depth', '')}"] = [key]
+        if not chosen and not any(
+            key.partition("/")[0] in ("observations", ACTION_KEY) for key in stored
+        ):
+            fix = "If each file is one episode, say in `keys` which arrays are the state and the action."
+            raise mismatch(
+                self.root, "ALOHA episodes", "'action' or 'observations'", listing(stored), fix
+            )
+        cameras = [key for key in stored if layout.is_camera(key) and as_camera(stored[key])]
+        named |= cameras_by_name({key: layout.camera_of(key) or key for key in cameras})
+        for key in filter(layout.is_depth, stored):
+            named[f"observation.depth.{re.sub('[_.]depth', '', layout.camera_of(key) or '')}"] = [
+                key
+            ]
         named |= chosen
         wants_base = self._base_action != "never" and BASE_KEY in stored
         if wants_base and ACTION in named and BASE_KEY not in named[ACTION]:
             named[ACTION] = [*named[ACTION], BASE_KEY]
         return named
+
+    def prepare_arrays(self, episodes: Sequence[Episode], keys: KeyMap) -> None:
+        self._cameras = {parts[0] for name, parts in keys.items() if name.startswith(CAMERA_PREFIX)}
+
+    def check_array(self, episode: Episode, key: str) -> None:
+        load_filters(episode.path, key, self._filters.get((episode.id, key), ()))
 
     def seekable(self, episode: Episode, key: str) -> bool:
         return len(episode.arrays[key].shape) > 1
@@ -183,10 +202,10 @@ class AlohaReader(Reader):
         if key in episode.unreadable:
             raise DatasetError(episode.unreadable[key])
         rows = self._rows[episode.id, key]
-        swaps = self._is_bgr and episode.arrays[key].is_image
+        swaps = self._is_bgr and (episode.arrays[key].is_image or key in self._cameras)
         if len(rows.row_shape) > 1:
             rows.read_into(steps, out)
-            for frame in out if swaps else ():
-                frame[...] = swap_red_and_blue(frame)
+            for frame in colours_of(out) if swaps else ():
+                frame[...] = swap_red_and_blue(frame) if frame.shape[-1] == 3 else frame
             return
         decode_steps(rows.read_bytes(steps), out, swaps, episode, key, steps)

@@ -9,9 +9,17 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ...episodes.errors import listing, mismatch
+from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import Feature
-from ...storage.hdf5 import datasets_under, open_hdf5, own_item, row_layout, unwritten
+from ...storage.hdf5 import (
+    contents_of,
+    foreign_filters,
+    open_hdf5,
+    own_item,
+    row_layout,
+    unwritten,
+    usual_length,
+)
 
 _DEMO = re.compile(r"demo_?\d+")
 _SEEKS_FROM_BYTES = 4096
@@ -30,27 +38,32 @@ def survey_file(path: Path) -> dict[str, Any]:
             fix = "Point `root` at robomimic files only."
             raise mismatch(path, "demos", "groups data/demo_<i>", listing(file), fix)
         group = own_item(file, "mask") if "mask" in file else None
-        datasets = datasets_under(group) if isinstance(group, h5py.Group) else {}
+        datasets = contents_of(group).datasets if isinstance(group, h5py.Group) else {}
         masks = {
             name: [item.decode() if isinstance(item, bytes) else str(item) for item in dataset[()]]
             for name, dataset in datasets.items()
         }
         options = _json_attribute(file["data"], "env_args").get("env_kwargs")
+        others = sorted(set(map(str, own_item(file, "data"))).difference(demos))
+        total = _count(file["data"], "num_demos")
     rate = options.get("control_freq") if isinstance(options, dict) else None
     fps = float(rate) if isinstance(rate, int | float) else None
-    return {"demos": demos, "masks": masks, "fps": fps}
+    return {"demos": demos, "masks": masks, "fps": fps, "others": others, "total": total}
 
 
 def survey_demo(path: Path, group_key: str) -> dict[str, Any]:
     """Its length, its arrays and their faults, where wide rows lie, and its instruction."""
     with open_hdf5(path) as file:
         group = own_item(file, group_key)
-        datasets = {
-            k: d for k, d in datasets_under(group).items() if d.shape and d.dtype.kind in "fiub"
-        }
-        actions = datasets.get("actions")
-        length = int(group.attrs.get("num_samples", 0)) if actions is None else len(actions)
-        arrays, faults, layouts = {}, {}, {}
+        everything, links = contents_of(group)
+        if "obs" in links:
+            raise DatasetError(links["obs"])
+        datasets = {k: d for k, d in everything.items() if d.shape and d.dtype.kind in "fiub"}
+        declared = _count(group, "num_samples")
+        length = len(datasets["actions"]) if "actions" in datasets else declared
+        length = usual_length(datasets) if length is None else length
+        arrays = {key: _unknown(key) for key in links}
+        faults, layouts, filters = dict(links), {}, {}
         for key, dataset in datasets.items():
             rows, *shape = dataset.shape
             is_image = len(shape) == 3 and shape[2] == 3 and dataset.dtype == np.uint8
@@ -63,10 +76,32 @@ def survey_demo(path: Path, group_key: str) -> dict[str, Any]:
                 faults[key] = str(fault)
             elif per_step and (is_image or feature.step_bytes >= _SEEKS_FROM_BYTES):
                 layouts[key] = row_layout(dataset)
+                filters |= {key: numbers} if (numbers := foreign_filters(dataset)) else {}
         task = _json_attribute(group, "ep_meta").get("lang")
         task = task or _json_attribute(file["data"], "problem_info").get("language_instruction")
     task = "".join(task or "").strip('"')
-    return {"length": length, "arrays": arrays, "faults": faults, "rows": layouts, "task": task}
+    return {
+        "length": length,
+        "declared": declared,
+        "arrays": arrays,
+        "faults": faults,
+        "rows": layouts,
+        "filters": filters,
+        "unread": [key for key in everything if key.startswith("obs/") and key not in datasets],
+        "task": task,
+    }
+
+
+def _unknown(key: str) -> Feature:
+    """What a link that is not followed would be, by its name."""
+    is_camera = bool(re.fullmatch(r"obs/.*(image|rgb|cam).*", key))
+    return Feature((0, 0, 3), "uint8", True) if is_camera else Feature((0,), "float32")
+
+
+def _count(item: Any, name: str) -> int | None:
+    with suppress(TypeError, ValueError, OverflowError):
+        return int(np.asarray(item.attrs.get(name)).item())
+    return None
 
 
 def _json_attribute(item: Any, name: str) -> dict[str, Any]:

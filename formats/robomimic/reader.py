@@ -1,6 +1,5 @@
 """robomimic, MimicGen, LIBERO and Isaac Lab: HDF5 files with many demos each."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -15,13 +14,18 @@ from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Featur
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
 from ...storage.cache import Cache
 from ...storage.files import find_files
-from ...storage.hdf5 import HDF5_SUFFIXES, MOST_OPEN_FILES, Hdf5Rows, open_hdf5, own_item
+from ...storage.hdf5 import (
+    HDF5_SUFFIXES,
+    MOST_OPEN_FILES,
+    Hdf5Rows,
+    load_filters,
+    open_hdf5,
+    own_item,
+)
 from ...storage.notes import Notes
 from ..conventions import first_stored, robots_own, with_fallbacks
 from ..stored_splits import SPLIT_NAMES
 from .layout import demos_of, survey_demo, survey_file
-
-log = logging.getLogger(__name__)
 
 Orientation = Literal["none", "flip", "rotate"]
 
@@ -38,6 +42,7 @@ class RobomimicReader(Reader):
     """Reads one file, or every file under a folder. `mask` keeps only the demos that it names."""
 
     key_prefixes = ("obs/",)
+    landmarks = (".hdf5", "data", "demo", "actions", "obs")
 
     def __init__(
         self,
@@ -53,6 +58,7 @@ class RobomimicReader(Reader):
         self._mapped: dict[Path, np.ndarray] = {}
         self._tasks: dict[str, str] = {}
         self._rows: dict[tuple[str, str], Hdf5Rows] = {}
+        self._filters: dict[tuple[str, str], list[int]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_mapped": {}}
@@ -83,6 +89,14 @@ class RobomimicReader(Reader):
         arrays = found["arrays"]
         for key, rows in found["rows"].items():
             self._rows[episode_id, key] = Hdf5Rows(path, f"{group}/{key}", rows)
+        self._filters |= {(episode_id, key): own for key, own in found["filters"].items()}
+        if found["declared"] not in (None, found["length"]):
+            claims = f"num_samples is {found['declared']}, but there are {found['length']} actions"
+            self.remark("num_samples", f"{claims}, first in {episode_id!r}. The actions count.")
+        if found["unread"]:
+            self.remark(
+                "unread", f"left out {listing(found['unread'])}, which are no rows of numbers."
+            )
         if found["task"]:
             arrays[TASK] = Feature((), TEXT, per_step=False)
             self._tasks[episode_id] = found["task"]
@@ -104,6 +118,9 @@ class RobomimicReader(Reader):
         repeated = ("obs/ee_pos", "obs/ee_ori") if "obs/ee_states" in stored else ()
         own = [key for key in robots_own(stored, observed) if key not in repeated]
         return with_fallbacks(self.root, named | chosen, {STATE: own})
+
+    def check_array(self, episode: Episode, key: str) -> None:
+        load_filters(episode.path, key, self._filters.get((episode.id, key), ()))
 
     def flat(self, episode: Episode, key: str) -> np.ndarray | None:
         # A mapping holds a descriptor, so a suite of many files is read by offset instead.
@@ -157,6 +174,19 @@ class RobomimicReader(Reader):
     def _splits(self, path: Path) -> dict[str, Split | None]:
         contents = self._contents(path)
         demos, masks = contents["demos"], {k: set(v) for k, v in contents["masks"].items()}
+        if others := contents["others"]:
+            self.remark(
+                "others",
+                f"left out {listing(others)} of {path.name}, which are not named demo_<i>.",
+            )
+        if contents["total"] not in (None, len(demos)):
+            self.remark(
+                "total", f"{path.name} counts {contents['total']} demos, but holds {len(demos)}."
+            )
+        if absent := sorted(set().union(*masks.values()).difference(demos)):
+            self.remark(
+                "masks", f"the masks of {path.name} name demos that it lacks: {listing(absent)}"
+            )
         if self._mask is not None:
             check_choice(f"{path}: mask", self._mask, masks)
             demos = [demo for demo in demos if demo in masks[self._mask]]
@@ -170,10 +200,6 @@ class RobomimicReader(Reader):
         if len({stored.get(demo) for demo in demos} - {None}) < 2:
             return dict.fromkeys(demos)
         if unassigned := [demo for demo in demos if demo not in stored]:
-            log.warning(
-                "%s: left out %d demos that no split names: %s",
-                path,
-                len(unassigned),
-                listing(unassigned),
-            )
+            message = f"left out {len(unassigned)} demos that no split names: {listing(unassigned)}"
+            self.remark(f"split of {path}", f"{path.name}: {message}")
         return {demo: stored[demo] for demo in demos if demo in stored}
