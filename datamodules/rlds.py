@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..formats.rlds import RldsReader
+from ..formats.rlds.last_step import LastStep
 from ..formats.source import Roots
 from .base import FormatDataModule
 from .normalization_mixin import NormalizationMixin
@@ -14,9 +15,12 @@ class RldsDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
 
     Args:
         root: The folder with `dataset_info.json`, one of the two above it, or a list.
+        last_step: RLDS calls the last step's action invalid, yet many datasets store a real one.
+            `auto` drops that step only where it is plainly filler.
     """
 
     reader_class = RldsReader
 
-    def __init__(self, root: Roots, **kwargs: Any) -> None:
+    def __init__(self, root: Roots, *, last_step: LastStep = "auto", **kwargs: Any) -> None:
+        self.last_step = last_step
         super().__init__(root=root, **kwargs)

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ...episodes.cached import cached
-from ...episodes.errors import mismatch
+from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
 from ...storage.cache import Cache, digest
@@ -18,6 +19,7 @@ from ...storage.images import decode_steps, peek
 from ...storage.notes import Notes
 from ..conventions import first_stored, robots_own, with_fallbacks
 from ..stored_splits import SPLIT_NAMES
+from .last_step import END_FLAGS, LastStep, ends_in_filler
 from .schema import FEATURES, INFO, Leaf, find_folder, read_leaves, read_shards
 from .tfrecord import BYTES, FLOATS, Shard, unpack_integers
 
@@ -41,12 +43,18 @@ class RldsReader(Reader):
     """Reads one dataset. An episode's id is its split and its number there, such as `train/7`."""
 
     key_prefixes = ("steps/", "observation/")
+    landmarks = ("dataset_info.json", "features.json", ".tfrecord")
 
-    def __init__(self, root: Path, cache: Cache | None = None) -> None:
+    def __init__(
+        self, root: Path, cache: Cache | None = None, last_step: LastStep = "auto"
+    ) -> None:
         super().__init__(root)
+        self._last_step = last_step
+        self._shortened: set[str] = set()
         self._cache, self._notes = cache or Cache(), Notes(root, cache, self.pins)
         self._shards: dict[Path, Shard] = {}
-        self._features: dict[str, Feature] = {}
+        self._layouts: dict[tuple[object, ...], dict[str, Feature]] = {}
+        self._first: dict[str, Feature] = {}
 
     @classmethod
     def recognizes(cls, root: Path) -> bool:
@@ -61,18 +69,45 @@ class RldsReader(Reader):
             i: SPLIT_NAMES.get(i.partition("/")[0].replace("eval", "val")) for i in self._records
         }
 
-    def describe(self, episode_id: str) -> Episode:
+    def unlisted_episodes(self) -> Mapping[str, str]:
+        declared = {path: count for shards in self._declared[1].values() for path, count in shards}
+        return {
+            path.name: str(
+                mismatch(path, "records", f"{count}, as {INFO} says", len(shard), "Correct it.")
+            )
+            for path, shard in self._shards.items()
+            if len(shard) > (count := declared[path])
+        }
+
+    def describe(self, episode_id: str) -> Episode | None:
         shard, record = self._record(episode_id)
         shard.check(record)
         topic = [record, self._schema]
-        length = self._notes.about(shard.path, topic, lambda: self._length(shard, record))
-        if length and not self._features:
-            self._features = self._notes.about(
+        length, is_filler, sizes = self._notes.about(
+            shard.path, topic, lambda: self._survey(shard, record)
+        )
+        if not length:
+            return None
+        if not self._first:
+            self._first = self._notes.about(
                 shard.path,
                 [*topic, "features"],
                 lambda: {key: self._as_found(shard, record, key) for key in self._leaves},
             )
-        return Episode(episode_id, shard.path, length, self._features, record)
+        if self._last_step == "drop" or (self._last_step == "auto" and is_filler):
+            self._shortened.add(episode_id)
+        features = self._layouts.setdefault(tuple(sizes.items()), self._first | sizes)
+        length -= episode_id in self._shortened
+        return Episode(episode_id, shard.path, length, features, record)
+
+    def prepare_arrays(self, episodes: Sequence[Episode], keys: KeyMap) -> None:
+        if self._last_step == "auto" and (count := sum(e.id in self._shortened for e in episodes)):
+            message = f"dropped the last step of {count} episodes, whose action is filler."
+            self.remark("last step", f"{message} last_step='keep' keeps it.")
+
+    def check_array(self, episode: Episode, key: str) -> None:
+        if self.seekable(episode, key):
+            self._spans(episode, key)
 
     def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
         observed = [key for key in stored if key.startswith(_OBSERVED)]
@@ -97,17 +132,17 @@ class RldsReader(Reader):
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
         shard, record = self._shards[episode.path], episode.start
         feature, encoding = episode.arrays[key], self._leaves[key].encoding
-        rows, steps = (episode.length, steps) if feature.per_step else (1, 0 * steps)
+        rows, steps = self._rows(episode, key), steps if feature.per_step else 0 * steps
         if encoding == "none":
             values = self._numbers(shard, record, key)
             if values.size != rows * feature.size:
                 raise shard.error(record, f"{rows * feature.size} values of {key!r}", values.size)
-            out[...] = values.reshape(rows, *feature.shape)[steps]
+            values = values.reshape(rows, *feature.shape)
+            if key in END_FLAGS and episode.id in self._shortened:
+                values = np.concatenate([values[:-2], values[-2:].max(axis=0, keepdims=True)])
+            out[...] = values[steps]
             return
-        kind, spans = shard.spans(record, key)
-        if kind != BYTES or len(spans) != rows:
-            raise shard.error(record, f"{rows} strings of {key!r}", len(spans) * (kind == BYTES))
-        items = read_spans(shard.path, spans[steps].tolist())
+        items = read_spans(shard.path, self._spans(episode, key)[steps].tolist())
         if encoding == "image":
             decode_steps(items, out, True, episode, key, steps)
         elif encoding == "text":
@@ -130,7 +165,8 @@ class RldsReader(Reader):
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
         declarations = [as_spelled(self._folder / name) for name in (INFO, FEATURES)]
-        return self.pins.stamps([*declarations, *sorted({episode.path for episode in episodes})])
+        files = [*declarations, *sorted({episode.path for episode in episodes})]
+        return [self._last_step, self.pins.stamps(files)]
 
     @cached
     def _folder(self) -> Path:
@@ -143,11 +179,19 @@ class RldsReader(Reader):
 
     @cached
     def _declared(self) -> tuple[str, dict[str, list[tuple[Path | None, int]]]]:
-        return read_shards(self._folder)
+        name, splits = read_shards(self._folder)
+        for split, shards in splits.items():
+            if absent := [place for place, (path, _) in enumerate(shards) if path is None]:
+                message = f"skipped {len(absent)} absent shards of {split!r}: {listing(absent)}"
+                self.remark(f"shards of {split}", message)
+        return name, splits
 
     @cached
     def _leaves(self) -> dict[str, Leaf]:
-        return read_leaves(self._folder)
+        leaves, unread = read_leaves(self._folder)
+        if unread := [key for key in unread if key.startswith("steps/")]:
+            self.remark("unread", f"left out {listing(unread)}, which have no fixed shape.")
+        return leaves
 
     @cached
     def _schema(self) -> str:
@@ -172,6 +216,46 @@ class RldsReader(Reader):
             self._shards[path] = Shard(path, list(self._leaves), self._cache, self.pins)
         return self._shards[path], record
 
+    def _rows(self, episode: Episode, key: str) -> int:
+        """As stored."""
+        return (
+            episode.length + (episode.id in self._shortened) if episode.arrays[key].per_step else 1
+        )
+
+    def _spans(self, episode: Episode, key: str) -> np.ndarray:
+        shard, rows = self._shards[episode.path], self._rows(episode, key)
+        kind, spans = shard.spans(episode.start, key)
+        if kind != BYTES or len(spans) != rows:
+            raise shard.error(
+                episode.start, f"{rows} strings of {key!r}", len(spans) * (kind == BYTES)
+            )
+        return spans
+
+    def _survey(self, shard: Shard, record: int) -> list[Any]:
+        """An episode's length, whether it ends in filler, and its images of no declared size."""
+        if not (length := self._length(shard, record)):
+            return [0, False, {}]
+        sizes = {k: self._as_found(shard, record, k) for k in self._leaves if self._is_unsized(k)}
+        stored = Episode(
+            "", shard.path, length, {k: leaf.feature for k, leaf in self._leaves.items()}, record
+        )
+        numbers = [key for key, feature in stored.arrays.items() if feature.is_numeric]
+
+        def rows_of(key: str) -> np.ndarray:
+            out = np.empty((length, *stored.arrays[key].shape), stored.arrays[key].dtype)
+            self.read(stored, key, np.arange(length), out)
+            return out.reshape(length, -1)
+
+        try:
+            return [length, ends_in_filler(numbers, rows_of), sizes]
+        except DatasetError as error:
+            if isinstance(error.__cause__, OSError):
+                raise
+            return [length, False, sizes]  # Whoever reads the action learns what is wrong.
+
+    def _is_unsized(self, key: str) -> bool:
+        return min(self._leaves[key].feature.shape, default=0) < 0
+
     def _length(self, shard: Shard, record: int) -> int:
         per_step = (key for key, leaf in self._leaves.items() if leaf.feature.per_step)
         key = "steps/is_first" if "steps/is_first" in self._leaves else next(per_step)
@@ -189,9 +273,11 @@ class RldsReader(Reader):
             (first,) = read_spans(shard.path, spans[:1].tolist())
             with suppress(ValueError):  # Reading it says what is wrong.
                 shape, dtype = peek(first)
-                return replace(
-                    feature, shape=(*shape[:2], 3) if feature.is_image else shape, dtype=dtype
-                )
+                if feature.is_image:
+                    return replace(feature, shape=(*shape[:2], 3))
+                if feature.dtype == "float32":
+                    return replace(feature, shape=shape[:2])
+                return replace(feature, shape=shape, dtype=dtype)
         return replace(feature, shape=tuple(max(0, size) for size in feature.shape))
 
     def _numbers(self, shard: Shard, record: int, key: str) -> np.ndarray:

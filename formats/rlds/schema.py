@@ -1,6 +1,5 @@
 """What an RLDS folder's two JSON files declare."""
 
-import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,9 +10,7 @@ import numpy as np
 from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import TEXT, Feature
 from ...episodes.selection import natural_key
-from ...storage.files import as_spelled, files_in, read_json
-
-log = logging.getLogger(__name__)
+from ...storage.files import as_spelled, files_in, inside, read_json
 
 INFO, FEATURES = "dataset_info.json", "features.json"
 
@@ -48,23 +45,8 @@ def read_shards(folder: Path) -> tuple[str, dict[str, list[tuple[Path | None, in
                 folder / INFO, "fileFormat", "tfrecord", info["fileFormat"], "Convert it."
             )
         for split in info["splits"]:
-            pattern = re.compile(rf".*-{re.escape(split['name'])}\.tfrecord-(\d+)-of-\d+", re.I)
-            present = {
-                int(m[1]): p
-                for p in folder.iterdir()
-                if p.name[0] != "." and (m := pattern.fullmatch(p.name))
-            }
-            splits[split["name"]] = [
-                (present.get(i), int(n)) for i, n in enumerate(split["shardLengths"])
-            ]
-            if absent := [i for i in range(len(split["shardLengths"])) if i not in present]:
-                log.warning(
-                    "%s: skipped %d absent shards of %r: %s",
-                    folder,
-                    len(absent),
-                    split["name"],
-                    listing(absent),
-                )
+            paths = _shard_paths(folder, str(info.get("name", "")), split)
+            splits[split["name"]] = list(zip(paths, map(int, split["shardLengths"]), strict=True))
         return str(info.get("name", folder.parent.name)), splits
     except DatasetError:
         raise
@@ -74,10 +56,32 @@ def read_shards(folder: Path) -> tuple[str, dict[str, list[tuple[Path | None, in
         ) from error
 
 
-def read_leaves(folder: Path) -> dict[str, Leaf]:
+def _shard_paths(folder: Path, name: str, split: dict[str, Any]) -> list[Path | None]:
+    """By TFDS's template, or else by the usual end of their names: datasets get renamed."""
+    pattern = re.compile(rf"[^.].*-{re.escape(split['name'])}\.tfrecord-(\d+)-of-\d+", re.I)
+    usual = {int(m[1]): path for path in folder.iterdir() if (m := pattern.fullmatch(path.name))}
+    count, paths = len(split["shardLengths"]), []
+    fields = {
+        "DATASET": name,
+        "SPLIT": split["name"],
+        "FILEFORMAT": "tfrecord",
+        "NUM_SHARDS": f"{count:05d}",
+    }
+    for index in range(count):
+        fields["SHARD_INDEX"] = str(index).zfill(len(fields["NUM_SHARDS"]))
+        fields["SHARD_X_OF_Y"] = f"{fields['SHARD_INDEX']}-of-{fields['NUM_SHARDS']}"
+        template = split.get("filepathTemplate") or ""
+        named = inside(folder, re.sub(r"\{(\w+)\}", lambda field: fields[field[1]], template))
+        paths.append(named if template and named.is_file() else usual.get(index))
+    return paths
+
+
+def read_leaves(folder: Path) -> tuple[dict[str, Leaf], list[str]]:
+    """What can be read, and the keys of what cannot."""
     content = read_json(as_spelled(folder / FEATURES))
     try:
-        leaves = dict(_walk(content, "", per_step=False))
+        everything = dict(_walk(content, "", per_step=False))
+        leaves = {key: leaf for key, leaf in everything.items() if leaf}
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise mismatch(
             folder / FEATURES, "features", "TFDS's description", repr(error), "Correct it."
@@ -90,11 +94,11 @@ def read_leaves(folder: Path) -> dict[str, Leaf]:
             listing(leaves),
             "It holds no episodes.",
         )
-    return leaves
+    return leaves, [key for key in everything if key not in leaves]
 
 
-def _walk(node: dict[str, Any], key: str, per_step: bool) -> Iterator[tuple[str, Leaf]]:
-    """Values without a fixed shape, such as sequences inside a step, are left out."""
+def _walk(node: dict[str, Any], key: str, per_step: bool) -> Iterator[tuple[str, Leaf | None]]:
+    """None for values without a fixed shape, such as sequences inside a step."""
     if "featuresDict" in node:
         for name, child in sorted(node["featuresDict"].get("features", {}).items()):
             yield from _walk(child, f"{key}/{name}".lstrip("/"), per_step)
@@ -106,15 +110,16 @@ def _walk(node: dict[str, Any], key: str, per_step: bool) -> Iterator[tuple[str,
         spec: Any = node.get("tensor") or node.get("image") or {"dtype": "string"}
         shape = tuple(int(size) for size in spec.get("shape", {}).get("dimensions", ()))
         if spec["dtype"] in ("string", "str", "object"):
-            yield from [] if shape else [(key, Leaf(Feature((), TEXT, per_step=per_step), "text"))]
+            yield key, None if shape else Leaf(Feature((), TEXT, per_step=per_step), "text")
             return
         dtype, encoding = (
             np.dtype(spec["dtype"]),
             "image" if "image" in node else spec.get("encoding") or "none",
         )
         is_image = len(shape) == 3 and shape[2] == 3 and dtype == np.uint8
-        # An encoded image tells its own size. Floats packed into PNG channels are not read.
-        if dtype.kind in "fiub" and (
-            dtype.kind == "u" if encoding == "image" else min(shape, default=0) >= 0
-        ):
-            yield key, Leaf(Feature(shape, dtype.name, is_image, per_step), encoding.lower())
+        # An encoded image tells its own size.
+        is_read = dtype.kind in "fiub" and (encoding == "image" or min(shape, default=0) >= 0)
+        leaf = Leaf(Feature(shape, dtype.name, is_image, per_step), encoding.lower())
+        yield key, leaf if is_read else None
+    else:
+        yield key, None

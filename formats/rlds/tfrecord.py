@@ -134,6 +134,11 @@ class Shard:
         refuse_lfs_pointer(self.path, "a TFRecord shard")
         try:
             with self.path.open("rb") as file:
+                if _is_gzipped(file.peek(_HEADER.size)[: _HEADER.size]):
+                    fix = "Unpack it with gunzip, under the same name."
+                    raise mismatch(
+                        self.path, "file", "a plain TFRecord shard", "a gzipped one", fix
+                    )
                 yield from _records_in(file, self.path.stat().st_size)
         except OSError as error:
             raise unreadable(self.path, "a TFRecord shard", error) from error
@@ -150,3 +155,7 @@ def _records_in(file: BinaryIO, size: int) -> Iterator[tuple[int, bytes, str]]:
         payload, (stored,) = file.read(length), _FOOTER.unpack(file.read(_FOOTER.size))
         is_whole = stored in (0, checksum(payload))
         yield offset, payload * is_whole, "" if is_whole else "a wrong checksum"
+
+
+def _is_gzipped(header: bytes) -> bool:
+    return header.startswith(b"\x1f\x8b\x08") and header[8:] != _FOOTER.pack(checksum(header[:8]))

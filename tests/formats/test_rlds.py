@@ -1,14 +1,17 @@
+import gzip
 import io
 import json
 import struct
+import sys
 import zlib
 from functools import partial
 
 import fakes
 import numpy as np
+import psutil
 import pytest
 from contract import FormatContract
-from helpers import CAMERA, all_samples, everything, pixels
+from helpers import CAMERA, all_samples, assert_same, everything, pixels
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -88,12 +91,15 @@ def test_tensors_stored_as_bytes(tmp_path, encoding, pack):
     )
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="counts the bytes that Linux reads")
 def test_a_frame_is_read_without_its_episode(tmp_path):
-    shard = next(fakes.write_rlds(tmp_path, fakes.episodes([9], cameras=1)).glob("*tfrecord*"))
-    loader = RldsDataModule(tmp_path, val_fraction=0, batch_size=1).predict_dataloader()
-    content, wanted = shard.read_bytes(), fakes.png(fakes.frame(0, 0))
-    shard.write_bytes(bytes(content.index(wanted)) + wanted)
-    assert (pixels(next(iter(loader))[CAMERA][0, 0]) == fakes.frame(0, 0)).all()
+    data = fakes.episodes([9], cameras=1)
+    data[0].frames = [np.random.default_rng(0).integers(0, 256, (9, 64, 64, 3), np.uint8)]
+    store = RldsDataModule(fakes.write_rlds(tmp_path, data)).data
+    store.gather(CAMERA, np.array([0]), np.array([[0]]))
+    before = psutil.Process().io_counters().read_chars
+    assert (store.gather(CAMERA, np.array([0]), np.array([[4]])) == data[0].frames[0][4]).all()
+    assert psutil.Process().io_counters().read_chars - before < 2 * data[0].frames[0][4].nbytes
 
 
 @pytest.mark.parametrize(
@@ -184,3 +190,67 @@ def test_the_bridge_sample_equals_an_independent_reading(reference):
         np.asarray(Image.open(io.BytesIO(item))) for item in columns["steps/observation/image_0"]
     ]
     assert (pixels(batch["observation.images.image_0"][:, 0]) == frames).all()
+
+
+def ending(actions, **others):
+    count = len(actions)
+    steps = {
+        "action": np.array(actions)[:, None],
+        "observation/state": np.arange(count, dtype="f4"),
+    }
+    flags = {key: np.arange(count) == count - 1 for key in ("is_last", "is_terminal")}
+    return steps | {"reward": np.zeros(count)} | flags | {k: np.array(v) for k, v in others.items()}
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_filler"),
+    [
+        (ending([5.0, 6, 7, 0]), True),
+        (ending([0.0, 6, 7, np.nan]), True),
+        (ending([5.0, 6, 7, 8]), False),
+        (ending([5.0, 0, 7, 0]), False),
+        (ending([5, 6, 7, 0]), False),
+        (ending([5.0, 6, 7, 0], reward=[0.0, 0, 0, 1]), False),
+        (ending([5.0, 6, 7, 0], is_last=[False] * 4), False),
+    ],
+    ids=["zeros", "nan", "real", "pauses", "discrete", "rewarded", "not last"],
+)
+def test_the_last_step_is_dropped_if_it_is_plainly_filler(tmp_path, caplog, steps, is_filler):
+    write_shards(tmp_path, {"train": [steps] * 2})
+    for last_step, length in (("auto", 4 - is_filler), ("keep", 4), ("drop", 3)):
+        data = RldsDataModule(tmp_path, last_step=last_step).data
+        assert data.read(STATE, 1).ravel().tolist() == list(range(length))
+        assert data.read("next.done", 1).tolist() == [False] * (length - 1) + [True]
+    assert caplog.text.count("dropped the last step of 2 episodes") == is_filler
+
+
+def test_frames_and_text_stay_with_their_steps_when_the_last_is_dropped(tmp_path):
+    steps = fakes.rlds_steps(fakes.episodes([3])[0]) | {"language_instruction": list("abc")}
+    write_shards(tmp_path, {"train": [steps]})
+    batch = samples(tmp_path, last_step="drop", collate=WindowCollator(features=["task"]))
+    assert (batch["task"], pixels(batch[CAMERA])[:, 0, -1, -1, 1].tolist()) == (["a", "b"], [5, 15])
+
+
+@pytest.mark.parametrize(
+    ("template", "name"),
+    [
+        ("{SPLIT}/part{SHARD_INDEX}.{FILEFORMAT}", "train/part{:05d}.tfrecord"),
+        ("{DATASET}_{SHARD_X_OF_Y}_{NUM_SHARDS}", "demo_{:05d}-of-00003_00003"),
+        ("{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}", "renamed-train.tfrecord-{:05d}-of-00003"),
+    ],
+)
+def test_shards_are_found_by_their_template(tmp_path, template, name):
+    expected = samples(fakes.write_rlds(tmp_path))
+    (tmp_path / "train").mkdir()
+    for number, path in enumerate(sorted(tmp_path.glob("*.tfrecord-*"))):
+        path.rename(tmp_path / name.format(number))
+    split = {"name": "train", "shardLengths": [5, 5, 2], "filepathTemplate": template}
+    fakes.edit_json(tmp_path / "dataset_info.json", splits=[split])
+    assert_same(samples(tmp_path), expected)
+
+
+def test_a_gzipped_shard_is_not_called_cut(tmp_path):
+    path = min(fakes.write_rlds(tmp_path).glob("*.tfrecord-*"))
+    path.write_bytes(gzip.compress(path.read_bytes()))
+    with pytest.raises(DatasetError, match="found a gzipped one. Unpack it"):
+        samples(tmp_path)

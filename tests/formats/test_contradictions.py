@@ -1,0 +1,234 @@
+"""Metadata that contradicts itself or the data, and recordings that were killed."""
+
+import os
+import shutil
+from functools import partial
+
+import fakes
+import h5py
+import numpy as np
+import psutil
+import pytest
+from fakes import edit_json, edit_table
+from helpers import CAMERA, all_samples, assert_same, pixels
+
+from robofeed.datamodules import create
+from robofeed.episodes import ACTION, STATE, DatasetError
+
+DATA = fakes.episodes([3, 2, 4, 3], cameras=0)
+TABLE, FIRST, SECOND = (
+    "meta/episodes/chunk-000/file-000.parquet",
+    "data/chunk-000/file-000.parquet",
+    "data/chunk-000/file-001.parquet",
+)
+samples = partial(all_samples, "lerobot")
+
+
+@pytest.fixture
+def root(tmp_path):
+    totals = {"total_episodes": 4, "total_frames": 12}
+    return fakes.write_lerobot(tmp_path / "data", DATA, per_file=2, info=totals)
+
+
+def sound_ones(name, root, message):
+    with pytest.raises(DatasetError, match=message):
+        create(name, root=root).setup("fit")
+    module = create(name, root=root, skip_broken=True)
+    batch = all_samples(name, root, exclude=list(module.skipped_episodes))
+    return sorted({-int(first) for first in batch[ACTION][:, 0, 0]})
+
+
+@pytest.mark.parametrize(
+    ("spoil", "warning"),
+    [
+        (
+            lambda root: edit_table(root / TABLE, **{"data/file_index": [0, 0, 0, 7]}),
+            "file_index is wrong",
+        ),
+        (
+            lambda root: edit_table(root / TABLE, **{"data/file_index": [0, None, 1, 1]}),
+            "file_index is wrong",
+        ),
+        (
+            lambda root: edit_table(root / TABLE, **{"data/file_index": [0, np.nan, 1, 1]}),
+            "file_index is wrong",
+        ),
+        (
+            lambda root: edit_json(root / "meta/info.json", total_episodes=9),
+            "9 episodes and 12 frames, but the table has 4",
+        ),
+        (lambda root: edit_json(root / "meta/info.json", total_frames=5), "5 frames, but"),
+        (
+            lambda root: edit_table(root / TABLE, [0, 1, 1, 2, 3]),
+            "lists twice count once: 1",
+        ),
+    ],
+)
+def test_what_the_data_settles_is_repaired_with_one_warning(root, caplog, spoil, warning):
+    expected = samples(root)
+    spoil(root)
+    assert_same(samples(root), expected)
+    (message,) = caplog.messages
+    assert warning in message
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message", "left"),
+    [
+        (
+            lambda root: edit_table(root / TABLE, [0, 1]),
+            "episode 2.*4 episodes and 12 frames.*2 episodes and 5",
+            [0, 1],
+        ),
+        (
+            lambda root: edit_table(root / TABLE, episode_index=[0, 1, 1, 3]),
+            r"episode 1.*two, with.*\(2, 4\)",
+            [0, 3],
+        ),
+        (
+            lambda root: edit_table(root / TABLE, length=[3, None, 4, 3]),
+            "episode 1: expected a length, found null",
+            [0, 2, 3],
+        ),
+        (
+            lambda root: edit_table(root / TABLE, length=[3, 2, 10**9, 3]),
+            "1000000000 rows, as meta/ says, found 4",
+            [0, 1, 3],
+        ),
+        (
+            lambda root: edit_table(root / TABLE, length=[3, 0, 4, 3]),
+            "0 rows, as meta/ says, found 2",
+            [0, 2, 3],
+        ),
+        (
+            lambda root: edit_table(root / FIRST, [0, 1, 2, 3, 4, 0, 1, 2]),
+            "from row 0, and more from row 5",
+            [1, 2, 3],
+        ),
+        (lambda root: edit_table(root / FIRST, [0, 1, 1, 3, 4]), "a rising frame_index", [1, 2, 3]),
+        (
+            lambda root: edit_table(root / FIRST, [0, 1, 2]),
+            "episode 1: expected its rows, as meta/ says, found none",
+            [0, 2, 3],
+        ),
+        (
+            lambda root: edit_table(root / FIRST, action=[None, *[[-1.0, 0]] * 4]),
+            "'action', from row 0.*null",
+            [1, 2, 3],
+        ),
+        (
+            lambda root: edit_table(root / SECOND, action=None),
+            "'action': expected this column",
+            [0, 1],
+        ),
+        (lambda root: os.truncate(root / FIRST, 900), "file-000.parquet: file", [2, 3]),
+        (lambda root: os.truncate(root / SECOND, 900), "file-001.parquet: file", [0, 1]),
+        (
+            lambda root: os.truncate(root / TABLE, 900),
+            "episodes/chunk-000/file-000.parquet: file",
+            [0, 1, 2, 3],
+        ),
+        (
+            lambda root: shutil.rmtree(root / "meta/episodes"),
+            "episode table: expected parquet",
+            [0, 1, 2, 3],
+        ),
+    ],
+)
+def test_what_it_does_not_is_an_error_of_its_episodes_alone(root, limit, spoil, message, left):
+    resource = pytest.importorskip("resource")
+    spoil(root)
+    limit(resource.RLIMIT_DATA, psutil.Process().memory_info().data + 2**31)
+    assert sound_ones("lerobot", root, message) == left
+
+
+def test_episodes_that_were_taken_out_of_the_table_and_its_totals_are_named(root, caplog):
+    edit_table(root / TABLE, [0, 1, 2])
+    edit_json(root / "meta/info.json", total_episodes=3, total_frames=9)
+    assert create("lerobot", root=root).episodes == ["0", "1", "2"]
+    assert caplog.messages == [f"{root}: left out episodes that the table does not list: 3"]
+
+
+def test_a_killed_v3_recording_keeps_the_frames_of_its_finished_files(tmp_path):
+    fakes.write_lerobot(tmp_path, fakes.numbered([3, 2, 4]), video={}, per_file=2)
+    for name in (TABLE, SECOND):
+        os.truncate(tmp_path / name, 900)
+    frames = samples(tmp_path, skip_broken=True)[CAMERA][:, 0]
+    assert fakes.frame_numbers(pixels(frames)).tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_killed_v2_recording(tmp_path):
+    path = fakes.write_lerobot(tmp_path, DATA, "v2.1") / "meta/episodes.jsonl"
+    os.truncate(path, path.stat().st_size - 9)
+    assert sound_ones("lerobot", tmp_path, "episodes.jsonl: line 4") == [0, 1, 2]
+
+
+def test_a_killed_replay_buffer(tmp_path):
+    fakes.write_zarr(tmp_path / "end", DATA, extra={"meta/episode_ends": np.array([3, 5, 9])})
+    assert sound_ones("zarr", tmp_path / "end", "expected 9 rows, as .* says, found 12") == [
+        0,
+        1,
+        2,
+    ]
+    actions = np.concatenate([episode.actions for episode in DATA])
+    fakes.write_zarr(tmp_path / "rows", DATA, extra={"data/action": actions[:10]})
+    assert sound_ones("zarr", tmp_path / "rows", "expected 12 rows, as .* says, found 10") == [
+        0,
+        1,
+        2,
+    ]
+
+
+@pytest.mark.parametrize("rows", [16, 24, 8])
+def test_an_array_with_other_rows_for_each_episode_is_no_killed_recording(tmp_path, rows):
+    fakes.write_zarr(tmp_path, DATA, extra={"data/state": np.ones((rows, 3))})
+    with pytest.raises(DatasetError, match=f"expected 12 rows, as .* says, found {rows}"):
+        create("zarr", root=tmp_path, skip_broken=True).setup("fit")
+
+
+def test_a_shard_with_more_records_than_declared(tmp_path):
+    fakes.write_rlds(tmp_path, DATA)
+    edit_json(tmp_path / "dataset_info.json", splits=[{"name": "train", "shardLengths": ["3"]}])
+    assert sound_ones("rlds", tmp_path, "expected 3, as dataset_info.json says, found 4") == [
+        0,
+        1,
+        2,
+    ]
+
+
+def test_robomimics_counts_give_way_to_its_arrays_and_a_killed_demo_is_left_out(tmp_path, caplog):
+    with h5py.File(fakes.write_robomimic(tmp_path, DATA) / "demos.hdf5", "r+") as file:
+        file["data/demo_0"].attrs["num_samples"] = 10**9
+        file["data/demo_1_flipped"] = file["data/demo_1"]
+        del file["data/demo_3/actions"]
+    assert sound_ones("robomimic", tmp_path, "'actions': expected an array") == [0, 1, 2]
+    assert "num_samples is 1000000000, but there are 3 actions" in caplog.text
+    assert "left out 'demo_1_flipped'" in caplog.text
+
+
+class TestColumnNames:
+    def named(self, root, names, order=(0, 1, 2)):
+        data = [fakes.Episode(e.states[:, order], e.actions, []) for e in DATA]
+        features = {STATE: {"dtype": "float32", "shape": [3], "names": names}}
+        return fakes.write_lerobot(root, data, info={"features": features})
+
+    @pytest.mark.parametrize(
+        "names", [list("cab"), [list("cab")], {"motors": list("cab")}, {"a": 1, "b": 2, "c": 0}]
+    )
+    def test_columns_line_up_by_name_in_the_first_roots_order(self, tmp_path, names):
+        roots = [
+            self.named(tmp_path / "a", list("abc")),
+            self.named(tmp_path / "b", names, (2, 0, 1)),
+        ]
+        for chosen in (roots, roots[::-1]):
+            assert_same(samples(chosen)[STATE], samples(chosen[0])[STATE].repeat(2, 1, 1))
+        own = create("lerobot", root=roots[0], val_fraction=0).stats[STATE]["max"]
+        other = create("lerobot", root=roots[0], stats_dir=roots[1]).stats[STATE]["max"]
+        assert other.tolist() == own.tolist() == [3, 3, 302]
+
+    def test_other_names_warn_and_the_same_name_in_another_place_raises(self, tmp_path, caplog):
+        first = self.named(tmp_path / "a", list("abc"))
+        assert len(samples([first, self.named(tmp_path / "b", list("xyz"))])[STATE]) == 24
+        assert "['x', 'y', 'z'], and are taken for ['a', 'b', 'c']" in caplog.text
+        with pytest.raises(DatasetError, match="expected 'a', 'b', 'c', found 'b', 'x', 'c'"):
+            samples([first, self.named(tmp_path / "c", list("bxc"))])
