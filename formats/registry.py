@@ -8,6 +8,7 @@ from typing import Any
 from ..episodes import Reader
 from ..episodes.errors import check_choice, listing, mismatch
 from ..storage.files import existing
+from . import unknown
 from .aloha import AlohaReader
 from .lerobot import LeRobotReader
 from .memmap import MemmapReader
@@ -64,8 +65,10 @@ def detect(root: str | Path) -> str:
     path = existing(root, "root")
     if name := _recognize(path, format_names()):
         return name
-    found = listing(sorted(p.name for p in path.iterdir())) if path.is_dir() else "another file"
-    fix = "Point at the dataset's own folder, or name its format to learn what is missing."
+    found, names = unknown.survey(path)
+    fix = "Point at the dataset's own folder, or name its format (`--format`) to learn what is missing."
+    if near := unknown.nearest(names, BUILT_IN):
+        fix = f"The nearest is {near!r}, which has {listing(BUILT_IN[near].landmarks)}. {fix}"
     raise mismatch(path, "format", f"one of {listing(sorted(format_names()))}", found, fix)
 
 

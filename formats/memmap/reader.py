@@ -32,6 +32,7 @@ class MemmapReader(Reader):
     """Reads one folder, or the shards and splits inside one. `MemmapDataModule` has the options."""
 
     key_prefixes = ("actions/",)
+    landmarks = ("metadata.json", "video.bin", ".bin")
 
     def __init__(
         self,
@@ -92,7 +93,8 @@ class MemmapReader(Reader):
         return self._pixels_as_latent and key == "video"
 
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
-        self.pins.check(*self.files_of(episode, key))  # A mapping of a cut file kills the process.
+        # A mapping of a cut file kills the process.
+        self.pins.check(self.files_of(episode, key)[0])
         array, rows = self._part_of(episode.id).folder.array(key), episode.start + steps
         if not self.seekable(episode, key):
             out[...] = array[rows]

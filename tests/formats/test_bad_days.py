@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 import psutil
 import pytest
+from fakes import edit_json
 from helpers import all_samples, assert_same
 
 from robofeed.collate import WindowCollator
@@ -99,10 +100,6 @@ def test_a_git_lfs_pointer_is_called_that(tmp_path, name, file):
     )
     with pytest.raises(DatasetError, match=f"{file}.*Git LFS pointer. Run `git lfs pull`"):
         all_samples(name, tmp_path)
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def test_a_statistics_file_may_be_saved_again_with_sorted_keys_and_floats(tmp_path):
@@ -261,3 +258,42 @@ def test_an_instruction_that_is_not_utf_8_is_an_error_only_if_it_is_read(tmp_pat
     assert len(all_samples(name, tmp_path)["action"]) == len(DATA[0])
     with pytest.raises(DatasetError, match=r"expected .*UTF-8.*pour caf\\xe9"):
         all_samples(name, tmp_path, collate=WindowCollator(features=["task"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "nearest"),
+    [
+        ("demos.hdf5", ["states_0", "actions_0"], "robomimic"),
+        ("run/0.h5", ["qpos", "action"], "aloha"),
+        ("final.npz", ["obs", "acts"], "stitched"),
+        ("meta/episodes.parquet", [], "lerobot"),
+        ("notes.txt", [], None),
+    ],
+)
+def test_an_unknown_files_error_lists_what_it_holds_and_the_nearest_format(
+    tmp_path, name, keys, nearest
+):
+    (path := tmp_path / name).parent.mkdir(exist_ok=True)
+    arrays = dict.fromkeys(keys, np.ones((6, 7)))
+    if path.suffix == ".npz":
+        np.savez(path, **arrays)
+    elif keys:
+        with h5py.File(path, "w") as file:
+            file.update(arrays)
+    else:
+        path.write_text("text")
+    with pytest.raises(DatasetError) as error:
+        detect(tmp_path if "/" in name else path)
+    found = str(error.value).partition("found")[2]
+    assert all(key in found for key in keys)
+    assert (
+        f"The nearest is '{nearest}'" in found if nearest else "starts with b'text'. Point" in found
+    )
+
+
+def test_a_file_that_is_being_written_is_not_called_cut(tmp_path):
+    path = fakes.write_aloha_file(tmp_path / "0.hdf5", DATA[0])
+    with path.open() as file:
+        pytest.importorskip("fcntl").flock(file, 2)
+        with pytest.raises(DatasetError, match="a program has open for writing"):
+            create("aloha", root=tmp_path).setup("fit")
