@@ -23,13 +23,16 @@ def run(command: str, arguments: list[str]) -> int:
 
 
 def _report(module: Any) -> dict[str, Any]:
-    findings = list(Examiner(module).findings())
+    examiner = Examiner(module)
+    findings = list(examiner.findings())
     errors = [finding for finding in findings if finding.severity == "error"]
+    options, excluded = examiner.ways_round(errors)
     return {
         "errors": len(errors),
         "warnings": len(findings) - len(errors),
         "findings": list(map(asdict, findings)),
-        "exclude": list(dict.fromkeys(error.episode for error in errors)),
+        "exclude": excluded,
+        "options": options,
     }
 
 
@@ -46,6 +49,10 @@ def _print(name: str, report: dict[str, Any]) -> None:
         if others:
             print(printable(f"  and {len(others)} more: {', '.join(map(_place, others))}"))
     print(printable(f"{name} {report['errors']} errors, {report['warnings']} warnings.".strip()))
+    if report["options"]:
+        print("Every episode has an error. To train without the arrays at fault:")
+        for option, value in report["options"].items():
+            print(f"{option}: {json.dumps(value)}")
     if report["exclude"]:
         print(f"To train without those episodes:\nexclude: {json.dumps(report['exclude'])}")
 

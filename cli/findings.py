@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..episodes import ACTION, STATE, DatasetError
+from ..episodes.features import CAMERA_PREFIX
 from ..episodes.progress import with_progress
 from ..storage.store import BLOCK_BYTES
 from ..transforms import Normalizer
@@ -45,22 +46,62 @@ class Examiner:
         data = self._data
         for episode_id, message in data.skipped.items():
             yield Finding("error", "unreadable", message, episode_id)
-        for key in {
-            key for e in data.entries for key in e.episode.arrays if not e.reader.has_files(key)
-        }:
-            yield Finding(
-                "warning", "absent camera", "It is declared, but has no files.", feature=key
-            )
+        for reader, episodes in data.by_reader:
+            for key in (key for key in episodes[0].arrays if not reader.has_files(key)):
+                yield Finding(
+                    "warning", "absent camera", "It is declared, but has no files.", feature=key
+                )
         for episode in with_progress(range(len(data.ids)), "Checking"):
             yield from self._episode(episode)
         for name in self._vectors:
             yield from self._columns(name)
         yield from self._duplicates()
+        for reader in data.readers:
+            yield from (Finding("warning", "remark", remark) for remark in reader.remarks.values())
         with suppress(DatasetError):  # What it trips over has been reported.
             sampled = set(self._module.collate.anchors(data).episodes.tolist())
             for episode in sorted(set(range(len(data.ids))) - sampled):
                 message = f"Its {data.lengths[episode]} steps give no sample."
                 yield Finding("warning", "too short", message, data.ids[episode])
+
+    def ways_round(self, errors: list[Finding]) -> tuple[dict[str, Any], list[str]]:
+        """Options that get past the errors, and the episodes to exclude beside them.
+
+        Those are never all episodes: a camera, or a part of a joined feature, goes in their place.
+        """
+        data, options = self._data, {}
+        if set(data.ids) <= {error.episode for error in errors}:
+            broken = {error.feature or "" for error in errors}
+            if broken & set(data.cameras):
+                sound = [camera for camera in data.cameras if camera not in broken]
+                options["cameras"] = [camera.removeprefix(CAMERA_PREFIX) for camera in sound]
+            parts = {name: self._sound_parts(name) for name in data.keys if name in broken}
+            keys = {name: own for name, own in parts.items() if 0 < len(own) < len(data.keys[name])}
+            options |= {"keys": dict(self._module.keys or {}) | keys} if keys else {}
+            errors = [error for error in errors if error.feature not in (*data.cameras, *keys)]
+        excluded = list(dict.fromkeys(error.episode for error in errors if error.episode))
+        return options, [] if set(data.ids) <= set(excluded) else excluded
+
+    def _sound_parts(self, name: str) -> list[str]:
+        return [
+            key
+            for key in self._data.keys[name]
+            if len(self._data.keys[name]) > 1 and self._is_sound(name, key)
+        ]
+
+    def _is_sound(self, name: str, key: str) -> bool:
+        for entry in self._data.entries:
+            if self._data.fault_in(key, name, entry):
+                return False
+            stored, steps = entry.episode.arrays[key], np.arange(entry.episode.length)
+            values = np.empty((len(steps), *stored.shape), stored.dtype)
+            try:
+                entry.read(key, steps, values)
+            except DatasetError:
+                return False
+            if not np.isfinite(values).all():
+                return False
+        return True
 
     def _episode(self, episode: int) -> Iterator[Finding]:
         data, vectors = self._data, {}

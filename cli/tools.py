@@ -11,6 +11,8 @@ import yaml
 
 from ..datamodules import MixtureDataModule, NormalizationMixin, RobotDataModule, detect
 from ..datamodules.registry import DATAMODULES, datamodule_class
+from ..episodes.errors import check_choice
+from ..formats.registry import format_names
 from ..storage.files import existing, read_metadata
 from .errors import UsageError, printable
 from .lightning_cli import config_path
@@ -28,6 +30,7 @@ def tool_parser(
         f"robofeed {command}", description=description, epilog=epilog, allow_abbrev=False
     )
     parser.add_argument("source", help="a dataset's path, or a training config")
+    parser.add_argument("--format", metavar="NAME", help="the path's format; default: detected")
     if prints_facts:
         parser.add_argument("--json", action="store_true", help="print JSON")
     return parser
@@ -44,7 +47,7 @@ def parse(
     logging.getLogger("robofeed").setLevel(logging.INFO)
     data_parser = jsonargparse.ArgumentParser(exit_on_error=False)
     data_parser.add_subclass_arguments(RobotDataModule, "data", required=True)
-    section = json.dumps(_data_section(options.source, defaults), default=str)
+    section = json.dumps(_data_section(options.source, options.format, defaults), default=str)
     config = data_parser.parse_args(["--data", section, *overrides])
     options.config = yaml.safe_load(data_parser.dump(config))["data"]
     try:
@@ -75,13 +78,18 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
         print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _data_section(source: str, defaults: dict[str, Any]) -> Any:
+def _data_section(source: str, name: str | None, defaults: dict[str, Any]) -> Any:
     path = existing(
         source if source.startswith(("~", "$")) else config_path(source, True), "source"
     )
     if not (path.is_file() and path.suffix.lower() in _CONFIG_SUFFIXES):
-        kind = class_path(datamodule_class(detect(path)))
+        check_choice("--format", name := name or detect(path), format_names())
+        kind = class_path(datamodule_class(name))
         return {"class_path": kind, "init_args": {"root": str(path), **defaults}}
+    if name:
+        raise UsageError(
+            f"--format: expected a dataset's path, found the config {path}, which names one."
+        )
     try:
         config = yaml.safe_load(read_metadata(path))
         return config.get("fit", config)["data"]

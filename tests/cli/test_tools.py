@@ -240,3 +240,42 @@ def test_without_a_writable_home_the_cache_is_temporary(root, tmp_path, monkeypa
     assert len(all_samples("aloha", root)[ACTION]) == 17 and list(
         tmp_path.glob("robofeed-*/v1/*.bin")
     )
+
+
+@pytest.mark.parametrize("command", ["inspect", "check", "stats", "preview", "bench"])
+def test_every_tool_takes_the_formats_name(tool, root, command):
+    for path in root.iterdir():
+        with h5py.File(path, "r+") as file:
+            file.move("observations", "seen")
+    tool(command, root, status=2)
+    keys = json.dumps({STATE: "seen/qpos", CAMERA: "seen/images/0"})
+    short = ["--seconds=0.05"] * (command == "bench")
+    assert tool(command, root, "--format", "aloha", f"--data.keys={keys}", *short)
+
+
+def test_check_offers_other_options_in_place_of_excluding_every_episode(tool, tmp_path):
+    data = fakes.episodes([4, 5, 6])
+    data[2].actions[0] = np.nan
+    with h5py.File(fakes.write_robomimic(tmp_path, data, attrs={}) / "demos.hdf5", "r+") as file:
+        file["data/demo_1/obs/eef_matrix"] = np.ones((15, 3))
+        del file["data/demo_0/obs/1"]
+    report = tool("check", tmp_path, "--json", status=1)
+    parts = ["obs/robot0_eef_pos", "obs/robot0_gripper_qpos"]
+    assert report["options"] == {"cameras": ["0"], "keys": {STATE: parts}}
+    assert report["exclude"] == ["demos.hdf5/demo_2"]
+    batch = all_samples("robomimic", tmp_path, exclude=report["exclude"], **report["options"])
+    assert len(batch[ACTION]) == 9
+    assert 'cameras: ["0"]' in tool("check", tmp_path, status=1)
+
+
+def test_check_names_short_videos_unlisted_episodes_and_repairs(tool, tmp_path):
+    fakes.write_lerobot(
+        tmp_path, fakes.numbered([3, 3, 3, 3]), video={}, info={"total_episodes": 4}
+    )
+    fakes.write_numbered_video(next(tmp_path.rglob("*.mp4")), range(8))
+    table = tmp_path / "meta/episodes/chunk-000/file-000.parquet"
+    fakes.edit_table(table, [0, 1, 2], **{"data/file_index": [0, 5, 0]})
+    report = tool("check", tmp_path, "--json", status=1)
+    assert sorted(report["exclude"]) == ["2", "3"]
+    assert [f["kind"] for f in report["findings"] if "file_index" in f["message"]] == ["remark"]
+    assert len(all_samples("lerobot", tmp_path, exclude=report["exclude"])[ACTION]) == 6
