@@ -1,5 +1,6 @@
 """The cost of ten times the data, and of a cold page cache. Linux only."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -15,12 +16,16 @@ import dppo
 import h5py
 import hma
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from clocks import CORES, ONE_THREAD, cpu_rate, endless, interleaved, rate, ratio, use_cores
 from harness import footage, warm_page_cache
 from probes import probe
 
+from robofeed.cli.findings import Examiner
 from robofeed.collate import ActCollator, MaskGitCollator, SequenceCollator
 from robofeed.datamodules import create
+from robofeed.storage import Cache
 
 STEPS, ROUNDS = 50, 3
 
@@ -87,6 +92,66 @@ def growth(name: str, folder: Path) -> None:
         )
 
 
+def write_lerobot(folder: Path, episodes: int) -> Path:
+    """v3.0 with one data file, as LeRobot's files of 100 MB hold thousands of episodes."""
+    random, rows = np.random.default_rng(0), episodes * STEPS * 4
+    widths = {"observation.state": 8, "action": 8, "joints": 7, "gripper": 1}
+    columns = {
+        key: pa.FixedSizeListArray.from_arrays(random.random(rows * width, np.float32), width)
+        for key, width in widths.items()
+    }
+    columns["episode_index"], columns["frame_index"] = np.divmod(np.arange(rows), STEPS * 4)
+    table = {"episode_index": range(episodes), "length": [STEPS * 4] * episodes}
+    table |= {key: [0] * episodes for key in ("data/chunk_index", "data/file_index")}
+    for name, content in (("data", columns), ("meta/episodes", table)):
+        (folder / name / "chunk-000").mkdir(parents=True)
+        pq.write_table(pa.table(content), folder / name / "chunk-000/file-000.parquet")
+    info = {"codebase_version": "v3.0", "fps": 15, "features": {}}
+    (folder / "meta/info.json").write_text(json.dumps(info))
+    return folder
+
+
+def set_up(root: Path, cache: Path, **options: Any) -> None:
+    next(iter(create("lerobot", root=root, cache_dir=cache, **options).train_dataloader()))
+
+
+def check(root: Path, cache: Path) -> None:
+    list(Examiner(create("lerobot", root=root, cache_dir=cache)).findings())
+
+
+def fill_cache(root: Path, cache: Path) -> None:
+    """An entry for each episode, as embedded images make in v2."""
+    entries = Cache(cache)
+    for episode in range(int(root.name)):
+        entries.file(episode, lambda file: file.write(b"frames"))
+
+
+FIRST_STARTS = {
+    "plain": set_up,
+    "joined keys": partial(set_up, keys={"observation.state": ["joints", "gripper"]}),
+    "skip_broken": partial(set_up, skip_broken=True),
+    "check": check,
+    "a cache entry each": fill_cache,
+}
+
+
+def episodes_growth(folder: Path, small: int = 1000) -> None:
+    roots = [write_lerobot(folder / str(count), count) for count in (small, 10 * small)]
+    for name, work in FIRST_STARTS.items():
+
+        def per_cpu_second(root: Path, work: Callable[..., None] = work) -> float:
+            with tempfile.TemporaryDirectory(dir=folder) as cache:
+                start = time.process_time()
+                work(root, Path(cache))
+                return 1 / (time.process_time() - start)
+
+        few, many = interleaved({r: partial(per_cpu_second, r) for r in roots}, ROUNDS).values()
+        seconds = f"{1 / np.median(few):.2f} to {1 / np.median(many):.2f} CPU s"
+        print(
+            f"lerobot, {name}: ten times the episodes cost {ratio(few, many):.1f} times, {seconds}"
+        )
+
+
 def drop_from_page_cache(folder: Path) -> None:
     os.sync()
     for path in filter(Path.is_file, folder.rglob("*")):
@@ -110,6 +175,7 @@ def cold(name: str, root: Path, options: dict[str, Any], batches: int) -> None:
 
 def main(folder: Path) -> None:
     os.environ["ROBOFEED_CACHE"] = str(folder / "cache")
+    episodes_growth(folder)
     for name in CASES:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             growth(name, Path(scratch))
