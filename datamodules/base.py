@@ -119,9 +119,10 @@ class FormatDataModule(RobotDataModule):
 
     def _own_feed(self) -> Feed:
         source, options = self._source(), self._values_of(Options.names())
-        self._feed = (
-            self._feed.with_options(source, **options) if self._feed else Feed(source, **options)
-        )
+        if self._feed is None:
+            self._feed = Feed(source, **options)
+        else:
+            self._feed = self._feed.with_options(source, **options).taking_over_from(self._feed)
         if arguments.overrides(type(self), "stats", "normalizer"):
             self._feed.other_normalizer = partial(getattr, self, "normalizer")
         return self._feed

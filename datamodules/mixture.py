@@ -98,9 +98,10 @@ class MixtureDataModule(RobotDataModule):
             name: member.feed(self._lent(name)) for name, member in self._own_members().items()
         }
         options = self._values_of(MixOptions.names())
-        self._feed = (
-            self._feed.with_options(feeds, **options) if self._feed else MixedFeed(feeds, **options)
-        )
+        if self._feed is None:
+            self._feed = MixedFeed(feeds, **options)
+        else:
+            self._feed = self._feed.with_options(feeds, **options).taking_over_from(self._feed)
         for name, feed in self._feed.feeds.items():
             self.datasets[name]._feed = feed
         return self._feed

@@ -29,6 +29,7 @@ from .stream import Mark, Order, Progress, Shuffled
 from .workers import ImageWork, crew_for, warn_if_shared_memory_is_short
 
 OwnOptions = TypeVar("OwnOptions", bound=Loading)
+Own = TypeVar("Own", bound="BaseFeed[Any]")
 
 
 class BaseFeed(ABC, Generic[OwnOptions]):
@@ -119,6 +120,11 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         """Take a checkpoint's robofeed state, whichever class saved it. Warns if it has none."""
         if (state := state_to_adopt(path)) is not None:
             self.load_state_dict(state)
+
+    def taking_over_from(self: Own, earlier: Own) -> Own:
+        """Itself, from now on at the place of `earlier`, whose loaders may still be running."""
+        self.progress = earlier.progress
+        return self
 
     def changes(self) -> list[str]:
         """How the stream differs from the one that the restored state was saved with."""

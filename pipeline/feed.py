@@ -37,6 +37,7 @@ from .workers import ImageWork
 _FOR_BATCHES = {*Loading.names(), "augment", "images_on_device", "device"} - {"allow_data_change"}
 _FOR_SPLIT_AND_STATS = {"val_fraction", "test_fraction", "split_seed", "allow_data_change"}
 _FOR_SPLIT_AND_STATS |= {"normalize", "stats_dir", "stats_file"}
+_FOR_EPISODES = {"source", "include", "exclude", "max_episodes", "val_fraction", "split_seed"}
 
 
 class Membership(NamedTuple):
@@ -98,7 +99,13 @@ class Feed(BaseFeed[Options]):
             return self
         feed = copy(self)
         feed.source, feed.options, feed._settings, feed._finishers = source, chosen, settings, {}
-        feed.other_normalizer = None
+        feed.other_normalizer, feed.progress = None, copy(self.progress)
+        if self.restored and (moved := sorted(changed & _FOR_EPISODES)):
+            warnings.warn(
+                f"The checkpoint's statistics stay in force, although {moved} changed. For the "
+                "data's own, start from new options.",
+                stacklevel=2,
+            )
         if not changed <= _FOR_BATCHES:
             is_open = changed <= _FOR_BATCHES | _FOR_SPLIT_AND_STATS
             feed._fit(self._opened if is_open else OpenedData(source, chosen))
@@ -157,6 +164,9 @@ class Feed(BaseFeed[Options]):
         self._fitted.save(path)
 
     def processor(self) -> Processor:
+        self._follow_edits()
+        if edited := self._opened.edited_encoder():
+            raise DatasetError(edited)
         settings, encoder = self._processor_settings(), self.options.encoder
         return Processor(settings, encoder, self._opened.transforms, check=False)
 
@@ -196,6 +206,9 @@ class Feed(BaseFeed[Options]):
         self._opened.close()
 
     def batches(self, stage: Stage, threads: int, host: Host) -> Batches:
+        self._follow_edits()
+        if edited := self._opened.edited_encoder():
+            warnings.warn(edited, stacklevel=2)
         _ = self.normalizer  # It fails sooner than the plan, which may embed or cache every frame.
         plan, options, trains = self._opened.plan, self.options, stage == "train"
         self._opened.check_used(options.augment)
@@ -232,6 +245,7 @@ class Feed(BaseFeed[Options]):
         return "serial" if is_serial and not options.images_on_device else "threaded"
 
     def state_dict(self) -> dict[str, Any]:
+        self._follow_edits()
         own = {"data": self._record(), "processor": self._processor_settings()}
         return super().state_dict() | own | self._fitted.to_plain()
 
@@ -266,6 +280,12 @@ class Feed(BaseFeed[Options]):
 
     def _option_names(self) -> list[str]:
         return ["root", *Options.names(), *options_of(self.source.reader_class)]
+
+    def _follow_edits(self) -> None:
+        """Its caller may still hold a transform or the collator, and edit a setting."""
+        if (settings := _settings(self.source, self.options)) != self._settings:
+            self._settings = settings
+            self._fit(OpenedData(self.source, self.options))
 
     def _fit(self, opened: OpenedData) -> None:
         """Start afresh on all that follows from the data, the options and the restored state."""

@@ -1,6 +1,7 @@
 """Several feeds, of any formats, as one."""
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -49,7 +50,7 @@ class MixedFeed(BaseFeed[MixOptions]):
         if has_same_feeds and replace(self.options, **options) == self.options:
             return self
         mixed = MixedFeed(feeds, **vars(self.options) | options)
-        mixed.progress, mixed.restored = self.progress, self.restored
+        mixed.progress, mixed.restored = copy(self.progress), self.restored
         return mixed
 
     @property

@@ -18,7 +18,7 @@ from ..storage.broken import broken_episodes
 from ..storage.frame_cache import with_cached_frames
 from ..transforms import Reorient, TrimIdle
 from ..transforms.chain import Chain, compile_chain
-from ..transforms.encoding import encoder_record
+from ..transforms.encoding import encoder_record, weights_digest
 from ..transforms.flow import Flow
 from ..transforms.image_steps import ImageDtype, Resize
 from ..transforms.storing import to_stored
@@ -45,6 +45,7 @@ class OpenedData:
     ) -> None:
         self._column_names = column_names
         self._source, self._options, self._option = source, options, option
+        self._embedded_by: tuple[list[int], str] | None = None
         self._on_device: dict[torch.device, dict[str, torch.Tensor]] = {}
 
     @cached
@@ -84,6 +85,7 @@ class OpenedData:
             chain = self._chain_on(data).edited(
                 Change, lambda s: replace(s, touches=s.touches - {goal})
             )
+            self._embedded_by = _versions(options.encoder), weights_digest(options.encoder)
             embedder = Embedder(data, options.encoder, chain, options.encoder_batch_size)
             data = embedder.embedded(options.embed_goal)
         for transform in self.transforms:
@@ -128,6 +130,15 @@ class OpenedData:
         goal = goal_feature(data) if self._options.embed_goal else None
         how = {"stacks_cameras": data.traits.has_view_axis, "goal": goal}
         return None if encoder is None else encoder_record(encoder) | how
+
+    def edited_encoder(self) -> str | None:
+        """A message, if the encoder's weights have changed since it embedded the data."""
+        if (encoder := self._options.encoder) is None or self._embedded_by is None:
+            return None
+        versions, weights = self._embedded_by
+        if _versions(encoder) == versions or weights_digest(encoder) == weights:
+            return None
+        return "encoder: its weights have changed since it embedded the data. Set the option again."
 
     def chain(self, augment: Sequence[Any] = ()) -> Chain:
         """The steps between `data` and normalization."""
@@ -243,3 +254,9 @@ class OpenedData:
         flow = Flow({0: read(name, offsets)}, {0: name}, draws, lambda _, other: read(other, [0]))
         chain.forward(flow)
         return flow.values[0]
+
+
+def _versions(encoder: torch.nn.Module) -> list[int]:
+    """Torch counts the edits of each tensor, which spares most looks at the weights."""
+    tensors = (each for each in encoder.parameters() if not each.is_inference())
+    return [tensor._version for tensor in tensors]

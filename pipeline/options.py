@@ -1,10 +1,13 @@
 """All options as frozen values. The DataModules' constructors explain each of them."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
+import numpy as np
+import torch
 from torch import nn
 
 from ..collate import Collator, WindowCollator
@@ -29,6 +32,7 @@ _KINDS = {
     "keys": (Mapping, "a dict of feature to stored keys"),
     "normalize": (Mapping, "a dict of feature to mode"),
 }
+_MOST_WATCHED = 4096
 _PLAIN = (type(None), bool, int, float, str, Path)
 
 
@@ -131,7 +135,7 @@ class MixOptions(Loading):
 
 def accepted(name: str, value: Any) -> Any:
     """One option's value, checked on its own, in lists and dicts that its caller does not hold."""
-    value = copied(value)
+    value = value.item() if isinstance(value, np.generic) else copied(value)
     if name in ("transforms", "augment"):
         return _steps(name, value)
     if value is None:
@@ -166,9 +170,23 @@ def snapshot(value: Any) -> Any:
         return value
     if type(value) in (list, tuple, dict):
         return list(map(snapshot, value.items() if isinstance(value, dict) else value))
-    settings = vars(value) if isinstance(value, Collator | Described) else {}
     # The object's id cannot pass to another while it is held here, nor be compared in its place.
-    return [id(value), (value,), snapshot({k: v for k, v in settings.items() if k[0] != "_"})]
+    return [id(value), (value,), snapshot(_settings_of(value))]
+
+
+def _settings_of(value: Any) -> Any:
+    """What its user can edit. Private attributes may be a count or a memo, which change nothing."""
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return repr(value.tolist()) if math.prod(value.shape) <= _MOST_WATCHED else None
+    kind = type(value)
+    if not (
+        isinstance(value, Collator | Described)
+        or kind.__module__.startswith("torchvision.transforms")
+    ):
+        return None
+    members = (member for base in kind.__mro__ for member in vars(base).items())
+    settable = (name for name, member in members if type(member) is property and member.fset)
+    return {name: getattr(value, name) for name in (*vars(value), *settable) if name[0] != "_"}
 
 
 def _steps(option: str, given: Any) -> list[Any]:

@@ -1,0 +1,93 @@
+"""Objects that are edited after a feed has used them."""
+
+import fakes
+import numpy as np
+import pytest
+import torch
+from helpers import CAMERA, assert_same
+from torchvision.transforms import v2
+
+from robofeed.datamodules import create
+from robofeed.episodes import ACTION, LATENT, DatasetError
+from robofeed.pipeline import Feed, MixedFeed
+from robofeed.transforms import FeatureTransform, Processor
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return fakes.write_aloha(tmp_path_factory.mktemp("aloha"))
+
+
+def first(data):
+    return next(iter(data.predict_dataloader()))
+
+
+class Scale(FeatureTransform):
+    changes = ACTION
+    by = property(lambda self: self._by, lambda self, value: setattr(self, "_by", value))
+
+    def __init__(self):
+        self._by, self.shift = 1, torch.zeros(2)
+
+    def forward(self, values, current):
+        return values * self._by + self.shift
+
+
+@pytest.mark.parametrize("build", [create, Feed])
+def test_statistics_follow_a_property_and_a_tensor(root, build):
+    data = build("aloha", root=root, cameras=[], transforms=[step := Scale()], val_fraction=0)
+    for edit, highest in (
+        (int, 11.5),
+        (lambda: setattr(step, "by", 2), 23),
+        (lambda: step.shift.add_(1), 24),
+    ):
+        edit()
+        first(data)
+        assert data.stats[ACTION]["max"][1] == highest
+
+
+def test_setting_the_option_again_shows_even_a_private_edit(root):
+    data = create("aloha", root=root, cameras=[], transforms=[step := Scale()], val_fraction=0)
+    assert data.stats[ACTION]["max"][1] == 11.5
+    step._by = 2
+    data.transforms = [step]
+    assert data.stats[ACTION]["max"][1] == 23
+
+
+@pytest.mark.parametrize("build", [create, Feed])
+def test_the_stored_processor_follows_an_edited_torchvision_transform(root, build):
+    step = v2.Normalize([0.5] * 3, [0.5] * 3)
+    (data := build("aloha", root=root, transforms=[v2.Compose([step])])).state_dict()
+    step.mean = [0.0] * 3
+    torch.save(data.state_dict(), "state.pt")
+    live = Processor.from_checkpoint("state.pt").observation({CAMERA: fakes.frame(0, 0)})
+    assert_same(live[CAMERA], first(data)[CAMERA][0, 0])
+    assert live[CAMERA][0, 0, 0] == 2
+
+
+def test_new_weights_in_an_encoder_that_has_embedded_are_pointed_out(root):
+    data = create("aloha", root=root, cameras=[], encoder=(encoder := torch.nn.Linear(3, 1)))
+    first(data)
+    encoder.load_state_dict({"weight": torch.zeros(1, 3), "bias": torch.ones(1)})
+    with pytest.raises(DatasetError, match="weights have changed"):
+        data.processor()
+    with pytest.warns(UserWarning, match="weights have changed"):
+        first(data)
+    data.encoder = encoder
+    assert first(data)[LATENT].unique().tolist() == [1]
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_with_options_gives_a_feed_with_a_place_of_its_own(root, is_mixed):
+    feed = Feed("aloha", root, cameras=[], batch_size=np.int64(4), seed=np.int64(1))
+    feed = MixedFeed({"a": feed}, batch_size=4) if is_mixed else feed
+    other = feed.with_options(val_batch_size=2)
+    assert_same(next(iter(feed.train_dataloader())), next(iter(other.train_dataloader())))
+    assert feed.state_dict()["stream"] == {"batches": 1, "sample": 4}
+
+
+def test_other_episodes_after_a_checkpoint_keep_its_statistics_and_say_so(root):
+    (data := create("aloha", root=root, cameras=[])).load_state_dict(data.state_dict())
+    before, data.max_episodes = data.stats[ACTION]["count"], 2
+    with pytest.warns(UserWarning, match=r"statistics stay in force, although \['max_episodes'\]"):
+        assert data.stats[ACTION]["count"] == before
