@@ -3,12 +3,14 @@
 import copyreg
 import dis
 import hashlib
+import os
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partialmethod
 from io import BytesIO
+from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -114,6 +116,8 @@ class _Walk:
             return [value.fget]
         if isinstance(value, ModuleType) and self._is_library(value.__name__):
             return [value.__name__]
+        if isinstance(value, ModuleType):  # It is handed on, so any of its names may count.
+            return sorted(item for item in vars(value).items() if not item[0].startswith("__"))
         if isinstance(value, torch.jit.ScriptModule):
             torch.jit.save(value, saved := BytesIO())
             return [hashlib.sha1(saved.getbuffer()).hexdigest()]
@@ -141,7 +145,8 @@ class _Walk:
         members = [
             (name, getattr(member, "func", member) if hasattr(member, "attrname") else member)
             for name, member in vars(kind).items()
-            if isinstance(member, FunctionType) or not name.startswith(("__", "_abc_"))
+            if isinstance(member, FunctionType | partialmethod)
+            or not name.startswith(("__", "_abc_"))
         ]
         return [kind.__name__, kind.__bases__, *sorted(members)]
 
@@ -150,8 +155,19 @@ class _Walk:
         if self._is_library(module := function.__globals__.get("__name__", "")):
             return [module, function.__qualname__, closure]
         names = _names(function.__code__)
-        defaults = [function.__defaults__, function.__kwdefaults__]
-        return [function.__code__, defaults, closure, self._used(function.__globals__, names)]
+        defaults, scope = [function.__defaults__, function.__kwdefaults__], function.__globals__
+        if {"globals", "eval", "exec"} & set(loaded := _loaded_whole(function.__code__)):
+            raise LookupError("It may use anything.")
+        whole = [scope[name] for name in loaded if isinstance(scope.get(name), ModuleType)]
+        texts = _texts(function.__code__) if {"environ", "getenv"} & set(names) else []
+        others = [vars(function), whole, list(map(os.environ.get, texts))]
+        return [
+            function.__code__,
+            defaults,
+            closure,
+            self._used(scope, names),
+            *filter(None, others),
+        ]
 
     def _used(self, scope: Mapping[str, Any], names: list[str], depth: int = 3) -> dict[str, Any]:
         """What these names stand for. Of a user's module, only what they name in it."""
@@ -191,8 +207,27 @@ def _holds_hooks(name: str, value: Any) -> bool:
 
 
 def _names(code: CodeType) -> list[str]:
-    inner = (name for const in code.co_consts if type(const) is CodeType for name in _names(const))
-    return sorted({*code.co_names, *inner})
+    return sorted({name for each in _codes(code) for name in each.co_names})
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for const in code.co_consts:
+        yield from _codes(const) if type(const) is CodeType else ()
+
+
+def _texts(code: CodeType) -> list[str]:
+    return [const for each in _codes(code) for const in each.co_consts if type(const) is str]
+
+
+def _loaded_whole(code: CodeType) -> list[str]:
+    """The global names that it does more with than take an attribute."""
+    pairs = (pair for each in _codes(code) for pair in pairwise(dis.get_instructions(each)))
+    return [
+        step.argval
+        for step, following in pairs
+        if step.opname == "LOAD_GLOBAL" and following.opname not in ("LOAD_ATTR", "LOAD_METHOD")
+    ]
 
 
 def _instructions(code: CodeType) -> list[Any]:

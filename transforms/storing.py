@@ -1,6 +1,8 @@
 """Transforms and collators as plain data. Only robofeed's and torchvision's are ever rebuilt."""
 
 import inspect
+import re
+import warnings
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
@@ -38,10 +40,25 @@ def differs(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     if (verdict := differ(first.get("identity"), second.get("identity"))) is not None:
         return verdict
     if "unstorable" in first and "unstorable" in second:
-        # A function's or a plain object's description tells only where it was defined.
-        names = {first["unstorable"], second["unstorable"]}
-        return len(names) > 1 and not any("<" in name for name in names)
+        names = [first["unstorable"], second["unstorable"]]
+        if not any("<" in name for name in names):
+            return names[0] != names[1]
+        # The first release took any function for another, so its files cannot be held to a name.
+        if "identity" in first and len(set(map(_without_places, names))) > 1:
+            return True
+        reason = "holds what cannot be looked into, or was stored with other versions"
+        warnings.warn(
+            f"Cannot tell whether {names[1]} is as in training: it {reason}.", stacklevel=2
+        )
+        return False
     return "weights" not in first and digest(first) != digest(second)
+
+
+def _without_places(description: str) -> str:
+    """A function's or a plain object's name, or the settings before the first such one."""
+    if match := re.fullmatch(r"<(?:function )?(?:\S*\.)?(\S+?)(?: object)?", description):
+        return match[1]
+    return description.partition("<")[0]
 
 
 def lists_differ(first: Sequence[Mapping[str, Any]], second: Sequence[Mapping[str, Any]]) -> bool:
