@@ -83,7 +83,7 @@ class FormatDataModule(RobotDataModule):
 
     @property
     def normalizer(self) -> Normalizer:
-        (own,) = self.feed.parts
+        (own,) = self._restored_feed.parts
         if arguments.overrides(type(self), "stats"):
             return own.normalizer_of(cast(Any, self).stats)
         return own.normalizer

@@ -114,7 +114,7 @@ class RobotDataModule(_EitherLightning, ABC):
     @property
     def normalizer(self) -> Normalizer:
         """What the loaders normalize with. Its `unnormalize` takes predictions back."""
-        return self.feed.normalizer
+        return self._restored_feed.normalizer
 
     @property
     def hparams(self) -> Any:
@@ -144,19 +144,19 @@ class RobotDataModule(_EitherLightning, ABC):
 
     def train_dataloader(self) -> Any:
         """Shuffled, augmented batches. Every iteration goes on where the last one stopped."""
-        return self._restored_feed().train_dataloader(self.trainer)
+        return self._restored_feed.train_dataloader(self.trainer)
 
     def val_dataloader(self) -> Any:
         """Every validation sample once, the same each time."""
-        return self._restored_feed().val_dataloader(self.trainer)
+        return self._restored_feed.val_dataloader(self.trainer)
 
     def test_dataloader(self) -> Any:
         """Every test sample once, the same each time."""
-        return self._restored_feed().test_dataloader(self.trainer)
+        return self._restored_feed.test_dataloader(self.trainer)
 
     def predict_dataloader(self) -> Any:
         """Every sample of every episode once, in order, without augmentation."""
-        return self._restored_feed().predict_dataloader(self.trainer)
+        return self._restored_feed.predict_dataloader(self.trainer)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain, versioned data, which loads under `weights_only=True`."""
@@ -171,7 +171,8 @@ class RobotDataModule(_EitherLightning, ABC):
         if (state := state_to_adopt(path)) is not None:
             self.load_state_dict(state)
 
-    def _restored_feed(self) -> Feed | MixedFeed:
+    @property
+    def _restored_feed(self) -> Any:
         # Lightning hands state only to a class of the same name. Another format, or a subclass,
         # would normalize with statistics that the model has never seen.
         if (path := self._trainers_checkpoint) and path != self._restored_from:

@@ -109,11 +109,11 @@ class MixtureDataModule(RobotDataModule):
     @property
     def stats(self) -> dict[str, Statistics]:
         """The statistics that all datasets share."""
-        return self.feed.stats
+        return self._restored_feed.stats
 
     def processor(self, dataset: str) -> Processor:
         """The preprocessing of one dataset's robot, with the mixture's padding and camera order."""
-        return self.feed.processor(dataset)
+        return self._restored_feed.processor(dataset)
 
     def prepare_data(self) -> None:
         for member in self._own_members().values():

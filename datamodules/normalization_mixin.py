@@ -36,7 +36,7 @@ class NormalizationMixin(FormatDataModule):
     @property
     def stats(self) -> dict[str, Statistics]:
         """`stats[feature][kind]` as float64: the state, the action, and others when asked for."""
-        return self.feed.stats
+        return self._restored_feed.stats
 
     @property
     def stored_normalizer(self) -> Normalizer:
@@ -44,9 +44,12 @@ class NormalizationMixin(FormatDataModule):
         return self.feed.stored_normalizer
 
     def unnormalize(self, name: str, values: Any) -> torch.Tensor:
-        """Take a feature of a batch, or a prediction of it, all the way back to raw units."""
-        return self.feed.unnormalize(name, values)
+        """Take a feature of a batch, or a prediction of it, back through both normalizers.
+
+        Transforms, such as `RelativeActions`, are undone by `processor().action`.
+        """
+        return self._restored_feed.unnormalize(name, values)
 
     def save_stats(self, path: str | Path) -> None:
         """Write the statistics as JSON or, if `path` ends in .pkl, as ACT's `dataset_stats.pkl`."""
-        self.feed.save_stats(path)
+        self._restored_feed.save_stats(path)

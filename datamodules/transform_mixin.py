@@ -63,7 +63,7 @@ class TransformMixin(FormatDataModule):
 
     def processor(self) -> Processor:
         """The preprocessing that a checkpoint of this DataModule holds, for live observations."""
-        return self.feed.processor()
+        return self._restored_feed.processor()
 
     def finish_batch(self, batch: Any) -> Any:
         """With `images_on_device`: convert and augment a loader's batch where it is, and lay it out."""

@@ -72,6 +72,12 @@ def of_inputs(
     for option in ("image_size", "image_dtype") if now["cameras"] else ():
         if then[option] != now[option]:
             mild.append(f"{option} was {then[option]} and is {now[option]}")
+    if (was := then.get("keys", now["keys"])) != now["keys"]:
+        mild.append(f"keys were {was} and are {now['keys']}")
+    for name, window in then.get("windows", {}).items():
+        was, is_now = window.get("offsets"), now["windows"].get(name, window).get("offsets")
+        if was and is_now and was != is_now:
+            mild.append(f"{name!r} had the steps {listing(was)} and has {listing(is_now)}")
     was, is_now = ([*each["transforms"], *filter(None, [each["encoder"]])] for each in (then, now))
     if lists_differ(was, is_now):
         names = [list(map(spelled, records)) for records in (was, is_now)]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..episodes import ACTION, STATE, DatasetError, Feature, Reader
+from ..episodes import ACTION, LATENT, STATE, DatasetError, Feature, Reader
 from ..episodes.errors import check_choice
 from ..formats.registry import detect, reader_class
 from ..formats.source import Roots, Source, options_of
@@ -143,7 +143,7 @@ class Feed(BaseFeed[Options]):
 
     @property
     def stats(self) -> dict[str, Statistics]:
-        return self._fitted.stats
+        return self._fitted.stats_in_force
 
     @property
     def normalizer(self) -> Normalizer:
@@ -178,6 +178,15 @@ class Feed(BaseFeed[Options]):
 
     def training_steps(self, name: str) -> Population:
         return population(self._opened, self.indices("train"), name)
+
+    def steps_of(self, name: str) -> list[dict[str, Any]]:
+        return self._opened.steps_of(name)
+
+    @property
+    def embedded_cameras(self) -> list[str]:
+        """Those that the batches' latents stack, in order."""
+        is_read = self.options.encoder is not None and LATENT in self._opened.plan.features
+        return self._opened.recorded.cameras * is_read
 
     def features_in_use(self, data: EpisodeStore) -> list[str]:
         return self._opened.features_in_use(data)
@@ -267,6 +276,7 @@ class Feed(BaseFeed[Options]):
         if "data" in then and stage in ("val", "test"):
             differences.warn_of_leak(then["data"], self._record(), stage)
         stacks = any(w.is_image and w.is_stacked for w in self._opened.plan.windows.values())
+        stacks |= bool(self.embedded_cameras)
         now = self._opened.processor_settings() | {"normalizer": self.normalizer.to_plain()}
         grave, mild = differences.of_inputs(then["processor"], now, stacks)
         fine_tunes = host.is_fitting and not host.trainer.ckpt_path

@@ -1,17 +1,19 @@
 """Several feeds, of any formats, as one."""
 
+import warnings
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from ..episodes import Feature
 from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, check_choice, listing
 from ..transforms import Normalizer, Processor
-from ..transforms.statistics import Statistics, describe
+from ..transforms.statistics import Statistics, describe, first_difference, from_plain
+from ..transforms.storing import spelled
 from .aligner import Aligner
 from .base_feed import BaseFeed
 from .feed import Feed, Membership
@@ -89,6 +91,8 @@ class MixedFeed(BaseFeed[MixOptions]):
     def batches(
         self, stage: Stage, threads: int, host: Host, only: str | None = None
     ) -> MixedBatches:
+        if not self.options.allow_data_change:
+            self._check_shared_statistics()
         parts = {name: feed.batches(stage, threads, host) for name, feed in self.feeds.items()}
         chosen = {i: parts[n] for i, n in enumerate(parts) if len(parts[n]) and only in (None, n)}
         first_episodes = [0, *accumulate(len(feed.data.ids) for feed in self.feeds.values())]
@@ -155,6 +159,7 @@ class MixedFeed(BaseFeed[MixOptions]):
 
     def _aligner(self, training: bool) -> Aligner:
         """A dataset that is absent from a split still has a say in the shape of its batches."""
+        _check_latent_slots({name: feed.embedded_cameras for name, feed in self.feeds.items()})
         examples = {name: feed.examples(training) for name, feed in self.feeds.items()}
         return Aligner({n: each for n, each in examples.items() if len(each)}, self.options.pad)
 
@@ -166,9 +171,15 @@ class MixedFeed(BaseFeed[MixOptions]):
         return self._paddings.get(name, {})
 
     def _shared_statistics(self, name: str) -> Statistics:
+        having = {key: feed for key, feed in self.feeds.items() if name in feed.data.features}
+        steps = {key: list(map(spelled, feed.steps_of(name))) for key, feed in having.items()}
+        # One dataset may well be converted to the units of another.
+        if len(set(map(tuple, steps.values()))) > 1:
+            warnings.warn(
+                f"{name!r} shares statistics, but not its transforms: {steps}.", stacklevel=2
+            )
         if (source := self.options.stats_from) in self.feeds:
             return self.feeds[source].stats[name]
-        having = {key: feed for key, feed in self.feeds.items() if name in feed.data.features}
         shapes = {key: feed.features[name].shape for key, feed in having.items()}
         if len(set(shapes.values())) != 1:
             raise DatasetError(
@@ -177,12 +188,33 @@ class MixedFeed(BaseFeed[MixOptions]):
         populations = [feed.training_steps(name) for feed in having.values()]
         return describe(next(iter(having.values())).data.cache, populations)
 
+    def _check_shared_statistics(self) -> None:
+        restored = [
+            from_plain(feed.restored["stats"]) for feed in self.feeds.values() if feed.restored
+        ]
+        for pair in pairwise(restored) if self.options.stats_from != "each" else ():
+            shared = ({name: own[name] for name in pair[0].keys() & pair[1].keys()} for own in pair)
+            if first_difference(*shared):
+                raise DatasetError(
+                    f"stats_from: expected the checkpoint's 'each', found {self.options.stats_from!r}. "
+                    "Use training's, or load only the model."
+                )
+
     def _representative(self, attribute: str) -> Feed:
         if self.options.stats_from == "each" and len(self.feeds) > 1:
             raise DatasetError(
                 f"Each dataset has its own: use `datasets[name].{attribute}`, or set `stats_from`."
             )
+        self._check_shared_statistics()
         return self.feeds.get(self.options.stats_from) or next(iter(self.feeds.values()))
+
+
+def _check_latent_slots(cameras: Mapping[str, list[str]]) -> None:
+    slots = {(camera, slot) for own in cameras.values() for slot, camera in enumerate(own)}
+    if len(slots) > len(dict(slots)):
+        raise DatasetError(
+            f"cameras: expected embedded ones in one order, found {cameras}. Set the mixture's `cameras`."
+        )
 
 
 def _check(feeds: Mapping[str, Feed], options: MixOptions) -> None:

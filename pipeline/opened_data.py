@@ -173,6 +173,7 @@ class OpenedData:
                 if windows.get(name, {}).get("anchor") is None:
                     anchor = offsets.index(0) if 0 in offsets else None
                     windows[str(name)] = {"steps": len(window.offsets), "anchor": anchor}
+                    windows[str(name)]["offsets"] = list(map(int, offsets))
         return {
             "features": {
                 str(n): {"shape": list(map(int, f.shape)), "dtype": f.dtype, "is_image": f.is_image}
@@ -182,6 +183,10 @@ class OpenedData:
             if ACTION in self.features
             else {},
             "windows": windows,
+            "keys": {
+                str(name): data.keys[name] for name in sorted(data.chosen) if name in data.keys
+            },
+            "collator_transforms": getattr(self._options.collate, "transform", None) is not None,
             "cameras": list(map(str, data.cameras)),
             "image_size": size and list(size),
             "image_dtype": str(self._image_dtype),

@@ -98,7 +98,16 @@ class SplitAndStats:
                 source = self._named or "a checkpoint or another dataset"
                 fix = "They are of other data, or of other `keys` or `base_action`."
                 raise mismatch(source, f"statistics of {name!r}", f"shape {shape}", found, fix)
+        steps = {name: self.opened.steps_of(name) for name in self.modes}
+        normalizer.fitted_after = {"steps": steps, "after": self._described}
         return normalizer
+
+    @property
+    def stats_in_force(self) -> dict[str, Statistics]:
+        """A model that holds the normalizer may have loaded others into it."""
+        for name in self.normalizer.loaded if "normalizer" in vars(self) else ():
+            self.stats[name] = {**self.stats[name], **self.normalizer.stats[name]}
+        return self.stats
 
     @property
     def stored_normalizer(self) -> Normalizer:
@@ -108,8 +117,8 @@ class SplitAndStats:
 
     def to_plain(self) -> dict[str, Any]:
         """The statistics, and the records of what each was fitted after."""
-        known = filter(self.opened.data.features.__contains__, self.stats)
-        return {"stats": to_plain(self.stats), "steps": {n: self.opened.steps_of(n) for n in known}}
+        known = filter(self.opened.data.features.__contains__, stats := self.stats_in_force)
+        return {"stats": to_plain(stats), "steps": {n: self.opened.steps_of(n) for n in known}}
 
     def save(self, path: str | Path) -> None:
         if not is_act_file(path):
@@ -118,7 +127,7 @@ class SplitAndStats:
         data, last = self.opened.data, int(self.indices("train")[-1])
         for name in (STATE, ACTION):
             data.feature(name, "ACT's statistics file")
-        write_act_stats(path, self.stats, data.read(STATE, last))
+        write_act_stats(path, self.stats_in_force, data.read(STATE, last))
 
     @property
     def _named(self) -> Any:

@@ -54,6 +54,10 @@ class Normalizer(nn.Module):
         super().__init__()
         self.modes = dict(modes or {})
         self.floors: Floors = floors
+        self.loaded: set[str] = set()
+        """The features whose statistics came with a model's weights."""
+        self.fitted_after: dict[str, Any] = {}
+        """What a statistics file records about the transforms."""
         self.features = None if features is None else list(map(str, features))
         check_modes(self.modes)
         check_choice("floors", floors, get_args(Floors))
@@ -98,7 +102,7 @@ class Normalizer(nn.Module):
 
     def save(self, path: PathLike) -> None:
         """Write JSON that `load` reads, and that also serves as a `stats_file`."""
-        write_stats_json(path, self.to_plain())
+        write_stats_json(path, self.to_plain() | getattr(self, "fitted_after", {}))
 
     @classmethod
     def load(cls, path: PathLike) -> "Normalizer":
@@ -106,7 +110,11 @@ class Normalizer(nn.Module):
         if not {"modes", "floors"} <= content.keys():
             fix = "Write it with `Normalizer.save`."
             raise mismatch(path, "normalizer", "'modes' and 'floors'", listing(content), fix)
-        return cls.from_plain(content)
+        normalizer = cls.from_plain(content)
+        normalizer.fitted_after = {
+            key: content[key] for key in ("steps", "after") if key in content
+        }
+        return normalizer
 
     def extra_repr(self) -> str:
         return f"modes={self.modes}, floors={self.floors!r}"
@@ -178,6 +186,7 @@ def _take_loaded(normalizer: Normalizer, incompatible_keys: object) -> None:
     for name, scaler in zip(sorted(normalizer.modes), normalizer.scalers, strict=True):
         if stats := cast(_Scaler, scaler).take_loaded(normalizer.modes[name], normalizer.floors):
             normalizer.stats[name] = stats
+            vars(normalizer).setdefault("loaded", set()).add(name)
 
 
 def _needed(stats: Mapping[str, Statistics], name: str, mode: str) -> Statistics:
