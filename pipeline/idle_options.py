@@ -2,8 +2,10 @@
 
 import difflib
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
+
+from torch import nn
 
 from ..episodes import ACTION, DONE, LATENT, REWARD, STATE, TASK, DatasetError
 from ..episodes.errors import check_choice, listing
@@ -22,6 +24,12 @@ def check_names(data: EpisodeStore, transforms: Sequence[Any], has_latent: bool)
     for transform in transforms:
         for camera in (transform.cameras or ()) if isinstance(transform, Reorient) else ():
             check_choice(f"{transform}: cameras", camera, images)
+        for inner in _parts_of(transform):
+            if isinstance(inner, Reorient) and inner.cameras is not None:
+                fix = "In there it cannot tell the cameras apart: list it by itself."
+                raise DatasetError(
+                    f"{inner}: expected it outside of {type(transform).__name__}. {fix}"
+                )
         if isinstance(transform, FeatureTransform):
             for name in (transform.changes, *transform.needs):
                 if not (has_latent and name == LATENT):
@@ -50,11 +58,31 @@ def check_used(chain: Chain, used: Collection[str], collator: object) -> None:
                 f"{transform}: expected {collator} to read {transform.changes!r}, found that it "
                 f"reads only {listing(sorted(used))}. Ask it for that feature, or drop the transform."
             )
+    idle += [t for t in called.runs if isinstance(t, Reorient) and t.cameras and _misses(t, called)]
     # One config may well serve with cameras and without, so this is no error.
     if idle:
-        warnings.warn(f"The batches hold no image, so {listing(idle)} never run.", stacklevel=2)
+        warnings.warn(
+            f"The batches hold no image for them, so {listing(idle)} never run.", stacklevel=2
+        )
     for step in called.steps:
         if isinstance(step, OnFrames | PerSample) and (maps := step.touches & set(step.depths)):
             for transform in (each for each in step.runs if not can_follow(each)):
                 message = f"If {transform!r} moves pixels, {listing(sorted(maps))} will not follow."
                 warnings.warn(message, stacklevel=2)
+
+
+def _misses(turn: Reorient, called: Chain) -> bool:
+    steps = (step for step in called.steps if isinstance(step, OnFrames | PerSample))
+    cameras = {
+        s.depths[name].camera if name in s.depths else name for s in steps for name in s.touches
+    }
+    return cameras.isdisjoint(turn.cameras or ())
+
+
+def _parts_of(transform: Any) -> Iterator[Any]:
+    """What a container, such as torchvision's `Compose`, runs."""
+    parts = (
+        transform if isinstance(transform, nn.Sequential) else getattr(transform, "transforms", ())
+    )
+    for part in parts if isinstance(parts, Iterable) else ():
+        yield from (part, *_parts_of(part))

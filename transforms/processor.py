@@ -1,6 +1,7 @@
 """Training's preprocessing, for a live robot. It needs neither the data nor Lightning."""
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -50,7 +51,12 @@ class Processor:
         self._size = settings["image_size"] and tuple(settings["image_size"])
         self._axes, self._masks = LiveAxes(settings.get("windows", {})), padding.get("masks", {})
         widths = padding.get("widths", {})
-        self._pad = Pad(frozenset(widths), widths, padding.get("absent", {}))
+        self._pad = Pad(
+            frozenset(widths), widths, padding.get("absent", {}), bool(settings["cameras"])
+        )
+        if settings.get("collator_transforms"):
+            message = "Training's collator had a `transform`, which a Processor does not run."
+            warnings.warn(f"{message} Apply it yourself, or move it to `transforms`.", stacklevel=2)
         chain = compile_chain(
             self._features,
             self._size,
@@ -138,7 +144,7 @@ class Processor:
         prediction that are both (n, width) are a batch, unless they could also be one sample.
         """
         check_choice("Processor: feature", ACTION, self._features)
-        values, observation = torch.as_tensor(prediction), observation or {}
+        values, observation = torch.as_tensor(prediction).clone(), observation or {}
         shape = tuple(self._settings.get("shapes", {}).get(ACTION, self._features[ACTION].shape))
         if ACTION in self._pad.widths and values.shape[-1:] != shape[-1:]:
             shape = (*shape[:-1], self._pad.widths[ACTION][1])
@@ -190,7 +196,10 @@ class Processor:
             return (texts := np.array(given, object)), texts.shape
         if not isinstance(given, torch.Tensor):
             given = torch.from_numpy(np.array(given, feature.dtype))
-        return given.to(getattr(torch, feature.dtype)), _leading_axes(name, given, feature.shape)
+        # A step may work in place.
+        return given.to(getattr(torch, feature.dtype), copy=True), _leading_axes(
+            name, given, feature.shape
+        )
 
     def _as_frames(self, name: str, given: Any) -> np.ndarray:
         stored = self._features[name]
@@ -203,7 +212,7 @@ class Processor:
             fix = "Give frames as the camera does."
             raise mismatch("Processor", repr(name), expected, found, fix)
         if stored.dtype == "uint8":
-            return np.require(as_bytes(frames), requirements=["C", "W"])
+            return np.array(as_bytes(frames), order="C")
         return frames.astype(np.float32) / np.float32(255 if frames.dtype == np.uint8 else 1)
 
 

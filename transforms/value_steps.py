@@ -78,16 +78,17 @@ class Pad(Step):
 
     widths: Mapping[str, tuple[int, int]]
     absent: Mapping[str, Mapping[str, Any]]
+    has_cameras: bool = True
 
     def forward(self, flow: Flow) -> None:
         for key, name in self.within(flow):
             flow.values[key] = widened(flow.values[key], self.widths[name][1])
-        # Black frames stand only beside frames, and zeros beside vectors.
+        # Black frames stand beside frames if there are any, and zeros beside vectors.
         parents = {
             v.ndim > 4: key for key, v in reversed(flow.values.items()) if torch.is_tensor(v)
         }
         for name, step in self.absent.items():
-            if (parent := parents.get(step["is_image"])) is not None:
+            if (parent := parents.get(step["is_image"] and self.has_cameras)) is not None:
                 shape, dtype = (*flow.values[parent].shape[:2], *step["shape"]), step["dtype"]
                 flow.add(
                     name, flow.values[parent].new_zeros(shape, dtype=getattr(torch, dtype)), parent
