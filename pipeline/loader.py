@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 import cv2
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 
 from .batches import BatchDataset
 from .nested import map_tensors
@@ -59,7 +59,7 @@ class BatchLoader(DataLoader[Any]):
             dataset,
             batch_size=None,
             sampler=LeftAlone(sampler) if route.is_placed else sampler,
-            collate_fn=unchanged,
+            collate_fn=parcelled,
             worker_init_fn=start_worker,
             **route.settings,
         )
@@ -81,7 +81,7 @@ class BatchLoader(DataLoader[Any]):
 
     def _batches(self) -> Iterable[Any]:
         if self.num_workers:
-            return (map_tensors(_spare_descriptors, batch) for batch in super().__iter__())
+            return super().__iter__()
         # The stock iterator reads nothing ahead, and takes longer than gathering a batch of states.
         batches = self.dataset.stream(self._sampler, self.route.batches_ahead)
         if not self.pin_memory:
@@ -112,6 +112,20 @@ class _Stream(IterableDataset[Any]):
 
 def unchanged(batch: Any) -> Any:
     return batch
+
+
+def parcelled(batch: Any) -> Any:
+    return _Parcel(batch) if get_worker_info() else batch
+
+
+@dataclass
+class _Parcel:
+    """A worker's batch, which unpacks itself on arrival: in Accelerate's loaders as in ours."""
+
+    batch: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return map_tensors, (_spare_descriptors, self.batch)
 
 
 def start_worker(worker_id: int) -> None:

@@ -1,6 +1,7 @@
 """A user's own `TrajectoryDataset`, or anything that has its methods."""
 
 import hashlib
+import os
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,7 +22,8 @@ PACKED_BYTES = 2**30
 
 _SMALLEST_IMAGE_SIDE = 4
 _RECENT_READS = 64
-_user_code = threading.Lock()
+# By process, since a fork may come while another thread holds the parent's.
+_user_code: dict[int, Any] = {}
 
 
 class _Source(NamedTuple):
@@ -79,7 +81,7 @@ class TrajectoryDatasetReader(Reader):
             out[...] = table[episode.start + steps] if source.feature.per_step else table[number]
             return
         # One call gives every camera, which are asked for one after another.
-        with _user_code:
+        with _user_code.setdefault(os.getpid(), threading.Lock()):
             if (number, steps.tobytes()) not in self._recent:
                 if len(self._recent) >= _RECENT_READS:
                     del self._recent[next(iter(self._recent))]

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import fakes
+import psutil
 import pytest
 import runs
 import torch
@@ -144,3 +145,13 @@ def test_under_accelerate_it_resumes_inside_an_epoch(folder):
         loader = accelerator.prepare(module.train_dataloader())
         accelerator.load_state(str(step))
         assert_same(next(iter(loader)), unbroken[step])
+
+
+def test_kept_batches_of_accelerates_loader_hold_no_descriptors(folder):
+    module = data("images", folder, num_workers=1, batches_per_epoch=40, persistent_workers=False)
+    loader, before = (
+        Accelerator(cpu=True).prepare(module.train_dataloader()),
+        psutil.Process().num_fds(),
+    )
+    kept = list(loader)
+    assert psutil.Process().num_fds() - before < len(kept)

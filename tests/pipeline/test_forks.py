@@ -6,10 +6,13 @@ import time
 
 import fakes
 import pytest
+import torch
 from helpers import assert_same
 
 from robofeed.datamodules import AlohaDataModule
+from robofeed.episodes import TrajectoryDataset
 from robofeed.episodes.cached import cached
+from robofeed.pipeline import Feed
 from robofeed.pipeline.threads import later
 from robofeed.transforms import FrameTransform
 
@@ -66,3 +69,33 @@ def test_workers_start_while_a_half_read_loader_is_reading_ahead(tmp_path):
 
 def test_a_task_may_itself_fork():
     assert later(lambda: ends_in_a_fork(int), threads=1)()
+
+
+def test_a_fork_while_a_thread_is_in_a_users_dataset(monkeypatch):
+    monkeypatch.setattr("robofeed.formats.trajectory.dataset.PACKED_BYTES", 0)
+    inside, done = threading.Event(), threading.Event()
+
+    class Clips(TrajectoryDataset):
+        def __len__(self):
+            return 2
+
+        def get_seq_length(self, idx):
+            return 9
+
+        def get_frames(self, idx, frames):
+            if threading.current_thread().name == "slow":
+                inside.set()
+                done.wait()
+            return torch.zeros(len(frames), 3, 8, 8), torch.ones(len(frames), 2)
+
+    store = Feed("trajectory", dataset=Clips()).data
+    (thread := threading.Thread(target=store.read, args=("action", 0), name="slow")).start()
+    inside.wait()
+    child = multiprocessing.get_context("fork").Process(
+        target=store.read, args=("action", 1), daemon=True
+    )
+    child.start()
+    child.join(30)
+    done.set()
+    thread.join()
+    assert child.exitcode == 0
