@@ -33,6 +33,10 @@ def overrides(kind: type, *members: str) -> bool:
     return any(member in vars(base) for base in theirs for member in members)
 
 
+def is_subclass(kind: type) -> bool:
+    return not kind.__module__.startswith(__package__ or "")
+
+
 def of_subclass(module: object) -> dict[str, Any] | None:
     """What a user's own constructor was called with, while it runs. None if there is none."""
     frame, outermost = inspect.currentframe(), None

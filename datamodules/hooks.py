@@ -1,17 +1,21 @@
 """What every robofeed DataModule shares: Lightning's hooks, handed on to a feed."""
 
+import difflib
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lightning.fabric.utilities.data import AttributeDict
 from lightning.pytorch import LightningDataModule
 
 from ..episodes import Feature
+from ..episodes.errors import suggestion
 from ..pipeline import Feed, MixedFeed
 from ..pipeline.host import Host
-from ..pipeline.options import accepted
+from ..pipeline.options import Options, accepted
 from ..transforms import Normalizer
 from ..transforms.checkpoints import only_state, read_checkpoint, state_to_adopt, states_in
 from . import arguments
@@ -68,10 +72,13 @@ class RobotDataModule(_EitherLightning, ABC):
         self.pin_memory, self.prefetch_factor = pin_memory, prefetch_factor
         self.persistent_workers, self.allow_data_change = persistent_workers, allow_data_change
         self._subclass_arguments = arguments.of_subclass(self)
+        self._set_later: set[str] = set()
         self._restored_from: Any = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_option = name in arguments.our_names(type(self))
+        if name[0] != "_" and "_restored_from" in vars(self):
+            self._note_attribute(name, is_option)
         super().__setattr__(name, accepted(name, value) if is_option else value)
 
     @property
@@ -120,9 +127,10 @@ class RobotDataModule(_EitherLightning, ABC):
     def hparams(self) -> Any:
         """The options as plain data, unless a subclass saves hyperparameters of its own."""
         hparams = super().hparams
-        if not hasattr(self, "_hparams_name"):
-            hparams.update(arguments.to_plain(self._arguments()))
-        return hparams
+        if hasattr(self, "_hparams_name"):
+            return hparams
+        hparams.update(arguments.to_plain(self._arguments()))
+        return _Hyperparameters(hparams, self)
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *given: Any, **options: Any) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -131,7 +139,12 @@ class RobotDataModule(_EitherLightning, ABC):
         stored = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
         if cls.__qualname__ in checkpoint or not (states := states_in(checkpoint)):
             rebuilt = arguments.objects_among(stored, options, RobotDataModule, checkpoint_path)
-            return super().load_from_checkpoint(checkpoint_path, *given, **rebuilt, **options)
+            module = super().load_from_checkpoint(checkpoint_path, *given, **rebuilt, **options)
+            later = checkpoint.get(cls.__qualname__, {}).get("attributes", {})
+            later |= arguments.objects_among(later, options, RobotDataModule, checkpoint_path)
+            for name in later.keys() - options.keys():
+                setattr(module, name, later[name])
+            return module
         # Another class saved it, whose own options mean nothing here.
         shared = {name: stored[name] for name in arguments.all_names(cls) if name in stored}
         shared |= arguments.objects_among(shared, options, RobotDataModule, checkpoint_path)
@@ -160,7 +173,8 @@ class RobotDataModule(_EitherLightning, ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """Plain, versioned data, which loads under `weights_only=True`."""
-        return self.feed.state_dict()
+        later = arguments.to_plain(self._values_of(sorted(self._set_later)))
+        return self.feed.state_dict() | ({"attributes": later} if later else {})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.feed.load_state_dict(state_dict)
@@ -184,6 +198,22 @@ class RobotDataModule(_EitherLightning, ABC):
     def _trainers_checkpoint(self) -> Any:
         return getattr(Host(self.trainer).trainer, "ckpt_path", None)
 
+    def _note_attribute(self, name: str, is_option: bool) -> None:
+        if self._subclass_arguments is not None:
+            # Its constructor's arguments will not bring this back.
+            if is_option and arguments.of_subclass(self) is None:
+                self._set_later = {*self._set_later, name}
+        elif not (is_option or hasattr(type(self), name) or name in vars(self)):
+            options = [*Options.names(), *arguments.our_names(type(self))]
+            if not arguments.is_subclass(type(self)) and difflib.get_close_matches(
+                name, options, 1, 0.85
+            ):
+                near = suggestion(name, arguments.our_names(type(self)))
+                warnings.warn(
+                    f"{name!r} is no option of {type(self).__name__}, and does nothing.{near}",
+                    stacklevel=3,
+                )
+
     def _values_of(self, names: Iterable[str]) -> dict[str, Any]:
         ours = arguments.our_names(type(self))
         return {name: getattr(self, name) for name in names if name in ours}
@@ -192,3 +222,20 @@ class RobotDataModule(_EitherLightning, ABC):
         if self._subclass_arguments is not None:
             return self._subclass_arguments
         return self._values_of(arguments.our_names(type(self)))
+
+
+class _Hyperparameters(AttributeDict):
+    """Lightning's users set an option through `hparams` too."""
+
+    def __init__(self, stored: dict[str, Any], module: RobotDataModule) -> None:
+        super().__init__(stored)
+        vars(self).update(_stored=stored, _module=module)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        self._stored[name] = value
+        if name in arguments.our_names(type(self._module)):
+            setattr(self._module, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AttributeDict, (dict(self),)

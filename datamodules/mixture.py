@@ -129,6 +129,12 @@ class MixtureDataModule(RobotDataModule):
         for member in self._own_members().values():
             member.module.teardown(stage)
 
+    def _arguments(self) -> dict[str, Any]:
+        if self._subclass_arguments is not None:
+            return self._subclass_arguments
+        datasets = {name: member.as_given() for name, member in self._own_members().items()}
+        return super()._arguments() | {"datasets": datasets}
+
     def _own_members(self) -> dict[str, "_Member"]:
         """Whatever has been put into `datasets` is replaced by a copy."""
         given = list(self.datasets.values()) if isinstance(self.datasets, Mapping) else []
@@ -174,6 +180,12 @@ class _Member:
         self._own: dict[str, Any] = {}
         self._lent: dict[str, Any] = {}
 
+    def as_given(self) -> FormatDataModule:
+        """Without what the mixture has lent it, which a checkpoint must not take for its own."""
+        module = copy(self.module)
+        vars(module).update(self._own)
+        return module
+
     def feed(self, lent: Mapping[str, Any]) -> Feed:
         for name in self._lent.keys() - lent.keys():
             setattr(self.module, name, self._own.pop(name))
@@ -181,5 +193,6 @@ class _Member:
             if name not in self._lent or snapshot(value) != self._lent[name]:
                 self._own.setdefault(name, getattr(self.module, name, None))
                 setattr(self.module, name, value)
+        self.module._set_later = self.module._set_later - lent.keys()
         self._lent = {name: snapshot(value) for name, value in lent.items()}
         return self.module._own_feed()

@@ -155,3 +155,30 @@ def test_kept_batches_of_accelerates_loader_hold_no_descriptors(folder):
     )
     kept = list(loader)
     assert psutil.Process().num_fds() - before < len(kept)
+
+
+def test_a_subclasss_options_that_were_set_as_attributes_come_back(folder):
+    module = Chunked(folder, batch_size=2)
+    module.collate, module.batch_size = ActCollator(5), 4
+    trained(module)
+    loaded = Chunked.load_from_checkpoint("run.ckpt")
+    assert_same(list(loaded.train_dataloader()), list(module.train_dataloader()))
+    assert Chunked.load_from_checkpoint("run.ckpt", batch_size=3).batch_size == 3
+
+
+def test_a_mixtures_options_can_be_taken_back_when_it_is_loaded(folder):
+    parts = {name: AlohaDataModule(folder / "aloha", val_fraction=0.3) for name in "ab"}
+    trained(MixtureDataModule(parts, train_only=["b"], image_size=(8, 8)))
+    loaded = MixtureDataModule.load_from_checkpoint("run.ckpt", train_only=[], image_size=None)
+    assert loaded.val_episodes == MixtureDataModule(parts).val_episodes
+    assert loaded.datasets["a"].image_size is None
+
+
+def test_an_option_counts_through_hparams_and_one_that_is_none_warns(folder):
+    module = AlohaDataModule(folder / "aloha")
+    module.hparams.batch_size = 3
+    assert len(next(iter(module.train_dataloader()))[ACTION]) == 3
+    with pytest.warns(UserWarning, match="'transform' is no option.*Did you mean 'transforms'"):
+        module.transform = []
+    with pytest.warns(UserWarning, match="'exclude' is no option of MixtureDataModule"):
+        MixtureDataModule({"a": module}).exclude = "*"
