@@ -227,7 +227,7 @@ class RobotDataModule(_EitherLightning, ABC):
 class _Hyperparameters(AttributeDict):
     """Lightning's users set an option through `hparams` too."""
 
-    def __init__(self, stored: dict[str, Any], module: RobotDataModule) -> None:
+    def __init__(self, stored: Any, module: RobotDataModule) -> None:
         super().__init__(stored)
         vars(self).update(_stored=stored, _module=module)
 

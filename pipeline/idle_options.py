@@ -58,12 +58,14 @@ def check_used(chain: Chain, used: Collection[str], collator: object) -> None:
                 f"{transform}: expected {collator} to read {transform.changes!r}, found that it "
                 f"reads only {listing(sorted(used))}. Ask it for that feature, or drop the transform."
             )
-    idle += [t for t in called.runs if isinstance(t, Reorient) and t.cameras and _misses(t, called)]
+    for turn in (t for t in called.runs if isinstance(t, Reorient) and t.cameras):
+        if _misses(turn, called):
+            warnings.warn(
+                f"The batches hold none of its cameras, so {turn} never runs.", stacklevel=2
+            )
     # One config may well serve with cameras and without, so this is no error.
     if idle:
-        warnings.warn(
-            f"The batches hold no image for them, so {listing(idle)} never run.", stacklevel=2
-        )
+        warnings.warn(f"The batches hold no image, so {listing(idle)} never run.", stacklevel=2)
     for step in called.steps:
         if isinstance(step, OnFrames | PerSample) and (maps := step.touches & set(step.depths)):
             for transform in (each for each in step.runs if not can_follow(each)):

@@ -44,7 +44,7 @@ def test_a_robot_without_cameras_gets_the_mixtures_black_frames(root):
     parts = {"a": create("aloha", root=root), "b": create("aloha", root=root, cameras=[])}
     data = MixtureDataModule(parts, pad=True)
     live, sample = (
-        data.processor("b").observation({STATE: fakes.state(0, [0])}),
+        data.processor("b").observation({STATE: fakes.state(0, np.arange(1))}),
         data.predict_dataloader().dataset[78],
     )
     for key in (STATE, CAMERA, f"{CAMERA}_mask"):
