@@ -63,7 +63,8 @@ def reader_class(name: str) -> type[Reader]:
 def detect(root: str | Path) -> str:
     """The name of the format that `root` holds."""
     path = existing(root, "root")
-    if name := _recognize(path, format_names()):
+    # Listing other packages' formats takes longer than a small dataset's whole start.
+    if name := _recognize(path, BUILT_IN) or _recognize(path, _plugins()):
         return name
     found, names = unknown.survey(path)
     fix = "Point at the dataset's own folder, or name its format (`--format`) to learn what is missing."

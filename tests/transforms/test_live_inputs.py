@@ -1,6 +1,7 @@
 """What the robot hands in stays as it is, and what a processor cannot repeat is said."""
 
 import fakes
+import numpy as np
 import pytest
 import torch
 from helpers import CAMERA, assert_same
