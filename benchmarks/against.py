@@ -24,12 +24,12 @@ HEADER = """\
 |---|--:|--:|--:|--:|"""
 
 Subject = tuple[str, ...]
-"""A suite, its folder and a workload's name; or just a dataset's path."""
+"""A suite, its folder and a workload's name; or a dataset's path, and options as JSON."""
 
 
 def loader_builder(subject: Subject, **options: Any) -> Callable[[], Any]:
-    if len(subject) == 1:
-        (root,) = subject
+    if len(subject) == 2:
+        root, options = subject[0], options | json.loads(subject[1])
         return lambda: create(detect(root), root=root, batch_size=8, **options).train_dataloader()
     suite, folder, name = subject
     (workload,) = [found for found in workloads_of(suite, Path(folder)) if found.name == name]
@@ -78,7 +78,7 @@ def compare(title: str, subject: Subject, sides: list[Side], rounds: int) -> Non
     """Prints the checkout's time as a multiple of the other commit's."""
     cells = [title]
     for request in (("rate", 1), ("rate", len(CORES)), ("start", True), ("start", False)):
-        count = rounds if request == ("rate", 1) else max(1, rounds // 3)
+        count = max(1, rounds // 3) if request[0] == "rate" and request[1] > 1 else rounds
         then, now = interleaved(
             {s: partial(s.ask, subject, *request) for s in sides}, count
         ).values()
@@ -91,6 +91,7 @@ def main() -> None:
     arguments = parser(__doc__, rounds=15)
     arguments.add_argument("--commit", required=True)
     arguments.add_argument("--roots", nargs="+", default=[], help="datasets in place of the suites")
+    arguments.add_argument("--options", default="{}", help="for the roots' DataModules, as JSON")
     options = arguments.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (old := Path(scratch, "then", "robofeed")).mkdir(parents=True)
@@ -100,7 +101,7 @@ def main() -> None:
         sides = [Side(old.parent), Side(Path(scratch, "now"))]
         print(HEADER)
         for root in options.roots:
-            compare(Path(root).name, (root,), sides, options.rounds)
+            compare(Path(root).name, (root, options.options), sides, options.rounds)
         for suite, folder, workload in () if options.roots else chosen(options):
             compare(workload.name, (suite, str(folder), workload.name), sides, options.rounds)
 
