@@ -18,7 +18,7 @@ from huggingface_hub import constants
 from robofeed.collate import LeRobotCollator, WindowCollator
 from robofeed.datamodules import LeRobotDataModule, detect
 from robofeed.episodes import ACTION, STATE, DatasetError
-from robofeed.storage import video
+from robofeed.storage import decoders, video
 from robofeed.storage.notes import Notes
 
 samples = partial(all_samples, "lerobot")
@@ -97,7 +97,7 @@ def test_a_window_takes_one_seek(tmp_path):
     )
     out, seeks = np.empty((5, 32, 64, 3), np.uint8), []
     clip.read_into(np.arange(50, 55), out)
-    decoder = video._idle.decoders[-1]
+    decoder = decoders._idle.decoders[-1]
     decoder._container = CountingSeeks(decoder._container, seeks)
     clip.read_into(np.array([11, 11, 12, 13, 14]), out)
     assert (seeks, fakes.frame_numbers(out).tolist()) == (["seek"], [11, 11, 12, 13, 14])
