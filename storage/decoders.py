@@ -1,28 +1,59 @@
-"""A bounded set of open video decoders, which threads borrow."""
+"""A bounded set of open video decoders, which threads borrow.
 
+Opening a file with FFmpeg costs several frames' worth. So an MP4's packets are read by its tables,
+and one decoder serves all files that were encoded alike.
+"""
+
+import io
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from ..episodes.errors import import_extra
+from .mp4 import Tables
 from .video_index import VideoIndex, frame_size, open_video
 
 MOST_IDLE_DECODERS = 24
 _LIMITED_RANGE, _FULL_RANGE = 1, 2
+_RESTING = 6
+_MOST_PACKET_BYTES = 2**28
 
 
-class Video(Protocol):
-    path: Path
+class Track:
+    """One file's frames, as a decoder needs them."""
+
+    def __init__(self, path: Path, index: VideoIndex, tables: Tables | None) -> None:
+        self.path, self.index = path, index
+        self.tables = tables if tables and tables.setup and not index.places else None
+        self.setup: object = self.tables.setup if self.tables else self
+        self._stored_as = self.tables and self.tables.times.argsort().astype(np.int32)
+
+    def packets_from(self, keyframe: int) -> Iterator[Any]:
+        assert self.tables is not None and self._stored_as is not None
+        packet_of, tables = import_extra("av", "video").Packet, self.tables
+        for place in range(self._stored_as[keyframe] if keyframe else 0, len(tables.times)):
+            # No descriptor stays open, since there may be more files than those.
+            with io.FileIO(self.path) as file:
+                file.seek(tables.starts[place])
+                content = file.read(min(tables.lengths[place], _MOST_PACKET_BYTES))
+            if len(content) != tables.lengths[place] or not content:
+                raise LookupError(f"it ends inside packet {place}")
+            packet = packet_of(content)
+            packet.pts = int(tables.times[place])
+            yield packet
+        yield None
 
 
-class _Decoder:
-    def __init__(self, video: Video) -> None:
-        self.video = video
+class Decoder:
+    """It keeps the file open that it was set up from."""
+
+    def __init__(self, track: Track) -> None:
+        self.origin = self.track = track
         self._open()
         self._converter = import_extra("av.video.reformatter", "video").VideoReformatter()
         self._version = int(import_extra("av", "video").__version__.partition(".")[0])
@@ -30,30 +61,41 @@ class _Decoder:
         self._next: int | None = None
         self._wanted = [0]
 
-    def frame(self, number: int, index: VideoIndex) -> np.ndarray:
+    def frame(self, track: Track, number: int) -> np.ndarray:
+        index, position = track.index, self._next if track is self.track else None
         key = int(index.keyframes.searchsorted(number, side="right")) - 1
-        goes_on = self._next is not None and index.keyframes[key] <= self._next <= number
+        goes_on = position is not None and index.keyframes[key] <= position <= number
         # A frame at the head of an open group needs the group before it. A seek to a time that
         # several frames have may land on any of them.
         seeks = [index.keyframes[key], index.keyframes[max(0, key - 1)], 0]
         self._wanted[0] = label = number if index.frame_at else int(index.times[number])
+        self.track = track
         for start in [None, *seeks] if goes_on else seeks:
-            if start == 0 and index.frame_at:
-                self._container.close()
-                self._open()
-            elif start is not None:
-                self._container.seek(int(index.times[start]), stream=self._stream)
             if start is not None:
-                self._frames = _decoded(self._stream, self._wanted, index.frame_at)
+                packets = self._packets_from(start)
+                self._frames = _decoded(
+                    self._stream.codec_context, packets, self._wanted, index.frame_at
+                )
             frame = next((f for f in self._frames if f.pts is not None and f.pts >= label), None)
             if frame is not None and frame.pts == label:
                 self._next = number + 1
                 return self._as_rgb(frame)
         raise LookupError(f"frame {number} does not decode")
 
+    def _packets_from(self, keyframe: int) -> Iterator[Any]:
+        if self.track.tables:
+            self._stream.codec_context.flush_buffers()
+            return self.track.packets_from(keyframe)
+        if keyframe == 0 and self.track.index.frame_at:
+            self._container.close()
+            self._open()
+        else:
+            self._container.seek(int(self.track.index.times[keyframe]), stream=self._stream)
+        return self._container.demux(self._stream)
+
     def _open(self) -> None:
-        self._container = open_video(self.video.path)
-        self.size = frame_size(self.video.path, self._container)
+        self._container = open_video(self.origin.path)
+        self.size = frame_size(self.origin.path, self._container)
         self._stream = self._container.streams.video[0]
         self._stream.thread_count = 1
 
@@ -72,18 +114,19 @@ class _Decoder:
             self._container.close()
 
 
-def _decoded(stream: Any, wanted: list[int], frame_at: dict[int, int]) -> Iterator[Any]:
+def _decoded(
+    codec: Any, packets: Iterable[Any], wanted: list[int], frame_at: dict[int, int]
+) -> Iterator[Any]:
     """Frames from here on, less those before `wanted[0]` that no other frame needs."""
-    codec = stream.codec_context
     # AV1's decoder reads this setting only once, and would go on skipping.
     can_skip = codec.name == "h264"
-    for packet in stream.container.demux(stream):
+    for packet in packets:
         if frame_at:
             packet.pts = frame_at.get(packet.pos)
         if can_skip:
-            is_early = packet.pts is not None and packet.pts < wanted[0]
+            is_early = packet is not None and packet.pts is not None and packet.pts < wanted[0]
             codec.skip_frame = "NONREF" if is_early else "DEFAULT"
-        yield from packet.decode()
+        yield from codec.decode(packet)
 
 
 class _Idle:
@@ -91,8 +134,8 @@ class _Idle:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.decoders: list[_Decoder] = []
-        self._inherited: list[_Decoder] = []
+        self.decoders: list[Decoder] = []
+        self._inherited: list[Decoder] = []
 
     def after_fork(self) -> None:
         # The parent's decoders share its file positions, and freeing one can wait for threads
@@ -107,19 +150,24 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def borrowed(video: Video) -> Iterator[_Decoder]:
-    """A decoder for one thread alone. One that fails is not given back."""
+def borrowed(track: Track) -> Iterator[Decoder]:
+    """A decoder for one thread alone, if possible the one that read this file last.
+
+    One that fails is not given back.
+    """
     with _idle.lock:
-        decoder = next((d for d in reversed(_idle.decoders) if d.video is video), None)
-        if decoder:
+        fitting = [each for each in _idle.decoders if each.origin.setup == track.setup]
+        decoder = next((each for each in reversed(fitting) if each.track is track), None)
+        # A few may rest where they are: cameras that are read in order take turns.
+        if decoder := decoder or (fitting[0] if len(fitting) >= _RESTING else None):
             _idle.decoders.remove(decoder)
-    decoder = decoder or _Decoder(video)
+    decoder = decoder or Decoder(track)
     yield decoder
     with _idle.lock:
         _idle.decoders.append(decoder)
         del _idle.decoders[:-MOST_IDLE_DECODERS]
 
 
-def close_decoders(video: Video) -> None:
+def close_decoders(path: Path) -> None:
     with _idle.lock:
-        _idle.decoders[:] = [decoder for decoder in _idle.decoders if decoder.video is not video]
+        _idle.decoders[:] = [each for each in _idle.decoders if each.origin.path != path]

@@ -1,4 +1,4 @@
-"""When an MP4 file's frames are shown, from its tables alone.
+"""When an MP4 file's frames are shown and where they lie, from its tables alone.
 
 FFmpeg reads these tables too, but PyAV gives out the times only with the packets.
 """
@@ -13,16 +13,28 @@ import numpy as np
 
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide")
 _CONTAINERS = (b"mdia", b"minf", b"stbl", b"edts")
+_USUAL_CODECS = (b"av01", b"avc1", b"hev1", b"hvc1", b"mp4v", b"vp09")
+_DESCRIPTION_BYTES = 94
 _MOST_TABLE_BYTES, _MOST_FRAMES = 2**28, 10**8
 
 
 class Tables(NamedTuple):
-    """Each frame's timestamp in the order stored, those of keyframes, size, and seconds a tick."""
+    """A video track, with its frames in the order stored.
+
+    Attributes:
+        times: Each frame's timestamp, in ticks of `tick` seconds.
+        key_times: Those of the keyframes.
+        starts: Each frame's first byte in the file, and `lengths` its number of bytes.
+        setup: Equal for files that one decoder can serve. Empty for an unusual codec.
+    """
 
     times: np.ndarray
     key_times: np.ndarray
     size: tuple[int, int]
     tick: float
+    starts: np.ndarray
+    lengths: np.ndarray
+    setup: bytes
 
 
 def read_tables(path: Path) -> Tables | None:
@@ -82,13 +94,40 @@ def _tables(track: dict[bytes, bytes], movie_scale: int) -> Tables | None:
     times = np.cumsum(durations) - durations
     times += _expanded(track[b"ctts"]) if b"ctts" in track else 0
     (descriptions, width, height) = struct.unpack_from(">4xI32xHH", track[b"stsd"])
-    (frames,) = struct.unpack_from(">8xI", track[b"stsz"])
+    length, frames = struct.unpack_from(">4xII", track[b"stsz"])
     if descriptions != 1 or frames != len(times) or durations[:-1].min(initial=1) < 1:
         return None
     if (shift := _shift(track.get(b"elst"), times, scale / movie_scale)) is None:
         return None
     keys = _entries(track[b"stss"], ">u4") - 1 if b"stss" in track else slice(None)
-    return Tables(times + shift, times[keys] + shift, (height, width), 1 / scale)
+    lengths = np.full(frames, length) if length else _entries(track[b"stsz"][4:], ">u4").astype(int)
+    places = _starts(track, lengths), lengths, _setup(track[b"stsd"])
+    return Tables(times + shift, times[keys] + shift, (height, width), 1 / scale, *places)
+
+
+def _starts(track: dict[bytes, bytes], lengths: np.ndarray) -> np.ndarray:
+    """Frames lie end to end in chunks, and runs of chunks hold equally many."""
+    chunks = (
+        _entries(track[b"co64"], ">i8") if b"co64" in track else _entries(track[b"stco"], ">u4")
+    )
+    runs = _entries(track[b"stsc"], ">u4,>u4,>u4")
+    firsts = runs["f0"].astype(np.int64).clip(1, len(chunks) + 1)
+    counts = runs["f1"].astype(np.int64).repeat(np.diff(firsts, append=len(chunks) + 1))
+    if counts.sum() != len(lengths):
+        raise ValueError("chunks of other frames")
+    before = np.cumsum(lengths) - lengths
+    return before + (chunks - before[np.cumsum(counts) - counts]).repeat(counts)
+
+
+def _setup(description: bytes) -> bytes:
+    """All that a decoder is told, without the bit rates, which differ from file to file."""
+    if (codec := description[12:16]) not in _USUAL_CODECS:
+        return b""
+    told = [codec, description[40:44]]
+    for kind, box in _children(description[_DESCRIPTION_BYTES:]):
+        if kind != b"btrt":
+            told += [kind, box[max(0, box.find(b"\0\0\1\xb0")) :] if kind == b"esds" else box]
+    return b"".join(told)
 
 
 def _shift(edit_list: bytes | None, times: np.ndarray, ticks: float) -> int | None:

@@ -3,12 +3,14 @@
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ..episodes.cached import cached
 from ..episodes.errors import mismatch
-from .decoders import borrowed, close_decoders
+from .decoders import Track, borrowed, close_decoders
+from .mp4 import read_tables
 from .notes import Notes
 from .video_index import VideoIndex, survey, video_errors
 
@@ -19,6 +21,9 @@ class Video:
     def __init__(self, path: Path, notes: Notes) -> None:
         self.path, self._notes = path, notes
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_track"}
+
     def __len__(self) -> int:
         return len(self._index)
 
@@ -27,7 +32,7 @@ class Video:
         """(height, width), by the codec, which a container's tables may contradict."""
 
         def find() -> tuple[int, int]:
-            with video_errors(self.path), borrowed(self) as decoder:
+            with video_errors(self.path), borrowed(self._track) as decoder:
                 return decoder.size
 
         _ = self._index
@@ -68,9 +73,9 @@ class Video:
     def read_into(self, numbers: np.ndarray, out: np.ndarray) -> None:
         """Fill `out[i]` with RGB frame `numbers[i]`, decoding each once and in order."""
         in_order = sorted(zip(numbers.tolist(), range(len(out)), strict=True))
-        with video_errors(self.path), borrowed(self) as decoder:
+        with video_errors(self.path), borrowed(self._track) as decoder:
             for number, places in groupby(in_order, itemgetter(0)):
-                frame = decoder.frame(number, self._index)
+                frame = decoder.frame(self._track, number)
                 if frame.shape != out.shape[1:]:
                     what, fix = f"frame {number}", "Encode it at one size."
                     raise mismatch(self.path, what, out.shape[1:], frame.shape, fix)
@@ -78,8 +83,14 @@ class Video:
                     out[position] = frame
 
     def close(self) -> None:
-        close_decoders(self)
+        close_decoders(self.path)
 
     @cached
     def _index(self) -> VideoIndex:
         return VideoIndex(*self._notes.about(self.path, "index", lambda: survey(self.path)))
+
+    @cached
+    def _track(self) -> Track:
+        index = self._index
+        with self._notes.pins.unchanged(self.path):
+            return Track(self.path, index, read_tables(self.path))

@@ -93,7 +93,7 @@ def test_skipping_frames_on_the_way_changes_no_pixel(tmp_path, options):
 
 def test_a_window_takes_one_seek(tmp_path):
     clip = video.Video(
-        fakes.write_video(tmp_path / "clip.mp4", numbered([60])[0].frames[0]), Notes(tmp_path)
+        fakes.write_video(tmp_path / "clip.mkv", numbered([60])[0].frames[0]), Notes(tmp_path)
     )
     out, seeks = np.empty((5, 32, 64, 3), np.uint8), []
     clip.read_into(np.arange(50, 55), out)

@@ -3,6 +3,7 @@
 import av
 import fakes
 import numpy as np
+import psutil
 import pytest
 
 from robofeed.episodes import DatasetError
@@ -72,6 +73,9 @@ def test_an_mp4s_tables_say_what_its_packets_do_without_them(tmp_path, name):
     path.write_bytes(content)
     tables = mp4.read_tables(path)
     assert tables.times.tolist() == [packet.pts for packet in packets]
+    assert (tables.starts.tolist(), tables.lengths.tolist()) == tuple(
+        [getattr(packet, fact) for packet in packets] for fact in ("pos", "size")
+    )
     assert tables.key_times.tolist() == [packet.pts for packet in packets if packet.is_keyframe]
     assert (tables.size, tables.tick, len(Video(path, Notes(tmp_path)))) == ((32, 64), tick, COUNT)
 
@@ -131,3 +135,38 @@ def test_a_whole_video_of_another_kind_is_not_called_cut(tmp_path):
     ) as error:
         len(Video(path, Notes(tmp_path)))
     assert "Copy it again" not in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["open groups", "av1", "mpeg4"])
+def test_files_that_are_encoded_alike_share_a_few_decoders(tmp_path, name):
+    kinds = [IN_TABLES[name], {"bf": "0", "coder": "0", "qp": "9"}]
+    videos = [
+        Video(
+            fakes.write_numbered_video(
+                tmp_path / f"{n}.mp4", range(8 * n, 8 * n + 14 + n % 3), **kinds[n % 5 == 0]
+            ),
+            Notes(tmp_path),
+        )
+        for n in range(30)
+    ]
+    out = np.empty((2, 32, 64, 3), np.uint8)
+    for n, *numbers in np.random.default_rng(0).integers(0, (30, 14, 14), (300, 3)):
+        videos[n].read_into(np.array(numbers), out)
+        assert fakes.frame_numbers(out).tolist() == [8 * n + number for number in numbers]
+    assert sum(file.path.startswith(str(tmp_path)) for file in psutil.Process().open_files()) <= 12
+
+
+def test_frames_between_chunks_of_sound(tmp_path):
+    with av.open(str(tmp_path / "clip.mp4"), "w") as container:
+        pictures, sound = container.add_stream("libx264", 10), container.add_stream("aac", 8000)
+        pictures.height, pictures.width = 32, 64
+        for number in range(COUNT):
+            samples = av.AudioFrame.from_ndarray(np.zeros((1, 800), "f4"), "fltp", "mono")
+            samples.sample_rate, samples.pts = 8000, 800 * number
+            container.mux(pictures.encode(av.VideoFrame.from_ndarray(fakes.numbered_frame(number))))
+            container.mux(sound.encode(samples))
+        container.mux([*pictures.encode(), *sound.encode()])
+    tables, out = mp4.read_tables(tmp_path / "clip.mp4"), np.empty((COUNT, 32, 64, 3), np.uint8)
+    assert (np.diff(tables.starts) > tables.lengths[:-1]).any()
+    Video(tmp_path / "clip.mp4", Notes(tmp_path)).read_into(np.arange(COUNT), out)
+    assert fakes.frame_numbers(out).tolist() == list(range(COUNT))
