@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ..pipeline.options import Transform
+from ..pipeline.options import FrameCache, Transform
 from ..transforms import Processor
 from ..transforms.image_steps import ImageDtype
 from .base import FormatDataModule
@@ -20,7 +20,7 @@ class TransformMixin(FormatDataModule):
         transforms: Applied in every stage, in order. A callable that is not one of robofeed's gets
             all frames of one sample as (frames, 3, height, width), in `image_dtype`.
         augment: Applied after `transforms`, in training only, with a fresh draw for each sample.
-        cache_frames: Decode and resize every frame once, into the cache.
+        cache_frames: Decode and resize every frame once, into the cache: raw, or as `jpeg`.
         images_on_device: Let images travel as uint8, to be converted and augmented on the device.
             A Trainer does that by itself; a manual loop calls `finish_batch`.
         encoder: Embeds the cameras, or else the state, once into the cache. The result replaces
@@ -36,7 +36,7 @@ class TransformMixin(FormatDataModule):
         image_dtype: ImageDtype | None = None,
         transforms: list[Transform] | None = None,
         augment: list[Callable[..., Any]] | None = None,
-        cache_frames: bool = False,
+        cache_frames: FrameCache = False,
         images_on_device: bool = False,
         encoder: nn.Module | None = None,
         embed_goal: bool = False,

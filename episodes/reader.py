@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,13 @@ log = logging.getLogger(__name__)
 Split = Literal["train", "val", "test"]
 KeyMap = dict[str, list[str]]
 """Feature names, each with the stored keys that are joined to form it."""
+
+
+class Encoded(NamedTuple):
+    """Image files, which may be padded. `is_bgr` if an image viewer would show them wrongly."""
+
+    files: Sequence[bytes | bytearray]
+    is_bgr: bool = False
 
 
 @dataclass(slots=True)
@@ -171,6 +178,10 @@ class Reader(ABC):
     def resizes(self, episode: Episode, key: str) -> bool:
         """Whether `read` fills frames of any size, as a decoder can at less cost."""
         return False
+
+    def read_encoded(self, episode: Episode, key: str, steps: np.ndarray) -> Encoded | None:
+        """Frames as the image files that they are stored as, if they are."""
+        return None
 
     def flat(self, episode: Episode, key: str) -> np.ndarray | None:
         """A mapped or loaded array that holds the episode from row `episode.start`, if any."""

@@ -16,7 +16,7 @@ import numpy as np
 
 from .errors import DatasetError, check_at_least, listing, mismatch, suggestion
 from .progress import with_progress
-from .reader import Episode, Reader, Split
+from .reader import Encoded, Episode, Reader, Split
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,10 @@ class Entry(NamedTuple):
         finally:
             for path in self.reader.files_of(self.episode, key):
                 self.reader.pins.check(path)
+
+    def read_encoded(self, key: str, steps: np.ndarray) -> Encoded | None:
+        with self.reader.pins.unchanged(*self.reader.files_of(self.episode, key)):
+            return self.reader.read_encoded(self.episode, key, steps)
 
 
 def natural_key(name: str) -> str:

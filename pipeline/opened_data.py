@@ -78,7 +78,7 @@ class OpenedData:
         data, options = self.recorded, self._options
         check_names(data, self.transforms, options.encoder is not None)
         if options.cache_frames:
-            data = with_cached_frames(data, options.image_size)
+            data = with_cached_frames(data, options.image_size, options.cache_frames == "jpeg")
         if options.encoder is not None:
             # A transform of the embedded goal runs on its embedding.
             goal = goal_feature(data) if options.embed_goal else None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from ..transforms.described import Described
 from ..transforms.image_steps import ImageDtype
 from ..transforms.normalizer import check_modes
 
+FrameCache = bool | Literal["jpeg"]
 Transform = FeatureTransform | TrimIdle | Callable[..., Any]
 
 _LEAST = dict.fromkeys(["seed", "num_workers", "prefetch_factor"], 0)
@@ -83,7 +84,7 @@ class Options(Loading):
     image_dtype: ImageDtype | None = None
     transforms: Sequence[Transform] = ()
     augment: Sequence[Callable[..., Any]] = ()
-    cache_frames: bool = False
+    cache_frames: FrameCache = False
     images_on_device: bool = False
     encoder: nn.Module | None = None
     embed_goal: bool = False
@@ -146,6 +147,8 @@ def accepted(name: str, value: Any) -> Any:
         raise DatasetError(f"{name}: expected {_KINDS[name][1]}, found {value!r}.")
     if name == "normalize":
         check_modes(value)
+    if name == "cache_frames" and isinstance(value, str):
+        check_choice(name, value, ["jpeg"])
     if name == "image_dtype":
         check_choice(name, value, get_args(ImageDtype))
     return _size(value) if name == "image_size" else value

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ..episodes.pins import Pins
+from ..episodes.reader import Encoded
 from ..episodes.selection import Entry
 
 # From this row size on, a Python loop of plain copies beats an indexing pass and a second copy.
@@ -23,6 +24,10 @@ class Column(ABC):
     @abstractmethod
     def gather(self, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
         """Fill `out[i, k]` with step `steps[i, k]` of episode `episodes[i]`."""
+
+    def encoded(self, episodes: np.ndarray, steps: np.ndarray) -> Encoded | None:
+        """The same steps, row after row, as image files. None if they are not stored so."""
+        return None
 
 
 class MappedFiles:
@@ -196,3 +201,12 @@ class ReaderColumn(Column):
     def gather(self, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
         for sample, index in enumerate(episodes.tolist()):
             self._entries[index].read(self._key, steps[sample], out[sample])
+
+    def encoded(self, episodes: np.ndarray, steps: np.ndarray) -> Encoded | None:
+        files, is_bgr = [], False
+        for sample, index in enumerate(episodes.tolist()):
+            if (own := self._entries[index].read_encoded(self._key, steps[sample])) is None:
+                return None
+            files += own.files
+            is_bgr = own.is_bgr
+        return Encoded(files, is_bgr)

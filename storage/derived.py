@@ -10,6 +10,7 @@ from ..episodes.errors import DatasetError
 from ..episodes.features import Feature
 from ..episodes.selection import Entry
 from .columns import Column
+from .jpeg_column import JpegColumn
 from .store import EpisodeStore
 from .view import StoreView
 
@@ -21,6 +22,7 @@ class Derived:
     feature: Feature
     facts: object
     blocks: Callable[[], Iterator[np.ndarray]]
+    as_jpeg: bool = False
 
 
 class DerivedStore(StoreView):
@@ -76,6 +78,8 @@ class DerivedStore(StoreView):
         return self.gather(name, np.array([episode]), steps[None])[0]
 
     def _open_column(self, name: str) -> Column:
+        if (item := self._derived[name]).as_jpeg:
+            return JpegColumn.cached(self.cache, item.facts, self.lengths, item.blocks)
         return self._cached_column(name, lambda *_: self._derived[name].blocks())
 
 

@@ -14,8 +14,12 @@ from .store import BLOCK_BYTES, EpisodeStore
 
 log = logging.getLogger(__name__)
 
+_JPEG_SHRINKS_BY = 10
 
-def with_cached_frames(data: EpisodeStore, size: tuple[int, int] | None) -> EpisodeStore:
+
+def with_cached_frames(
+    data: EpisodeStore, size: tuple[int, int] | None, as_jpeg: bool = False
+) -> EpisodeStore:
     """The same data. A camera is decoded when it is first read."""
     derived: dict[str, Derived] = {}
     for camera in data.cameras:
@@ -24,8 +28,11 @@ def with_cached_frames(data: EpisodeStore, size: tuple[int, int] | None) -> Epis
             raise mismatch(data.where, repr(camera), "one frame size", sizes, "Set `image_size`.")
         feature = data.features[camera]
         feature = replace(feature, shape=(*size, 3)) if size else feature
-        facts = ["frames", data.facts(camera), feature.shape]
-        derived[camera] = Derived(feature, facts, partial(_decode, data, camera, derived))
+        if as_jpeg and (feature.dtype != "uint8" or len(feature.shape) != 3):
+            fix = "Set cache_frames=True."
+            raise mismatch(data.where, repr(camera), "uint8 frames, to store as JPEG", feature, fix)
+        facts = ["frames", data.facts(camera), feature.shape, as_jpeg]
+        derived[camera] = Derived(feature, facts, partial(_decode, data, camera, derived), as_jpeg)
     return DerivedStore(data, derived)
 
 
@@ -33,11 +40,18 @@ def _decode(
     data: EpisodeStore, camera: str, all_cameras: dict[str, Derived]
 ) -> Iterator[np.ndarray]:
     steps, names = int(data.lengths.sum()), list(all_cameras)
-    sizes = [steps * all_cameras[name].feature.step_bytes for name in names]
+    shrinking = _JPEG_SHRINKS_BY if all_cameras[camera].as_jpeg else 1
+    sizes = [steps * all_cameras[name].feature.step_bytes // shrinking for name in names]
     position, feature = names.index(camera), all_cameras[camera].feature
     log.warning(
-        "Caching %s in %s: %.2f GB, of %.2f GB for all cameras.",
-        *(camera, data.cache.folder, sizes[position] / 1e9, sum(sizes) / 1e9),
+        "Caching %s in %s: %s%.2f GB, of %.2f GB for all cameras.",
+        *(
+            camera,
+            data.cache.folder,
+            "about " * (shrinking > 1),
+            sizes[position] / 1e9,
+            sum(sizes) / 1e9,
+        ),
     )
     if position == 0:
         data.cache.require_space(sum(sizes))

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..episodes.reader import Encoded
 from .cache import digest
 from .columns import Column
 from .store import EpisodeStore
@@ -39,3 +40,6 @@ class _Shifted(Column):
 
     def gather(self, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
         self._column.gather(episodes, steps + self._first[episodes][:, None], out)
+
+    def encoded(self, episodes: np.ndarray, steps: np.ndarray) -> Encoded | None:
+        return self._column.encoded(episodes, steps + self._first[episodes][:, None])

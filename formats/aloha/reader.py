@@ -12,7 +12,7 @@ import numpy as np
 from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import ACTION, CAMERA_PREFIX, STATE, TASK, TEXT, Feature
 from ...episodes.pictures import as_camera, colours_of
-from ...episodes.reader import Episode, KeyMap, Reader, Split
+from ...episodes.reader import Encoded, Episode, KeyMap, Reader, Split
 from ...storage.cache import Cache
 from ...storage.files import find_files
 from ...storage.hdf5 import HDF5_SUFFIXES, Hdf5Rows, load_filters, open_hdf5, own_item
@@ -171,6 +171,11 @@ class AlohaReader(Reader):
         else:
             values = self._read_whole(episode, key)
             out[:] = values[steps] if episode.arrays[key].per_step else values
+
+    def read_encoded(self, episode: Episode, key: str, steps: np.ndarray) -> Encoded | None:
+        if not self.resizes(episode, key):
+            return None
+        return Encoded(self._rows[episode.id, key].read_bytes(steps), is_bgr=not self._is_bgr)
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
         options = [self._base_action, self._smoothing, self._calibration, self._is_bgr]

@@ -11,7 +11,7 @@ from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import ACTION, CAMERA_PREFIX, DONE, REWARD, STATE, TASK, TEXT, Feature
 from ...episodes.pictures import channels_of
-from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ...episodes.reader import Encoded, Episode, KeyMap, Reader, Split, Traits
 from ...storage.cache import Cache
 from ...storage.files import as_spelled, find_files
 from ...storage.images import decode_steps
@@ -167,6 +167,11 @@ class LeRobotReader(Reader):
                 out[...] = values = values.reshape(out.shape)
             if out.dtype.kind in "iub" and out.dtype != values.dtype and (out != values).any():
                 raise mismatch(episode.path, repr(key), out.dtype, values[out != values][0], fix)
+
+    def read_encoded(self, episode: Episode, key: str, steps: np.ndarray) -> Encoded | None:
+        if not self.resizes(episode, key):
+            return None
+        return Encoded(self._images.read(episode.path, key, self._rows.first(episode) + steps))
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
         return self.pins.stamps([*self._meta_files, *dict.fromkeys(e.path for e in episodes)])

@@ -1,14 +1,15 @@
 import signal
+from pathlib import Path
 
 import fakes
 import pytest
 from fakes import numbered
-from helpers import all_samples, assert_same, python
+from helpers import CAMERA, all_samples, assert_same, pixels, python
 
 from robofeed.collate import ActCollator
 from robofeed.datamodules import create
 from robofeed.episodes import DatasetError
-from robofeed.transforms import CropRotateJitter
+from robofeed.transforms import CropRotateJitter, TrimIdle
 
 WRITERS = {
     "aloha": lambda root: fakes.write_aloha(root, fakes.episodes([4, 3]), storage="padded"),
@@ -66,3 +67,21 @@ create("aloha", root={str(root)!r}, **options).prepare_data()
         all_samples("aloha", root, image_size=(5, 5)),
     )
     assert list(cache.rglob("*.partial")) == []
+
+
+def test_as_jpeg_each_frame_is_its_own_and_the_cache_is_small(tmp_path):
+    root = fakes.write_lerobot(tmp_path / "data", fakes.numbered([9, 4, 7]), video={})
+    options = {"image_size": (64, 128), "transforms": [TrimIdle(1.5, feature="frame_index")]}
+    raw = all_samples("lerobot", root, cache_frames=True, cache_dir="raw", **options)[CAMERA]
+    for workers in (0, 1):
+        found = all_samples(
+            "lerobot", root, cache_frames="jpeg", cache_dir="jpeg", num_workers=workers, **options
+        )[CAMERA]
+        assert (
+            fakes.frame_numbers(pixels(found)).tolist() == fakes.frame_numbers(pixels(raw)).tolist()
+        )
+        assert 0 < (found - raw).abs().mean() < 3 / 255
+    sizes = [max(path.stat().st_size for path in Path(f).rglob("*.bin")) for f in ("jpeg", "raw")]
+    assert sizes[0] < sizes[1] / 10
+    with pytest.raises(DatasetError, match="cache_frames: expected one of 'jpeg', found 'png'"):
+        all_samples("lerobot", root, cache_frames="png")
