@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..episodes import AnchorRanges, Anchors, Window
+from ..episodes.devices import sent
 from ..episodes.features import CAMERA_PREFIX
 from ..storage import EpisodeStore
 from ..storage.buffers import BufferPool
@@ -43,7 +44,7 @@ class Samples:
         # Unsigned, a step before the start is larger than any length.
         outside = self.steps[key].view(np.uint64) >= self.anchors.lengths.view(np.uint64)[:, None]
         mask, values = torch.from_numpy(np.ascontiguousarray(outside)), self.values[key]
-        return mask if getattr(values, "is_cpu", True) else mask.to(values.device)
+        return mask if getattr(values, "is_cpu", True) else sent(mask, values.device)
 
 
 class Collator(ABC):

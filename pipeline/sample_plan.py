@@ -10,6 +10,7 @@ import torch
 
 from ..collate import Collator, Samples
 from ..episodes import AnchorRanges, Anchors, DatasetError, Draws, Feature, Window
+from ..episodes.devices import sent
 from ..episodes.errors import listing, mismatch
 from ..storage import EpisodeStore
 from ..storage.buffers import BufferPool
@@ -134,7 +135,8 @@ class SamplePlan:
 
         def current(key: Any, name: str) -> Any:
             now = read(name, anchors.episodes, anchors.steps[:, None])
-            return now.to(getattr(flowing[key], "device", "cpu")) if torch.is_tensor(now) else now
+            device = torch.device(getattr(flowing[key], "device", "cpu"))
+            return sent(now, device) if torch.is_tensor(now) else now
 
         # Were `current` to refer to the flow, the circle would keep the batch's memory from reuse.
         flow = Flow(flowing, {}, anchors.draws, current)
@@ -159,7 +161,12 @@ class SamplePlan:
         if len(shapes := {tuple(part.shape[2:]) for part in parts}) > 1:
             fix = "Let the transforms change them alike."
             raise mismatch(self.collator, f"window {key!r}", "one shape", sorted(shapes), fix)
-        return torch.stack(parts, 2) if torch.is_tensor(parts[0]) else np.stack(parts, 2)
+        if not torch.is_tensor(parts[0]):
+            return np.stack(parts, 2)
+        if parts[0].is_cpu or not self.windows[key].is_image or parts[0].stride(-3) != 1:
+            return torch.stack(parts, 2)
+        # Channels stay last in memory, as convolutions on a GPU like them.
+        return torch.stack([part.movedim(-3, -1) for part in parts], 2).movedim(-1, -3)
 
     def _plan(self, key: str, window: Window) -> PlannedWindow:
         features = [self.feature(name) for name in window.features]

@@ -1,6 +1,7 @@
 """ACT++'s image augmentation as one warp and three passes over the colours."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import cv2
@@ -9,9 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from ..episodes.errors import DatasetError
-from .frames import FrameTransform
-
-_LUMA = np.array([0.2989, 0.587, 0.114])
+from .frames import FrameTransform, OnBatch
+from .whole_batches import LUMA, colour_rounds, jittered, sampling_grid
 
 
 class Settings(NamedTuple):
@@ -73,33 +73,29 @@ class CropRotateJitter(FrameTransform):
     def apply_on_device(
         self, images: torch.Tensor, settings: Settings, feature: str | None
     ) -> torch.Tensor:
-        height, width = images.shape[-2:]
-        rows, columns, matrix = self._geometry(height, width, settings)
-        frames = images.reshape(-1, 3, height, width)[..., rows, columns]
-        frames = F.pad(
-            frames.float() if images.is_floating_point() else frames / 255, (1,) * 4, "replicate"
-        )
-        axes = [torch.arange(n, device=images.device, dtype=torch.float32) for n in (width, height)]
-        pixels, matrix = (
-            torch.stack(torch.meshgrid(*axes, indexing="xy"), -1),
-            frames.new_tensor(matrix),
-        )
-        # Element by element, since autocast would run a matrix product in half precision.
-        sources = (pixels[..., None, :] * matrix[:, :2]).sum(-1) + matrix[:, 2]
-        grid = (2 * sources + 1) / frames.new_tensor(frames.shape[:1:-1]) - 1
-        frames = F.grid_sample(frames, grid.expand(len(frames), -1, -1, -1), align_corners=False)
-        for name, factor in settings.colours:
-            grey = (frames * frames.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
-            neutral = {
-                "brightness": 0,
-                "contrast": grey.mean((2, 3), keepdim=True),
-                "saturation": grey,
-            }
-            frames = (factor * frames + (1 - factor) * neutral[name]).clamp(0, 1)
-        frames = frames.reshape(images.shape)
-        return (
-            frames.to(images.dtype) if images.is_floating_point() else (frames * 255).round().byte()
-        )
+        return self._on_batch([settings])(images[None], feature or "")[0]
+
+    def for_batches(self, settings: Sequence[Settings]) -> OnBatch:
+        return self._on_batch(settings) if self.is_robofeeds else super().for_batches(settings)
+
+    def _on_batch(self, settings: Sequence[Settings]) -> OnBatch:
+        @cache  # Cameras of one size share the work.
+        def prepared(height: int, width: int, device: torch.device) -> tuple[torch.Tensor, ...]:
+            crops = [self._geometry(height, width, each) for each in settings]
+            return *sampling_grid(crops, height, width, device), colour_rounds(
+                [s.colours for s in settings], device
+            )
+
+        def transform(images: torch.Tensor, feature: str) -> torch.Tensor:
+            grid, coverage, rounds = prepared(*images.shape[-2:], images.device)
+            frames = images.to(torch.float32, memory_format=torch.contiguous_format)
+            frames = F.grid_sample(frames.flatten(1, -3), grid, align_corners=False)
+            is_bytes = not images.is_floating_point()
+            frames = frames.mul_(coverage / 255 if is_bytes else coverage).unflatten(1, (-1, 3))
+            frames = jittered(frames, rounds).reshape(images.shape)
+            return frames.mul_(255).round_().byte() if is_bytes else frames.to(images.dtype)
+
+        return transform
 
     def _warp(self, frame: np.ndarray, settings: Settings, method: int) -> np.ndarray:
         height, width = frame.shape[:2]
@@ -134,12 +130,12 @@ def _brighten(frame: np.ndarray, factor: float) -> None:
 
 
 def _change_contrast(frame: np.ndarray, factor: float) -> None:
-    grey = float(_LUMA @ cv2.mean(frame)[:3])
+    grey = float(LUMA @ cv2.mean(frame)[:3])
     cv2.addWeighted(frame, factor, frame, 0, (1 - factor) * grey, frame)
 
 
 def _saturate(frame: np.ndarray, factor: float) -> None:
-    frame[...] = cv2.transform(frame, factor * np.eye(3) + (1 - factor) * _LUMA)
+    frame[...] = cv2.transform(frame, factor * np.eye(3) + (1 - factor) * LUMA)
 
 
 _ADJUSTMENTS: dict[str, Callable[[np.ndarray, float], None]] = {

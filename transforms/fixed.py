@@ -1,5 +1,6 @@
 """Image transforms that draw nothing."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 import cv2
@@ -7,9 +8,10 @@ import numpy as np
 import torch
 
 from ..episodes import camera_feature
+from ..episodes.devices import sent
 from ..episodes.errors import check_choice
 from .described import Described
-from .frames import FrameTransform
+from .frames import FrameTransform, OnBatch
 
 Orientation = Literal["flip_vertical", "flip_horizontal", "rotate_90", "rotate_180", "rotate_270"]
 
@@ -53,6 +55,11 @@ class Reorient(FrameTransform):
         swaps, axes = _MOVES[self.how]
         return (images.mT if swaps else images).flip(axes) if self._applies_to(feature) else images
 
+    def for_batches(self, settings: Sequence[Any]) -> OnBatch:
+        if not self.is_robofeeds:
+            return super().for_batches(settings)
+        return lambda images, feature: self.apply_to_tensor(images, None, feature)
+
     def _applies_to(self, feature: str | None) -> bool:
         return self.cameras is None or feature is None or feature in self.cameras
 
@@ -65,7 +72,8 @@ class ImageNetNormalize(Described):
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
         images = images if images.is_floating_point() else images / 255
-        mean, std = images.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[
-            ..., None, None
-        ]
+        statistics = torch.tensor(
+            [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], dtype=images.dtype
+        )
+        mean, std = sent(statistics, images.device)[..., None, None]
         return (images - mean).div_(std)

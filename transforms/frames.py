@@ -1,6 +1,7 @@
 """Our image transforms' base, and the conversion between stored frames and tensors."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, cast
 
@@ -10,6 +11,8 @@ import torch
 
 from ..episodes.errors import DatasetError
 from .described import Described
+
+OnBatch = Callable[[torch.Tensor, str], torch.Tensor]
 
 _LARGE_FRAME = 2**17
 
@@ -56,6 +59,23 @@ class FrameTransform(Described, ABC):
     ) -> torch.Tensor:
         """As `apply_to_tensor`, for a subclass that can do without the trip to the CPU."""
         return self.apply_to_tensor(images, settings, feature)
+
+    def for_batches(self, settings: Sequence[Any]) -> OnBatch:
+        """What transforms each camera's (batch, ..., 3, height, width), with each sample's settings."""
+
+        def one_by_one(images: torch.Tensor, feature: str) -> torch.Tensor:
+            pairs = zip(images, settings, strict=True)
+            return torch.stack([self.apply_on_device(own, drawn, feature) for own, drawn in pairs])
+
+        return one_by_one
+
+    @property
+    def is_robofeeds(self) -> bool:
+        """Whether its work is that of one of robofeed's classes, and not of a user's subclass."""
+        methods = (
+            getattr(type(self), name) for name in ("apply", "apply_to_tensor", "apply_on_device")
+        )
+        return all(method.__module__.startswith(f"{__package__}.") for method in methods)
 
 
 def as_tensor(frames: np.ndarray) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """The steps from a stored frame to the tensor that a model gets. Depth maps follow their camera."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -9,12 +9,14 @@ import numpy as np
 import torch
 
 from ..episodes import Draws
+from ..episodes.devices import sent
 from ..episodes.errors import DatasetError
 from ..episodes.global_generators import restored_afterwards, seed_all
 from ..storage.images import resize
 from . import depth
 from .flow import Flow, Step
-from .frames import FrameTransform, as_bytes, as_frames, as_tensor, convert_into
+from .frames import FrameTransform, OnBatch, as_bytes, as_frames, as_tensor, convert_into
+from .whole_batches import resized
 
 ImageDtype = Literal["float32", "uint8"]
 
@@ -23,6 +25,7 @@ ImageDtype = Literal["float32", "uint8"]
 class Resize(Step):
     depths: Mapping[str, depth.Depth]
     size: tuple[int, int] | None
+    on_device: bool = False
 
     def forward(self, flow: Flow) -> None:
         if self.size is None:
@@ -33,9 +36,11 @@ class Resize(Step):
                 flow.values[key] = self.depths[name].moved(
                     values, partial(depth.nearest, self.size)
                 )
+            elif self.on_device:
+                flow.values[key] = resized(values, self.size)
             else:
-                resized = [resize(frame, self.size) for frame in as_frames(values.flatten(0, -4))]
-                flow.values[key] = as_tensor(np.stack(resized)).unflatten(0, values.shape[:-3])
+                frames = [resize(frame, self.size) for frame in as_frames(values.flatten(0, -4))]
+                flow.values[key] = as_tensor(np.stack(frames)).unflatten(0, values.shape[:-3])
 
 
 @dataclass(frozen=True)
@@ -56,12 +61,17 @@ class OnFrames(Step):
 
     def forward(self, flow: Flow) -> None:
         settings = self.draw(flow.draws)
+        pairs = enumerate(self.transforms if self.on_device else ())
+        on_batches = [
+            each.for_batches([drawn[place] for drawn in settings]) for place, each in pairs
+        ]
         for key, name in self.within(flow):
             if name in self.depths:
                 flow.values[key] = self._follow(flow.values[key], settings, self.depths[name])
+            elif self.on_device:
+                flow.values[key] = self._on_device(flow.values[key], on_batches, name)
             else:
-                work = self._on_device if self.on_device else self._on_cpu
-                flow.values[key] = work(flow.values[key], settings, name)
+                flow.values[key] = self._on_cpu(flow.values[key], settings, name)
 
     def draw(self, draws: Draws) -> list[list[Any]]:
         """Each sample's settings for `finish_frames`, or none if there is no transform."""
@@ -93,13 +103,11 @@ class OnFrames(Step):
             self.finish_frames(own, settings[sample] if settings else [], name, out[sample])
         return as_tensor(out)
 
-    def _on_device(self, images: torch.Tensor, settings: list[Any], name: str) -> torch.Tensor:
-        images = images / 255 if self.dtype == "float32" else images
-        for position, transform in enumerate(self.transforms):
-            pairs = zip(images, settings, strict=True)
-            images = torch.stack(
-                [transform.apply_on_device(s, d[position], name) for s, d in pairs]
-            )
+    def _on_device(self, images: torch.Tensor, work: list[OnBatch], name: str) -> torch.Tensor:
+        if images.is_floating_point() != (self.dtype == "float32"):
+            images = images / 255 if self.dtype == "float32" else (images * 255).round().byte()
+        for transform in work:
+            images = transform(images, name)
         return images
 
     def _follow(self, maps: torch.Tensor, settings: list[Any], kind: depth.Depth) -> torch.Tensor:
@@ -185,6 +193,39 @@ class OnBatches(Step):
     def forward(self, flow: Flow) -> None:
         for key, _ in self.within(flow):
             flow.values[key] = self.transform(flow.values[key])
+
+
+@dataclass(frozen=True)
+class OnHost(Step):
+    """A step that may not know about devices. Its tensors make the trip to the CPU and back."""
+
+    step: Step
+
+    @property
+    def runs(self) -> tuple[Any, ...]:
+        return self.step.runs
+
+    def forward(self, flow: Flow) -> None:
+        homes = {key: flow.values[key].device for key, _ in self.within(flow)}
+        flow.values.update({key: flow.values[key].cpu() for key in homes})
+        replace(self.step, touches=self.touches).forward(flow)
+        flow.values.update({key: sent(flow.values[key], home) for key, home in homes.items()})
+
+
+def knows_devices(step: Step) -> bool:
+    """Whether it runs only robofeed's transforms and torchvision's."""
+    return all(map(_knows_devices, step.runs))
+
+
+def _knows_devices(transform: Any) -> bool:
+    if isinstance(transform, FrameTransform):
+        return transform.is_robofeeds
+    kind, parts = type(transform), getattr(transform, "transforms", ())
+    is_known = (
+        kind.__module__.startswith(("torchvision.", f"{__package__}."))
+        and kind.__name__ != "Lambda"
+    )
+    return is_known and all(map(_knows_devices, parts))
 
 
 _Groups = dict[torch.Size, tuple[dict[Any, int], torch.Tensor]]
