@@ -49,6 +49,11 @@ class RobotDataModule(_EitherLightning, ABC):
         persistent_workers: As in torch, when there are workers.
         allow_data_change: Go on from a checkpoint although the data, the seed, the transforms or
             the normalization has changed. Episodes that it knows keep their split.
+        device: Give batches on this device, or with `auto` on the Trainer's. Images travel as
+            uint8 and get their transforms there, beside the training step.
+        resident: Keep the data on the device, and gather batches there. Default: no, but for
+            `stitched` with a `device`.
+        decode_on_device: Send JPEG bytes, and decode them on the device.
     """
 
     def __init__(
@@ -64,8 +69,14 @@ class RobotDataModule(_EitherLightning, ABC):
         prefetch_factor: int | None = None,
         persistent_workers: bool = True,
         allow_data_change: bool = False,
+        device: str | None = None,
+        resident: bool | None = None,
+        decode_on_device: bool = False,
     ) -> None:
         super().__init__()
+        if device is not None or not hasattr(self, "device"):  # A subclass may have its own.
+            self.device = device
+        self.resident, self.decode_on_device = resident, decode_on_device
         self.batch_size, self.val_batch_size = batch_size, val_batch_size
         self.batches_per_epoch, self.seed = batches_per_epoch, seed
         self.num_workers, self.num_threads = num_workers, num_threads

@@ -15,11 +15,10 @@ class StitchedDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
     Args:
         root: A file, a folder with `train` and `val` files, or a list of them.
         device: Keep a small dataset on this device and gather batches there; `auto` for the
-            Trainer's. It rules out workers, pinning, resizing and image transforms.
+            Trainer's. With `resident=False` only the batches go there.
     """
 
     reader_class = StitchedReader
 
     def __init__(self, root: Roots, *, device: str | None = None, **kwargs: Any) -> None:
-        self.device = device
-        super().__init__(root=root, **kwargs)
+        super().__init__(root=root, device=device, **kwargs)

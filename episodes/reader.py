@@ -86,6 +86,9 @@ class Reader(ABC):
     key_prefixes: ClassVar[tuple[str, ...]] = ()
     """Parts of stored keys that users may leave out."""
 
+    is_resident: ClassVar[bool] = False
+    """Whether a `device` means by default that the data is kept there."""
+
     landmarks: ClassVar[tuple[str, ...]] = ()
     """Suffixes and names of files and arrays that are typical of it, for an unknown file's error."""
 

@@ -21,6 +21,7 @@ from ..transforms.checkpoints import (
 from ..transforms.statistics import first_difference
 from .batches import BatchDataset
 from .host import Host, Stage, calling_trainer
+from .lane import Lane, Road
 from .loader import BatchLoader, Route, TrainLoader
 from .options import Loading
 from .samplers import EvalSampler, ShardingSampler, TrainSampler
@@ -147,6 +148,12 @@ class BaseFeed(ABC, Generic[OwnOptions]):
     def _threads(self, stage: Stage, host: Host) -> int:
         return crew_for(self.options, partial(self.image_work, stage), host.cores).threads
 
+    def _road(self, stage: Stage, host: Host) -> Road | None:
+        if not (target := self.options.target):
+            return None
+        crew = crew_for(self.options, partial(self.image_work, stage), host.cores)
+        return Road(Lane(host.device_named(target)), crew.workers > 0)
+
     def _eval_loader(self, stage: Stage, host: Host, batches: Any = None) -> BatchLoader:
         if batches is None:
             batches = self.batches(stage, self._threads(stage, host), host)
@@ -160,7 +167,9 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         options, work = self.options, partial(self.image_work, stage)
         workers, _, ahead = crew_for(options, work, host.cores)
         pins, prefetch = options.pin_memory, options.prefetch_factor or 2
-        if pins is None:
+        if options.target and not workers:  # Its lane pins what travels.
+            pins = False
+        elif pins is None:
             pins = work() != "none" and host.device.type == "cuda"
         if workers:
             batch_bytes = batches.sample_bytes * min(len(batches), sampler.batch_size)

@@ -9,20 +9,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from ..collate import Samples
 from ..episodes import AnchorRanges, Anchors, Draws
+from ..storage.buffers import BufferPool
 from ..transforms.chain import Chain
 from ..transforms.image_steps import OnFrames, Resize
 from .image_batches import ImageBatcher
-from .nested import first_sample
+from .lane import Lane
+from .nested import first_sample, split
 from .sample_plan import SamplePlan
 from .samplers import Request
 from .threads import Later, in_turn, later
 
 _LIGHT_BYTES = 2**19
 _WORTH_A_THREAD_BYTES = 2**21
+_HEAVY_SAMPLE_BYTES = 2**13
 _GROUP_BYTES = 2**22
 _MOST_IN_GROUP = 64
 
@@ -31,6 +34,8 @@ class BatchDataset(Dataset[Any], ABC):
     """The samples of one split. A `Request` gives a whole batch, and a number one sample."""
 
     sample_bytes: int
+    lane: Lane | None = None
+    """The way to the device that its batches are to be on."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -39,12 +44,18 @@ class BatchDataset(Dataset[Any], ABC):
     def stream(self, requests: Iterable[Request], ahead: int) -> Iterator[Any]:
         """The batches of many requests, of which threads read so many ahead."""
 
+    def delivered(self, batches: Iterator[Any], ahead: int) -> Iterator[Any]:
+        if self.lane is None or get_worker_info():
+            return batches
+        return self.lane.deliver(batches, ahead, self.sample_bytes >= _HEAVY_SAMPLE_BYTES)
+
     def finished(self, batch: Any) -> Any:
         return batch
 
     def __getitem__(self, index: Request | int) -> Any:
         if isinstance(index, Request):
-            return next(self.stream([index], ahead=0))
+            (batch,) = self.delivered(self.stream([index], ahead=0), ahead=0)
+            return batch
         place = np.array([range(len(self))[index]])
         return first_sample(self.finished(self[Request(place, place, int(place[0]))]))
 
@@ -55,11 +66,19 @@ class BatchDataset(Dataset[Any], ABC):
 class Batches(BatchDataset):
     """Reads the samples of one dataset, and passes them through a chain."""
 
+    builds_on_device = False
+
     def __init__(
-        self, plan: SamplePlan, anchors: AnchorRanges, chain: Chain, seed: int, threads: int = 0
+        self,
+        plan: SamplePlan,
+        anchors: AnchorRanges,
+        chain: Chain,
+        seed: int,
+        threads: int = 0,
+        buffers: BufferPool | None = None,
     ) -> None:
         self.plan, self._anchors, self._seed = plan, anchors, seed
-        self._images = ImageBatcher(plan, chain, threads)
+        self._images = ImageBatcher(plan, chain, threads, buffers)
         self._pictures = chain.find(OnFrames).touches.union(chain.find(Resize).depths)
         self._chain = self._after_reading(chain).only(plan.features)
         self.sample_bytes = self._images.sample_bytes + sum(
@@ -115,16 +134,15 @@ class Batches(BatchDataset):
         indices, numbers, _ = zip(*group, strict=True)
         whole, held = self._locate(Request(np.concatenate(indices), np.concatenate(numbers), 0))
         self._begin(whole, {key: held.pop(key) for key in light}, threads=0)()
-        # Slices of arrays become independent tensors, which views of one tensor would not be.
-        arrays = [(key, np.asarray(whole[key]), torch.is_tensor(whole[key])) for key in light]
+        parts = {key: split(whole[key], list(map(len, indices))) for key in light}
         joint, stop = whole.anchors, 0
-        for request in group:
+        for place, request in enumerate(group):
             part = slice(stop, stop := stop + len(request.indices))
             draws = Draws(self._seed, request.numbers, request.batch_number)
             anchors = Anchors(joint.episodes[part], joint.steps[part], joint.lengths[part], draws)
             samples = Samples(whole.data, anchors, whole.values.copy(), {}, whole.buffers)
-            for key, array, is_tensor in arrays:
-                samples.values[key] = torch.from_numpy(array[part]) if is_tensor else array[part]
+            for key, own in parts.items():
+                samples.values[key] = own[place]
             for key, steps in whole.steps.items():
                 samples.steps[key] = steps[part]
             yield self._begin(samples, {key: steps[part] for key, steps in held.items()})

@@ -1,67 +1,112 @@
-"""Batches that are gathered on a device, from a copy of the data that is kept there."""
+"""Batches whose images are read as they are stored, and get their steps on a device."""
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
-from ..episodes import Anchors
+from ..collate import Samples
+from ..episodes import AnchorRanges, Anchors
+from ..storage.buffers import BufferPool
 from ..transforms.chain import Chain
-from ..transforms.image_steps import OnFrames
+from ..transforms.image_steps import OnFrames, OnHost, Resize, knows_devices
 from .batches import Batches
+from .jpeg_batches import JpegBatcher, is_jpeg
+from .lane import Lane
 from .sample_plan import SamplePlan
 from .threads import Later
 
 
-def copy_to_device(plan: SamplePlan, device: torch.device) -> dict[str, torch.Tensor]:
-    """All steps of each feature that the collator reads, with images channels first."""
-    data, tables = plan.data, {}
-    for name in plan.features:
-        if name in data.features and data.features[name].dtype != "object":
-            blocks = [torch.from_numpy(values).to(device) for *_, values in data.blocks(name)]
-            table = torch.cat(blocks)
-            tables[name] = (
-                table.movedim(-1, -3).contiguous() if data.features[name].is_image else table
-            )
-    return tables
-
-
-class DeviceBatches(Batches):
-    """The same batches as `Batches`, for data whose images need no resizing."""
+class SplitBatches(Batches):
+    """Reading runs the chain on all but pictures. `finish_pictures` runs the rest, wherever they are."""
 
     def __init__(
-        self, tables: dict[str, torch.Tensor], device: torch.device, *arguments: Any
+        self,
+        plan: SamplePlan,
+        anchors: AnchorRanges,
+        chain: Chain,
+        seed: int,
+        threads: int,
+        resizes_later: bool = False,
+        buffers: BufferPool | None = None,
     ) -> None:
-        super().__init__(*arguments)
-        self._tables, self._device = tables, device
+        has_floats = any(plan.feature(name).dtype != "uint8" for name in cameras_of(plan))
+        dtype = chain.find(OnFrames).dtype if has_floats else "uint8"
+        first = chain.edited(OnFrames, lambda step: replace(step, transforms=(), dtype=dtype))
+        first = first.edited(
+            Resize, lambda step: replace(step, size=None) if resizes_later else step
+        )
+        super().__init__(plan, anchors, first, seed, threads, buffers)
+        self._chain = self._chain.only(set(plan.features) - self._pictures)
+        rest = chain.edited(OnFrames, lambda step: replace(step, on_device=True))
+        rest = rest.edited(Resize, lambda step: replace(step, on_device=True))
+        self._rest = rest.only(self._pictures)
 
-    def _after_reading(self, chain: Chain) -> Chain:
-        return chain.edited(OnFrames, lambda step: replace(step, on_device=True))
+    def finish_pictures(self, samples: Samples) -> None:
+        self.plan.run(self._rest, samples, self.plan.windows, self._read)
 
-    def _grouping(self, batch_size: int) -> tuple[int, list[str]]:
-        return 1, []
 
-    def _read(self, name: str, episodes: np.ndarray, steps: np.ndarray) -> Any:
-        if name not in self._tables:
-            values = super()._read(name, episodes, steps)
-            return values.to(self._device) if isinstance(values, torch.Tensor) else values
-        rows = self.plan.data.starts[episodes][:, None] + steps
-        return self._tables[name][torch.from_numpy(rows).to(self._device)]
+class DeviceBatches(SplitBatches):
+    """The same batches as `Batches`. Those with pictures are laid out on the device.
+
+    Args:
+        decodes_there: Whether JPEG bytes travel in place of pixels.
+    """
+
+    lane: Lane  # pyright: ignore[reportIncompatibleVariableOverride]
+
+    def __init__(
+        self,
+        plan: SamplePlan,
+        anchors: AnchorRanges,
+        chain: Chain,
+        seed: int,
+        threads: int,
+        lane: Lane,
+        pins: bool = True,
+        decodes_there: bool = False,
+    ) -> None:
+        size, buffers = chain.find(Resize).size, BufferPool(lane.pinned_bytes if pins else None)
+        resizes_later = bool(size) and not decodes_there and _travels_at_full_size(plan)
+        super().__init__(plan, anchors, chain, seed, threads, resizes_later, buffers)
+        self.lane = lane  # pyright: ignore[reportIncompatibleVariableOverride]
+        self._rest = Chain(
+            s if knows_devices(s) else OnHost(s.touches, s) for s in self._rest.steps
+        )
+        self._jpeg = JpegBatcher(plan, size, lane, threads) if decodes_there else None
+        self.builds_on_device = bool(cameras_of(plan))
+
+    def _begin(
+        self, samples: Samples, held: dict[str, np.ndarray], threads: int | None = None
+    ) -> Later[Samples]:
+        begun = super()._begin(samples, held, threads)
+        if all(self._pictures.isdisjoint(self.plan.windows[key].features) for key in held):
+            return begun
+        return partial(self._finish_there, begun)
+
+    def _finish_there(self, begun: Later[Samples]) -> Samples:
+        values = (samples := begun()).values
+        # Depth maps are moved by OpenCV, so they travel afterwards.
+        values.update(
+            {k: self.lane.send(values[k]) for k, w in self.plan.windows.items() if w.is_image}
+        )
+        self.finish_pictures(samples)
+        values.update({k: self.lane.send(v) for k, v in values.items() if torch.is_tensor(v)})
+        return samples
 
     def _begin_images(
         self, anchors: Anchors, steps: dict[str, np.ndarray]
     ) -> Later[dict[str, torch.Tensor]]:
-        return partial(self._read_images, anchors, steps)
+        return (self._jpeg or self._images).begin(anchors, steps)
 
-    def _read_images(
-        self, anchors: Anchors, steps: dict[str, np.ndarray]
-    ) -> dict[str, torch.Tensor]:
-        found = {}
-        for key, own in steps.items():
-            cameras = self.plan.windows[key].features
-            found[key] = self.plan.joined(
-                key, [self._read(n, anchors.episodes, own) for n in cameras]
-            )
-        return found
+
+def cameras_of(plan: SamplePlan) -> list[str]:
+    return [name for window in plan.windows.values() if window.is_image for name in window.features]
+
+
+def _travels_at_full_size(plan: SamplePlan) -> bool:
+    """Not JPEG, which decodes faster at a smaller size, nor frames of several sizes."""
+    cameras = cameras_of(plan)
+    sizes = {size for name in cameras for size in plan.data.frame_sizes(name)}
+    return len(sizes) == 1 and not any(is_jpeg(plan.data, name) for name in cameras)

@@ -17,24 +17,26 @@ from ..formats.source import Roots, Source, options_of
 from ..storage import EpisodeStore
 from ..transforms import Normalizer, Processor
 from ..transforms.chain import Chain
-from ..transforms.image_steps import PerSample
+from ..transforms.image_steps import PerSample, knows_devices
 from ..transforms.statistics import Population, Statistics
 from ..transforms.value_steps import Fill, Normalize
 from . import differences
 from .base_feed import BaseFeed
 from .batches import Batches
-from .device_batches import DeviceBatches
+from .device_batches import DeviceBatches, cameras_of
 from .host import Host, Stage
 from .image_batches import ImageBatcher
+from .lane import Road
 from .opened_data import OpenedData
 from .options import Loading, Options, copied, snapshot
 from .pending_batches import PENDING, PendingBatches
 from .populations import population
+from .resident import ResidentBatches
 from .split_and_stats import SplitAndStats
 from .workers import ImageWork
 
 # What `with_options` can keep: the first of these need nothing anew, the second no file.
-_FOR_BATCHES = {*Loading.names(), "augment", "images_on_device", "device"} - {"allow_data_change"}
+_FOR_BATCHES = {*Loading.names(), "augment", "images_on_device"} - {"allow_data_change"}
 _FOR_SPLIT_AND_STATS = {"val_fraction", "test_fraction", "split_seed", "allow_data_change"}
 _FOR_SPLIT_AND_STATS |= {"normalize", "stats_dir", "stats_file"}
 _FOR_EPISODES = {"source", "include", "exclude", "max_episodes", "val_fraction", "split_seed"}
@@ -45,6 +47,7 @@ class Membership(NamedTuple):
 
     statistics: Callable[[str], Statistics] | None = None
     padding: Callable[[], Mapping[str, Any]] = dict
+    loading: Loading | None = None
 
 
 class Feed(BaseFeed[Options]):
@@ -81,6 +84,7 @@ class Feed(BaseFeed[Options]):
         self.source, self._membership = source, Membership()
         super().__init__(Options(**options))
         self._settings = _settings(source, self.options)
+        self._check_workers()
         self._fit(OpenedData(source, self.options))
 
     def with_options(self, source: Source | None = None, **options: Any) -> "Feed":
@@ -99,6 +103,7 @@ class Feed(BaseFeed[Options]):
             return self
         feed = copy(self)
         feed.source, feed.options, feed._settings, feed._finishers = source, chosen, settings, {}
+        feed._check_workers()
         feed.other_normalizer, feed.progress = None, copy(self.progress)
         if self.restored and (moved := sorted(changed & _FOR_EPISODES)):
             warnings.warn(
@@ -121,8 +126,14 @@ class Feed(BaseFeed[Options]):
         """A mixture's own copy."""
         feed = copy(self)
         feed._membership, feed.progress = membership, copy(self.progress)
+        feed._check_workers()
         feed._fit(self._opened)
         return feed
+
+    @property
+    def needs_device(self) -> bool:
+        """Whether reading itself happens there, so that no worker can do it."""
+        return self._is_resident or self._decodes_there
 
     @property
     def data(self) -> EpisodeStore:
@@ -214,7 +225,7 @@ class Feed(BaseFeed[Options]):
         """Let go of open files. Reading on opens them again."""
         self._opened.close()
 
-    def batches(self, stage: Stage, threads: int, host: Host) -> Batches:
+    def batches(self, stage: Stage, threads: int, host: Host, road: Road | None = None) -> Batches:
         self._follow_edits()
         if edited := self._opened.edited_encoder():
             warnings.warn(edited, stacklevel=2)
@@ -224,9 +235,8 @@ class Feed(BaseFeed[Options]):
         self.check_restored(stage, host)
         anchors = plan.anchors_of(self.indices(stage), must_exist=trains)
         arguments = plan, anchors, self._chain(trains), options.seed
-        if options.device is not None:
-            device = host.device if options.device == "auto" else torch.device(options.device)
-            return DeviceBatches(self._opened.on_device(device), device, *arguments)
+        if road := road or self._road(stage, host):
+            return self._on_device(road, stage, threads, *arguments)
         if options.images_on_device and self.image_work(stage) != "none":
             return PendingBatches(*arguments, threads, trains)
         return Batches(*arguments, threads)
@@ -247,10 +257,12 @@ class Feed(BaseFeed[Options]):
 
     def image_work(self, stage: Stage) -> ImageWork:
         options, plan = self.options, self._opened.plan
-        if options.device is not None or not any(w.is_image for w in plan.windows.values()):
+        if self._is_resident or not any(w.is_image for w in plan.windows.values()):
             return "none"
         steps = self._opened.chain(options.augment if stage == "train" else ()).steps
         is_serial = any(isinstance(step, PerSample) for step in steps)
+        if self._loading.target:
+            is_serial = not (self.needs_device or self._knows_devices(stage))
         return "serial" if is_serial and not options.images_on_device else "threaded"
 
     def state_dict(self) -> dict[str, Any]:
@@ -290,6 +302,45 @@ class Feed(BaseFeed[Options]):
 
     def _option_names(self) -> list[str]:
         return ["root", *Options.names(), *options_of(self.source.reader_class)]
+
+    @property
+    def _loading(self) -> Loading:
+        return self._membership.loading or self.options
+
+    @property
+    def _decodes_there(self) -> bool:
+        return self._loading.decode_on_device or self.options.decode_on_device
+
+    @property
+    def _is_resident(self) -> bool:
+        for choice in (self._loading.resident, self.options.resident):
+            if choice is not None:
+                return choice
+        by_default = self.source.reader_class.is_resident and not self._decodes_there
+        return by_default and self.options.device is not None
+
+    def _check_workers(self) -> None:
+        if self.needs_device and self._loading.num_workers:
+            fix = "Workers cannot reach data on a device: set resident=False."
+            raise DatasetError(f"Expected `device` or `num_workers`, found both. {fix}")
+
+    def _knows_devices(self, stage: Stage) -> bool:
+        chain = self._opened.chain(self.options.augment if stage == "train" else ())
+        return all(map(knows_devices, chain.only(cameras_of(self._opened.plan)).steps))
+
+    def _on_device(self, road: Road, stage: Stage, threads: int, *arguments: Any) -> Batches:
+        (plan, anchors, chain, seed), lane = arguments, road.lane
+        if self._is_resident:
+            return ResidentBatches(
+                plan, anchors, chain, seed, lane, self._opened.on_device(lane.device)
+            )
+        # Workers cannot reach a device, and a user's callable may expect the CPU.
+        if road.has_workers or self.image_work(stage) == "serial":
+            batches = Batches(plan, anchors, chain, seed, threads)
+            batches.lane = lane
+            return batches
+        pins = self._loading.pin_memory is not False
+        return DeviceBatches(plan, anchors, chain, seed, threads, lane, pins, self._decodes_there)
 
     def _follow_edits(self) -> None:
         """Its caller may still hold a transform or the collator, and edit a setting."""

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
+from ..episodes import DatasetError
 from ..transforms.encoding import best_device
 
 Stage = Literal["train", "val", "test", "predict"]
@@ -30,6 +31,15 @@ class Host:
     @property
     def device(self) -> torch.device:
         return self.given.strategy.root_device if self.given else best_device()
+
+    def device_named(self, name: str | torch.device) -> torch.device:
+        """A name without a number means this rank's device of that kind."""
+        device = self.device if name == "auto" else torch.device(name)
+        if device.type == "cuda" and not torch.cuda.is_available():
+            raise DatasetError(f"device: expected one that is there, found {name!r}. Use 'auto'.")
+        if device.index is None and device.type == self.device.type:
+            return self.device
+        return best_device() if device == torch.device("cuda") else device
 
     @property
     def cores(self) -> int:

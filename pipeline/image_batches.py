@@ -43,10 +43,12 @@ class ImageBatcher:
     Building it checks that the frames can be stacked.
     """
 
-    def __init__(self, plan: SamplePlan, chain: Chain, threads: int = 0) -> None:
+    def __init__(
+        self, plan: SamplePlan, chain: Chain, threads: int = 0, buffers: BufferPool | None = None
+    ) -> None:
         self._data, self.threads = plan.data, threads
         self._size, self._step = chain.find(Resize).size, chain.find(OnFrames)
-        self._buffers = BufferPool()
+        self._buffers, self._scratch = buffers or BufferPool(), BufferPool()
         planned = {key: window for key, window in plan.windows.items() if window.is_image}
         self._layouts = {
             key: self._lay_out(window.features, window.is_stacked)
@@ -66,7 +68,10 @@ class ImageBatcher:
         size, settings = len(anchors.steps), self._step.draw(anchors.draws)
         outputs = {
             key: self._empty(
-                (*steps[key].shape, len(layout.cameras), *layout.shape), self._step.dtype, layout
+                (*steps[key].shape, len(layout.cameras), *layout.shape),
+                self._step.dtype,
+                layout,
+                self._buffers,
             )
             for key, layout in self._layouts.items()
         }
@@ -121,17 +126,21 @@ class ImageBatcher:
             if out.dtype == stored and not settings:
                 self._data.gather(camera, episodes, steps, target)
                 continue
-            frames = self._empty(steps.shape + layout.read_shapes[position], stored, layout)
+            frames = self._empty(
+                steps.shape + layout.read_shapes[position], stored, layout, self._scratch
+            )
             self._data.gather(camera, episodes, steps, frames)
             if not settings:
                 convert_into(frames, target)
             for sample, drawn in enumerate(settings):
                 self._step.finish_frames(frames[sample], drawn, camera, target[sample])
 
-    def _empty(self, shape: tuple[int, ...], dtype: str, layout: _Layout) -> np.ndarray:
+    def _empty(
+        self, shape: tuple[int, ...], dtype: str, layout: _Layout, pool: BufferPool
+    ) -> np.ndarray:
         if layout.channels_first:
-            return np.moveaxis(self._buffers.empty((*shape[:-3], 3, *shape[-3:-1]), dtype), -3, -1)
-        return self._buffers.empty(shape, dtype)
+            return np.moveaxis(pool.empty((*shape[:-3], 3, *shape[-3:-1]), dtype), -3, -1)
+        return pool.empty(shape, dtype)
 
     def _lay_out(self, cameras: list[str], is_stacked: bool) -> _Layout:
         data, step = self._data, self._step

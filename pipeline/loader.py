@@ -74,8 +74,8 @@ class BatchLoader(DataLoader[Any]):
         return False
 
     def __iter__(self) -> Iterator[Any]:  # pyright: ignore[reportIncompatibleMethodOverride]
-        progress = self._sampler.begin()
-        for count, batch in enumerate(self._batches(), 1):
+        progress, ahead = self._sampler.begin(), self.route.batches_ahead or self.num_workers
+        for count, batch in enumerate(self.dataset.delivered(iter(self._batches()), ahead), 1):
             progress.batches_delivered = count
             yield batch
 

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 
 from ..collate import Samples
+from ..episodes.devices import sent
 from .aligner import Aligner
 from .batches import BatchDataset, Batches
-from .nested import tuple_like
+from .lane import Lane
+from .nested import map_tensors, tuple_like
 from .samplers import Request
 from .threads import Later, in_turn
 
@@ -28,7 +30,7 @@ def _interleaved(parts: list[Any], positions: list[np.ndarray]) -> Any:
         return [items[index] for index in np.argsort(np.concatenate(positions))]
     joined = first.new_empty(size, *first.shape[1:])
     for part, own in zip(parts, positions, strict=True):
-        joined[torch.from_numpy(own)] = part
+        joined[sent(torch.from_numpy(own), joined.device)] = part
     return joined
 
 
@@ -42,8 +44,16 @@ class MixedBatches(BatchDataset):
     """
 
     def __init__(
-        self, datasets: Mapping[int, Batches], first_episodes: list[int], aligner: Aligner | None
+        self,
+        datasets: Mapping[int, Batches],
+        first_episodes: list[int],
+        aligner: Aligner | None,
+        lane: Lane | None = None,
     ) -> None:
+        self.lane = lane
+        self._joins_there = (
+            lane if any(each.builds_on_device for each in datasets.values()) else None
+        )
         self._datasets, self._first_episodes, self._aligner = (
             list(datasets.items()),
             first_episodes,
@@ -81,4 +91,4 @@ class MixedBatches(BatchDataset):
                 places = torch.from_numpy(samples.anchors.episodes + self._first_episodes[number])
                 own = batch["episode_index"]
                 batch["episode_index"] = places.reshape(-1, *[1] * (own.ndim - 1)).expand_as(own)
-        return batch
+        return map_tensors(self._joins_there.send, batch) if self._joins_there else batch

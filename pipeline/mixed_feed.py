@@ -42,7 +42,7 @@ class MixedFeed(BaseFeed[MixOptions]):
         self.feeds: dict[str, Feed] = {}
         for name, feed in feeds.items():
             statistics = None if own.stats_from in ("each", name) else self._shared_statistics
-            membership = Membership(statistics, partial(self._padding, name))
+            membership = Membership(statistics, partial(self._padding, name), own)
             self.feeds[name] = feed.with_options(None, **lent).as_member(membership)
 
     def with_options(self, feeds: Mapping[str, Feed] | None = None, **options: Any) -> "MixedFeed":
@@ -93,11 +93,14 @@ class MixedFeed(BaseFeed[MixOptions]):
     ) -> MixedBatches:
         if not self.options.allow_data_change:
             self._check_shared_statistics()
-        parts = {name: feed.batches(stage, threads, host) for name, feed in self.feeds.items()}
+        road = self._road(stage, host)
+        parts = {
+            name: feed.batches(stage, threads, host, road) for name, feed in self.feeds.items()
+        }
         chosen = {i: parts[n] for i, n in enumerate(parts) if len(parts[n]) and only in (None, n)}
         first_episodes = [0, *accumulate(len(feed.data.ids) for feed in self.feeds.values())]
         aligner = self._aligner(stage == "train") if self.options.mix_batches else None
-        return MixedBatches(chosen, first_episodes, aligner)
+        return MixedBatches(chosen, first_episodes, aligner, road and road.lane)
 
     def val_dataloader(self, trainer: Any = None) -> Any:
         """One loader or, with `val_per_dataset`, a dict of one for each that has validation samples."""
@@ -114,7 +117,9 @@ class MixedFeed(BaseFeed[MixOptions]):
 
     def image_work(self, stage: Stage) -> ImageWork:
         kinds = {feed.image_work(stage) for feed in self.feeds.values()}
-        return "serial" if "serial" in kinds else "threaded" if "threaded" in kinds else "none"
+        if "serial" in kinds and not any(feed.needs_device for feed in self.feeds.values()):
+            return "serial"
+        return "none" if kinds == {"none"} else "threaded"
 
     def state_dict(self) -> dict[str, Any]:
         states = {name: feed.state_dict() for name, feed in self.feeds.items()}
@@ -222,9 +227,10 @@ def _check(feeds: Mapping[str, Feed], options: MixOptions) -> None:
         raise DatasetError(f"feeds: expected a dict of feeds of one dataset each, found {feeds!r}.")
     check_choice("stats_from", source := options.stats_from, ["each", "pooled", *feeds])
     for name, own in ((name, feed.options) for name, feed in feeds.items()):
-        if own.images_on_device or own.device:
+        if own.images_on_device or (own.target and not options.target):
             raise DatasetError(
-                f"{name}: a mixture cannot use `images_on_device` or `device`. Drop it."
+                f"{name}: a mixture cannot use `images_on_device` or `device` of one dataset. "
+                "Set the mixture's own `device`."
             )
         if source not in ("each", name) and (own.stats_dir or own.stats_file):
             raise DatasetError(

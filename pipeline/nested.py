@@ -4,6 +4,7 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import fields as fields_of
 from dataclasses import is_dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -43,3 +44,20 @@ def first_sample(batch: Any) -> Any:
     if isinstance(batch, np.ndarray):
         return batch[0]
     return map_tensors(lambda tensor: tensor[0] if tensor.shape[:1] == (1,) else tensor, batch)
+
+
+def split(batch: Any, sizes: list[int]) -> list[Any]:
+    """Batches of these sizes, which can be edited in place without autograd's noticing the others."""
+    if isinstance(batch, dict):
+        fields = zip(*(split(field, sizes) for field in batch.values()), strict=True)
+        return [dict(zip(batch, own, strict=True)) for own in fields]
+    if isinstance(batch, tuple):
+        fields = zip(*(split(field, sizes) for field in batch), strict=True)
+        return [tuple_like(batch, list(own)) for own in fields]
+    is_tensor = isinstance(batch, torch.Tensor)
+    if is_tensor and (not batch.is_cpu or batch.dtype == torch.bfloat16):
+        return list(batch.unsafe_split_with_sizes(sizes))
+    # Slices of an array get a storage each, so saving one does not save them all.
+    whole = batch.numpy() if is_tensor else batch
+    parts = [whole[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
+    return list(map(torch.from_numpy, parts)) if is_tensor else parts

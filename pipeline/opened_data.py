@@ -23,11 +23,11 @@ from ..transforms.flow import Flow
 from ..transforms.image_steps import ImageDtype, Resize
 from ..transforms.storing import to_stored
 from ..transforms.value_steps import Change
-from .device_batches import copy_to_device
 from .differences import content_record
 from .embedding import Embedder, goal_feature
 from .idle_options import check_keys, check_names, check_used
 from .options import Options
+from .resident import copy_to_device
 from .sample_plan import SamplePlan
 
 log = logging.getLogger(__name__)
@@ -217,7 +217,8 @@ class OpenedData:
 
     def on_device(self, device: torch.device) -> dict[str, torch.Tensor]:
         if device not in self._on_device:
-            self._on_device = {device: copy_to_device(self.plan, device)}
+            self._on_device.clear()
+            self._on_device[device] = copy_to_device(self.plan, self._options.image_size, device)
         return self._on_device[device]
 
     def close(self) -> None:

@@ -34,7 +34,7 @@ _KINDS = {
     "normalize": (Mapping, "a dict of feature to mode"),
 }
 _MOST_WATCHED = 4096
-_PLAIN = (type(None), bool, int, float, str, Path)
+_PLAIN = (type(None), bool, int, float, str, Path, torch.device)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,9 +51,20 @@ class Loading:
     prefetch_factor: int | None = None
     persistent_workers: bool = True
     allow_data_change: bool = False
+    device: str | None = None
+    resident: bool | None = None
+    decode_on_device: bool = False
 
     def __post_init__(self) -> None:
         vars(self).update({name: accepted(name, value) for name, value in vars(self).items()})
+        on_device = [name for name in ("resident", "decode_on_device") if getattr(self, name)]
+        if len(both := on_device + ["num_workers"] * bool(self.num_workers)) > 1:
+            raise DatasetError(f"Expected `{both[0]}` or `{both[1]}`, found both. Drop one.")
+
+    @property
+    def target(self) -> str | None:
+        """The device that batches are to be on."""
+        return self.device or ("auto" if self.resident or self.decode_on_device else None)
 
     @classmethod
     def names(cls) -> list[str]:
@@ -89,7 +100,6 @@ class Options(Loading):
     encoder: nn.Module | None = None
     embed_goal: bool = False
     encoder_batch_size: int = 64
-    device: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -103,10 +113,8 @@ class Options(Loading):
                 "Expected `encoder` or `augment`, found both. Images are embedded once, so every "
                 "epoch would see the same draw. Drop one, or move the encoder into the model."
             )
-        off_device = ["num_workers", "pin_memory", "image_size", "augment", "images_on_device"]
-        for option in off_device + ["transforms"] * any(map(callable, self.transforms)):
-            if self.device is not None and getattr(self, option):
-                raise DatasetError(f"Expected `device` or `{option}`, found both. Drop one.")
+        if self.target and self.images_on_device:
+            raise DatasetError("Expected `device` or `images_on_device`, found both. Drop one.")
 
     @property
     def selection(self) -> Selection:
@@ -147,6 +155,13 @@ def accepted(name: str, value: Any) -> Any:
         raise DatasetError(f"{name}: expected {_KINDS[name][1]}, found {value!r}.")
     if name == "normalize":
         check_modes(value)
+    if name == "device" and value != "auto":
+        try:
+            torch.device(value)
+        except (RuntimeError, TypeError) as error:
+            raise DatasetError(
+                f"device: expected 'auto' or a device's name, found {value!r}."
+            ) from error
     if name == "cache_frames" and isinstance(value, str):
         check_choice(name, value, ["jpeg"])
     if name == "image_dtype":

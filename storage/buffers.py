@@ -3,12 +3,13 @@
 import math
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-_WORTH_REUSING_BYTES = 2**20
+WORTH_REUSING_BYTES = 2**20
 _HUGE_PAGE_BYTES = 2**21
 _MOST_KEPT_PER_SIZE = 8
 
@@ -16,28 +17,33 @@ _MOST_KEPT_PER_SIZE = 8
 class BufferPool:
     """Hands out arrays whose memory comes back once no array, tensor or view refers to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, allocate: Callable[[int], np.ndarray] | None = None) -> None:
+        self._allocate = allocate or _on_huge_pages
         self._free: defaultdict[int, deque[np.ndarray]] = defaultdict(
             lambda: deque(maxlen=_MOST_KEPT_PER_SIZE)
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BufferPool, ()
+        return BufferPool, (self._allocate,)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         dtype = np.dtype(dtype)
         size = math.prod(shape) * dtype.itemsize
-        if size < _WORTH_REUSING_BYTES or dtype.hasobject:
+        if size < WORTH_REUSING_BYTES or dtype.hasobject:
             return np.empty(shape, dtype)
         free = self._free[size]
         try:
             memory = free.pop()
         except IndexError:
-            # Starting on a huge page makes room for whole ones, which take fewer address lookups.
-            padded = np.empty(size + 2 * _HUGE_PAGE_BYTES, np.uint8)
-            memory = padded[-padded.ctypes.data % _HUGE_PAGE_BYTES :][:size]
+            memory = self._allocate(size)
         # NumPy makes every view point at the last array in its chain of bases. The memoryview
         # ends that chain at `lease`, which therefore lives exactly as long as any view does.
         lease = np.frombuffer(memory.data, dtype)
         weakref.finalize(lease, free.append, memory).atexit = False
         return lease.reshape(shape)
+
+
+def _on_huge_pages(size: int) -> np.ndarray:
+    """Starting on one makes room for whole ones, which take fewer address lookups."""
+    padded = np.empty(size + 2 * _HUGE_PAGE_BYTES, np.uint8)
+    return padded[-padded.ctypes.data % _HUGE_PAGE_BYTES :][:size]

@@ -12,7 +12,7 @@ from ..episodes.errors import mismatch
 from ..episodes.reader import Episode
 from .in_place import decoded_in_place
 
-_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
 _GREY_DTYPES = {"1": "uint8", "L": "uint8", "F": "float32"}
 _PNG_BIT_DEPTH = 24
@@ -47,9 +47,9 @@ def decode(encoded: Encoded, out: np.ndarray, swap_channels: bool, shape: tuple[
     Channels come in OpenCV's order unless they are swapped. For a camera's uint8 RGB, grey is
     repeated, alpha is dropped, and of 16 bits the upper 8 are kept.
     """
-    is_jpeg = encoded.startswith(_JPEG_START)
+    is_jpeg = encoded.startswith(JPEG_START)
     # The decoder would paint the missing part of a cut JPEG grey.
-    if is_jpeg and encoded.rfind(_JPEG_END) < 0:
+    if is_jpeg and encoded.rfind(JPEG_END) < 0:
         raise ValueError("a JPEG that is cut short")
     if out.shape[2:] != (3,) or out.dtype != np.uint8:
         out[...] = _as_stored(encoded, swap_channels, shape, out.dtype)

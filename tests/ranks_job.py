@@ -55,6 +55,9 @@ for kind in ("images", "masks", "mixed", "domains") if nodes == 1 else ("mixed",
     )
     results[kind] = unbroken | {"resumed": resumed, "from_one": from_one["train"]}
 
+there = data("images", folder, batch_size=2, device="auto")
+results["device"] = fit(there, max_epochs=2, **ddp)["train"]
+
 tiny = create("aloha", root=folder / "tiny", val_fraction=0.5)
 results["tiny"] = fit(tiny, max_epochs=1, **ddp)
 

@@ -73,6 +73,8 @@ class CropRotateJitter(FrameTransform):
     def apply_on_device(
         self, images: torch.Tensor, settings: Settings, feature: str | None
     ) -> torch.Tensor:
+        if type(self).apply is not CropRotateJitter.apply:
+            return self.apply_to_tensor(images, settings, feature)
         return self._on_batch([settings])(images[None], feature or "")[0]
 
     def for_batches(self, settings: Sequence[Settings]) -> OnBatch:

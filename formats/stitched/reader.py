@@ -26,6 +26,7 @@ _NAMES = {"states": STATE, "actions": ACTION, "rewards": REWARD, "terminals": DO
 class StitchedReader(Reader):
     """Reads one file, or a folder with `train` and `val` files."""
 
+    is_resident = True
     landmarks = (".npz", "traj_lengths", "states", "actions")
 
     def __init__(self, root: Path, cache: Cache | None = None) -> None:

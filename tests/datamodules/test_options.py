@@ -223,7 +223,7 @@ def test_the_constructors_and_the_feeds_options_agree(name):
         own = options_of(kind.reader_class).items()
         defaults |= {n: None if p.default is p.empty else p.default for n, p in own}
         assert parameters.keys() - defaults.keys() == {"self", "args", "kwargs", "root"}
-    for option in defaults.keys() - {"device"}:
+    for option in defaults:
         assert parameters[option].default == defaults[option], option
 
 

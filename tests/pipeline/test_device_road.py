@@ -1,0 +1,344 @@
+"""The road to a device gives the plain road's batches. It is the same code on the CPU and on CUDA."""
+
+from functools import partial
+
+import cv2
+import fakes
+import h5py
+import numpy as np
+import pytest
+import torch
+from helpers import CAMERA, Recorder, assert_same, everything, trainer
+from runs import SaveEverywhere
+from torch.utils._python_dispatch import TorchDispatchMode
+from torchvision.transforms import v2
+
+from robofeed.collate import (
+    ActCollator,
+    LeRobotCollator,
+    SequenceCollator,
+    SliceCollator,
+    WindowCollator,
+)
+from robofeed.datamodules import MixtureDataModule, create
+from robofeed.episodes import ACTION, DatasetError
+from robofeed.pipeline import Feed
+from robofeed.pipeline.nested import map_tensors
+from robofeed.transforms import (
+    CropRotateJitter,
+    ImageNetNormalize,
+    RelativeActions,
+    Reorient,
+    TrimIdle,
+)
+
+CUDA = pytest.param(
+    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+)
+on_each_device = pytest.mark.parametrize("device", ["cpu", CUDA])
+WAYS = {"sent": {}, "resident": {"resident": True}, "decoded": {"decode_on_device": True}}
+on_each_way = pytest.mark.parametrize("way", WAYS)
+
+
+def scenes(lengths=(9, 5, 12, 7), size=(48, 64)):
+    data, scene = fakes.episodes(lengths, cameras=0), cv2.resize(fakes.SCENE, size[::-1])
+    for number, episode in enumerate(data):
+        shifts = [
+            [(5 * step + 9 * camera, 7 * number) for step in range(len(episode))]
+            for camera in (0, 1)
+        ]
+        episode.frames = [
+            np.stack([np.roll(scene, shift, (1, 0)) for shift in own]) for own in shifts
+        ]
+    return data
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return fakes.write_aloha(
+        tmp_path_factory.mktemp("jpeg"), scenes(), storage="padded", language_raw=[b"push"]
+    )
+
+
+def tensors_of(batch):
+    found = []
+    map_tensors(found.append, batch)
+    return found
+
+
+def assert_close(found, expected, device):
+    """Images may differ by 3 levels on average, and numbers by rounding."""
+    assert len(found) == len(expected) > 0
+    for own, plain in zip(tensors_of(found), tensors_of(expected), strict=True):
+        assert (own.device.type, own.shape, own.dtype) == (device, plain.shape, plain.dtype)
+        if own.ndim >= 4 and own.numel():
+            white = 255 if own.dtype == torch.uint8 else 1 / 0.225 if plain.min() < 0 else 1
+            assert (own.cpu().float() - plain.float()).abs().flatten(1).mean(
+                1
+            ).max() <= 3 / 255 * white
+        else:
+            torch.testing.assert_close(own.cpu(), plain)
+
+
+def through_numpy(frames):
+    return torch.from_numpy(frames.numpy()[..., ::-1].copy())
+
+
+OPTIONS = {
+    "plain": {},
+    "act": {"collate": ActCollator(4), "augment": [CropRotateJitter()]},
+    "everything": {
+        "collate": WindowCollator(2, 3, features=["task"]),
+        "image_size": (20, 30),
+        "transforms": [
+            Reorient("rotate_90", [1]),
+            RelativeActions(),
+            ImageNetNormalize(),
+            TrimIdle(1.5, feature=ACTION),
+        ],
+        "augment": [CropRotateJitter()],
+    },
+    "uint8": {
+        "collate": SequenceCollator(2, 2, 2, use_img=True),
+        "augment": [CropRotateJitter(0.7, 20)],
+    },
+    "bgr": {"collate": SliceCollator(window=2), "channel_order": "bgr", "image_size": (60, 80)},
+    "lerobot": {"collate": LeRobotCollator({ACTION: [0, 0.1]}, fps=10), "cache_frames": "jpeg"},
+    "torchvision": {"augment": [v2.RandomCrop(32), CropRotateJitter()]},
+    "numpy": {"transforms": [through_numpy], "num_workers": 0},
+    "no images": {"cameras": [], "transforms": [RelativeActions()]},
+}
+
+
+@on_each_device
+@on_each_way
+@pytest.mark.parametrize("case", OPTIONS)
+def test_it_gives_the_plain_roads_batches(root, case, way, device):
+    build = partial(Feed, "aloha", root, batch_size=4, val_fraction=0.25, **OPTIONS[case])
+    plain, there = build(), build(device=device, **WAYS[way])
+    for loader in ("train_dataloader", "val_dataloader", "train_dataloader"):
+        # All are held to the end, so one whose memory was used again would show.
+        assert_close(list(getattr(there, loader)()), list(getattr(plain, loader)()), device)
+    assert there.state_dict() == plain.state_dict()
+
+
+@on_each_way
+@pytest.mark.parametrize("case", ["act", "everything", "uint8", "bgr", "lerobot", "no images"])
+def test_no_step_needs_a_value_back_from_the_device(root, case, way):
+    """The meta device holds no values, and does not mix with tensors of the CPU."""
+    feed = Feed("aloha", root, batch_size=4, device="meta", **WAYS[way], **OPTIONS[case])
+    assert {tensor.device.type for tensor in tensors_of(list(feed.train_dataloader()))} == {"meta"}
+
+
+@on_each_device
+@pytest.mark.parametrize("way", ["sent", "resident"])
+@pytest.mark.parametrize("name", fakes.WRITERS)
+def test_every_format_takes_it(tmp_path, name, way, device):
+    root, options = (
+        fakes.WRITERS[name](tmp_path, scenes()),
+        {"image_size": (30, 40), "augment": [CropRotateJitter()]},
+    )
+    there = create(name, root=root, device=device, resident=way == "resident", **options)
+    assert_close(
+        *(list(m.train_dataloader()) for m in (there, create(name, root=root, **options))), device
+    )
+
+
+@on_each_device
+@on_each_way
+@pytest.mark.parametrize("collate", [WindowCollator(), ActCollator(3)])
+def test_a_padded_mixture_takes_it(root, collate, way, device):
+    parts = {
+        "a": create("aloha", root=root),
+        "b": create("aloha", root=root, cameras=[1], base_action="always"),
+    }
+    build = partial(
+        MixtureDataModule,
+        parts,
+        collate=collate,
+        pad=True,
+        augment=[CropRotateJitter()],
+        batch_size=8,
+    )
+    expected = list(build().train_dataloader())
+    assert_close(list(build(device=device, **WAYS[way]).train_dataloader()), expected, device)
+    on_meta = list(build(device="meta", **WAYS[way]).train_dataloader())
+    assert {tensor.device.type for tensor in tensors_of(on_meta)} == {"meta"}
+
+
+class Counting(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        self.count += 1
+        return function(*arguments, **options or {})
+
+
+@pytest.mark.parametrize("way", [{"device": "cpu"}, {"resident": True}, {"images_on_device": True}])
+def test_the_number_of_operations_does_not_grow_with_the_batch(tmp_path, way):
+    root, counts = fakes.write_aloha(tmp_path, scenes([40, 40])), []
+    for size in (4, 4, 64):
+        feed = Feed(
+            "aloha",
+            root,
+            batch_size=size,
+            val_fraction=0,
+            prefetch_factor=0,
+            **OPTIONS["everything"] | way | {"collate": WindowCollator()},
+        )
+        loader = feed.train_dataloader()
+        with Counting() as counting:
+            feed.finish_batch(next(iter(loader)))
+        counts.append(counting.count)
+    assert 50 < counts[2] <= counts[1]
+
+
+@on_each_device
+def test_large_batches_never_change_while_they_are_held(tmp_path, device):
+    build = partial(
+        Feed,
+        "aloha",
+        fakes.write_aloha(tmp_path, scenes(size=(240, 400))),
+        batch_size=4,
+        image_dtype="uint8",
+    )
+    held = [
+        batch[CAMERA][1:] for batch in build(device=device, batches_per_epoch=20).train_dataloader()
+    ]
+    expected = [batch[CAMERA][1:] for batch in build(batches_per_epoch=20).train_dataloader()]
+    assert_same([images.cpu() for images in held], expected)
+
+
+@on_each_device
+def test_workers_finish_the_batch_which_is_then_sent(root, device):
+    build = partial(Feed, "aloha", root, batch_size=4, augment=[CropRotateJitter()])
+    found = list(build(device=device, num_workers=1).train_dataloader())
+    assert_same(map_tensors(torch.Tensor.cpu, found), list(build().train_dataloader()))
+
+
+def test_a_subclasss_own_way_to_transform_a_frame_is_kept(root):
+    class Dark(CropRotateJitter):
+        def apply(self, frame, settings, feature=None):
+            return frame // 8
+
+    expected = everything(Feed("aloha", root, transforms=[Dark()]).val_dataloader())
+    for way in WAYS.values():
+        assert_same(
+            everything(
+                Feed("aloha", root, transforms=[Dark()], device="cpu", **way).val_dataloader()
+            ),
+            expected,
+        )
+
+
+@on_each_device
+@on_each_way
+def test_a_trainer_resumes_exactly_on_it(root, way, device):
+    def fit(path=None, **options):
+        data = create(
+            "aloha", root=root, batch_size=8, device="auto", **OPTIONS["act"], **WAYS[way]
+        )
+        trainer(max_epochs=2, accelerator=device, devices=1, **options).fit(
+            model := Recorder(), data, ckpt_path=path
+        )
+        return model.seen["train"]
+
+    unbroken = fit(callbacks=[saver := SaveEverywhere(".")])
+    for path, done in saver.saved.items():
+        assert_same(fit(path), unbroken[done:])
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("precision", "dtype"),
+    [("bf16-true", torch.bfloat16), ("bf16-mixed", torch.float32), ("64-true", torch.float64)],
+)
+def test_every_precision_holds(root, precision, dtype, device):
+    data = create("aloha", root=root, batch_size=4, device="auto", **OPTIONS["act"])
+    expected = next(
+        iter(create("aloha", root=root, batch_size=4, **OPTIONS["act"]).train_dataloader())
+    )
+    trainer(max_steps=1, precision=precision, accelerator=device, devices=1).fit(
+        model := Recorder(), data
+    )
+    images, *_ = model.seen["train"][0]
+    assert images.dtype == dtype and (images.float().cpu() - expected[0]).abs().mean() < 3 / 255
+
+
+def test_resident_data_states_its_size_first_and_must_fit(root, caplog, tmp_path):
+    Feed("aloha", root, resident=True, image_size=(1000, 1000), device="meta").train_dataloader()
+    assert "Keeping 0.20 GB" in caplog.text
+    with pytest.raises(DatasetError, match="resident: expected 1980.00 GB free on cpu"):
+        Feed(
+            "aloha", root, resident=True, image_size=(10**5, 10**5), device="cpu"
+        ).train_dataloader()
+
+
+def test_resident_data_may_be_unsigned_or_hold_for_a_whole_episode(tmp_path):
+    extra = {"counts": np.full((4, 2), 60000, "u2"), "scene": np.ones((1, 3))}
+    fakes.write_aloha(tmp_path, fakes.episodes([4, 4]), **extra)
+    build = partial(
+        Feed, "aloha", tmp_path, collate=WindowCollator(features=list(extra)), val_fraction=0
+    )
+    assert_same(
+        *(list(feed.train_dataloader()) for feed in (build(resident=True, device="cpu"), build()))
+    )
+
+
+class TestDecoding:
+    @pytest.mark.parametrize("name", ["aloha", "rlds", "video"])
+    def test_on_the_cpu_its_pixels_are_opencvs(self, root, tmp_path, name):
+        options = {"root": root}
+        if name == "rlds":
+            steps = [
+                fakes.rlds_steps(e, lambda image: fakes.jpeg(image).tobytes()) for e in scenes()
+            ]
+            fakes.write_shards(tmp_path, {"train": steps})
+        elif name == "video":
+            fakes.write_lerobot(tmp_path, scenes(), video={})
+        options |= (
+            {"root": tmp_path, "cache_frames": name == "video" and "jpeg"}
+            if name != "aloha"
+            else {}
+        )
+        there = Feed(**options, device="cpu", decode_on_device=True)
+        assert_same(list(there.train_dataloader()), list(Feed(**options).train_dataloader()))
+
+    @on_each_device
+    def test_frames_of_several_sizes_keep_their_places(self, tmp_path, device):
+        fakes.write_aloha(tmp_path, scenes([5]) + scenes([6], (32, 40)), storage="variable")
+        build = partial(Feed, "aloha", tmp_path, image_size=(24, 36), batch_size=8, val_fraction=0)
+        there = build(device=device, decode_on_device=True)
+        assert_close(list(there.train_dataloader()), list(build().train_dataloader()), device)
+
+    @on_each_device
+    def test_a_bad_frame_is_named_and_other_data_is_refused(self, tmp_path, device):
+        with h5py.File(
+            fakes.write_aloha(tmp_path / "a", scenes([5]), storage="padded") / "episode_0.hdf5",
+            "r+",
+        ) as file:
+            file["observations/images/1"][3, 700:] = 0
+        for root, message in (
+            (tmp_path / "a", "step 3.*a JPEG that is cut short"),
+            (fakes.write_aloha(tmp_path / "b"), "Set cache_frames='jpeg'"),
+        ):
+            with pytest.raises(DatasetError, match=message):
+                list(
+                    Feed(
+                        "aloha", root, val_fraction=0, device=device, decode_on_device=True
+                    ).predict_dataloader()
+                )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "gpu"}, "device: expected 'auto' or a device's name"),
+        ({"resident": True, "num_workers": 2}, "`resident` or `num_workers`"),
+        ({"resident": True, "decode_on_device": True}, "`resident` or `decode_on_device`"),
+        ({"device": "cpu", "images_on_device": True}, "`device` or `images_on_device`"),
+    ],
+)
+def test_options_that_contradict_each_other(root, options, message):
+    with pytest.raises(DatasetError, match=message):
+        create("aloha", root=root, **options)
