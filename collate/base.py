@@ -80,6 +80,11 @@ class Collator(ABC):
         """The default of the DataModule's `normalize`."""
         return {}
 
+    @property
+    def treats_samples_apart(self) -> bool:
+        """Whether a sample is known not to depend on the others in its batch."""
+        return type(self).__module__.startswith(f"{__package__}.")
+
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({options})"

@@ -138,6 +138,10 @@ class MaskGitCollator(Collator):
         first = (np.arange(len(episodes)) - (np.cumsum(runs) - runs)[episodes]) * span
         return AnchorRanges(first, np.minimum(first + stride, stop[episodes]), episodes)
 
+    @property
+    def treats_samples_apart(self) -> bool:
+        return False
+
     def layout(self, samples: Samples) -> dict[str, Any]:
         frames = samples["frames"].cpu()
         size, (height, width) = len(frames), frames.shape[-2:]

@@ -100,6 +100,10 @@ class SliceCollator(Collator):
         stop = data.lengths - self.action_window + 1
         return AnchorRanges(0, np.where(stop >= self.window, stop, 0))
 
+    @property
+    def treats_samples_apart(self) -> bool:
+        return super().treats_samples_apart and self.transform is None
+
     def layout(self, samples: Samples) -> tuple[Any, ...]:
         parts: dict[str, list[Any]] = {"obs": [], "actions": [], "other": [], "future": []}
         for key, values in samples.values.items():

@@ -91,6 +91,12 @@ class Batches(BatchDataset):
     def __len__(self) -> int:
         return len(self._anchors)
 
+    @property
+    def can_be_split(self) -> bool:
+        """Whether one large batch, cut up, is as good as several small ones."""
+        has_pictures = not self._pictures.isdisjoint(self.plan.features)
+        return self.plan.collator.treats_samples_apart and not has_pictures
+
     def layout(self, samples: Samples) -> Any:
         return self.plan.collator.layout(samples)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ from ..episodes.devices import sent
 from .aligner import Aligner
 from .batches import BatchDataset, Batches
 from .lane import Lane
-from .nested import map_tensors, tuple_like
+from .nested import map_tensors, split, tuple_like
 from .samplers import Request
 from .threads import Later, in_turn
+
+_GROUP_BYTES, _MOST_IN_GROUP = 2**25, 128
 
 
 def _interleaved(parts: list[Any], positions: list[np.ndarray]) -> Any:
@@ -61,13 +64,27 @@ class MixedBatches(BatchDataset):
         )
         self.sizes = [len(batches) for batches in datasets.values()]
         self.sample_bytes = max((batches.sample_bytes for batches in datasets.values()), default=0)
+        self._groups = aligner is not None and all(each.can_be_split for each in datasets.values())
         self._ends = np.cumsum(self.sizes)
 
     def __len__(self) -> int:
         return sum(self.sizes)
 
     def stream(self, requests: Iterable[Request], ahead: int) -> Iterator[Any]:
-        return in_turn(map(self._begin, requests), ahead)
+        return in_turn(self._begin_all(requests), ahead)
+
+    def _begin_all(self, requests: Iterable[Request]) -> Iterator[Later[Any]]:
+        """Light batches are built in groups, since each dataset's part costs as much as a batch."""
+        requests = iter(requests)
+        for first in requests:
+            size = _GROUP_BYTES // max(1, self.sample_bytes * len(first.indices)) * self._groups
+            if not (rest := list(islice(requests, max(0, min(_MOST_IN_GROUP, size) - 1)))):
+                yield self._begin(first)
+                continue
+            indices, numbers, _ = zip(first, *rest, strict=True)
+            whole = self._begin(Request(np.concatenate(indices), np.concatenate(numbers), 0))()
+            for batch in split(whole, list(map(len, indices))):
+                yield lambda batch=batch: batch
 
     def _begin(self, request: Request) -> Later[Any]:
         owners, parts, positions = self._ends.searchsorted(request.indices, side="right"), [], []

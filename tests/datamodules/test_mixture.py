@@ -9,7 +9,13 @@ from helpers import CAMERA, all_samples, anchors, assert_same, everything
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robofeed.collate import ActCollator, LeRobotCollator, SequenceCollator, WindowCollator
+from robofeed.collate import (
+    ActCollator,
+    LeRobotCollator,
+    SequenceCollator,
+    SliceCollator,
+    WindowCollator,
+)
 from robofeed.datamodules import MixtureDataModule, create
 from robofeed.episodes import ACTION, STATE, DatasetError
 from robofeed.pipeline.mixed_order import MixedOrder
@@ -271,3 +277,25 @@ def test_the_processor_pads_masks_and_unpads_as_training_did(folder):
     assert module.action_dim == 3
     assert module.processor("big").action(torch.tensor([1.0, 2, 3])).tolist() == [1, 2]
     assert module.processor("odd").action(torch.tensor([1.0, 2, 3])).tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+@pytest.mark.parametrize(
+    "collate",
+    [
+        WindowCollator(2, 3),
+        ActCollator(3),
+        SequenceCollator(2),
+        SliceCollator(window=2, future_conditional=True, future_seq_len=1, min_future_sep=0),
+    ],
+)
+def test_batches_that_are_built_in_groups_equal_those_built_one_by_one(tmp_path, collate, device):
+    root = fakes.write_aloha(tmp_path, fakes.episodes([9, 7, 8], cameras=0))
+    parts = {name: create("aloha", root=root, base_action=name) for name in ("never", "always")}
+    module = MixtureDataModule(
+        parts, collate=collate, pad=True, batch_size=3, resident=bool(device), device=device
+    )
+    loader = module.train_dataloader()
+    grouped = list(loader)
+    assert_same(grouped, [loader.dataset[request] for request in loader.sampler])
+    assert len(grouped) > 3
