@@ -37,8 +37,6 @@ class Lane:
         return Lane, (self.device,)
 
     def pinned_bytes(self, size: int) -> np.ndarray:
-        if not self._is_cuda:
-            return np.empty(size, np.uint8)
         with torch.cuda.device(self.device):
             return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
 

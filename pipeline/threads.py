@@ -40,11 +40,13 @@ class _Pool:
 
     def __init__(self, threads: int, tasks: "_Tasks") -> None:
         self._executor, self._tasks = ThreadPoolExecutor(threads, "robofeed"), tasks
+        # Each thread that waits for the GIL wakes once a turn, which with many would burn cores.
+        self._turn = _SHORT_TURN_SECONDS * threads
         self._queue: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
 
     def submit(self, task: Callable[[], Result]) -> Later[Result]:
         future: Future[Result] = Future()
-        self._tasks.begin()
+        self._tasks.begin(self._turn)
         self._queue.append((task, future))
         self._executor.submit(self._run_next)
         return partial(self._result, future)
@@ -85,11 +87,11 @@ class _Tasks:
     def __init__(self) -> None:
         self._changed, self._unfinished, self._usual = threading.Condition(threading.Lock()), 0, 0.0
 
-    def begin(self) -> None:
+    def begin(self, turn: float) -> None:
         with self._changed:
             if not self._unfinished:
                 self._usual = sys.getswitchinterval()
-                sys.setswitchinterval(min(self._usual, _SHORT_TURN_SECONDS))
+                sys.setswitchinterval(min(self._usual, turn))
             self._unfinished += 1
 
     def end(self) -> None:

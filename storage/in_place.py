@@ -30,7 +30,7 @@ def decoded_in_place(encoded: bytes | bytearray, out: np.ndarray, flags: int) ->
     tail[:] = _MARKER
     try:
         descriptor = _scratch_file()
-        os.ftruncate(descriptor, len(encoded))
+        # What an earlier frame has left after this one's end mark is never looked at.
         if os.pwrite(descriptor, encoded, 0) != len(encoded):
             return False
         cv2.imread(f"{_DESCRIPTORS}/{descriptor}", out, flags)
