@@ -1,10 +1,9 @@
-"""Measure a config's training loader: its rate and memory, where the time goes, and what would help."""
+"""Measure a config's training loader: its rate, where its time goes, and whether its model waits."""
 
 import cProfile
 import pstats
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,14 @@ import psutil
 from ..episodes import DatasetError
 from ..episodes.progress import with_progress
 from ..pipeline.host import usable_cores
-from .tools import datasets_of, parse, print_json, print_table, tool_parser
+from .errors import printable
+from .pace import pace
+from .tools import changed, datasets_of, parse, print_json, print_table, tool_parser
 
 # The functions whose time, with that of their callees, makes up each stage.
 _STAGES = {
     "read": {("store.py", "gather")},
-    "decode": {("images.py", "decode"), ("video.py", "frame"), ("zarr_arrays.py", "decode")},
+    "decode": {("images.py", "decode"), ("decoders.py", "frame"), ("arrays.py", "decode")},
     "resize": {("images.py", "resize")},
     "augment": {("image_steps.py", "_apply"), ("image_steps.py", "forward")},
     "convert": {("frames.py", "convert_into")},
@@ -37,6 +38,7 @@ def run(command: str, arguments: list[str]) -> None:
     shares = _shares(module, options.seconds)
     report = {"samples_per_second": rate, "memory_mb": memory, "time_shares": shares}
     report["advice"] = list(_advice(module, rate, shares, options.seconds))
+    report["pace"] = _pace_if_possible(module, options.sections, options.seconds)
     if options.json:
         print_json({"": report})
         return
@@ -45,18 +47,28 @@ def run(command: str, arguments: list[str]) -> None:
     )
     print_table((stage, f"{share:.0%}") for stage, share in shares.items())
     print("\n" + ("\n".join(report["advice"]) or "No setting that was tried is clearly faster."))
+    _print_pace(report["pace"])
 
 
-@contextmanager
-def _changed(owners: list[Any], **options: Any) -> Iterator[None]:
-    before = [(owner, name, getattr(owner, name)) for owner in owners for name in options]
+def _pace_if_possible(module: Any, sections: dict[str, Any], seconds: float) -> dict[str, Any]:
     try:
-        for owner, name, _ in before:
-            setattr(owner, name, options[name])
-        yield
-    finally:
-        for owner, name, value in before:
-            setattr(owner, name, value)
+        return pace(module, sections, seconds)
+    except (
+        Exception
+    ) as error:  # A model may need its own script, and the loader's figures still hold.
+        return {"error": f"{type(error).__name__}: {error}"}
+
+
+def _print_pace(found: dict[str, Any]) -> None:
+    if "error" in found:
+        print(printable(f"\nThe model's step could not be timed. {found['error']}"))
+        return
+    print(
+        f"\nThe {found['set_by']} sets the pace: a step of {found['model']} takes {found['step_ms']:.1f} ms, "
+        f"and {found['floor_ms']:.1f} ms with a batch that is there already."
+    )
+    for option, gain in found["gains"].items():
+        print(f"{option} trained {gain:.1f} times as fast.")
 
 
 def _drain(batches: Iterator[Any], seconds: float) -> float:
@@ -80,7 +92,7 @@ def _measure(module: Any, seconds: float) -> tuple[float, float]:
 
 def _shares(module: Any, seconds: float) -> dict[str, float]:
     with (
-        _changed([module], num_workers=0, num_threads=1, prefetch_factor=0),
+        changed([module], num_workers=0, num_threads=1, prefetch_factor=0),
         cProfile.Profile() as profile,
     ):
         batches = chain.from_iterable(repeat(module.train_dataloader()))
@@ -114,13 +126,13 @@ def _advice(module: Any, rate: float, shares: dict[str, float], seconds: float) 
     )
     for owners, options in with_progress(trials, "Trying settings", "trial"):
         try:
-            with _changed(owners, **options):
+            with changed(owners, **options):
                 gain = _measure(module, seconds)[0] / rate
         except (TypeError, DatasetError):  # A transform needs floats, or an option rules it out.
             continue
         if gain > _WORTH_SAYING:
             yield f"{', '.join(f'{k}={v}' for k, v in options.items())} measured {gain:.1f} times as fast."
     if shares["decode"] + shares["resize"] > _LARGE_SHARE:
-        yield "cache_frames=True would decode and resize each frame only once."
+        yield "cache_frames=True, or jpeg for a tenth of the space, would decode and resize only once."
     if shares["augment"] > _LARGE_SHARE:
-        yield "images_on_device=True would move augmentation to the accelerator."
+        yield "device=auto would move augmentation to the accelerator."

@@ -3,7 +3,8 @@
 import argparse
 import json
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jsonargparse
@@ -47,7 +48,8 @@ def parse(
     logging.getLogger("robofeed").setLevel(logging.INFO)
     data_parser = jsonargparse.ArgumentParser(exit_on_error=False)
     data_parser.add_subclass_arguments(RobotDataModule, "data", required=True)
-    section = json.dumps(_data_section(options.source, options.format, defaults), default=str)
+    options.sections = _sections(options.source, options.format, defaults)
+    section = json.dumps(options.sections["data"], default=str)
     config = data_parser.parse_args(["--data", section, *overrides])
     options.config = yaml.safe_load(data_parser.dump(config))["data"]
     try:
@@ -59,6 +61,18 @@ def parse(
 def datasets_of(module: Any) -> dict[str, NormalizationMixin]:
     """A mixture's datasets by name, or the one dataset under an empty name."""
     return module.datasets if isinstance(module, MixtureDataModule) else {"": module}
+
+
+@contextmanager
+def changed(owners: list[Any], **options: Any) -> Iterator[None]:
+    before = [(owner, name, getattr(owner, name)) for owner in owners for name in options]
+    try:
+        for owner, name, _ in before:
+            setattr(owner, name, options[name])
+        yield
+    finally:
+        for owner, name, value in before:
+            setattr(owner, name, value)
 
 
 def format_name(module: RobotDataModule) -> str:
@@ -78,21 +92,21 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
         print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _data_section(source: str, name: str | None, defaults: dict[str, Any]) -> Any:
+def _sections(source: str, name: str | None, defaults: dict[str, Any]) -> Any:
     path = existing(
         source if source.startswith(("~", "$")) else config_path(source, True), "source"
     )
     if not (path.is_file() and path.suffix.lower() in _CONFIG_SUFFIXES):
         check_choice("--format", name := name or detect(path), format_names())
         kind = class_path(datamodule_class(name))
-        return {"class_path": kind, "init_args": {"root": str(path), **defaults}}
+        return {"data": {"class_path": kind, "init_args": {"root": str(path), **defaults}}}
     if name:
         raise UsageError(
             f"--format: expected a dataset's path, found the config {path}, which names one."
         )
     try:
         config = yaml.safe_load(read_metadata(path))
-        return config.get("fit", config)["data"]
+        return (sections := config.get("fit", config)) | {"data": sections["data"]}
     except yaml.YAMLError as error:
         raise UsageError(f"{path}: expected YAML, found this: {error}") from error
     except (AttributeError, KeyError, TypeError) as error:

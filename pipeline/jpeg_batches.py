@@ -65,7 +65,7 @@ class JpegBatcher:
                     return self._decoded(encoded, self._stored_sizes[name]).unflatten(
                         0, steps.shape
                     )
-            except (RuntimeError, ValueError) as error:
+            except (ImportError, RuntimeError, ValueError) as error:
                 failure = error
         # The usual way either works, or says which step of which file is at fault.
         feature = data.features[name]
@@ -76,6 +76,7 @@ class JpegBatcher:
         return as_tensor(frames)
 
     def _decoded(self, encoded: Encoded, stored_sizes: list[tuple[int, ...]]) -> torch.Tensor:
+        # torchvision has announced its removal, after which frames take the usual way.
         from torchvision.io import ImageReadMode, decode_jpeg
 
         files = [file[: file.rfind(JPEG_END) + len(JPEG_END)] for file in encoded.files]

@@ -29,6 +29,16 @@ def test_it_runs_beside_another_commit(tmp_path):
     assert run.stdout.splitlines()[-1].count(" s) |") == 2
 
 
+def test_the_gpu_benchmark_runs_on_whatever_device_there_is():
+    run = python(BENCHMARKS / "gpu.py", "states", "--seconds=0.05")
+    assert run.returncode == 0, run.stderr
+    assert [row.split(" | ")[1] for row in run.stdout.splitlines()[-3:]] == [
+        "floor",
+        "default",
+        "resident",
+    ]
+
+
 def test_contenders_that_give_other_data_are_caught(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     os.environ.pop("ROBOFEED_REFERENCE", None)

@@ -1,5 +1,6 @@
 import json
 import tempfile
+import time
 from pathlib import Path
 
 import av
@@ -8,12 +9,13 @@ import h5py
 import numpy as np
 import pytest
 import yaml
-from helpers import CAMERA, all_samples
+from helpers import CAMERA, Recorder, all_samples
 from PIL import Image
 
 from robofeed.cli import main
 from robofeed.datamodules import AlohaDataModule
 from robofeed.episodes import ACTION, STATE, DatasetError
+from robofeed.transforms import FeatureTransform
 
 
 @pytest.fixture
@@ -279,3 +281,35 @@ def test_check_names_short_videos_unlisted_episodes_and_repairs(tool, tmp_path):
     assert sorted(report["exclude"]) == ["2", "3"]
     assert [f["kind"] for f in report["findings"] if "file_index" in f["message"]] == ["remark"]
     assert len(all_samples("lerobot", tmp_path, exclude=report["exclude"])[ACTION]) == 6
+
+
+class Sleeper(Recorder):
+    def __init__(self, seconds: float):
+        super().__init__()
+        self.seconds = seconds
+
+    def training_step(self, batch, batch_idx):
+        time.sleep(self.seconds)
+        return self.weight**2
+
+
+class Dawdle(FeatureTransform):
+    changes = CAMERA
+
+    def forward(self, values, current):
+        time.sleep(0.1)
+        return values
+
+
+@pytest.mark.parametrize("slow", ["model", "loader"])
+def test_bench_says_who_sets_the_pace(tool, root, slow):
+    data = {
+        "root": str(root),
+        "transforms": [{"class_path": f"{__name__}.Dawdle"}] * (slow == "loader"),
+    }
+    model = {"class_path": f"{__name__}.Sleeper", "init_args": {"seconds": 0.5 * (slow == "model")}}
+    Path("run.yaml").write_text(
+        json.dumps({"model": model, "data": {"class_path": "aloha", "init_args": data}})
+    )
+    found = tool("bench", "run.yaml", "--seconds=0.01", "--json")["pace"]
+    assert (found["model"], found["set_by"]) == ("Sleeper", slow)
