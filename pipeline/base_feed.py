@@ -152,7 +152,8 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         if not (target := self.options.target):
             return None
         crew = crew_for(self.options, partial(self.image_work, stage), host.cores)
-        return Road(Lane(host.device_named(target)), crew.workers > 0)
+        lane = Lane(host.device_named(target), pins=self.options.pin_memory is not False)
+        return Road(lane, crew.workers > 0)
 
     def _eval_loader(self, stage: Stage, host: Host, batches: Any = None) -> BatchLoader:
         if batches is None:

@@ -64,11 +64,12 @@ class DeviceBatches(SplitBatches):
         seed: int,
         threads: int,
         lane: Lane,
-        pins: bool = True,
         decodes_there: bool = False,
     ) -> None:
-        size, pins = chain.find(Resize).size, pins and lane.device.type == "cuda"
-        buffers = BufferPool(lane.pinned_bytes if pins else None)
+        size, buffers = (
+            chain.find(Resize).size,
+            BufferPool(lane.pinned_bytes if lane.pins else None),
+        )
         resizes_later = bool(size) and not decodes_there and _travels_at_full_size(plan)
         super().__init__(plan, anchors, chain, seed, threads, resizes_later, buffers)
         self.lane = lane  # pyright: ignore[reportIncompatibleVariableOverride]

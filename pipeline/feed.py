@@ -339,8 +339,7 @@ class Feed(BaseFeed[Options]):
             batches = Batches(plan, anchors, chain, seed, threads)
             batches.lane = lane
             return batches
-        pins = self._loading.pin_memory is not False
-        return DeviceBatches(plan, anchors, chain, seed, threads, lane, pins, self._decodes_there)
+        return DeviceBatches(plan, anchors, chain, seed, threads, lane, self._decodes_there)
 
     def _follow_edits(self) -> None:
         """Its caller may still hold a transform or the collator, and edit a setting."""

@@ -26,15 +26,16 @@ _END = object()
 class Lane:
     """One loader's."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, pins: bool = True) -> None:
         self.device, self._is_cuda = device, device.type == "cuda"
+        self.pins = pins and self._is_cuda
         self._api: Any = torch.cuda if self._is_cuda else torch.cpu
-        self._side, self._decoding = _streams(device)
+        self._steps: deque[Any] = deque()
         self._sending: list[torch.Tensor] = []
         self._in_flight: deque[tuple[Any, list[torch.Tensor]]] = deque()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Lane, (self.device,)
+        return Lane, (self.device, self.pins)
 
     def pinned_bytes(self, size: int) -> np.ndarray:
         with torch.cuda.device(self.device):
@@ -42,7 +43,7 @@ class Lane:
 
     def send(self, tensor: torch.Tensor) -> torch.Tensor:
         """Begin a copy. Recycled memory is held until that has ended."""
-        arrived = sent(tensor, self.device)
+        arrived = sent(tensor, self.device) if self.pins else tensor.to(self.device)
         if arrived is not tensor and tensor.nbytes >= WORTH_REUSING_BYTES:
             self._sending.append(tensor)
         return arrived
@@ -87,6 +88,15 @@ class Lane:
             tensor.record_stream(torch.cuda.current_stream(self.device))
         return tensor
 
+    # These wait to be asked for, since a worker gets a lane too and must not start CUDA.
+    @property
+    def _side(self) -> Any:
+        return _streams(self.device)[0]
+
+    @property
+    def _decoding(self) -> Any:
+        return _streams(self.device)[1]
+
     def _launched(self, batches: Iterator[Any]) -> Iterator[Later[Any]]:
         while True:
             with self._api.stream(self._side):
@@ -97,15 +107,24 @@ class Lane:
             yield begun.pop()  # A name for it would keep a delivered batch's memory from reuse.
 
     def _received(self, batch: Any, ready: Any) -> Any:
-        ready.wait(self._api.current_stream(self.device))
+        # A batch's memory is free only once its step has run, so the CPU must not get far ahead.
+        self._steps.append(self._event_on(training := self._api.current_stream(self.device)))
+        if len(self._steps) > _MOST_IN_FLIGHT:
+            self._steps.popleft().synchronize()
+        ready.wait(training)
         return map_tensors(self.adopt, batch)
 
     def _mark(self, stream: Any) -> Any:
-        """An event after all that has been begun on a stream."""
-        sending, self._sending, event = self._sending, [], self._api.Event()
-        event.record(stream)
+        """An event after the copies that have been begun, whose sources are held until then."""
+        sending, self._sending, event = self._sending, [], self._event_on(stream)
         self._in_flight.append((event, sending))
         self._release(_MOST_IN_FLIGHT)
+        return event
+
+    def _event_on(self, stream: Any) -> Any:
+        # Waiting for one that is not blocking would keep a core from decoding.
+        event: Any = torch.cuda.Event(blocking=True) if self._is_cuda else torch.cpu.Event()
+        event.record(stream)
         return event
 
     def _release(self, most: int) -> None:
