@@ -199,8 +199,15 @@ class ReaderColumn(Column):
         self._entries, self._key = entries, key
 
     def gather(self, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
-        for sample, index in enumerate(episodes.tolist()):
-            self._entries[index].read(self._key, steps[sample], out[sample])
+        entries, key = [self._entries[index] for index in episodes.tolist()], self._key
+        try:
+            for sample, (_, _, reader, episode) in enumerate(entries):
+                reader.read(episode, key, steps[sample], out[sample])
+        finally:
+            # Once for each file, since a look at one costs as much as reading a small frame.
+            files = {(e.reader.pins, p) for e in entries for p in e.reader.files_of(e.episode, key)}
+            for pins, path in files:
+                pins.check(path)
 
     def encoded(self, episodes: np.ndarray, steps: np.ndarray) -> Encoded | None:
         files, is_bgr = [], False

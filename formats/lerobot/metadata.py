@@ -4,13 +4,14 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.reader import Split
 from ...storage.files import as_spelled, files_in, read_json
+from ...storage.notes import Notes
 from ..stored_splits import SPLIT_NAMES
 from .parquet import read_table
 
@@ -33,8 +34,8 @@ class Metadata:
         repeats: Episodes whose row stands twice, word for word.
     """
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, notes: Notes) -> None:
+        self.root, self._notes = root, notes
         if not as_spelled(root / INFO).exists():
             fix = "Point `root` at the folder above meta/."
             raise mismatch(root, "LeRobot dataset", INFO, "none", fix)
@@ -141,9 +142,25 @@ class Metadata:
             self.unfinished["meta/episodes"] = str(fault)
         for path in paths:
             try:
-                yield from read_table(path, skip="stats/").to_pylist()
+                columns = self._notes.about(path, "table", partial(_needed_columns, path))
+                yield from (
+                    dict(zip(columns, row, strict=True))
+                    for row in zip(*columns.values(), strict=True)
+                )
             except DatasetError as error:
                 self.unfinished[path.relative_to(self.root).as_posix()] = str(error)
+
+
+def _needed_columns(path: Path) -> dict[str, list[Any]]:
+    """As a note, which spares a later start the import of pyarrow."""
+    table = read_table(path, skip="stats/")
+    names = (
+        n for n in table.column_names if n in ("episode_index", "length", "tasks") or _is_a_place(n)
+    )
+    columns = {name: table.column(name).to_pylist() for name in names}
+    if "episode_index" not in columns:
+        raise KeyError("episode_index")
+    return json.loads(json.dumps(columns, default=str))
 
 
 @cache

@@ -203,7 +203,7 @@ class LeRobotReader(Reader):
     @cached
     def _meta(self) -> Metadata:
         with self.pins.unchanged(*self._meta_files if (self.root / "meta").is_dir() else ()):
-            return Metadata(self.root)
+            return Metadata(self.root, self._notes)
 
     @cached
     def _task_table(self) -> dict[int, str]:

@@ -96,7 +96,8 @@ class RldsReader(Reader):
             )
         if self._last_step == "drop" or (self._last_step == "auto" and is_filler):
             self._shortened.add(episode_id)
-        features = self._layouts.setdefault(tuple(sizes.items()), self._first | sizes)
+        if (features := self._layouts.get(layout := tuple(sizes.items()))) is None:
+            features = self._layouts[layout] = self._first | sizes
         length -= episode_id in self._shortened
         return Episode(episode_id, shard.path, length, features, record)
 

@@ -1,5 +1,6 @@
 """TFRecord shards of `Example` messages: where each value lies, so that one can be read alone."""
 
+import json
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -76,9 +77,11 @@ class Shard:
     def __init__(self, path: Path, keys: list[str], cache: Cache, pins: Pins) -> None:
         self.path, self._columns = path, {key: column for column, key in enumerate(keys)}
         write = pins.unchanged(path)(self._write_index)
-        with np.load(cache.file(["tfrecord", pins.stamp(path), keys], write)) as index:
-            self._offsets, self._faults = index["offsets"].tolist(), index["faults"].tolist()
-            self._values, self._spans = index["values"], index["spans"]
+        with cache.file(["tfrecord index", pins.stamp(path), keys], write).open("rb") as index:
+            self._offsets, self._faults, count = json.loads(index.readline())
+            numbers = np.frombuffer(index.read(), "<i8")
+        self._values = numbers[2 * count :].reshape(len(self._offsets), len(keys), 3)
+        self._spans = numbers[: 2 * count].reshape(count, 2)
 
     def __len__(self) -> int:
         return len(self._offsets)
@@ -121,13 +124,9 @@ class Shard:
             offsets.append(offset)
             faults.append(fault)
             values.append(row)
-        np.savez(
-            out,
-            offsets=offsets,
-            faults=np.array(faults, str),
-            values=values,
-            spans=np.concatenate(spans),
-        )
+        out.write(json.dumps([offsets, faults, sum(map(len, spans))]).encode() + b"\n")
+        for numbers in (*spans, *values):
+            out.write(numbers.astype("<i8").tobytes())
 
     def _records(self) -> Iterator[tuple[int, bytes, str]]:
         """Offset, payload and fault. Some writers leave checksums at zero, which means none."""
