@@ -43,6 +43,11 @@ class Video:
             expected, fix = f"{size}, as in other episodes", "Encode the camera at one size."
             raise mismatch(self.path, "frame size", expected, self.size, fix)
 
+    def check_start(self, first: int) -> None:
+        """A file that was cut out of another may begin with frames whose keyframe is gone."""
+        if first < self._index.first_keyframe:
+            self.read_into(np.array([first]), np.empty((1, *self.size, 3), np.uint8))
+
     @cached
     def seconds(self) -> np.ndarray:
         """When each frame is shown."""
@@ -68,6 +73,10 @@ class Video:
             raise LookupError(
                 f"{len(shown)} frames, and {which} for row {row} at {seconds[row]:.3f} s"
             )
+        for row in np.flatnonzero(np.diff(numbers) <= 0)[:1] + 1:
+            raise LookupError(
+                f"{len(shown)} frames, and no new one for row {row} at {seconds[row]:.3f} s"
+            )
         return first + numbers
 
     def read_into(self, numbers: np.ndarray, out: np.ndarray) -> None:
@@ -87,7 +96,7 @@ class Video:
 
     @cached
     def _index(self) -> VideoIndex:
-        return VideoIndex(*self._notes.about(self.path, "index", lambda: survey(self.path)))
+        return VideoIndex(*self._notes.about(self.path, "frame index", lambda: survey(self.path)))
 
     @cached
     def _track(self) -> Track:

@@ -41,7 +41,12 @@ class VideoIndex:
 
     @cached
     def keyframes(self) -> np.ndarray:
-        return from_runs(self.keyframe_runs)
+        """With frame 0, from where anything decodes that can."""
+        return np.union1d([0], from_runs(self.keyframe_runs))
+
+    @property
+    def first_keyframe(self) -> int:
+        return next(iter(self.keyframe_runs[0]), 0)
 
     @cached
     def frame_at(self) -> dict[int, int]:
@@ -83,12 +88,14 @@ def video_errors(path: Path) -> Iterator[None]:
     except DatasetError:
         raise
     except (av.FFmpegError, OSError, LookupError) as error:
+        if type(error) is LookupError:  # Ours, about a file that FFmpeg has opened.
+            raise unreadable(path, "frames that decode", error) from error
         fix = "If it plays elsewhere, put it into one, as `ffmpeg -c copy` does."
         raise unreadable(path, "a video in an MP4, Matroska or AVI file", error, fix) from error
 
 
 def _fields(times: np.ndarray, keyframes: Any, size: tuple[int, int], tick: float) -> list[Any]:
-    return [to_runs(times), to_runs(np.union1d([0], keyframes).astype(np.int64)), size, tick]
+    return [to_runs(times), to_runs(np.unique(keyframes).astype(np.int64)), size, tick]
 
 
 def _from_packets(path: Path, container: Any) -> list[Any]:

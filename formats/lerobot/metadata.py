@@ -170,7 +170,7 @@ def _is_a_place(column: str) -> bool:
 
 def _number(value: Any, kind: type) -> Any:
     """pandas turns a column with a null into floats, and the null into NaN."""
-    return None if value is None or math.isnan(float(value)) else kind(value)
+    return None if value is None or not math.isfinite(float(value)) else kind(value)
 
 
 def _is_flagged_as_depth(feature: dict[str, Any]) -> bool:

@@ -42,7 +42,7 @@ def shares_of(video: Video, spans: Sequence[Span], fps: float) -> dict[int, Shar
     spans = sorted(spans, key=lambda span: span.start)
     *firsts, total = accumulate((span.length for span in spans), initial=0)
     counted = list(zip(spans, firsts, strict=True))
-    if total == len(video) and all(abs(span.start * fps - first) < 0.5 for span, first in counted):
+    if total == len(video) and all(_is_counted(span, first, fps) for span, first in counted):
         return {span.episode: Share(first, first + span.length, ()) for span, first in counted}
     if not len(video):
         return {span.episode: "no frames" for span in spans}
@@ -76,6 +76,12 @@ def shares_of(video: Video, spans: Sequence[Span], fps: float) -> dict[int, Shar
             )
             shares[span.episode] = doubt
     return shares
+
+
+def _is_counted(span: Span, first: int, fps: float) -> bool:
+    """Whether it is just its frames' numbers over the rate."""
+    ends_so = span.end is None or -1.5 < span.end * fps - first - span.length < 0.5
+    return ends_so and abs(span.start * fps - first) < 0.5
 
 
 def _origin(video: Video, spans: Sequence[Span], fps: float, half: float) -> float | None:

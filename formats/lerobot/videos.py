@@ -54,6 +54,7 @@ class VideoCamera:
             video = self._video_of(int(episode.id))
             frames = self._match(episode, video)
             video.check_size(episode.arrays[self._key].shape[:2])
+            video.check_start(frames if isinstance(frames, int) else int(frames[0]))
             self._frames[episode.id] = video, frames
         return self._frames[episode.id]
 

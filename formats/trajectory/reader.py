@@ -158,6 +158,7 @@ class TrajectoryReader(Reader):
                     "Nothing tells which they are: cut it.",
                 )
                 raise mismatch(part.path, "frames", expected, len(video), fix)
+            video.check_start(0)
             shape, dtype = (len(video), *video.size, 3), "uint8"
         else:
             array = part.load(self._files.outline)

@@ -89,7 +89,7 @@ class ZarrReader(Reader):
     def check_array(self, episode: Episode, key: str) -> None:
         if videos := self._videos_of(key):
             seconds = partial(self._seconds, episode)
-            videos.match(episode, key, seconds, self._step_seconds, self._store_digest)
+            videos.match(episode, key, seconds, self._store_digest)
             return
         array, stop = self._arrays[key], episode.start + episode.length
         if array.shape[0] != self._bounds[-1] and (
@@ -160,6 +160,7 @@ class ZarrReader(Reader):
         return self._videos if key.startswith("videos/") else None
 
     def _seconds(self, episode: Episode) -> np.ndarray:
+        _ = self._step_seconds  # It says so if there are no timestamps.
         self.check_array(episode, _TIMES_KEY)
         rows = slice(episode.start, episode.start + episode.length)
         return self._arrays[_TIMES_KEY].decode(rows).astype(np.float64).ravel()

@@ -41,7 +41,6 @@ class RobotVideos:
         episode: Episode,
         key: str,
         seconds: Callable[[], np.ndarray],
-        step: float,
         rows: object,
     ) -> None:
         """Find each row's frame: by counting, or else by time within half a step.
@@ -58,6 +57,7 @@ class RobotVideos:
             if len(video) == episode.length:
                 return to_runs(np.arange(episode.length))
             times = seconds()
+            step = np.median(np.diff(times)) if len(times) > 1 else 0
             return to_runs(video.frames_at(times - times[0] + video.seconds[:1].sum(), 0.49 * step))
 
         try:
@@ -67,6 +67,7 @@ class RobotVideos:
             fix = f"Leave the camera out of `cameras`, set skip_broken, or exclude {episode.id!r}."
             raise mismatch(video.path, f"episode {episode.id}", expected, found, fix) from None
         video.check_size(episode.arrays[key].shape[:2])
+        video.check_start(runs[0][0])
         self._frames[episode.id, key] = from_runs(runs)
 
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:

@@ -1,5 +1,6 @@
 """A frame is served only if it provably belongs to its row. Each frame spells its number."""
 
+import av
 import fakes
 import numpy as np
 import pytest
@@ -64,6 +65,8 @@ def test_an_episodes_own_video_is_counted_or_matched_by_time(
         (range(5), [0, 1, 2, 3], "4 frames, and none within 0.016 s for row 4 at 0.133 s"),
         (range(5), [0, 1, 3, 4], "none within 0.016 s for row 2"),
         (range(5), [0, 2, 4], "none within 0.016 s for row 1"),
+        ([0, 0, 0], [0, 1, 2, 3], "no new one for row 1"),
+        ([0, 1, 1.4, 3, 4], [0, 1, 3, 4], "no new one for row 2"),
         ([40, 41], [0, 1, 2], "none within 0.016 s for row 0"),
         ([2, 3], [2, 3, 4, 5, 6], "may count from then or from 0"),
         (range(4), [0, 1, 1.001, 2, 3], "several for row 1"),
@@ -98,6 +101,13 @@ SHARED = {
         [0, 1, 2, 5, 6, 7],
     ),
     "the first frame dropped": ([(0, 3), (3, 6), (6, 9)], range(1, 9), "12", range(2, 8)),
+    "a gap and a spare frame": (
+        [(0, 3), (3, 6), (6, 10)],
+        [0, 1, *range(3, 10)],
+        "12",
+        range(2, 8),
+    ),
+    "no end in sight": ([(0, 3), (3, 6), (6, np.inf)], range(10), "012", range(9)),
     "a short file": ([(0, 3), (3, 6), (6, 9)], range(8), "01", range(6)),
     "an overlap": ([(0, 3), (2, 5), (5, 8)], range(8), "12", range(2, 8)),
     "an overlap that leaves frames over": ([(0, 3), (3, 6), (5, 8)], range(9), "0", range(3)),
@@ -204,3 +214,27 @@ def test_a_trajectorys_video_has_its_steps_or_is_padded_as_its_tensors(tmp_path)
         DatasetError, match="001.mp4: frames: expected 2, one for each step, found 3"
     ):
         create("trajectory", root=tmp_path).setup("fit")
+
+
+def test_a_real_robots_tolerance_is_each_episodes_own(tmp_path):
+    extra = {"data/timestamp": np.array([0, 600, 603, 606]) / 30}
+    fakes.write_zarr(
+        tmp_path / "replay_buffer.zarr", fakes.episodes([1, 3], cameras=0), extra=extra
+    )
+    for episode in (0, 1):
+        fakes.write_numbered_video(tmp_path / f"videos/{episode}/0.mp4", range(5))
+    assert served(tmp_path, "zarr", skip_broken=True) == [0]
+
+
+def test_a_video_whose_first_keyframe_is_gone_fails_at_setup(tmp_path):
+    own_video(tmp_path / "data", range(9), range(9))
+    whole = fakes.write_numbered_video(
+        tmp_path / "whole.mp4", range(12), gop=6, bf="0", sc_threshold="0"
+    )
+    with av.open(str(whole)) as source, av.open(str(next(tmp_path.rglob("*0.mp4"))), "w") as cut:
+        stream = cut.add_stream_from_template(source.streams.video[0])
+        for packet in list(source.demux())[3:-1]:
+            packet.stream = stream
+            cut.mux(packet)
+    with pytest.raises(DatasetError, match="expected frames that decode.*frame 0 does not"):
+        create("lerobot", root=tmp_path / "data").setup("fit")
