@@ -75,11 +75,13 @@ class ZarrArray:
 
     def absent_in(self, start: int, stop: int) -> tuple[str, str] | None:
         """What was expected and found, if some of these rows are not stored."""
-        if not (self.absent_chunks or self._sharding):
+        if not (self.absent_chunks or self._empty_chunks or self._sharding):
             return None
         for block in range(start // self.chunks[0], -(-stop // self.chunks[0])):
             if block in self.absent_chunks:
                 return f"the chunk {self.absent_chunks[block]!r}", "no such file"
+            if block in self._empty_chunks:
+                return f"the chunk {self._empty_chunks[block]!r}", "an empty file"
             for first, end in self._holes_in(block):
                 if first < stop and start < end:
                     return f"a chunk for row {max(first, start)}", "none in its shard"
@@ -130,6 +132,19 @@ class ZarrArray:
             fix = "Correct its shape."
             raise mismatch(self.where, "chunks", "about as many as files", found, fix)
         return counts
+
+    @cached
+    def _empty_chunks(self) -> dict[int, str]:
+        """For each block of rows, a chunk that was created but never written."""
+        own = (
+            name.removeprefix(f"{self.key}/")
+            for name in self.store.empty_names
+            if name.startswith(f"{self.key}/")
+        )
+        firsts = (
+            (name.removeprefix(self._prefix).partition(self._separator)[0], name) for name in own
+        )
+        return {int(block): name for block, name in firsts if block.isdecimal()}
 
     def _holes_in(self, block: int) -> list[list[int]]:
         """The first row and the row after the last of each absent chunk in a block's shards."""

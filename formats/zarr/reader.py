@@ -71,11 +71,10 @@ class ZarrReader(Reader):
 
     def unlisted_episodes(self) -> Mapping[str, str]:
         """A recorder adds an episode's rows first, and its end last."""
-        total = self._bounds[-1]
-        for array in self._steps.values():
-            if array.shape[0] > total and self._differs_at_the_end(array):
-                return {str(len(self._bounds) - 1): str(self._wrong_length(array))}
-        return {}
+        if (rows := self._rows_of_most) <= self._bounds[-1]:
+            return {}
+        array = next(array for array in self._steps.values() if array.shape[0] == rows)
+        return {str(len(self._bounds) - 1): str(self._wrong_length(array))}
 
     def describe(self, episode_id: str) -> Episode:
         start, stop = self._bounds[int(episode_id) : int(episode_id) + 2]
@@ -92,9 +91,7 @@ class ZarrReader(Reader):
             videos.match(episode, key, seconds, self._store_digest)
             return
         array, stop = self._arrays[key], episode.start + episode.length
-        if array.shape[0] != self._bounds[-1] and (
-            stop > array.shape[0] or not self._differs_at_the_end(array)
-        ):
+        if stop > self._sound_rows(array):
             raise self._wrong_length(array)
         if not self._fills_missing and (absent := array.absent_in(episode.start, stop)):
             fewer = f"set max_episodes={episode.id}, " if episode.id != "0" else ""
@@ -228,14 +225,24 @@ class ZarrReader(Reader):
             for key, array in self._steps.items()
         } | dict.fromkeys(videos, Feature((0, 0, 3), "uint8", is_image=True))
 
-    def _differs_at_the_end(self, array: ZarrArray) -> bool:
-        """Whether a wrong length is that of a killed recorder, and not of rows at another rate."""
-        rows, total, episodes = array.shape[0], self._bounds[-1], len(self._bounds) - 1
-        if not (rows and total and rows % total and total % rows):
-            return False
-        return bool((rows - total) % episodes) or all(
-            a.shape[0] == rows for a in self._steps.values()
-        )
+    @cached
+    def _longest(self) -> int:
+        return int(np.diff(self._bounds).max(initial=0))
+
+    @cached
+    def _rows_of_most(self) -> int:
+        """The length that over half of the arrays share, or else the one that the ends say."""
+        lengths = [array.shape[0] for array in self._steps.values()]
+        shared = (rows for rows in lengths if 2 * lengths.count(rows) > len(lengths))
+        return next(shared, self._bounds[-1])
+
+    def _sound_rows(self, array: ZarrArray) -> int:
+        """A killed recorder spoils only the last episode. Any other length may be of another rate."""
+        rows, (last, total) = array.shape[0], self._bounds[-2:]
+        if rows in (total, self._rows_of_most):
+            return rows
+        is_near = last <= rows <= total + min(self._longest, total / 2) and 2 * rows > total + 1
+        return last if is_near and (rows - total) % (len(self._bounds) - 1) else 0
 
     def _wrong_length(self, array: ZarrArray) -> DatasetError:
         expected = f"{self._bounds[-1]} rows, as {ENDS!r} says"

@@ -33,6 +33,11 @@ class FolderStore:
         hidden = [path for folder in folders for path in folder.rglob(".zarray")]
         return {path.relative_to(self.root).as_posix() for path in chunks + hidden}
 
+    @cached
+    def empty_names(self) -> list[str]:
+        stamps = zip(self.names, self.pins.stamps(self.files(self.names)), strict=True)
+        return [name for name, stamp in stamps if stamp and not stamp[1]]
+
     def stream(self, name: str) -> IO[bytes]:
         return (self.root / name).open("rb")
 
@@ -79,6 +84,10 @@ class ZipStore(FolderStore):
     def names(self) -> set[str]:
         inside = (n.removeprefix(self._prefix or "") for n in self._archive.namelist())
         return {name for name in inside if name.startswith(("data/", "meta/"))}
+
+    @cached
+    def empty_names(self) -> list[str]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return [name for name in self.names if not self.size(name)]
 
     def stream(self, name: str) -> IO[bytes]:
         return self._archive.open(f"{self._prefix}{name}")

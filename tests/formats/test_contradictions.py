@@ -179,7 +179,7 @@ def test_a_killed_replay_buffer(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("rows", [16, 24, 8])
+@pytest.mark.parametrize("rows", [16, 24, 8, 7, 35])
 def test_an_array_with_other_rows_for_each_episode_is_no_killed_recording(tmp_path, rows):
     fakes.write_zarr(tmp_path, DATA, extra={"data/state": np.ones((rows, 3))})
     with pytest.raises(DatasetError, match=f"expected 12 rows, as .* says, found {rows}"):
@@ -232,3 +232,11 @@ class TestColumnNames:
         assert "['x', 'y', 'z'], and are taken for ['a', 'b', 'c']" in caplog.text
         with pytest.raises(DatasetError, match="expected 'a', 'b', 'c', found 'b', 'x', 'c'"):
             samples([first, self.named(tmp_path / "c", list("bxc"))])
+
+
+def test_an_unused_array_of_another_length_does_no_harm(tmp_path):
+    for rows in (13, 161):
+        root = fakes.write_zarr(
+            tmp_path / str(rows), DATA, extra={"data/audio": np.ones((rows, 2))}
+        )
+        assert len(all_samples("zarr", root)[ACTION]) == 12
