@@ -80,7 +80,7 @@ class Examiner:
             options |= {"keys": dict(self._module.keys or {}) | keys} if keys else {}
             errors = [error for error in errors if error.feature not in (*data.cameras, *keys)]
         excluded = list(dict.fromkeys(error.episode for error in errors if error.episode))
-        return options, [] if set(data.ids) <= set(excluded) else excluded
+        return ({}, []) if set(data.ids) <= set(excluded) else (options, excluded)
 
     def _sound_parts(self, name: str) -> list[str]:
         return [

@@ -107,6 +107,7 @@ def _stored_here(file: h5py.File, dataset: h5py.Dataset) -> h5py.Dataset:
     sources = dataset.virtual_sources() if dataset.is_virtual else []
     elsewhere = [name for name, *_ in dataset.external or []]
     elsewhere += [source.file_name for source in sources if source.file_name != "."]
+    elsewhere += [s.dset_name for s in sources if s.file_name == "." and s.dset_name not in file]
     if elsewhere:
         raise _stored_elsewhere(file, dataset.name, elsewhere[0])
     return dataset

@@ -113,6 +113,9 @@ def _describe_arrays(
                 faults[key] = str(
                     mismatch(path, repr(key), expected, found, "Leave this camera out.")
                 )
+            if first and key not in faults and not bytes(dataset[-1]).strip(b"\0"):
+                expected, fix = "an image in its last row", "The recording stopped early."
+                faults[key] = str(mismatch(path, repr(key), expected, "none", fix))
         elif dataset.dtype.kind in "fiub":
             per_step = len(dataset) != 1 or length == 1 or key in (STATE_KEY, BASE_KEY)
             arrays[key] = Feature(dataset.shape[1:], dataset.dtype.name, per_step=per_step)

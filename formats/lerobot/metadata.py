@@ -90,7 +90,9 @@ class Metadata:
     def splits(self) -> dict[int, Split | None]:
         """Ranges in `splits` may outrun the episodes that are there."""
         found: dict[int, Split | None] = dict.fromkeys(self.episodes)
-        for name, text in (self.info.get("splits") or {}).items():
+        if not isinstance(splits := self.info.get("splits") or {}, dict):
+            raise mismatch(self.root / INFO, "splits", "ranges by name", splits, "Correct it.")
+        for name, text in splits.items():
             if bounds := re.fullmatch(r"(\d+):(\d+)", str(text)):
                 chosen = range(int(bounds[1]), int(bounds[2]))
                 found |= {index: SPLIT_NAMES.get(name) for index in found if index in chosen}
@@ -102,15 +104,25 @@ class Metadata:
         )
         if not path.exists():
             return {}
-        rows = _json_lines(path) if self.version == 2 else read_table(path).to_pylist()
+        rows = _json_lines(path, {}) if self.version == 2 else read_table(path).to_pylist()
         try:
-            return {int(r["task_index"]): _task(r) for r in rows}
+            tasks: dict[int, str] = {}
+            for index, task in ((int(row["task_index"]), _task(row)) for row in rows):
+                if tasks.setdefault(index, task) != task:
+                    raise ValueError(f"both {tasks[index]!r} and {task!r} for {index}")
+            return tasks
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise mismatch(
                 path, "tasks", "task_index and task", repr(error), "Correct it."
             ) from error
 
     def _add(self, row: dict[str, Any]) -> None:
+        if row["episode_index"] is None:
+            fault = mismatch(
+                self.root / "meta", "episode table", "an episode_index", "null", "Correct it."
+            )
+            self.unfinished["meta/null"] = str(fault)
+            return
         index, length = int(row["episode_index"]), row["length"]
         row["length"] = int(length or 0)
         for key in filter(_is_a_place, row) if self.version == 3 else ():
@@ -193,14 +205,14 @@ def _task(row: dict[str, Any]) -> str:
     return str(task)
 
 
-def _json_lines(path: Path, unfinished: dict[str, str] | None = None) -> list[Any]:
+def _json_lines(path: Path, unfinished: dict[str, str]) -> list[Any]:
     rows, lines = [], read_json(path, _Lines)
     for number, line in enumerate(lines, 1):
         try:
             rows += [json.loads(line)] if line.strip() else []
         except (ValueError, RecursionError) as error:
             fault = mismatch(path, f"line {number}", "JSON", error, "Correct it.")
-            if unfinished is None or number < len(lines):
+            if number < len(lines):
                 raise fault from error
             unfinished[f"meta/{path.name}:{number}"] = str(fault)
     return rows

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,7 @@ class LeRobotReader(Reader):
         )
         self._features: dict[str, Feature] = {}
         self._has_task_column = False
+        self._last_described: tuple[Path | None, dict[str, Feature | None]] = None, {}
 
     @classmethod
     def without_root(cls, repo_id: str, revision: str | None = None) -> Path:
@@ -134,6 +136,7 @@ class LeRobotReader(Reader):
         elif self._meta.kinds.get(key) == "image":
             first = self._rows.first(episode)
             self._images.check(episode.path, key, range(first, first + episode.length))
+            self._check_image_size(episode, key)
         elif key != TASK:
             check_column(episode.path, self._columns.outline(episode.path).names, key)
 
@@ -225,17 +228,24 @@ class LeRobotReader(Reader):
             k: VideoCamera(k, *parts) for k, kind in self._meta.kinds.items() if kind == "video"
         }
 
+    def _columns_in(self, path: Path) -> dict[str, Feature | None]:
+        if self._last_described[0] != path:
+            meta, names = self._meta, self._columns.outline(path).names
+            images = [
+                self._images.fingerprint(path, k) for k in names if meta.kinds.get(k) == "image"
+            ]
+            topic = [self.pins.stamp(self._info_path), images]
+            find = partial(describe_columns, path, meta, self._images)
+            self._last_described = path, self._notes.about(path, topic, find)
+        return self._last_described[1]
+
+    @cached
+    def _info_path(self) -> Path:
+        return as_spelled(self.root / INFO)
+
     def _features_in(self, path: Path) -> dict[str, Feature]:
         """A video's size is found out when its camera is chosen."""
-        meta = self._meta
-        images = [
-            key for key in self._columns.outline(path).names if meta.kinds.get(key) == "image"
-        ]
-        topic = [
-            self.pins.stamp(as_spelled(self.root / INFO)),
-            [self._images.fingerprint(path, k) for k in images],
-        ]
-        columns = self._notes.about(path, topic, lambda: describe_columns(path, meta, self._images))
+        meta, columns = self._meta, self._columns_in(path)
         features = {key: feature for key, feature in columns.items() if feature}
         self._has_task_column = TASK in features
         features |= dict.fromkeys(self._videos, UNKNOWN_CAMERA)
@@ -251,6 +261,12 @@ class LeRobotReader(Reader):
                 )
         declared = {key: features[key] for key in meta.kinds if key in features}
         return declared | features | {TASK: Feature((), TEXT)}
+
+    def _check_image_size(self, episode: Episode, key: str) -> None:
+        found, usual = self._columns_in(episode.path).get(key), self._features[key]
+        if found not in (None, usual, UNKNOWN_CAMERA):
+            expected, fix = f"{usual}, as in other files", f"Exclude {episode.id!r}."
+            raise mismatch(episode.path, repr(key), expected, found, fix)
 
     def _is_depth(self, key: str, stored: Feature) -> bool:
         is_grey = channels_of(stored.shape) == 1 and stored.dtype != "uint8"

@@ -143,6 +143,12 @@ class Rows:
             [(0, outline.rows)] if self._meta.version == 2 else outline.runs[index]
         )
         what, fix = f"episode {index}", f"Exclude '{index}'."
+        # Renumbering a v2 dataset often leaves that column as it was.
+        if self._meta.version == 2 and outline.runs.keys() - {index}:
+            claim = f"{path.name} says that its rows are of episode {listing(outline.runs)}"
+            self._remark(
+                "episode_index", f"{claim}. Its name counts; make sure that it is no copy."
+            )
         if others:
             found = f"some from row {first}, and more from row {others[0][0]}"
             raise mismatch(path, what, "its rows in one piece", found, fix)

@@ -108,7 +108,10 @@ class RldsReader(Reader):
 
     def check_array(self, episode: Episode, key: str) -> None:
         if self.seekable(episode, key):
-            self._spans(episode, key)
+            starts, stops = self._spans(episode, key)[: episode.length].T
+            if (is_empty := starts == stops).any():
+                expected = f"a frame of {key!r} at step {is_empty.argmax()}"
+                raise self._shards[episode.path].error(episode.start, expected, "no bytes")
 
     def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
         observed = [key for key in stored if key.startswith(_OBSERVED)]

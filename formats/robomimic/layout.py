@@ -55,6 +55,8 @@ def survey_demo(path: Path, group_key: str) -> dict[str, Any]:
     """Its length, its arrays and their faults, where wide rows lie, and its instruction."""
     with open_hdf5(path) as file:
         group = own_item(file, group_key)
+        if not isinstance(group, h5py.Group):
+            raise mismatch(path, repr(group_key), "a group of arrays", "one array", "Exclude it.")
         everything, links = contents_of(group)
         if "obs" in links:
             raise DatasetError(links["obs"])
@@ -79,7 +81,8 @@ def survey_demo(path: Path, group_key: str) -> dict[str, Any]:
                 filters |= {key: numbers} if (numbers := foreign_filters(dataset)) else {}
         task = _json_attribute(group, "ep_meta").get("lang")
         task = task or _json_attribute(file["data"], "problem_info").get("language_instruction")
-    task = "".join(task or "").strip('"')
+    parts = task if isinstance(task, list) else [task]
+    task = "".join(part for part in parts if isinstance(part, str)).strip('"')
     return {
         "length": length,
         "declared": declared,

@@ -56,6 +56,7 @@ class RobomimicReader(Reader):
         self._mask, self._notes = mask, Notes(root, cache, self.pins)
         self._layouts: dict[tuple[object, ...], dict[str, Feature]] = {}
         self._mapped: dict[Path, np.ndarray] = {}
+        self._unopened: dict[str, str] = {}
         self._tasks: dict[str, str] = {}
         self._rows: dict[tuple[str, str], Hdf5Rows] = {}
         self._filters: dict[tuple[str, str], list[int]] = {}
@@ -73,15 +74,19 @@ class RobomimicReader(Reader):
     @property
     def traits(self) -> Traits:
         return Traits(
-            fps=self._contents(next(iter(self._files.values())))["fps"], orientation=self._turn
+            fps=self._contents(next(iter(self._sound_files.values())))["fps"],
+            orientation=self._turn,
         )
 
     def list_episodes(self) -> Mapping[str, Split | None]:
         return {
             prefix + demo: split
-            for prefix, path in self._files.items()
+            for prefix, path in self._sound_files.items()
             for demo, split in self._splits(path).items()
         }
+
+    def unlisted_episodes(self) -> Mapping[str, str]:
+        return self._unopened
 
     def describe(self, episode_id: str) -> Episode:
         path, group = self._locate(episode_id)
@@ -163,6 +168,20 @@ class RobomimicReader(Reader):
             f"{p.relative_to(self.root).as_posix()}/" if self.root.is_dir() else "": p
             for p in paths
         }
+
+    @cached
+    def _sound_files(self) -> dict[str, Path]:
+        for prefix, path in self._files.items():
+            try:
+                self._contents(path)
+            except DatasetError as error:
+                self._unopened[f"{prefix}demos"] = str(error)
+        sound = {p: path for p, path in self._files.items() if f"{p}demos" not in self._unopened}
+        if not sound:
+            raise DatasetError(next(iter(self._unopened.values())))
+        if self._unopened:
+            self.remark("unopened", f"cannot list {listing(self._unopened)}.")
+        return sound
 
     def _locate(self, episode_id: str) -> tuple[Path, str]:
         prefix, slash, demo = episode_id.rpartition("/")

@@ -87,7 +87,7 @@ class ZipStore(FolderStore):
 
     @cached
     def empty_names(self) -> list[str]:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return [name for name in self.names if not self.size(name)]
+        return [name for name in self.names if not (name.endswith("/") or self.size(name))]
 
     def stream(self, name: str) -> IO[bytes]:
         return self._archive.open(f"{self._prefix}{name}")

@@ -12,6 +12,7 @@ import pytest
 from fakes import edit_json, edit_table
 from helpers import CAMERA, all_samples, assert_same, pixels
 
+from robofeed.collate import WindowCollator
 from robofeed.datamodules import create
 from robofeed.episodes import ACTION, STATE, DatasetError
 
@@ -240,3 +241,54 @@ def test_an_unused_array_of_another_length_does_no_harm(tmp_path):
             tmp_path / str(rows), DATA, extra={"data/audio": np.ones((rows, 2))}
         )
         assert len(all_samples("zarr", root)[ACTION]) == 12
+
+
+def test_two_texts_for_one_task_are_refused_and_a_copied_file_is_named(tmp_path, caplog):
+    fakes.write_lerobot(tmp_path, fakes.episodes([2, 2]), "v2.1")
+    shutil.copy(*sorted(tmp_path.rglob("*.parquet")))
+    with (tmp_path / "meta/tasks.jsonl").open("a") as file:
+        file.write('{"task_index": 0, "task": "other"}\n{"task_ind')
+    with pytest.raises(DatasetError, match="both 'task 0' and 'other' for 0"):
+        samples(tmp_path, collate=WindowCollator(features=["task"]))
+    assert "episode_000001.parquet says that its rows are of episode 0" in caplog.text
+
+
+def test_a_null_index_and_images_of_another_size(root, tmp_path):
+    edit_table(root / TABLE, episode_index=[0, None, 2, 3])
+    assert sound_ones("lerobot", root, "expected an episode_index, found null") == [0, 1, 2, 3]
+    data = [fakes.episodes([2])[0], fakes.episodes([2, 2], size=(24, 32))[1]]
+    assert sound_ones(
+        "lerobot", fakes.write_lerobot(tmp_path / "2", data, "v2.1"), "as in other files"
+    ) == [0]
+
+
+def test_a_suite_with_a_cut_file_and_an_array_for_a_demo(tmp_path):
+    for name in ("a.hdf5", "b.hdf5"):
+        fakes.write_robomimic(tmp_path, DATA, name)
+    os.truncate(tmp_path / "a.hdf5", 5000)
+    assert sound_ones("robomimic", tmp_path, "a.hdf5: file: expected a whole") == [0, 1, 2, 3]
+    with h5py.File(tmp_path / "b.hdf5", "r+") as file:
+        file["data/demo_9"], file["data/demo_0"].attrs["ep_meta"] = np.ones(3), '{"lang": NaN}'
+    assert sound_ones("robomimic", tmp_path / "b.hdf5", "expected a group") == [0, 1, 2, 3]
+
+
+def test_frames_without_bytes_and_a_virtual_array_without_a_source(tmp_path):
+    data = fakes.episodes([2, 2], cameras=1)
+    os.truncate(fakes.write_zarr(tmp_path / "zarr", data, rows_per_chunk=1) / "data/0/3.0.0.0", 0)
+    steps = list(map(fakes.rlds_steps, data))
+    steps[1]["observation/0"][1] = b""
+    fakes.write_shards(tmp_path / "rlds", {"train": steps})
+    with h5py.File(
+        fakes.write_aloha(tmp_path / "aloha", data, storage="padded") / "episode_1.hdf5", "r+"
+    ) as file:
+        file["observations/images/0"][1] = 0
+    for name, message in {
+        "zarr": "an empty file",
+        "rlds": "no bytes",
+        "aloha": "its last row",
+    }.items():
+        assert sound_ones(name, tmp_path / name, message) == [0]
+    with h5py.File(tmp_path / "aloha/episode_1.hdf5", "r+") as file:
+        (layout := h5py.VirtualLayout((2, 3), "f4"))[:] = h5py.VirtualSource(".", "gone", (2, 3))
+        file.create_virtual_dataset("observations/qvel", layout)
+    assert sound_ones("aloha", tmp_path / "aloha", "a link to 'gone'") == [0]
