@@ -57,7 +57,9 @@ class Video:
     def period(self) -> float:
         """The usual seconds from one frame to the next. Infinite if there are no two."""
         gaps = np.diff(self.seconds)
-        return float(np.median(gaps[gaps > 0])) if gaps.any() else np.inf
+        return (
+            float(np.sort(gaps := gaps[gaps > 0])[(len(gaps) - 1) // 2]) if gaps.any() else np.inf
+        )
 
     def frames_at(
         self, seconds: np.ndarray, tolerance: float, first: int = 0, stop: int | None = None

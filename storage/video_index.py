@@ -42,7 +42,8 @@ class VideoIndex:
     @cached
     def keyframes(self) -> np.ndarray:
         """With frame 0, from where anything decodes that can."""
-        return np.union1d([0], from_runs(self.keyframe_runs))
+        stored = from_runs(self.keyframe_runs)
+        return np.r_[0, stored[stored > 0]]
 
     @property
     def first_keyframe(self) -> int:
@@ -95,7 +96,12 @@ def video_errors(path: Path) -> Iterator[None]:
 
 
 def _fields(times: np.ndarray, keyframes: Any, size: tuple[int, int], tick: float) -> list[Any]:
-    return [to_runs(times), to_runs(np.unique(keyframes).astype(np.int64)), size, tick]
+    return [
+        to_runs(times),
+        to_runs(np.array(sorted(set(keyframes.tolist())), np.int64)),
+        size,
+        tick,
+    ]
 
 
 def _from_packets(path: Path, container: Any) -> list[Any]:

@@ -140,4 +140,4 @@ def _survey(path: Path) -> list[Any]:
             goes_back &= np.diff(seconds) <= 0
     bounds = [0, *(np.flatnonzero(~goes_on) + 1).tolist(), rows] * bool(rows)
     pieces = [(int(owners[a]), a, b) for a, b in pairwise(bounds) if owners[a] >= 0]
-    return [rows, names, pieces, np.unique(owners[1:][goes_back]).tolist()]
+    return [rows, names, pieces, sorted(set(owners[1:][goes_back].tolist()))]

@@ -51,6 +51,7 @@ class RldsReader(Reader):
         super().__init__(root)
         self._last_step = last_step
         self._shortened: set[str] = set()
+        self._odd: set[tuple[str, str]] = set()
         self._cache, self._notes = cache or Cache(), Notes(root, cache, self.pins)
         self._shards: dict[Path, Shard] = {}
         self._layouts: dict[tuple[object, ...], dict[str, Feature]] = {}
@@ -82,8 +83,8 @@ class RldsReader(Reader):
     def describe(self, episode_id: str) -> Episode | None:
         shard, record = self._record(episode_id)
         shard.check(record)
-        topic = [record, self._schema]
-        length, is_filler, sizes = self._notes.about(
+        topic = [record, self._schema, "survey"]
+        length, is_filler, sizes, odd = self._notes.about(
             shard.path, topic, lambda: self._survey(shard, record)
         )
         if not length:
@@ -94,6 +95,7 @@ class RldsReader(Reader):
                 [*topic, "features"],
                 lambda: {key: self._as_found(shard, record, key) for key in self._leaves},
             )
+        self._odd.update((episode_id, key) for key in odd)
         if self._last_step == "drop" or (self._last_step == "auto" and is_filler):
             self._shortened.add(episode_id)
         if (features := self._layouts.get(layout := tuple(sizes.items()))) is None:
@@ -107,7 +109,7 @@ class RldsReader(Reader):
             self.remark("last step", f"{message} last_step='keep' keeps it.")
 
     def check_array(self, episode: Episode, key: str) -> None:
-        if self.seekable(episode, key):
+        if (episode.id, key) in self._odd and self.seekable(episode, key):
             starts, stops = self._spans(episode, key)[: episode.length].T
             if (is_empty := starts == stops).any():
                 expected = f"a frame of {key!r} at step {is_empty.argmax()}"
@@ -241,9 +243,19 @@ class RldsReader(Reader):
         return spans
 
     def _survey(self, shard: Shard, record: int) -> list[Any]:
-        """An episode's length, whether it ends in filler, and its images of no declared size."""
+        """An episode's length, whether it ends in filler, its unsized images, and its odd keys."""
         if not (length := self._length(shard, record)):
-            return [0, False, {}]
+            return [0, False, {}, []]
+        strings = {
+            k: shard.spans(record, k)[1]
+            for k, leaf in self._leaves.items()
+            if leaf.encoding != "none"
+        }
+        odd = [
+            key
+            for key, own in strings.items()
+            if len(own) != length or (own[:, 0] == own[:, 1]).any()
+        ]
         sizes = {k: self._as_found(shard, record, k) for k in self._leaves if self._is_unsized(k)}
         stored = Episode(
             "", shard.path, length, {k: leaf.feature for k, leaf in self._leaves.items()}, record
@@ -256,11 +268,11 @@ class RldsReader(Reader):
             return out.reshape(length, -1)
 
         try:
-            return [length, ends_in_filler(numbers, rows_of), sizes]
+            return [length, ends_in_filler(numbers, rows_of), sizes, odd]
         except DatasetError as error:
             if isinstance(error.__cause__, OSError):
                 raise
-            return [length, False, sizes]  # Whoever reads the action learns what is wrong.
+            return [length, False, sizes, odd]  # Whoever reads the action learns what is wrong.
 
     def _is_unsized(self, key: str) -> bool:
         return min(self._leaves[key].feature.shape, default=0) < 0
