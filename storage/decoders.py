@@ -21,7 +21,7 @@ from .video_index import VideoIndex, frame_size, open_video
 MOST_IDLE_DECODERS = 24
 _LIMITED_RANGE, _FULL_RANGE = 1, 2
 _RESTING = 6
-_MOST_PACKET_BYTES = 2**28
+_MOST_PACKET_BYTES, _MOST_PACKETS_AT_ONCE = 2**27, 16
 
 
 class Track:
@@ -36,17 +36,25 @@ class Track:
     def packets_from(self, keyframe: int) -> Iterator[Any]:
         assert self.tables is not None and self._stored_as is not None
         packet_of, tables = import_extra("av", "video").Packet, self.tables
-        for place in range(self._stored_as[keyframe] if keyframe else 0, len(tables.times)):
-            # No descriptor stays open, since there may be more files than those.
+        first, count = int(self._stored_as[keyframe]) if keyframe else 0, 1
+        # No descriptor stays open, since there may be more files than those. The further a frame
+        # lies from its keyframe, the more packets each opening reads.
+        while places := range(first, min(first + count, len(tables.times))):
             with io.FileIO(self.path) as file:
-                file.seek(tables.starts[place])
-                content = file.read(min(tables.lengths[place], _MOST_PACKET_BYTES))
-            if len(content) != tables.lengths[place] or not content:
-                raise LookupError(f"it ends inside packet {place}")
-            packet = packet_of(content)
-            packet.pts = int(tables.times[place])
-            yield packet
+                contents = [_read(file, tables.starts[p], tables.lengths[p]) for p in places]
+            for place, content in zip(places, contents, strict=True):
+                if len(content) != tables.lengths[place] or not content:
+                    raise LookupError(f"it ends inside packet {place}")
+                packet = packet_of(content)
+                packet.pts = int(tables.times[place])
+                yield packet
+            first, count = places.stop, min(2 * count, _MOST_PACKETS_AT_ONCE)
         yield None
+
+
+def _read(file: io.FileIO, start: int, length: int) -> bytes:
+    file.seek(start)
+    return file.read(min(length, _MOST_PACKET_BYTES))
 
 
 class Decoder:
