@@ -84,9 +84,9 @@ class Examiner:
 
     def _sound_parts(self, name: str) -> list[str]:
         return [
-            key
-            for key in self._data.keys[name]
-            if len(self._data.keys[name]) > 1 and self._is_sound(name, key)
+            str(part)
+            for part in self._data.parts[name]
+            if len(self._data.parts[name]) > 1 and self._is_sound(name, part.key)
         ]
 
     def _is_sound(self, name: str, key: str) -> bool:
@@ -170,12 +170,12 @@ class Examiner:
         trained = [vectors[name] for e, vectors in self._sound.items() if self._split[e] == "train"]
         if not trained:
             return
-        stats = compute_statistics(lambda: trained)
+        stats, label = compute_statistics(lambda: trained), self._data.features[name].label
         if constant := np.flatnonzero(stats["min"] == stats["max"]).tolist():
             yield Finding(
                 "warning",
                 "constant column",
-                f"Columns {constant} never change in training.",
+                f"Columns [{', '.join(map(label, constant))}] never change in training.",
                 feature=name,
             )
         module = self._module
@@ -190,7 +190,8 @@ class Examiner:
         for episode, vectors in self._sound.items():
             sizes = normalizer.normalize(name, vectors[name]).abs().numpy()
             if sizes.max() > _EXTREME:
-                message = f"Column {sizes.max(axis=0).argmax()} reaches {sizes.max():.0f} once normalized."
+                column = label(sizes.max(axis=0).argmax())
+                message = f"Column {column} reaches {sizes.max():.0f} once normalized."
                 steps = np.flatnonzero(sizes.max(axis=1) > _EXTREME).tolist()
                 yield Finding(
                     "warning", "extreme value", message, self._data.ids[episode], name, steps

@@ -52,8 +52,9 @@ def _report(module: Any, given: dict[str, Any]) -> dict[str, Any]:
                 "shape": list(feature.shape),
                 "dtype": feature.dtype.replace("object", "text"),
                 "used": name in used,
-                "stored_as": data.keys.get(name, []),
+                "stored_as": list(map(str, data.parts.get(name, []))),
             }
+            | ({"names": feature.names} if feature.names else {})
             for name, feature in data.features.items()
         },
         "split": {
@@ -104,4 +105,7 @@ def _print(name: str, report: dict[str, Any]) -> None:
         for key, f in report["features"].items()
     ]
     print_table([("name", "shape", "dtype", "", "stored as"), *rows])
+    if named := {key: f["names"] for key, f in report["features"].items() if "names" in f}:
+        print("\nColumns")
+        print_table((key, ", ".join(names)) for key, names in named.items())
     print("\nA config to start from\n" + yaml.safe_dump(report["config"], sort_keys=False))

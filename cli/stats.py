@@ -23,11 +23,12 @@ def run(command: str, arguments: list[str]) -> None:
         for feature, stats in dataset.stats.items():
             kinds = [kind for kind in _KINDS if kind in stats]
             columns = np.stack([stats[kind].ravel() for kind in kinds], axis=1)
+            label = dataset.features[feature].label if feature in dataset.features else str
             print(printable(f"{name} {feature}".strip()))
             print_table(
                 [
                     ("column", *kinds),
-                    *((i, *(f"{v:.5g}" for v in row)) for i, row in enumerate(columns)),
+                    *((label(i), *(f"{v:.5g}" for v in row)) for i, row in enumerate(columns)),
                 ]
             )
         print(f"Saved to {path}")

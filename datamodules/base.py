@@ -27,6 +27,7 @@ class FormatDataModule(RobotDataModule):
         collate: What a sample is, and how a batch is laid out. Default: `WindowCollator()`.
         cameras: Which cameras, in order. Default: all; `[]` for none.
         keys: For a feature's name, the stored key that holds it, or a list of keys to join.
+            A key may select columns: `qpos[0:7]`, `action[left_*]`.
         val_fraction: The share of episodes held out for validation. Default: the dataset's
             stored split, else 0.05.
         test_fraction: The share held out for testing. Default: the stored split, else 0.

@@ -10,11 +10,19 @@ from .cached import cached
 from .column_order import ColumnOrder
 from .errors import DatasetError, listing, mismatch, suggestion
 from .features import CAMERA_PREFIX, Feature
-from .naming import Cameras, Keys, joined_feature, name_features, without_absent_cameras
+from .naming import (
+    Cameras,
+    Keys,
+    chosen_parts,
+    joined_feature,
+    name_features,
+    without_absent_cameras,
+)
 from .pictures import to_rgb
 from .progress import with_progress
 from .reader import Episode, Reader, Traits
 from .selection import Entry, Selection
+from .selectors import Part, names_of
 
 MOST_STEP_BYTES = 2**28
 
@@ -29,6 +37,7 @@ class Catalog:
         cameras: The feature names of the chosen cameras, in order.
         skipped: Broken episodes that were left out on request, each with the reason.
         keys: Each feature's stored keys.
+        parts: The same, each with the columns that are taken from it.
         chosen: The features whose keys the user named.
         column_order: How the columns of several roots line up.
         traits: What the format stores about the dataset, such as its rate.
@@ -52,18 +61,26 @@ class Catalog:
         self.traits = _shared_traits(used)
         self.name = self.traits.name or used[0].root.stem
 
-        self.keys = name_features(used[0], _usual_arrays(self.entries), keys, cameras)
+        stored = _usual_arrays(self.entries)
+        given = chosen_parts(used, stored, keys or {}, column_names)
+        self.keys = name_features(used[0], stored, given, cameras)
         for reader, episodes in self.by_reader:
             reader.prepare_arrays(episodes, self.keys)
         if cameras is None:
             self.keys = without_absent_cameras(used, self.keys, keys or ())
         stored = _usual_arrays(self.entries)
         self.column_order = ColumnOrder(self.readers, stored, column_names)
+        # A format may add a key of its own after the user's.
+        self.parts = {
+            name: (first := given.get(name, [])) + list(map(Part, own[len(first) :]))
+            for name, own in self.keys.items()
+        }
         self.features = {
-            name: joined_feature(
-                self.where, name, {k: stored[k] for k in parts}, name in (keys or ())
+            name: replace(
+                joined_feature(self.where, name, parts, stored, name in given),
+                names=names_of(parts, stored, self.column_order),
             )
-            for name, parts in self.keys.items()
+            for name, parts in self.parts.items()
         }
         self.cameras = [name for name in self.features if name.startswith(CAMERA_PREFIX)]
         self.chosen = set(keys or ())
@@ -83,6 +100,21 @@ class Catalog:
         return [(reader, own[id(reader)]) for reader in self.readers if own[id(reader)]]
 
     @cached
+    def stored_ranges(self) -> dict[str, tuple[list[float], list[float]]]:
+        """Those of `traits`, which follow their columns into the features that `keys` makes."""
+        ranges = dict(self.traits.stored_ranges)
+        usual = self.readers[0].name_features(self._stored, {}) if ranges and self.chosen else {}
+        by_key = {usual[name][0]: own for name, own in ranges.items() if name in usual}
+        for name in self.chosen.intersection(self.parts):
+            if any(part.key in by_key for part in self.parts[name]):
+                bounds = [
+                    (by_key[key][0][place], by_key[key][1][place]) if key in by_key else (-1.0, 1.0)
+                    for key, place, _ in self.columns(name)
+                ]
+                ranges[name] = [low for low, _ in bounds], [high for _, high in bounds]
+        return ranges
+
+    @cached
     def _representatives(self) -> list[Entry]:
         """The first episode of each kind: the others hold the same arrays."""
         kinds: dict[int, Entry] = {}
@@ -100,6 +132,14 @@ class Catalog:
                 f"If it is stored under another key, name that in `keys`."
             )
         return self.features[name]
+
+    def columns(self, name: str) -> list[tuple[str, int, int]]:
+        """For each column of a feature: its stored key, its place there, and that array's width."""
+        return [
+            (part.key, place, self._stored[part.key].size)
+            for part in self.parts[name]
+            for place in part.places(self._stored)
+        ]
 
     def check(self, name: str) -> None:
         """Make sure that every episode can serve a feature. Frames may differ in size."""
@@ -142,9 +182,9 @@ class Catalog:
 
     def is_as_stored(self, name: str) -> bool:
         """Whether a feature's steps are those of one stored array, apart from their dtype."""
-        (key, *others), feature = self.keys[name], self.features[name]
+        ((key, columns), *others), feature = self.parts[name], self.features[name]
         is_converted = feature.is_image and feature.shape != self._stored[key].shape
-        return not (others or is_converted or any(self.column_order.of(key)))
+        return not (others or columns or is_converted or any(self.column_order.of(key)))
 
     def frame_sizes(self, name: str) -> dict[tuple[int, ...], str]:
         """Each (height, width) that an image feature has, with an episode that has it."""
@@ -159,12 +199,14 @@ class Catalog:
         if steps is None:
             steps = np.arange(entry.episode.length)
         parts = []
-        for key in self.keys[name]:
+        for key, columns in self.parts[name]:
             part = entry.episode.arrays[key]
             parts.append(np.empty((len(steps), *part.shape), part.dtype))
             entry.read(key, steps, parts[-1])
             if order := self.column_order.of(key)[self.readers.index(entry.reader)]:
                 parts[-1] = parts[-1][:, order]
+            if columns:
+                parts[-1] = parts[-1].reshape(len(steps), -1)[:, columns]
         feature = self.features[name]
         if not feature.is_numeric:
             return (
@@ -172,8 +214,8 @@ class Catalog:
             )
         # A value too large for float32 becomes infinite, and is reported as such.
         with np.errstate(over="ignore"):
-            columns = [part.reshape(len(steps), -1).astype(feature.dtype) for part in parts]
-        return np.hstack(columns).reshape(len(steps), *feature.shape)
+            flat = [part.reshape(len(steps), -1).astype(feature.dtype) for part in parts]
+        return np.hstack(flat).reshape(len(steps), *feature.shape)
 
     def close(self) -> None:
         for reader in self.readers:

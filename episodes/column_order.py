@@ -33,6 +33,19 @@ class ColumnOrder:
             self._orders[key] = [self._order(reader, key) for reader in self._readers]
         return self._orders[key]
 
+    def groups(self, key: str) -> dict[str, list[int]]:
+        """Named groups of the served columns, on which all roots that have them agree."""
+        found: dict[str, list[int]] = {}
+        for reader, order in zip(self._readers, self.of(key), strict=True):
+            for group, own in reader.column_groups(key).items():
+                if key not in self._widths or not 0 <= own.start < own.stop <= self._widths[key]:
+                    continue
+                places = [order.index(place) if order else place for place in own]
+                if sorted(first := found.setdefault(group, places)) != sorted(places):
+                    fix = "Put the datasets in a MixtureDataModule."
+                    raise mismatch(reader.root, f"group {group!r} of {key!r}", first, places, fix)
+        return found
+
     def _own_names(self, reader: Reader, key: str) -> list[str] | None:
         own = reader.column_names(key) if key in self._widths else None
         return own if own and len(set(own)) == len(own) == self._widths[key] else None

@@ -1,7 +1,7 @@
 """The names that every format gives its arrays, and what is known about each."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -28,12 +28,14 @@ class Feature:
             a user's dataset serves floats.
         is_image: Whether it holds RGB frames.
         per_step: False for one value that holds for the whole episode.
+        names: A vector's column names, if the format stores them.
     """
 
     shape: tuple[int, ...]
     dtype: str
     is_image: bool = False
     per_step: bool = True
+    names: tuple[str, ...] | None = field(default=None, compare=False)
 
     @property
     def size(self) -> int:
@@ -47,6 +49,10 @@ class Feature:
     def is_numeric(self) -> bool:
         """Whether it holds numbers that statistics can describe."""
         return not self.is_image and self.dtype != TEXT
+
+    def label(self, column: int) -> str:
+        """A column for a message: its name, else its number."""
+        return self.names[column] if self.names else str(column)
 
     def __str__(self) -> str:
         return "text" if self.dtype == TEXT else f"{self.dtype} {self.shape}"

@@ -3,11 +3,15 @@
 import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
+from .column_order import ColumnOrder
 from .errors import DatasetError, listing, mismatch, suggestion
 from .features import ACTION, CAMERA_PREFIX, LATENT, STATE, Feature, camera_feature
 from .pictures import as_camera, channels_of, picture_size
 from .reader import KeyMap, Reader
+from .selectors import SELECTOR, Part, selected
 
 log = logging.getLogger(__name__)
 
@@ -18,36 +22,58 @@ _OTHER_STEP = re.compile("next|goal|extra")
 _NO_COLOUR = re.compile("depth|seg|mask", re.I)
 
 
+def chosen_parts(
+    readers: Sequence[Reader],
+    stored: Mapping[str, Feature],
+    keys: Keys,
+    column_names: Mapping[str, list[str]] | None,
+) -> dict[str, list[Part]]:
+    """What the user's `keys` stand for."""
+
+    def parts_of(text: object) -> list[Part]:
+        if not isinstance(text, str):
+            fix = 'In YAML, quote a selector: "qpos[0:7]".'
+            raise mismatch("keys", "a stored key", "text", repr(text), fix)
+        if _stored_key(reader, stored, text) or not (match := SELECTOR.fullmatch(text)):
+            return list(map(Part, _find_keys(reader, stored, text)))
+        order = ColumnOrder(readers, stored, column_names)
+        return selected(reader.root, text, _find_keys(reader, stored, match[1]), stored, order)
+
+    reader, chosen = readers[0], {}
+    for name, given in keys.items():
+        if not given:
+            raise DatasetError(f"keys: expected at least one stored key for {name!r}, found none.")
+        texts = given if isinstance(given, list | tuple) else [given]
+        chosen[name] = [part for text in texts for part in parts_of(text)]
+    return chosen
+
+
 def name_features(
-    reader: Reader, stored: Mapping[str, Feature], keys: Keys | None, cameras: Cameras | None
+    reader: Reader,
+    stored: Mapping[str, Feature],
+    parts: Mapping[str, list[Part]],
+    cameras: Cameras | None,
 ) -> KeyMap:
     """Every feature that the dataset serves, with the chosen cameras in their order."""
-    chosen = {
-        name: [
-            _find_key(reader, stored, key) for key in ([parts] if isinstance(parts, str) else parts)
-        ]
-        for name, parts in (keys or {}).items()
-    }
-    for name, parts in chosen.items():
-        if not parts:
-            raise DatasetError(f"keys: expected at least one stored key for {name!r}, found none.")
+    chosen = {name: [part.key for part in own] for name, own in parts.items()}
     named = reader.name_features(stored, chosen)
     # A camera that the user renamed is not served a second time under its stored name.
     named = {
-        name: parts
-        for name, parts in named.items()
-        if name in chosen or not (name.startswith(CAMERA_PREFIX) and parts in chosen.values())
+        name: own
+        for name, own in named.items()
+        if name in chosen or not (name.startswith(CAMERA_PREFIX) and own in chosen.values())
     }
-    served = {parts[0] for parts in named.values() if len(parts) == 1}
+    in_part = {name for name, own in parts.items() if own[0].columns}
+    served = {own[0] for name, own in named.items() if len(own) == 1 and name not in in_part}
     plain: KeyMap = {}
     for key in (key for key in stored if key not in served):
         short = _shorten(reader, key).replace("/", ".")
         plain[key.replace("/", ".") if short in plain else short] = [key]
-    named |= {name: parts for name, parts in plain.items() if name not in named}
+    named |= {name: own for name, own in plain.items() if name not in named}
     if cameras is not None:
         return _keep_cameras(reader, named, cameras)
     if unused := [
-        n for n, parts in named.items() if n not in chosen and _is_a_view(n, stored[parts[0]])
+        n for n, own in named.items() if n not in chosen and _is_a_view(n, stored[own[0]])
     ]:
         fix = f"{{'{CAMERA_PREFIX}NAME': {named[unused[0]][0]!r}}}"
         message = f"{listing(unused)} look like pictures, but are no cameras. For uint8 ones, set keys={fix}."
@@ -69,24 +95,24 @@ def without_absent_cameras(
 
 
 def joined_feature(
-    where: object, name: str, parts: Mapping[str, Feature], is_chosen: bool
+    where: object, name: str, parts: Sequence[Part], stored: Mapping[str, Feature], is_chosen: bool
 ) -> Feature:
     """What a feature looks like once its stored parts are flattened and joined."""
-    first = next(iter(parts.values()))
-    is_vector = name in (STATE, ACTION)
-    found = ", ".join(f"{key!r} ({part})" for key, part in parts.items())
+    (key, columns), *others = parts
+    first = replace(stored[key], shape=(len(columns),)) if columns else stored[key]
+    found = ", ".join(f"{part.key!r} ({stored[part.key]})" for part in parts)
     if name.startswith(CAMERA_PREFIX):
-        if len(parts) > 1 or not (camera := as_camera(first)):
+        if others or not (camera := as_camera(first)):
             fix = "Correct `keys`, or leave it out of `cameras`."
             raise mismatch(where, repr(name), "one array of RGB frames", found, fix)
         return camera
-    if len(parts) == 1 and not is_vector:
+    if not others and name not in (STATE, ACTION):
         return first
-    if not all(part.is_numeric for part in parts.values()):
+    if not all(stored[part.key].is_numeric for part in parts):
         raise mismatch(where, repr(name), "arrays of numbers", found, "Correct `keys`.")
-    if len(parts) == 1 and first.shape and not is_chosen:
+    if not others and first.shape and not is_chosen:
         return Feature(first.shape, "float32")
-    return Feature((sum(part.size for part in parts.values()),), "float32")
+    return Feature((sum(len(part.places(stored)) for part in parts),), "float32")
 
 
 def _is_a_view(name: str, stored: Feature) -> bool:
@@ -106,13 +132,20 @@ def _shorten(reader: Reader, key: str) -> str:
     return key
 
 
-def _find_key(reader: Reader, stored: Mapping[str, Feature], key: str) -> str:
-    key = key.strip("/")
-    if key in stored:
+def _stored_key(reader: Reader, stored: Mapping[str, Feature], key: str) -> str | None:
+    if (key := key.strip("/")) in stored:
         return key
     matches = [other for other in stored if _shorten(reader, other) == _shorten(reader, key)]
-    if len(matches) == 1:
-        return matches[0]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _find_keys(reader: Reader, stored: Mapping[str, Feature], key: str) -> list[str]:
+    """A stored key, or those that a feature of that name has by default."""
+    if found := _stored_key(reader, stored, key):
+        return [found]
+    with suppress(DatasetError, KeyError):
+        return reader.name_features(stored, {})[key]
+    key = key.strip("/")
     short_keys = [_shorten(reader, other) for other in stored]
     fix = "Correct `keys`." + suggestion(_shorten(reader, key), short_keys)
     raise mismatch(reader.root, "keys", f"a stored array {key!r}", listing(stored), fix)

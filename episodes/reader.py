@@ -174,6 +174,10 @@ class Reader(ABC):
         """The names of a vector's columns, if they are stored."""
         return None
 
+    def column_groups(self, key: str) -> Mapping[str, range]:
+        """Named runs of a vector's columns, if they are stored."""
+        return {}
+
     def seekable(self, episode: Episode, key: str) -> bool:
         """Whether to `read` this array batch by batch. If not, it is unpacked once, in order."""
         return False

@@ -113,7 +113,9 @@ class OpenedData:
             for name in changed.intersection(window.features):
                 given = self._first_sample(chain.only([name]), name, window.offsets)
                 dtype = str(given.dtype).removeprefix("torch.")
-                features[name] = replace(features[name], shape=tuple(given.shape[2:]), dtype=dtype)
+                shape, stored = tuple(given.shape[2:]), features[name]
+                names = stored.names if shape == stored.shape else None
+                features[name] = replace(stored, shape=shape, dtype=dtype, names=names)
         return features
 
     @cached
@@ -174,6 +176,7 @@ class OpenedData:
                     anchor = offsets.index(0) if 0 in offsets else None
                     windows[str(name)] = {"steps": len(window.offsets), "anchor": anchor}
                     windows[str(name)]["offsets"] = list(map(int, offsets))
+        chosen = sorted(data.chosen.intersection(data.parts))
         return {
             "features": {
                 str(n): {"shape": list(map(int, f.shape)), "dtype": f.dtype, "is_image": f.is_image}
@@ -183,9 +186,13 @@ class OpenedData:
             if ACTION in self.features
             else {},
             "windows": windows,
-            "keys": {
-                str(name): data.keys[name] for name in sorted(data.chosen) if name in data.keys
+            "keys": {str(name): list(map(str, data.parts[name])) for name in chosen},
+            "columns": {
+                str(name): list(map(list, data.columns(name)))
+                for name in chosen
+                if any(part.columns for part in data.parts[name])
             },
+            "names": {str(n): list(f.names) for n, f in data.features.items() if f.names},
             "collator_transforms": getattr(self._options.collate, "transform", None) is not None,
             "cameras": list(map(str, data.cameras)),
             "image_size": size and list(size),

@@ -111,7 +111,7 @@ class SplitAndStats:
 
     @property
     def stored_normalizer(self) -> Normalizer:
-        ranges = self.opened.data.traits.stored_ranges.items()
+        ranges = self.opened.recorded.stored_ranges.items()
         stats = {n: {"min": np.array(low), "max": np.array(high)} for n, (low, high) in ranges}
         return Normalizer(stats, dict.fromkeys(stats, "min_max"), "dppo", self._names)
 

@@ -63,7 +63,7 @@ class Notes:
 
 
 def _plain(feature: Feature) -> dict[str, Any]:
-    return {_FEATURE: list(vars(feature).values())}
+    return {_FEATURE: [feature.shape, feature.dtype, feature.is_image, feature.per_step]}
 
 
 def _revived(content: dict[str, Any]) -> Any:

@@ -68,7 +68,12 @@ class EpisodeStore(Catalog):
             keys, dtype = self.keys[name], self.features[name].dtype
             own = [r.array_fingerprint(episodes, k) for r, episodes in self.by_reader for k in keys]
             own += [self.features[name].shape, *map(self.column_order.of, keys)]
-            self._facts[name] = [self.fingerprint, keys, dtype, digest(own)]
+            self._facts[name] = [
+                self.fingerprint,
+                list(map(str, self.parts[name])),
+                dtype,
+                digest(own),
+            ]
         return self._facts[name]
 
     def column(self, name: str) -> Column:
@@ -212,11 +217,13 @@ class EpisodeStore(Catalog):
             return
         sample, position, *column = np.argwhere(~np.isfinite(values))[0].tolist()
         entry = self.entries[episodes[sample]]
+        names = self.features[name].names
         raise mismatch(
             entry.episode.path,
             f"episode {entry.id!r}, feature {name!r}, step {steps[sample, position]}",
             "finite numbers",
-            f"{values[(sample, position, *column)]} at index {column}",
+            f"{values[(sample, position, *column)]} at index {column}"
+            + (f" ({names[column[0]]})" if names else ""),
             f"Repair the episode, or exclude {entry.id!r}.",
         )
 

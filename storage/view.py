@@ -16,7 +16,7 @@ class StoreView(EpisodeStore):
         self.readers, self.entries, self.ids = source.readers, source.entries, source.ids
         self.where, self.name, self.traits = source.where, source.name, source.traits
         self.keys, self.chosen, self.skipped = source.keys, source.chosen, source.skipped
-        self.features, self.cameras = source.features, source.cameras
+        self.features, self.cameras, self.parts = source.features, source.cameras, source.parts
         self.lengths, self.starts = source.lengths, source.starts
         self.fingerprint = source.fingerprint
         self._columns, self._scanned, self._sizes = {}, set(), {}

@@ -13,6 +13,7 @@ from ..episodes import ACTION, Draws, Feature
 from ..episodes.errors import check_choice, listing, mismatch
 from ..episodes.features import TEXT
 from ..storage.files import PathLike, atomic_write, existing, expand, read_json
+from . import live_columns
 from .chain import Chain, compile_chain
 from .checkpoints import STATE_MARKER, STATE_VERSION, check_version, read_dataset_state
 from .encoding import embed_step
@@ -31,6 +32,8 @@ class Processor:
     Attributes:
         cameras: The cameras' feature names, in training's order.
         normalizer: The normalizer that training used.
+        names: By feature, its column names as the robot has them, if the data stored any.
+        columns: For each feature that `keys` selected, its columns as (stored key, place).
     """
 
     def __init__(
@@ -48,6 +51,9 @@ class Processor:
             name: Feature(tuple(f["shape"]), f["dtype"], f["is_image"])
             for name, f in settings["features"].items()
         }
+        self.names: dict[str, list[str]] = dict(settings.get("names", {}))
+        self._sources = settings.get("columns", {})
+        self.columns = {n: [(key, at) for key, at, _ in own] for n, own in self._sources.items()}
         self._size = settings["image_size"] and tuple(settings["image_size"])
         self._axes, self._masks = LiveAxes(settings.get("windows", {})), padding.get("masks", {})
         widths = padding.get("widths", {})
@@ -108,14 +114,22 @@ class Processor:
         check_version(content if isinstance(content, dict) else {}, path)
         return cls(content["processor"], encoder, transforms, check)
 
+    def select(self, arrays: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """The features that training's selectors take from whole arrays, given by stored key."""
+        return live_columns.from_arrays(self._sources, arrays)
+
     def observation(self, features: Mapping[str, Any]) -> dict[str, Any]:
         """Live features by name, in the robot's units, as the model's inputs. Leading axes are kept.
 
         Images are RGB of (..., height, width, 3), uint8 or floats in [0, 1]. With an encoder, the
         result also has `observation.latent`, and after a padded mixture its zeros and masks.
+        A feature that `keys` selected may come as the whole array, if that is wider.
         """
+        features = live_columns.where_plain(self._sources, features)
         result, leading, by_samples = {}, {}, {}
         for name, given in features.items():
+            if name not in self._features and live_columns.is_source(self._sources, name):
+                continue
             check_choice("observation", name, self._features | dict(self._pad.absent))
             if name not in self._features:
                 continue
@@ -144,7 +158,8 @@ class Processor:
         prediction that are both (n, width) are a batch, unless they could also be one sample.
         """
         check_choice("Processor: feature", ACTION, self._features)
-        values, observation = torch.as_tensor(prediction).clone(), observation or {}
+        values = torch.as_tensor(prediction).clone()
+        observation = live_columns.where_plain(self._sources, observation or {})
         shape = tuple(self._settings.get("shapes", {}).get(ACTION, self._features[ACTION].shape))
         if ACTION in self._pad.widths and values.shape[-1:] != shape[-1:]:
             shape = (*shape[:-1], self._pad.widths[ACTION][1])

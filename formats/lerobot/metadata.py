@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...episodes.errors import DatasetError, mismatch
+from ...episodes.features import ACTION, STATE
 from ...episodes.reader import Split
 from ...storage.files import as_spelled, files_in, read_json
 from ...storage.notes import Notes
@@ -86,6 +87,22 @@ class Metadata:
         if not isinstance(names, list):
             return None
         return [str(n) for part in names for n in (part if isinstance(part, list) else [part])]
+
+    def column_groups(self, key: str) -> dict[str, range]:
+        """Those of GR00T's modality.json."""
+        if not (path := as_spelled(self.root / "meta/modality.json")).exists():
+            return {}
+        modalities = read_json(path)
+        try:
+            return {
+                name: range(group["start"], group["end"])
+                for kind, usual_key in (("state", STATE), ("action", ACTION))
+                for name, group in modalities.get(kind, {}).items()
+                if (group.get("original_key") or usual_key) == key
+            }
+        except (KeyError, TypeError, AttributeError) as error:
+            expected = "a start and an end for each"
+            raise mismatch(path, "groups", expected, repr(error), "Correct it.") from error
 
     def splits(self) -> dict[int, Split | None]:
         """Ranges in `splits` may outrun the episodes that are there."""

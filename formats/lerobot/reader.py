@@ -143,6 +143,10 @@ class LeRobotReader(Reader):
     def column_names(self, key: str) -> list[str] | None:
         return self._meta.column_names(key)
 
+    def column_groups(self, key: str) -> Mapping[str, range]:
+        with self.pins.unchanged(*(path for path in self._meta_files if path.stem == "modality")):
+            return self._meta.column_groups(key)
+
     def lerobot_kind(self, key: str) -> str | None:
         return self._meta.kinds.get(key, "column")
 
