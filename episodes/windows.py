@@ -86,6 +86,20 @@ class AnchorRanges:
         kept = np.isin(self.episodes, episodes)
         return AnchorRanges(self.first[kept], self.stop[kept], self.episodes[kept])
 
+    def within(self, other: "AnchorRanges") -> "AnchorRanges":
+        """The anchors that `other` has too. Its runs must be in order, and apart."""
+        span = max(self.stop.max(initial=0), other.stop.max(initial=0)) + 1
+        own, theirs = self.episodes * span, other.episodes * span
+        first = (theirs + other.stop).searchsorted(own + self.first, side="right")
+        counts = (theirs + other.first).searchsorted(own + self.stop) - first
+        ours = np.arange(len(counts)).repeat(counts)
+        others = np.arange(len(ours)) + (first - counts.cumsum() + counts)[ours]
+        return AnchorRanges(
+            np.maximum(self.first[ours], other.first[others]),
+            np.minimum(self.stop[ours], other.stop[others]),
+            self.episodes[ours],
+        )
+
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The episodes and steps of anchors that are numbered through all runs."""
         shift, first_runs, is_crowded = self._guide

@@ -16,10 +16,11 @@ from ..formats.source import Roots, Source
 from ..storage import Cache, EpisodeStore
 from ..storage.broken import broken_episodes
 from ..storage.frame_cache import with_cached_frames
-from ..transforms import Reorient, TrimIdle
+from ..transforms import Reorient
 from ..transforms.chain import Chain, compile_chain
 from ..transforms.encoding import encoder_record, weights_digest
 from ..transforms.flow import Flow
+from ..transforms.idle import IdleFilter
 from ..transforms.image_steps import ImageDtype, Resize
 from ..transforms.storing import to_stored
 from ..transforms.value_steps import Change
@@ -88,8 +89,8 @@ class OpenedData:
             self._embedded_by = _versions(options.encoder), weights_digest(options.encoder)
             embedder = Embedder(data, options.encoder, chain, options.encoder_batch_size)
             data = embedder.embedded(options.embed_goal)
-        for transform in self.transforms:
-            data = transform.trimmed(data) if isinstance(transform, TrimIdle) else data
+        for each in self._idle_filters:
+            data = each.trimmed(data)
         return data
 
     @cached
@@ -100,7 +101,7 @@ class OpenedData:
 
     @cached
     def plan(self) -> SamplePlan:
-        plan = SamplePlan(self.data, self._options.collate)
+        plan = SamplePlan(self.data, self._options.collate, self._idle_filters)
         check_keys(self.data, plan.features)
         return plan
 
@@ -218,7 +219,7 @@ class OpenedData:
             self._options, include=None, exclude=None, max_episodes=None, skip_broken=False
         )
         if not with_pictures:
-            trims = [each for each in options.transforms if isinstance(each, TrimIdle)]
+            trims = self._idle_filters
             options = replace(options, cameras=[], transforms=trims, encoder=None, embed_goal=False)
         return OpenedData(self._source.at(roots), options, option, self.recorded.column_order.names)
 
@@ -235,6 +236,10 @@ class OpenedData:
     @cached
     def _cache(self) -> Cache:
         return self._source.cache(self._options.cache_dir)
+
+    @property
+    def _idle_filters(self) -> list[Any]:
+        return [each for each in self._options.transforms if isinstance(each, IdleFilter)]
 
     @property
     def _image_dtype(self) -> ImageDtype:

@@ -16,13 +16,14 @@ from ..episodes.naming import Cameras, Keys
 from ..episodes.selection import Patterns, Selection
 from ..episodes.splits import Splitter
 from ..formats.source import Roots
-from ..transforms import FeatureTransform, TrimIdle
+from ..transforms import DropIdle, FeatureTransform, TrimIdle
 from ..transforms.described import Described
+from ..transforms.idle import IdleFilter
 from ..transforms.image_steps import ImageDtype
 from ..transforms.normalizer import check_modes
 
 FrameCache = bool | Literal["jpeg"]
-Transform = FeatureTransform | TrimIdle | Callable[..., Any]
+Transform = FeatureTransform | TrimIdle | DropIdle | Callable[..., Any]
 
 _LEAST = dict.fromkeys(["seed", "num_workers", "prefetch_factor"], 0)
 _LEAST |= dict.fromkeys(["batch_size", "val_batch_size", "batches_per_epoch", "num_threads"], 1)
@@ -209,7 +210,7 @@ def _settings_of(value: Any) -> Any:
 
 def _steps(option: str, given: Any) -> list[Any]:
     steps = given if isinstance(given, list) else [given] * (given is not None)
-    others = (FeatureTransform, TrimIdle) if option == "transforms" else ()
+    others = (FeatureTransform, IdleFilter) if option == "transforms" else ()
     for step in steps:
         if isinstance(step, type) or not (callable(step) or isinstance(step, others)):
             kinds = "transform objects" + " for images" * (not others)

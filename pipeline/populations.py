@@ -8,6 +8,7 @@ import numpy as np
 from ..episodes import Draws
 from ..episodes.errors import mismatch
 from ..episodes.progress import with_progress
+from ..storage.cache import digest
 from ..storage.identity import identity
 from ..storage.store import BLOCK_BYTES
 from ..transforms.chain import Chain
@@ -27,6 +28,8 @@ def population(opened: OpenedData, episodes: np.ndarray, name: str) -> Populatio
         return Population(facts, lambda: (values for *_, values in data.blocks(name, episodes)))
     needed = [data.facts(other) for other in chain.needs]
     code = identity([opened.plan.collator, chain.runs, opened.steps_of(name)])
+    anchors = opened.plan.anchors
+    needed += [digest([anchors.first.tolist(), anchors.stop.tolist(), anchors.episodes.tolist()])]
     blocks = partial(_transformed_blocks, opened.plan, chain, episodes, name)
     return Population(code and [*facts, needed, code], blocks)
 

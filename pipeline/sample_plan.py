@@ -1,7 +1,7 @@
 """A collator's wishes, checked against one dataset."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..storage.buffers import BufferPool
 from ..storage.columns import TableColumn
 from ..transforms.chain import Chain
 from ..transforms.flow import Flow
+from ..transforms.idle import IdleFilter
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,9 @@ class PlannedWindow:
 class SamplePlan:
     """Which anchors are valid and what each reads. Building it readies every feature it needs."""
 
-    def __init__(self, data: EpisodeStore, collator: Collator) -> None:
+    def __init__(
+        self, data: EpisodeStore, collator: Collator, filters: Sequence[IdleFilter] = ()
+    ) -> None:
         self.data, self.collator = data, collator
         self.buffers = BufferPool()
         windows = collator.windows(data)
@@ -78,6 +81,13 @@ class SamplePlan:
         if unused := sorted(set(range(len(data.ids))) - set(self.anchors.episodes.tolist())):
             names = listing(data.ids[index] for index in unused)
             log.warning("%d episodes are too short for %s: %s", len(unused), collator, names)
+        for each in filters:
+            before, self.anchors = len(self.anchors), each.anchors(data, self.anchors)
+            if before and not len(self.anchors):
+                fix = "Lower its `threshold`, or watch another `feature`."
+                raise mismatch(data.where, repr(each), "steps that are not idle", "none", fix)
+            if len(self.anchors) < before:
+                log.info("%s keeps %d of %d samples.", each, len(self.anchors), before)
 
     def anchors_of(self, episodes: np.ndarray, must_exist: bool = False) -> AnchorRanges:
         anchors = self.anchors.of(episodes)

@@ -4,12 +4,14 @@ from .crop_rotate_jitter import CropRotateJitter
 from .features import FeatureTransform, RelativeActions, TrimIdle
 from .fixed import ImageNetNormalize, Reorient
 from .frames import FrameTransform
+from .idle import DropIdle
 from .normalizer import Normalizer
 from .processor import Processor
 from .stats_files import load_stats
 
 __all__ = [
     "CropRotateJitter",
+    "DropIdle",
     "FeatureTransform",
     "FrameTransform",
     "ImageNetNormalize",

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 from ..episodes import Feature
 from .depth import depths_among
 from .encoding import Embed
-from .features import FeatureTransform, TrimIdle
+from .features import FeatureTransform
 from .fixed import ImageNetNormalize
 from .flow import Flow, Step
 from .frames import FrameTransform
+from .idle import IdleFilter
 from .image_steps import ImageDtype, OnBatches, OnFrames, PerSample, Resize
 from .value_steps import Change
 
@@ -66,7 +67,7 @@ def compile_chain(
 ) -> Chain:
     """The steps up to normalization: first those on pictures, and then those on all else.
 
-    Each feature passes its own steps in the order of `transforms`. `TrimIdle` is no step: it
+    Each feature passes its own steps in the order of `transforms`. An `IdleFilter` is no step: it
     decides which steps of an episode there are.
     """
     images = frozenset(name for name, feature in features.items() if feature.is_image)
@@ -81,7 +82,7 @@ def compile_chain(
         elif isinstance(transform, FeatureTransform):
             change = Change(frozenset([transform.changes]), transform)
             (on_pictures if transform.changes in changed_as_pictures else on_values).append(change)
-        elif not isinstance(transform, TrimIdle):
+        elif not isinstance(transform, IdleFilter):
             on_pictures.append(transform)
 
     head = tuple(takewhile(lambda each: isinstance(each, FrameTransform), on_pictures))

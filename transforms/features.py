@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from ..episodes import ACTION, STATE
-from ..episodes.errors import DatasetError, check_at_least, mismatch
-from ..episodes.progress import with_progress
+from ..episodes.errors import check_at_least, mismatch
 from ..storage import EpisodeStore
 from ..storage.trimmed import TrimmedStore
 from .described import Described
+from .idle import IdleFilter
 
 
 class FeatureTransform(Described, ABC):
@@ -76,7 +76,7 @@ class RelativeActions(FeatureTransform):
         return origin
 
 
-class TrimIdle(Described):
+class TrimIdle(IdleFilter):
     """Drops the steps before an episode's first movement and after its last.
 
     `frame_index` then counts from the first step that is kept.
@@ -92,25 +92,13 @@ class TrimIdle(Described):
         self, threshold: float = 1e-3, margin: int = 0, feature: str | None = None
     ) -> None:
         check_at_least(0, margin=margin)
-        if not threshold >= 0:
-            raise DatasetError(f"threshold: expected a distance from 0, found {threshold}.")
         self.threshold, self.margin, self.feature = threshold, margin, feature
+        self._check_threshold()
 
     def trimmed(self, data: EpisodeStore) -> EpisodeStore:
-        name = self.feature or (STATE if STATE in data.features else ACTION)
-        if not data.feature(name, "TrimIdle").is_numeric:
-            raise mismatch(self, "feature", "numbers", data.features[name], "Watch another.")
-
-        def find() -> list[tuple[int, int]]:
-            lengths = with_progress(data.lengths, "Trimming")
-            episodes = ((np.array([e]), np.arange(n)[None]) for e, n in enumerate(lengths))
-            return [self._bounds(data.gather(name, *episode)[0]) for episode in episodes]
-
-        first, stop = np.array(data.cache.json([repr(self), data.facts(name)], find)).T
-        return TrimmedStore(data, first, stop)
+        return TrimmedStore(data, *np.array(self._of_each(data, self._bounds)).T)
 
     def _bounds(self, values: np.ndarray) -> tuple[int, int]:
-        values = values.reshape(len(values), -1).astype(np.float64)
         left_start = np.flatnonzero(np.abs(values - values[0]).max(axis=1) > self.threshold)
         before_end = np.flatnonzero(np.abs(values - values[-1]).max(axis=1) > self.threshold)
         if not (len(left_start) and len(before_end)):
