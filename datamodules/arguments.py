@@ -1,6 +1,8 @@
 """A DataModule's constructor arguments, and those as plain data for a checkpoint."""
 
+import dis
 import inspect
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import PurePath
@@ -12,13 +14,30 @@ from ..episodes.errors import mismatch
 from ..transforms.storing import from_stored, to_stored
 
 _OBJECT = "robofeed_object"
+# The first release did not have these, so a subclass may use such a name for something else.
+_NEWER = {"shift"}
+_LIBRARY = re.compile(r"(lightning|pytorch_lightning|abc|builtins)\b")
 _STORABLE = (f"{__name__.partition('.')[0]}.", "torchvision.transforms.")
 
 
 @cache
 def our_names(kind: type) -> tuple[str, ...]:
     """The options that robofeed's own constructors in a class's ancestry take."""
-    return _names([base for base in kind.__mro__ if base.__module__.startswith(__package__ or "")])
+    ours = _names([base for base in kind.__mro__ if not is_subclass(base)])
+    return tuple(name for name in ours if name not in claimed_names(kind))
+
+
+@cache
+def claimed_names(kind: type) -> set[str]:
+    """The newer options' names that a user's class defines, or that its methods assign to."""
+    is_theirs = (
+        base for base in kind.__mro__ if is_subclass(base) and not _LIBRARY.match(base.__module__)
+    )
+    members = [member for base in is_theirs for member in vars(base).items()]
+    methods = (inspect.unwrap(member) for _, member in members if inspect.isfunction(member))
+    steps = (step for method in methods for step in dis.get_instructions(method))
+    assigned = {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    return _NEWER & assigned.union(name for name, _ in members)
 
 
 @cache

@@ -28,6 +28,7 @@ class FormatDataModule(RobotDataModule):
         cameras: Which cameras, in order. Default: all; `[]` for none.
         keys: For a feature's name, the stored key that holds it, or a list of keys to join.
             A key may select columns: `qpos[0:7]`, `action[left_*]`.
+        shift: For a feature's name, how many steps later to take it. Episodes get shorter to fit.
         val_fraction: The share of episodes held out for validation. Default: the dataset's
             stored split, else 0.05.
         test_fraction: The share held out for testing. Default: the stored split, else 0.
@@ -50,6 +51,7 @@ class FormatDataModule(RobotDataModule):
         collate: Collator | None = None,
         cameras: list[str | int] | None = None,
         keys: dict[str, str | list[str]] | None = None,
+        shift: dict[str, int] | None = None,
         val_fraction: float | None = None,
         test_fraction: float | None = None,
         split_seed: int = 42,
@@ -63,6 +65,7 @@ class FormatDataModule(RobotDataModule):
         super().__init__(**kwargs)
         self.root, self.cameras, self.keys = root, cameras, keys
         self.collate: Collator = collate  # pyright: ignore[reportAttributeAccessIssue]
+        self._set_newer_options(shift=shift)
         self.val_fraction, self.test_fraction = val_fraction, test_fraction
         self.split_seed, self.include, self.exclude = split_seed, include, exclude
         self.max_episodes, self.skip_broken, self.cache_dir = max_episodes, skip_broken, cache_dir

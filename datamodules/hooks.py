@@ -16,6 +16,7 @@ from ..episodes.errors import suggestion
 from ..pipeline import Feed, MixedFeed
 from ..pipeline.host import Host
 from ..pipeline.options import Options, accepted
+from ..storage.episode_arrays import EpisodeArrays
 from ..transforms import Normalizer
 from ..transforms.checkpoints import only_state, read_checkpoint, state_to_adopt, states_in
 from . import arguments
@@ -84,6 +85,7 @@ class RobotDataModule(_EitherLightning, ABC):
         self.persistent_workers, self.allow_data_change = persistent_workers, allow_data_change
         self._subclass_arguments = arguments.of_subclass(self)
         self._set_later: set[str] = set()
+        self._kept_apart: dict[str, Any] = {}
         self._restored_from: Any = None
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -163,6 +165,10 @@ class RobotDataModule(_EitherLightning, ABC):
         module.load_state_dict(only_state(states, checkpoint_path))
         return module
 
+    def episode(self, id: str | int) -> EpisodeArrays:
+        """One episode's arrays by feature name, after `keys` and `shift` and before any transform."""
+        return self.feed.episode(id)
+
     def teardown(self, stage: str | None = None) -> None:
         self._restored_from = None  # The next run may find another checkpoint at that path.
 
@@ -209,8 +215,21 @@ class RobotDataModule(_EitherLightning, ABC):
     def _trainers_checkpoint(self) -> Any:
         return getattr(Host(self.trainer).trainer, "ckpt_path", None)
 
+    def _set_newer_options(self, **options: Any) -> None:
+        for name, value in options.items():
+            if name not in arguments.claimed_names(type(self)):
+                vars(self)[name] = accepted(name, value)
+            elif value is not None:
+                self._kept_apart[name] = accepted(name, value)
+
     def _note_attribute(self, name: str, is_option: bool) -> None:
-        if self._subclass_arguments is not None:
+        if name in arguments.claimed_names(type(self)) and name not in self._kept_apart:
+            warnings.warn(
+                f"{type(self).__name__} has an attribute {name!r} of its own. For robofeed's option "
+                "of that name, pass it to super().__init__.",
+                stacklevel=3,
+            )
+        elif self._subclass_arguments is not None:
             # Its constructor's arguments will not bring this back.
             if is_option and arguments.of_subclass(self) is None:
                 self._set_later = {*self._set_later, name}
@@ -226,8 +245,9 @@ class RobotDataModule(_EitherLightning, ABC):
                 )
 
     def _values_of(self, names: Iterable[str]) -> dict[str, Any]:
-        ours = arguments.our_names(type(self))
-        return {name: getattr(self, name) for name in names if name in ours}
+        ours, apart = arguments.our_names(type(self)), self._kept_apart
+        given = (name for name in names if name in ours or name in apart)
+        return {name: apart[name] if name in apart else getattr(self, name) for name in given}
 
     def _arguments(self) -> dict[str, Any]:
         if self._subclass_arguments is not None:

@@ -18,7 +18,7 @@ from .base import FormatDataModule
 from .hooks import RobotDataModule
 
 _SHARED = ["collate", "normalize", "val_fraction", "test_fraction", "split_seed", "cameras", "seed"]
-_SHARED += ["image_size", "image_dtype", "transforms", "augment"]
+_SHARED += ["image_size", "image_dtype", "transforms", "augment", "shift"]
 
 
 class MixtureDataModule(RobotDataModule):
@@ -47,6 +47,7 @@ class MixtureDataModule(RobotDataModule):
         image_dtype: `float32` or `uint8`.
         transforms: Applied in every stage.
         augment: Applied in training.
+        shift: For a feature's name, how many steps later to take it.
     """
 
     _feed: MixedFeed | None = None
@@ -72,6 +73,7 @@ class MixtureDataModule(RobotDataModule):
         image_dtype: ImageDtype | None = None,
         transforms: list[Transform] | None = None,
         augment: list[Callable[..., Any]] | None = None,
+        shift: dict[str, int] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -83,6 +85,7 @@ class MixtureDataModule(RobotDataModule):
         self.val_fraction, self.test_fraction = val_fraction, test_fraction
         self.split_seed, self.image_size, self.image_dtype = split_seed, image_size, image_dtype
         self.transforms, self.augment = transforms, augment
+        self._set_newer_options(shift=shift)
         self._members: dict[str, _Member] = {}
         _ = self.feed
 

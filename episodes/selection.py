@@ -54,13 +54,19 @@ def natural_key(name: str) -> str:
 
 @dataclass(frozen=True)
 class Selection:
-    """Chooses episodes by id, so that one that is left out is never opened."""
+    """Chooses episodes by id, so that one that is left out is never opened.
+
+    Attributes:
+        broken: Episodes that are known to be broken, with the reason.
+        steps_lost: How many steps of each episode will be cut off.
+    """
 
     include: Patterns | Callable[[str], bool] | None = None
     exclude: Patterns | None = None
     max_episodes: int | None = None
     skip_broken: bool = False
     broken: Mapping[str, str] = field(default_factory=dict)
+    steps_lost: int = 0
 
     def __post_init__(self) -> None:
         check_at_least(1, max_episodes=self.max_episodes)
@@ -90,7 +96,7 @@ class Selection:
                     raise
                 broken[episode_id] = str(error)
                 continue
-            if episode is None or episode.length == 0:
+            if episode is None or episode.length <= self.steps_lost:
                 skipped.append(episode_id)
                 continue
             reader.pins.stamp(episode.path)
@@ -109,12 +115,13 @@ class Selection:
                 raise DatasetError(f"{unlisted[name]} Or set skip_broken, or exclude {name!r}.")
             broken[name] = unlisted[name]
         self._warn_of_idle_patterns([*listed, *unlisted])
+        steps = "steps" + " after `shift`" * bool(self.steps_lost)
         if skipped:
-            log.warning("Skipped %d that hold no steps: %s", len(skipped), listing(skipped))
+            log.warning("Skipped %d that hold no %s: %s", len(skipped), steps, listing(skipped))
         if not chosen:
             raise DatasetError(
                 f"{', '.join(str(reader.root) for reader in readers)}: expected at least one "
-                f"episode with steps, found none among {listing(listed)} with "
+                f"episode with {steps}, found none among {listing(listed)} with "
                 f"include={self.include!r} and exclude={self.exclude!r}. Check those and the root."
                 + "".join(f" The first is broken: {why}" for why in list(broken.values())[:1])
             )

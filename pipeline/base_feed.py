@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from ..episodes import DatasetError
+from ..storage.episode_arrays import EpisodeArrays
 from ..transforms.checkpoints import (
     STATE_MARKER,
     STATE_VERSION,
@@ -70,6 +71,10 @@ class BaseFeed(ABC, Generic[OwnOptions]):
 
     @abstractmethod
     def ids(self, stage: Stage) -> list[str]: ...
+
+    @abstractmethod
+    def episode(self, id: str | int) -> EpisodeArrays:
+        """One episode's arrays by feature name, after `keys` and `shift` and before any transform."""
 
     @abstractmethod
     def batches(self, stage: Stage, threads: int, host: Host) -> BatchDataset:

@@ -74,6 +74,8 @@ def of_inputs(
             mild.append(f"{option} was {then[option]} and is {now[option]}")
     if (was := then.get("keys", now["keys"])) != now["keys"]:
         mild.append(f"keys were {was} and are {now['keys']}")
+    if (was := then.get("shift", {})) != now["shift"]:
+        mild.append(f"shift was {was} and is {now['shift']}")
     for name, window in then.get("windows", {}).items():
         was, is_now = window.get("offsets"), now["windows"].get(name, window).get("offsets")
         if was and is_now and was != is_now:

@@ -15,6 +15,7 @@ from ..episodes.errors import check_choice
 from ..formats.registry import detect, reader_class
 from ..formats.source import Roots, Source, options_of
 from ..storage import EpisodeStore
+from ..storage.episode_arrays import EpisodeArrays
 from ..transforms import Normalizer, Processor
 from ..transforms.chain import Chain
 from ..transforms.image_steps import PerSample, knows_devices
@@ -186,6 +187,9 @@ class Feed(BaseFeed[Options]):
 
     def ids(self, stage: Stage) -> list[str]:
         return [self.data.ids[index] for index in self.indices(stage).tolist()]
+
+    def episode(self, id: str | int) -> EpisodeArrays:
+        return EpisodeArrays(self._opened.shifted, str(id))
 
     def training_steps(self, name: str) -> Population:
         return population(self._opened, self.indices("train"), name)

@@ -11,6 +11,7 @@ from typing import Any
 from ..episodes import Feature
 from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, check_choice, listing
+from ..storage.episode_arrays import EpisodeArrays
 from ..transforms import Normalizer, Processor
 from ..transforms.statistics import Statistics, describe, first_difference, from_plain
 from ..transforms.storing import spelled
@@ -83,6 +84,13 @@ class MixedFeed(BaseFeed[MixOptions]):
 
     def ids(self, stage: Stage) -> list[str]:
         return [f"{name}/{i}" for name, feed in self.feeds.items() for i in feed.ids(stage)]
+
+    def episode(self, id: str | int) -> EpisodeArrays:
+        for name in sorted(self.feeds, key=len, reverse=True):
+            if str(id).startswith(f"{name}/"):
+                return self.feeds[name].episode(str(id).removeprefix(f"{name}/"))
+        expected = f"<dataset>/<id> for one of {listing(self.feeds)}"
+        raise DatasetError(f"episode: expected {expected}, found {id!r}.")
 
     def processor(self, dataset: str) -> Processor:
         check_choice("dataset", dataset, self.feeds)

@@ -16,6 +16,7 @@ from ..formats.source import Roots, Source
 from ..storage import Cache, EpisodeStore
 from ..storage.broken import broken_episodes
 from ..storage.frame_cache import with_cached_frames
+from ..storage.trimmed import shifted
 from ..transforms import Reorient
 from ..transforms.chain import Chain, compile_chain
 from ..transforms.encoding import encoder_record, weights_digest
@@ -74,9 +75,13 @@ class OpenedData:
         return data
 
     @cached
+    def shifted(self) -> EpisodeStore:
+        return shifted(self.recorded, self._options.shift)
+
+    @cached
     def data(self) -> EpisodeStore:
         """The same behind the frame cache, the encoder and `TrimIdle`."""
-        data, options = self.recorded, self._options
+        data, options = self.shifted, self._options
         check_names(data, self.transforms, options.encoder is not None)
         if options.cache_frames:
             data = with_cached_frames(data, options.image_size, options.cache_frames == "jpeg")
@@ -193,6 +198,7 @@ class OpenedData:
                 for name in chosen
                 if any(part.columns for part in data.parts[name])
             },
+            "shift": {str(n): steps for n, steps in (self._options.shift or {}).items() if steps},
             "names": {str(n): list(f.names) for n, f in data.features.items() if f.names},
             "collator_transforms": getattr(self._options.collate, "transform", None) is not None,
             "cameras": list(map(str, data.cameras)),
@@ -220,6 +226,10 @@ class OpenedData:
         )
         if not with_pictures:
             trims = self._idle_filters
+            shift = {
+                n: s for n, s in (options.shift or {}).items() if n not in self.recorded.cameras
+            }
+            options = replace(options, shift=shift)
             options = replace(options, cameras=[], transforms=trims, encoder=None, embed_goal=False)
         return OpenedData(self._source.at(roots), options, option, self.recorded.column_order.names)
 

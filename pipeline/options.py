@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -16,6 +17,7 @@ from ..episodes.naming import Cameras, Keys
 from ..episodes.selection import Patterns, Selection
 from ..episodes.splits import Splitter
 from ..formats.source import Roots
+from ..storage.trimmed import steps_lost_to
 from ..transforms import DropIdle, FeatureTransform, TrimIdle
 from ..transforms.described import Described
 from ..transforms.idle import IdleFilter
@@ -32,6 +34,7 @@ _KINDS = {
     "collate": (Collator, "an instance of a Collator"),
     "encoder": (nn.Module, "an nn.Module"),
     "keys": (Mapping, "a dict of feature to stored keys"),
+    "shift": (Mapping, "a dict of feature to steps"),
     "normalize": (Mapping, "a dict of feature to mode"),
 }
 _MOST_WATCHED = 4096
@@ -79,6 +82,7 @@ class Options(Loading):
     collate: Collator = field(default_factory=WindowCollator)
     cameras: Cameras | None = None
     keys: Keys | None = None
+    shift: Mapping[str, int] | None = None
     val_fraction: float | None = None
     test_fraction: float | None = None
     split_seed: int = 42
@@ -119,7 +123,8 @@ class Options(Loading):
 
     @property
     def selection(self) -> Selection:
-        return Selection(self.include, self.exclude, self.max_episodes, self.skip_broken)
+        by_id = self.include, self.exclude, self.max_episodes
+        return Selection(*by_id, self.skip_broken, steps_lost=sum(steps_lost_to(self.shift)))
 
     @property
     def splitter(self) -> Splitter:
@@ -156,6 +161,10 @@ def accepted(name: str, value: Any) -> Any:
         raise DatasetError(f"{name}: expected {_KINDS[name][1]}, found {value!r}.")
     if name == "normalize":
         check_modes(value)
+    if name == "shift":
+        if not all(isinstance(steps, Integral) for steps in value.values()):
+            raise DatasetError(f"shift: expected whole numbers of steps, found {value}.")
+        return {feature: int(steps) for feature, steps in value.items()}
     if name == "device" and value != "auto":
         try:
             torch.device(value)

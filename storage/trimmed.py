@@ -1,5 +1,7 @@
 """A dataset whose episodes are cut at both ends."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from ..episodes.reader import Encoded
@@ -10,28 +12,58 @@ from .view import StoreView
 
 
 class TrimmedStore(StoreView):
-    """Steps `first[e]` up to `stop[e]` of each episode of `source`, counted from 0."""
+    """Steps `first[e]` up to `stop[e]` of each episode of `source`, counted from 0.
 
-    def __init__(self, source: EpisodeStore, first: np.ndarray, stop: np.ndarray) -> None:
+    Args:
+        shift: For some features, how many steps later they are taken.
+    """
+
+    def __init__(
+        self,
+        source: EpisodeStore,
+        first: np.ndarray,
+        stop: np.ndarray,
+        shift: Mapping[str, int] | None = None,
+    ) -> None:
         super().__init__(source)
         self._first, self.lengths = first, stop - first
+        self._shifted = {name: first + steps for name, steps in (shift or {}).items()}
         self.starts = np.cumsum(self.lengths) - self.lengths
-        self._cuts = digest([first.tolist(), stop.tolist()])
+        self._shift, self._cuts = dict(shift or {}), digest([first.tolist(), stop.tolist()])
 
     def facts(self, name: str) -> list[object]:
-        return [*super().facts(name), self._cuts]
+        return [*super().facts(name), self._cuts, self._shift.get(name, 0)]
 
     def column(self, name: str) -> Column:
-        return _Shifted(super().column(name), self._first)
+        return _Shifted(super().column(name), self._first_of(name))
 
     def gather(
         self, name: str, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray | None = None
     ) -> np.ndarray:
-        return super().gather(name, episodes, steps + self._first[episodes][:, None], out)
+        return super().gather(name, episodes, steps + self._first_of(name)[episodes][:, None], out)
 
     def read(self, name: str, episode: int, steps: np.ndarray | None = None) -> np.ndarray:
         steps = np.arange(self.lengths[episode]) if steps is None else steps
-        return super().read(name, episode, steps + self._first[episode])
+        return super().read(name, episode, steps + self._first_of(name)[episode])
+
+    def _first_of(self, name: str) -> np.ndarray:
+        return self._shifted.get(name, self._first)
+
+
+def steps_lost_to(shift: Mapping[str, int] | None) -> tuple[int, int]:
+    """At an episode's start, and at its end."""
+    steps = [0, *(shift or {}).values()]
+    return -min(steps), max(steps)
+
+
+def shifted(data: EpisodeStore, shift: Mapping[str, int] | None) -> EpisodeStore:
+    """The steps at which every shifted feature has a value."""
+    for name in shift or ():
+        data.feature(name, "`shift`")
+    before, after = steps_lost_to(shift)
+    if not (before or after):
+        return data
+    return TrimmedStore(data, np.full_like(data.lengths, before), data.lengths - after, shift)
 
 
 class _Shifted(Column):

@@ -16,6 +16,7 @@ from robofeed.collate import WindowCollator
 from robofeed.datamodules import create, detect
 from robofeed.episodes import ACTION, STATE, DatasetError
 from robofeed.pipeline import Feed
+from robofeed.transforms import DropIdle
 
 ALL_ANCHORS = [(e, t) for e, length in enumerate(fakes.LENGTHS) for t in range(length)]
 
@@ -138,6 +139,47 @@ class FormatContract:
         assert not [key for key in blind if "images" in key]
         with pytest.raises(DatasetError, match=f"expected 'wirst', found '{self.cameras[0]}'"):
             self.module(root, cameras=["wirst"]).setup("fit")
+
+    def test_keys_select_columns(self, root):
+        keys = {STATE: ["action[1]", "action[0:1]"], ACTION: "action[-1]"}
+        batch = self.served(self.module(root, keys=keys, normalize={}))
+        assert batch[STATE][:, 0].tolist() == [[t + 0.5, -e] for e, t in ALL_ANCHORS]
+        assert batch[ACTION][:, 0].tolist() == [[t + 0.5] for _, t in ALL_ANCHORS]
+
+    @pytest.mark.parametrize("cache_frames", [False, True])
+    def test_shift_takes_other_steps_and_shortens_episodes(self, root, cache_frames):
+        camera = f"observation.images.{self.cameras[0]}"
+        options = {"keys": {STATE: ACTION}, "shift": {ACTION: 1, camera: -1}, "normalize": {}}
+        module = self.module(
+            root, collate=WindowCollator(1, 2), cache_frames=cache_frames, **options
+        )
+        batch = self.served(module)
+        kept = [(e, t) for e, t in ALL_ANCHORS if 0 < t < fakes.LENGTHS[e] - 1]
+        assert batch[STATE][:, 0].tolist() == [fakes.action(e, t).tolist() for e, t in kept]
+        later = [fakes.action(e, np.minimum([t + 1, t + 2], fakes.LENGTHS[e] - 1)) for e, t in kept]
+        assert batch[ACTION].tolist() == np.array(later).tolist()
+        assert (pixels(batch[camera][:, 0]) == [fakes.frame(e, t - 1) for e, t in kept]).all()
+        assert module.stats[ACTION]["min"][1] == 2.5
+        assert len(module.episodes) == len(fakes.LENGTHS) - 2
+
+    def test_idle_anchors_are_dropped(self, tmp_path):
+        data = fakes.episodes([6, 2])
+        data[0].actions[2:4] = data[0].actions[1]
+        module = self.module(self.write(tmp_path, data), transforms=[DropIdle(feature=ACTION)])
+        assert anchors(self.served(module)) == [(0, 0), (0, 1), (0, 4), (0, 5), (1, 0), (1, 1)]
+
+    def test_one_episode_is_given_as_stored(self, root):
+        module = self.module(root, image_size=(4, 4), shift={ACTION: 1})
+        episode, camera = (
+            module.episode(module.episodes[1]),
+            f"observation.images.{self.cameras[0]}",
+        )
+        assert (episode.length, set(episode)) == (8, set(module.features))
+        assert episode[ACTION].tolist() == fakes.action(1, np.arange(1, 9)).tolist()
+        assert (episode[camera] == [fakes.frame(1, t) for t in range(8)]).all()
+        assert (episode.read(camera, [-1, 2]) == [fakes.frame(1, 7), fakes.frame(1, 2)]).all()
+        with pytest.raises(DatasetError, match="found 'nowhere'"):
+            module.episode("nowhere")
 
     def test_several_roots_are_joined(self, root, tmp_path):
         other = self.write(tmp_path / "more", fakes.episodes([4, 2]))
