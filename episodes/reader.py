@@ -170,6 +170,27 @@ class Reader(ABC):
         """By a made-up id, errors about data that lies there but is in no listed episode."""
         return {}
 
+    def hidden_episodes(self) -> Sequence[str]:
+        """The ids that its own options have kept out of `list_episodes`."""
+        return ()
+
+    def episode_values(self, episodes: Sequence[Episode]) -> Mapping[str, Sequence[Any]]:
+        """By name, a number, truth value, text or None for each episode, beside its `arrays`."""
+        return {}
+
+    def read_all(self, episodes: Sequence[Episode], key: str) -> np.ndarray:
+        """Every step of a narrow array, with the episodes end to end."""
+        parts = []
+        for episode in episodes:
+            if (table := self.flat(episode, key)) is not None:
+                parts.append(table[episode.start : episode.start + episode.length])
+                continue
+            self.check_array(episode, key)
+            feature = episode.arrays[key]
+            parts.append(np.empty((episode.length, *feature.shape), feature.dtype))
+            self.read(episode, key, np.arange(episode.length), parts[-1])
+        return np.concatenate(parts)
+
     def column_names(self, key: str) -> list[str] | None:
         """The names of a vector's columns, if they are stored."""
         return None

@@ -149,6 +149,24 @@ def with_filters(dataset: h5py.Dataset) -> h5py.Dataset:
     return dataset
 
 
+def scalars_of(group: h5py.Group) -> dict[str, Any]:
+    """Its attributes that hold one value, and such datasets at any depth."""
+    found: dict[str, Any] = {}
+    for name in group.attrs:
+        with suppress(TypeError):  # NumPy has no such type.
+            found[name] = group.attrs[name]
+    for key, dataset in contents_of(group).datasets.items():
+        if not dataset.ndim:
+            found[key] = with_filters(dataset)[()]
+    single = {name: np.asarray(v).item() for name, v in found.items() if np.size(v) == 1}
+    return {name: _printable(value) for name, value in single.items()}
+
+
+def _printable(value: Any) -> Any:
+    value = value.encode(errors="replace") if isinstance(value, str) else value
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
 def usual_length(datasets: Mapping[str, h5py.Dataset]) -> int:
     """The number of rows that most arrays have."""
     lengths = Counter(

@@ -12,10 +12,12 @@ import numpy as np
 from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import ACTION, CAMERA_PREFIX, STATE, TASK, TEXT, Feature
 from ...episodes.pictures import as_camera, colours_of
+from ...episodes.progress import with_progress
 from ...episodes.reader import Encoded, Episode, KeyMap, Reader, Split
+from ...episodes.scalars import Columns, of_rows
 from ...storage.cache import Cache
 from ...storage.files import find_files
-from ...storage.hdf5 import HDF5_SUFFIXES, Hdf5Rows, load_filters, open_hdf5, own_item
+from ...storage.hdf5 import HDF5_SUFFIXES, Hdf5Rows, load_filters, open_hdf5, own_item, scalars_of
 from ...storage.images import decode_steps, swap_red_and_blue
 from ...storage.notes import Notes
 from ..base_action import Smoothing, preprocess_base_action
@@ -66,6 +68,7 @@ class AlohaReader(Reader):
         self._rows: dict[tuple[str, str], Hdf5Rows] = {}
         self._filters: dict[tuple[str, str], list[int]] = {}
         self._cameras: set[str] = set()
+        self._hidden: list[str] = []
 
     @classmethod
     def recognizes(cls, root: Path) -> bool:
@@ -83,11 +86,20 @@ class AlohaReader(Reader):
         if not paths:
             fix = "Point `root` at the folder that holds the episode files."
             raise mismatch(self.root, "ALOHA episodes", ".hdf5 or .h5 files", "none", fix)
-        return splits_by_folder(
-            path.relative_to(self._folder).as_posix()
-            for path in paths
-            if not (self._skips_mirrored and _MIRROR_PREFIX in path.name)
-        )
+        ids = {path: path.relative_to(self._folder).as_posix() for path in paths}
+        skips = self._skips_mirrored
+        self._hidden = [ids.pop(path) for path in paths if skips and _MIRROR_PREFIX in path.name]
+        return splits_by_folder(ids.values())
+
+    def hidden_episodes(self) -> Sequence[str]:
+        return self._hidden
+
+    def episode_values(self, episodes: Sequence[Episode]) -> Columns:
+        rows = []
+        for episode in with_progress(episodes, "Reading attributes"):
+            with self.pins.unchanged(episode.path), open_hdf5(episode.path) as file:
+                rows.append(scalars_of(file))
+        return of_rows(rows)
 
     def describe(self, episode_id: str) -> Episode | None:
         path = self._folder / episode_id

@@ -9,9 +9,10 @@ from ...episodes.errors import mismatch
 from ...episodes.features import CAMERA_PREFIX, Feature
 from ...episodes.pictures import picture_size
 from ...storage.images import peek
+from ...storage.parquet import opened
 from .images import EncodedImages
 from .metadata import Metadata
-from .parquet import as_array, opened
+from .parquet import as_array
 
 UNKNOWN_CAMERA = Feature((0, 0, 3), "uint8", is_image=True)
 

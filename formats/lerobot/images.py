@@ -11,8 +11,9 @@ from ...episodes.errors import mismatch
 from ...storage.cache import Cache, digest
 from ...storage.files import inside, read_spans, stamps, unreadable
 from ...storage.notes import Notes
+from ...storage.parquet import opened
 from .hub import Snapshot
-from .parquet import ParquetColumns, check_column, opened
+from .parquet import ParquetColumns, check_column
 
 
 class EncodedImages:

@@ -11,14 +11,16 @@ from typing import Any
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import ACTION, STATE
 from ...episodes.reader import Split
+from ...episodes.scalars import Columns, of_rows
 from ...storage.files import as_spelled, files_in, read_json
 from ...storage.notes import Notes
+from ...storage.parquet import opened, plain_values, read_table
 from ..stored_splits import SPLIT_NAMES
-from .parquet import read_table
 
 INFO = "meta/info.json"
 
 _CAMERA_KINDS = re.compile(r"video|image|depth\w*|string|bool|(u?int|float)\d+")
+_LAYOUT = re.compile(r"(data|videos|meta|stats)/.*|dataset_(from|to)_index|episode_index|length")
 _PLACES = re.compile(r"(data|videos/.+)/(chunk_index|file_index|from_timestamp|to_timestamp)")
 
 
@@ -104,6 +106,14 @@ class Metadata:
             expected = "a start and an end for each"
             raise mismatch(path, "groups", expected, repr(error), "Correct it.") from error
 
+    def episode_values(self, indices: list[int]) -> Columns:
+        """The episode table's own columns. `task` is None where only the steps can tell it."""
+        rows = [self.episodes[index] for index in indices]
+        columns = of_rows(rows) if self.version == 2 else self._other_columns(indices)
+        columns = {name: own for name, own in columns.items() if not _LAYOUT.fullmatch(name)}
+        tasks = ([own] if isinstance(own := row.get("tasks"), str) else own or () for row in rows)
+        return {"task": [own[0] if len(own) == 1 else None for own in tasks]} | columns
+
     def splits(self) -> dict[int, Split | None]:
         """Ranges in `splits` may outrun the episodes that are there."""
         found: dict[int, Split | None] = dict.fromkeys(self.episodes)
@@ -132,6 +142,21 @@ class Metadata:
             raise mismatch(
                 path, "tasks", "task_index and task", repr(error), "Correct it."
             ) from error
+
+    def _other_columns(self, indices: list[int]) -> Columns:
+        columns: dict[str, dict[int, Any]] = {}
+        for path in files_in(self.root, "meta/episodes/*/*.parquet"):
+            if path.relative_to(self.root).as_posix() in self.unfinished:
+                continue
+            with self._notes.pins.unchanged(path), opened(path) as file:
+                names = [f.name for f in file.schema_arrow if not f.type.num_fields]
+                names = [name for name in names if not _LAYOUT.fullmatch(name)]
+                table = file.read(["episode_index", *names], use_threads=False)
+            owners = plain_values(table.column(0)) if names else []
+            for name in names:
+                own = zip(owners, plain_values(table.column(name)), strict=True)
+                columns.setdefault(name, {}).update(own)
+        return {name: list(map(own.get, indices)) for name, own in columns.items()}
 
     def _add(self, row: dict[str, Any]) -> None:
         if row["episode_index"] is None:

@@ -1,35 +1,17 @@
 """Columns of parquet files as arrays."""
 
 import sys
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...episodes.errors import import_extra, listing, mismatch
-from ...storage.files import unreadable
+from ...episodes.errors import listing, mismatch
 from ...storage.notes import Notes
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    arrow, parquet = import_extra("pyarrow", "lerobot"), import_extra("pyarrow.parquet", "lerobot")
-    try:
-        with parquet.ParquetFile(path) as file:
-            yield file
-    except (OSError, arrow.ArrowException) as error:
-        raise unreadable(path, "a parquet file", error) from error
-
-
-def read_table(path: Path, skip: str = "\0") -> Any:
-    """All columns whose names do not start with `skip`."""
-    with opened(path) as file:
-        return file.read(
-            [n for n in file.schema_arrow.names if not n.startswith(skip)], use_threads=False
-        )
+from ...storage.parquet import opened
 
 
 def check_column(path: Path, names: Collection[str], key: str) -> None:

@@ -4,6 +4,8 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import ACTION, CAMERA_PREFIX, DONE, REWARD, STATE, TASK, TEXT, Feature
 from ...episodes.pictures import channels_of
 from ...episodes.reader import Encoded, Episode, KeyMap, Reader, Split, Traits
+from ...episodes.scalars import Columns
 from ...storage.cache import Cache
 from ...storage.files import as_spelled, find_files
 from ...storage.images import decode_steps
@@ -139,6 +142,22 @@ class LeRobotReader(Reader):
             self._check_image_size(episode, key)
         elif key != TASK:
             check_column(episode.path, self._columns.outline(episode.path).names, key)
+
+    def episode_values(self, episodes: Sequence[Episode]) -> Columns:
+        columns = self._meta.episode_values([int(episode.id) for episode in episodes])
+        if self._has_task_column:
+            del columns[TASK]
+        elif "task_index" not in self._features or not self._task_table:
+            rows = (self._meta.episodes[int(episode.id)] for episode in episodes)
+            columns[TASK] = [
+                (row.get("tasks") or [""])[0] if task is None else task
+                for task, row in zip(columns[TASK], rows, strict=True)
+            ]
+        return columns
+
+    def read_all(self, episodes: Sequence[Episode], key: str) -> np.ndarray:
+        files = groupby(episodes, attrgetter("path"))
+        return np.concatenate([self._rows.values_of_all(list(own), key) for _, own in files])
 
     def column_names(self, key: str) -> list[str] | None:
         return self._meta.column_names(key)

@@ -53,6 +53,15 @@ class Rows:
     def values(self, episode: Episode, key: str) -> np.ndarray:
         return self._columns.values(episode.path, key, self.first(episode), episode.length)
 
+    def values_of_all(self, episodes: list[Episode], key: str) -> np.ndarray:
+        """Those of several episodes of one file, end to end."""
+        firsts = np.array([self.first(episode) for episode in episodes])
+        stops = firsts + [episode.length for episode in episodes]
+        cuts = np.flatnonzero(firsts[1:] != stops[:-1]) + 1
+        runs = zip(firsts[[0, *cuts]].tolist(), stops[[*cuts - 1, -1]].tolist(), strict=True)
+        path = episodes[0].path
+        return np.concatenate([self._columns.values(path, key, a, b - a) for a, b in runs])
+
     def seconds(self, episode: Episode) -> np.ndarray:
         """Each row's time. Without such a column it is what LeRobot would have written there."""
         names = self._columns.outline(episode.path).names

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import groupby, islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +12,9 @@ import numpy as np
 from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, check_choice, listing, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Feature, camera_feature
+from ...episodes.progress import with_progress
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ...episodes.scalars import Columns, of_rows
 from ...storage.cache import Cache
 from ...storage.files import find_files
 from ...storage.hdf5 import (
@@ -21,6 +24,7 @@ from ...storage.hdf5 import (
     load_filters,
     open_hdf5,
     own_item,
+    scalars_of,
 )
 from ...storage.notes import Notes
 from ..conventions import first_stored, robots_own, with_fallbacks
@@ -87,6 +91,18 @@ class RobomimicReader(Reader):
 
     def unlisted_episodes(self) -> Mapping[str, str]:
         return self._unopened
+
+    def hidden_episodes(self) -> Sequence[str]:
+        files, listed = self._sound_files.items(), self.list_episodes()
+        ids = (prefix + demo for prefix, path in files for demo in self._contents(path)["demos"])
+        return [episode_id for episode_id in ids if episode_id not in listed]
+
+    def episode_values(self, episodes: Sequence[Episode]) -> Columns:
+        rows = []
+        for path, own in groupby(with_progress(episodes, "Reading attributes"), attrgetter("path")):
+            with self.pins.unchanged(path), open_hdf5(path) as file:
+                rows += [scalars_of(own_item(file, self._locate(e.id)[1])) for e in own]
+        return of_rows(rows)
 
     def describe(self, episode_id: str) -> Episode:
         path, group = self._locate(episode_id)

@@ -13,6 +13,7 @@ from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, Feature
 from ...episodes.pins import Pins
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ...episodes.scalars import Columns
 from ...storage.cache import Cache, digest
 from ...storage.notes import Notes
 from ..conventions import cameras_by_name, first_stored, robots_own, with_fallbacks
@@ -79,6 +80,16 @@ class ZarrReader(Reader):
     def describe(self, episode_id: str) -> Episode:
         start, stop = self._bounds[int(episode_id) : int(episode_id) + 2]
         return Episode(episode_id, self._store.root, stop - start, self._features, start)
+
+    def episode_values(self, episodes: Sequence[Episode]) -> Columns:
+        count, rows = len(self._bounds) - 1, [int(episode.id) for episode in episodes]
+        return {
+            key.removeprefix("meta/"): array.decode(slice(None)).ravel()[rows].tolist()
+            for key, array in self._arrays.items()
+            if key.startswith("meta/") and key != ENDS and array.dtype is not None
+            if tuple(array.shape) in ((count,), (count, 1))
+            if self._fills_missing or not array.absent_in(0, count)
+        }
 
     def prepare_arrays(self, episodes: Sequence[Episode], keys: KeyMap) -> None:
         for key, *_ in keys.values():

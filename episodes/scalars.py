@@ -1,0 +1,35 @@
+"""Columns that hold one plain value, or None, for each episode."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Columns = dict[str, list[Any]]
+
+TRUTHS = dict.fromkeys(["true", "yes", "wahr", "vrai", "verdadero", "vero"], True)
+TRUTHS |= dict.fromkeys(["false", "no", "falsch", "faux", "falso"], False)
+
+
+def of_rows(rows: Sequence[Mapping[str, Any]]) -> Columns:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
+def of_one_kind(values: Sequence[Any]) -> list[Any]:
+    """Truth values, whole numbers, numbers or text. NaN, empty text and all else become None."""
+    kinds = set(map(type, values)) - {type(None)}
+    if kinds <= {bool} or kinds == {int}:
+        return list(values)
+    plain = (bool, int, float, str)
+    values = [v if type(v) in plain and v == v and v != "" else None for v in values]
+    if len(kinds := set(map(type, values)) - {type(None)}) < 2:
+        return values
+    kind = next(kind for kind in reversed(plain) if kind in kinds)
+    return [None if value is None else kind(value) for value in values]
+
+
+def as_truths(values: list[Any]) -> list[Any]:
+    """Truth values, if the column holds nothing but 0, 1 and such words."""
+    known = {v: TRUTHS.get(v.strip().lower()) if type(v) is str else None for v in set(values)}
+    known |= {0: False, 1: True, "0": False, "1": True}
+    is_truths = all(truth is not None for value, truth in known.items() if value is not None)
+    return [known[value] for value in values] if is_truths else values

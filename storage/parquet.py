@@ -1,0 +1,35 @@
+"""Opening parquet files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..episodes.errors import import_extra
+from .files import unreadable
+
+
+@contextmanager
+def opened(path: Path, extra: str = "lerobot") -> Iterator[Any]:
+    arrow, parquet = import_extra("pyarrow", extra), import_extra("pyarrow.parquet", extra)
+    try:
+        with parquet.ParquetFile(path) as file:
+            yield file
+    except (OSError, arrow.ArrowException) as error:
+        raise unreadable(path, "a parquet file", error) from error
+
+
+def read_table(path: Path, skip: str = "\0") -> Any:
+    """All columns whose names do not start with `skip`."""
+    with opened(path) as file:
+        return file.read(
+            [n for n in file.schema_arrow.names if not n.startswith(skip)], use_threads=False
+        )
+
+
+def plain_values(column: Any) -> list[Any]:
+    """As Python's own. Decimals become floats, and dates and times text."""
+    kind = str(column.type)
+    if kind.startswith(("decimal", "halffloat")):
+        return column.cast("float64").to_pylist()
+    return (column.cast("string") if kind.startswith(("date", "time")) else column).to_pylist()
