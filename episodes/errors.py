@@ -56,6 +56,6 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise DatasetError(
-            f"Reading this data needs the {module!r} package ({error}). "
+            f"This needs the {module!r} package ({error}). "
             f"Install it with: pip install 'robofeed[{extra}]'"
         ) from error

@@ -1,0 +1,81 @@
+"""A user's own columns about episodes, from a CSV or parquet file."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..episodes.errors import listing, mismatch, suggestion
+from ..episodes.scalars import Columns, of_one_kind
+from .files import PathLike, existing
+from .parquet import opened, plain_values
+from .spreadsheets import read_csv
+
+PARQUET_SUFFIXES = (".parquet", ".pq")
+
+
+@dataclass(frozen=True)
+class Labels:
+    """For each column, the values by id. An empty cell is absent."""
+
+    path: Path
+    ids: list[str]
+    columns: dict[str, dict[str, Any]]
+
+    @classmethod
+    def read(cls, path: PathLike) -> "Labels":
+        path = existing(path, "labels")
+        if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+            raise mismatch(
+                path, "labels", "CSV or parquet", "a workbook", "Save it as 'CSV UTF-8'."
+            )
+        is_parquet = path.suffix.lower() in PARQUET_SUFFIXES
+        columns = _read_parquet(path) if is_parquet else read_csv(path, "id")
+        ids = [_as_id(value) for value in columns.pop("id")]
+        if len(set(ids)) < len(ids):
+            repeated = listing(name for name, count in Counter(ids).items() if count > 1)
+            raise mismatch(path, "id", "each once", f"{repeated} repeated", "Keep one row of each.")
+        return cls(path, ids, {name: _by_id(ids, values) for name, values in columns.items()})
+
+    def under(self, prefix: str) -> "Labels":
+        """The rows whose ids start with `prefix`, without it."""
+        own = {name: name.removeprefix(prefix) for name in self.ids if name.startswith(prefix)}
+        columns = {
+            name: {own[i]: value for i, value in values.items() if i in own}
+            for name, values in self.columns.items()
+        }
+        return Labels(self.path, list(own.values()), columns)
+
+    def check_ids(self, chosen: Collection[str], all_ids: Callable[[], Collection[str]]) -> None:
+        """An id may be of an episode that is left out, but not of none."""
+        if others := set(self.ids).difference(chosen):
+            known = all_ids()
+            if unknown := [name for name in self.ids if name in others and name not in known]:
+                near = suggestion(unknown[0], list(known)[:5000])
+                found, fix = f"unknown ones: {listing(unknown)}", f"Correct or remove them.{near}"
+                raise mismatch(self.path, "id", "episodes' ids", found, fix)
+
+
+def _read_parquet(path: Path) -> Columns:
+    with opened(path, "table") as file:
+        table = file.read(use_threads=False)
+    names = [name.strip().lower() for name in table.column_names]
+    if "id" not in names or len(set(names)) < len(names):
+        expected = "a column 'id', and each name once"
+        raise mismatch(path, "columns", expected, listing(table.column_names), "Rename them.")
+    columns = dict(zip(names, map(plain_values, table.columns), strict=True))
+    if None in columns["id"]:
+        row = f"row {columns['id'].index(None) + 1}"
+        raise mismatch(path, row, "a value for 'id'", "none", "Add it, or remove the row.")
+    return {name: of_one_kind(own) for name, own in columns.items() if name[:8] != "__index_"}
+
+
+def _as_id(value: Any) -> str:
+    """pandas makes 7.0 of a number beside an empty cell, and Windows turns a path's slashes."""
+    text = str(value).strip().replace("\\", "/")
+    return text[:-2] if text.endswith(".0") and text[:-2].isdigit() else text
+
+
+def _by_id(ids: list[str], values: Sequence[Any]) -> dict[str, Any]:
+    return {name: value for name, value in zip(ids, values, strict=True) if value is not None}
