@@ -1,18 +1,23 @@
 """The episode-level split."""
 
+import hashlib
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from .errors import DatasetError
+from .errors import DatasetError, listing, mismatch
 from .reader import Split
 from .selection import Entry
+from .split_units import Marks, Units, sources_of
 
 DEFAULT_VAL_FRACTION = 0.05
+
+SplitMethod = Literal["random", "hash"]
 
 
 def deal(sizes: Sequence[int], generator: torch.Generator | None) -> list[list[int]]:
@@ -34,6 +39,8 @@ class Splitter:
     val_fraction: float | None = None
     test_fraction: float | None = None
     seed: int = 42
+    method: SplitMethod = "random"
+    fold: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         val, test = self.val_fraction or 0, self.test_fraction or 0
@@ -44,64 +51,105 @@ class Splitter:
             )
 
     def split(
-        self, entries: Sequence[Entry], where: str, pinned: Mapping[str, Split] | None = None
+        self,
+        entries: Sequence[Entry],
+        where: str,
+        pinned: Mapping[str, Split] | None = None,
+        marks: Marks | None = None,
     ) -> dict[Split, np.ndarray]:
         """Sorted episode indices of each split. Copies go with their source; `pinned` ids stay put."""
-        sources = _sources(entries)
-        originals = sorted(set(sources))
-        fractions = {"val": self.val_fraction, "test": self.test_fraction}
-        assigned: dict[int, Split] = {
-            index: stored
-            for index in originals
-            if (stored := entries[index].split) in ("val", "test") and fractions[stored] is None
-        }
-        free = [index for index in originals if index not in assigned]
+        marks, sources = marks or Marks(), sources_of(entries)
+        settled = self._settled(entries, sources, marks.named, where)
+        units = Units(entries, sources, marks, where)
+        sides = units.sides(settled)
+        free = [unit for unit in units.sizes if unit not in sides]
+        has_val = "val" in marks.named or "val" in settled.values() or self.fold is not None
+        val, test = self._val_fraction(free, has_val, units), self.test_fraction or 0
+        if marks.strata is not None and not (val or test or self.fold):
+            fix = "Set val_fraction, test_fraction or fold, or drop it."
+            raise mismatch(where, "stratify_by", "a share to draw", "none", fix)
+        if self.fold and len(free) < self.fold[1]:
+            expected, fix = f"{self.fold[1]} episodes or groups", "Use fewer folds."
+            raise mismatch(where, "fold", expected, len(free), fix)
+        draw = self._hashed if self.method == "hash" else self._drawn
+        sides |= draw(free, units, val, test)
+        for unit in free if marks.known_groups else ():
+            sides[unit] = marks.known_groups.get(units.name(unit), sides[unit])
+        for entry, unit in zip(entries, units.of_episode, strict=True) if pinned else ():
+            sides[unit] = (pinned or {}).get(entry.id, sides[unit])
+        names = np.array([sides[unit] for unit in units.of_episode])
+        split = {name: np.flatnonzero(names == name) for name in ("train", "val", "test")}
+        if self.method == "hash" and (val or self.fold) and not len(split["val"]):
+            warnings.warn(f"{where}: by its hash, no episode is for validation.", stacklevel=2)
+        return split  # pyright: ignore[reportReturnType]
 
-        test = held_out(len(free), self.test_fraction or 0)
-        val = held_out(len(free), self._val_fraction(len(free), "val" in assigned.values(), where))
-        test = min(test, len(free) - val)
-        # Validation comes last, so that asking for a test set leaves it as it was.
-        parts = deal([len(free) - test - val, test, val], torch.Generator().manual_seed(self.seed))
-        for name, part in zip(("train", "test", "val"), parts, strict=True):
-            assigned.update({free[position]: name for position in part})
-        for entry, source in zip(entries, sources, strict=True) if pinned else ():
-            assigned[source] = (pinned or {}).get(entry.id, assigned[source])
-        names = np.array([assigned[source] for source in sources])
-        return {name: np.flatnonzero(names == name) for name in ("train", "val", "test")}
+    def _settled(
+        self, entries: Sequence[Entry], sources: list[int], named: Mapping[Split, Any], where: str
+    ) -> dict[int, Split]:
+        """The sources that a condition, or else the stored split, holds out."""
+        is_chosen = {"val": self.val_fraction is not None or self.fold is not None}
+        is_chosen["test"] = self.test_fraction is not None
+        kept = {side for side, chosen in is_chosen.items() if not chosen and side not in named}
+        settled = {i: side for i in set(sources) if (side := entries[i].split) and side in kept}
+        held = {side: {sources[i] for i in np.flatnonzero(own)} for side, own in named.items()}
+        if both := sorted(held.get("val", set()) & held.get("test", set())):
+            found, fix = f"both for {listing(entries[i].id for i in both)}", "Narrow one of them."
+            raise mismatch(where, "val_where and test_where", "one to hold", found, fix)
+        return settled | {index: side for side, own in held.items() for index in own}  # pyright: ignore
 
-    def _val_fraction(self, available: int, is_stored: bool, where: str) -> float:
+    def _val_fraction(self, free: list[int], is_given: bool, units: Units) -> float:
+        if len(free) == 1 < units.sizes[free[0]] and (
+            self.test_fraction or self.val_fraction or (self.val_fraction is None and not is_given)
+        ):
+            fix = "Group by another column, or set val_fraction=0."
+            raise mismatch(units.where, "group_by", "two groups to split", "one", fix)
         if self.val_fraction is not None:
             return self.val_fraction
-        if is_stored:
+        if is_given:
             return 0
-        if available == 1:
-            message = f"{where} has a single episode: it trains, and there is no validation."
+        if len(free) == 1:
+            message = f"{units.where} has a single episode: it trains, and there is no validation."
             warnings.warn(message, stacklevel=2)
             return 0
         return DEFAULT_VAL_FRACTION
 
+    def _hashed(self, free: list[int], units: Units, val: float, test: float) -> dict[int, Split]:
+        sides: dict[int, Split] = {}
+        for unit in free:
+            key = f"{self.seed}:{units.name(unit)}".encode(errors="surrogatepass")
+            number = int.from_bytes(hashlib.sha256(key).digest()[:8], "big")
+            is_val = number % self.fold[1] == self.fold[0] if self.fold else number < val * 2**64
+            sides[unit] = "test" if number >= (1 - test) * 2**64 else "val" if is_val else "train"
+        return sides
 
-def _sources(entries: Sequence[Entry]) -> list[int]:
-    """For each episode, the index of the one that it is a copy of, or its own."""
-    sources = list(range(len(entries)))
-    copies = [(i, entry) for i, entry in enumerate(entries) if entry.episode.source is not None]
-    if not copies:
-        return sources
-    by_id = {entry.id: index for index, entry in enumerate(entries)}
-    by_file_name: dict[str, list[int]] = {}
-    for episode_id, index in by_id.items():
-        by_file_name.setdefault(episode_id.rpartition("/")[2], []).append(index)
-    for index, entry in copies:
-        source = f"{entry.id.removesuffix(entry.episode.id)}{entry.episode.source}"
-        # A copy that was moved away from its source is tied to every episode that may be it.
-        namesakes = by_file_name.get(source.rpartition("/")[2], [])
-        tied = [by_id[source]] if source in by_id else namesakes
-        for member in [*tied, index] if tied else []:
-            sources[_original(sources, member)] = _original(sources, tied[0])
-    return [_original(sources, index) for index in range(len(entries))]
+    def _drawn(self, free: list[int], units: Units, val: float, test: float) -> dict[int, Split]:
+        (order,) = deal([len(free)], torch.Generator().manual_seed(self.seed))
+        piles = units.by_stratum([free[position] for position in order])
+        sizes = [sum(map(units.sizes.__getitem__, pile)) for pile in piles]
+        # Rounding may not take the last training episode of a value, or the last group.
+        spare = int(units.are_marked and val + test < 1)
+        sides: dict[int, Split] = {}
+        # Validation is drawn first, so that asking for a test set leaves it as it was.
+        for side, fraction in (("val", val), ("test", test)):
+            if not fraction:
+                continue
+            room = [sum(map(units.sizes.__getitem__, pile[spare:])) for pile in piles * spare]
+            for pile, quota in zip(piles, _quotas(sizes, fraction, room or sizes), strict=True):
+                taken = 0
+                while len(pile) > spare and quota > (taken and taken + units.sizes[pile[-1]] / 2):
+                    taken += units.sizes[pile[-1]]
+                    sides[pile.pop()] = side  # pyright: ignore[reportArgumentType]
+        rest = [unit for pile in piles for unit in pile]
+        in_fold = rest[self.fold[0] :: self.fold[1]] if self.fold else []
+        return sides | dict.fromkeys(rest, "train") | dict.fromkeys(in_fold, "val")  # pyright: ignore
 
 
-def _original(sources: list[int], index: int) -> int:
-    while sources[index] != index:
-        index = sources[index]
-    return index
+def _quotas(sizes: list[int], fraction: float, room: list[int]) -> list[int]:
+    """Each pile's share, rounded so that together they are that of the whole."""
+    exact = [round(size * fraction, 9) for size in sizes]
+    quotas = [min(int(share), most) for share, most in zip(exact, room, strict=True)]
+    wanting = [pile for pile, quota in enumerate(quotas) if quota < min(exact[pile], room[pile])]
+    wanting.sort(key=lambda pile: quotas[pile] - exact[pile])
+    for pile in wanting[: max(0, held_out(sum(sizes), fraction) - sum(quotas))]:
+        quotas[pile] += 1
+    return quotas if len(sizes) > 1 else [held_out(size, fraction) for size in sizes]
