@@ -21,7 +21,7 @@ from .naming import (
 from .pictures import to_rgb
 from .progress import with_progress
 from .reader import Episode, Reader, Traits
-from .selection import Entry, Selection
+from .selection import Entry, Opened, Selection
 from .selectors import Part, names_of
 
 MOST_STEP_BYTES = 2**28
@@ -47,7 +47,7 @@ class Catalog:
     def __init__(
         self,
         readers: Sequence[Reader],
-        selection: Selection | None = None,
+        selection: Selection | Opened | None = None,
         keys: Keys | None = None,
         cameras: Cameras | None = None,
         column_names: Mapping[str, list[str]] | None = None,

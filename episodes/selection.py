@@ -4,7 +4,7 @@ import logging
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import groupby
@@ -59,6 +59,8 @@ class Selection:
     Attributes:
         broken: Episodes that are known to be broken, with the reason.
         steps_lost: How many steps of each episode will be cut off.
+        among: If given, no other id counts.
+        sieve: Narrows the opened episodes before `max_episodes` does. It is told `skip_broken`.
     """
 
     include: Patterns | Callable[[str], bool] | None = None
@@ -67,6 +69,8 @@ class Selection:
     skip_broken: bool = False
     broken: Mapping[str, str] = field(default_factory=dict)
     steps_lost: int = 0
+    among: Collection[str] | None = None
+    sieve: Callable[[list[Entry], bool], list[Entry]] | None = None
 
     def __post_init__(self) -> None:
         check_at_least(1, max_episodes=self.max_episodes)
@@ -80,8 +84,9 @@ class Selection:
             for local_id, split in reader.list_episodes().items()
         }
         ids = self._filter(sorted(listed, key=natural_key))
-        queue = _interleave(ids, [listed[i][0] for i in ids]) if self.max_episodes else ids
-        for reader, own in groupby((listed[i] for i in queue[: self.max_episodes]), itemgetter(1)):
+        most = None if self.sieve else self.max_episodes
+        queue = _interleave(ids, [listed[i][0] for i in ids]) if most else ids
+        for reader, own in groupby((listed[i] for i in queue[:most]), itemgetter(1)):
             reader.prepare_episodes(list(map(itemgetter(2), own)))
         chosen: dict[str, Entry] = {}
         skipped, broken = [], dict(self.broken)
@@ -101,10 +106,10 @@ class Selection:
                 continue
             reader.pins.stamp(episode.path)
             chosen[episode_id] = Entry(episode_id, split, reader, episode)
-            if len(chosen) == self.max_episodes:
+            if len(chosen) == most:
                 break
         # Whoever asks for certain episodes does not miss the others.
-        wants_all = self.include is None and len(chosen) != self.max_episodes
+        wants_all = self.include is None and len(chosen) != most
         unlisted = {
             prefix + name: why
             for reader, prefix in prefixes * wants_all
@@ -125,9 +130,13 @@ class Selection:
                 f"include={self.include!r} and exclude={self.exclude!r}. Check those and the root."
                 + "".join(f" The first is broken: {why}" for why in list(broken.values())[:1])
             )
-        return [chosen[episode_id] for episode_id in ids if episode_id in chosen], broken
+        entries = [chosen[episode_id] for episode_id in ids if episode_id in chosen]
+        if self.sieve:
+            entries = _first(self.sieve(entries, self.skip_broken), self.max_episodes)
+        return entries, broken
 
     def _filter(self, ids: list[str]) -> list[str]:
+        ids = ids if self.among is None else list(filter(self.among.__contains__, ids))
         excluded = _matching(self.exclude, ids) if self.exclude is not None else ()
         if callable(self.include):
             ids = list(filter(self.include, ids))
@@ -144,6 +153,36 @@ class Selection:
                     warnings.warn(
                         f"{option}: {pattern!r} matches no episode id.{near}", stacklevel=2
                     )
+
+
+@dataclass(frozen=True)
+class Opened:
+    """In place of a `Selection`: episodes that one has opened already."""
+
+    entries: list[Entry]
+
+    def choose(self, readers: Sequence[Reader]) -> tuple[list[Entry], dict[str, str]]:
+        return self.entries, {}
+
+
+def all_ids(readers: Sequence[Reader]) -> set[str]:
+    """Those of all episodes that are there, whichever option leaves them out."""
+    return {
+        prefix + local_id
+        for reader, prefix in zip(readers, _prefixes([r.root for r in readers]), strict=True)
+        for local_id in (
+            *reader.list_episodes(),
+            *reader.hidden_episodes(),
+            *reader.unlisted_episodes(),
+        )
+    }
+
+
+def _first(entries: list[Entry], count: int | None) -> list[Entry]:
+    if count is None:
+        return entries
+    first = set(_interleave([e.id for e in entries], [e.split for e in entries])[:count])
+    return [entry for entry in entries if entry.id in first]
 
 
 def _within_limits(episode: Episode | None) -> Episode | None:

@@ -13,7 +13,7 @@ from ..episodes.features import TEXT
 from ..episodes.naming import Cameras, Keys
 from ..episodes.progress import with_progress
 from ..episodes.reader import Reader
-from ..episodes.selection import Selection
+from ..episodes.selection import Opened, Selection
 from .cache import Cache, digest
 from .columns import Column, MappedFiles, ReaderColumn, TableColumn, TextColumn
 from .images import resize
@@ -36,7 +36,7 @@ class EpisodeStore(Catalog):
     def __init__(
         self,
         readers: Sequence[Reader],
-        selection: Selection | None = None,
+        selection: Selection | Opened | None = None,
         keys: Keys | None = None,
         cameras: Cameras | None = None,
         cache: Cache | None = None,
