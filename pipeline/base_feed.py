@@ -27,7 +27,8 @@ from .loader import BatchLoader, Route, TrainLoader
 from .options import Loading
 from .samplers import EvalSampler, ShardingSampler, TrainSampler
 from .split_and_stats import SplitAndStats
-from .stream import Mark, Order, Progress, Shuffled
+from .stream import Mark, Order, Progress
+from .table import Table
 from .workers import ImageWork, crew_for, warn_if_shared_memory_is_short
 
 OwnOptions = TypeVar("OwnOptions", bound=Loading)
@@ -68,6 +69,22 @@ class BaseFeed(ABC, Generic[OwnOptions]):
     @property
     def test_episodes(self) -> list[str]:
         return self.ids("test")
+
+    @property
+    def table(self) -> Any:
+        """A pandas DataFrame with a row for each of `episodes`."""
+        return self.plain_table().frame()
+
+    @abstractmethod
+    def plain_table(self) -> Table: ...
+
+    @abstractmethod
+    def refresh(self, stats: bool = False) -> list[str]:
+        """Take in episodes that were recorded since, and give their ids. Build the loaders again.
+
+        Known episodes keep their side, and the statistics stay unless `stats` is set. Every rank
+        must call it.
+        """
 
     @abstractmethod
     def ids(self, stage: Stage) -> list[str]: ...
@@ -144,8 +161,8 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         """What the order of samples depends on, beside the data."""
         return {"seed": int(self.options.seed)}
 
-    def _order(self, batches: Any) -> Order:
-        return Shuffled(len(batches), self.options.seed)
+    @abstractmethod
+    def _order(self, batches: Any) -> Order: ...
 
     def _segments(self, batches: Any) -> list[int]:
         return [len(batches)]
@@ -229,6 +246,7 @@ class BaseFeed(ABC, Generic[OwnOptions]):
             is_same_split = then.indices(stage).tolist() == now.indices(stage).tolist()
             if not is_same_split or first_difference(then.normalizer.stats, now.normalizer.stats):
                 raise DatasetError(
-                    "Expected a loader with the restored split and statistics, found one that was "
-                    "built before they were loaded. Build it afterwards, or give `fit` the DataModule."
+                    "Expected a loader with the restored or refreshed split and statistics, found one "
+                    "that was built before they were loaded. Build it afterwards, or give `fit` the "
+                    "DataModule."
                 )

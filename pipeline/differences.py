@@ -11,6 +11,7 @@ from ..episodes import ACTION, LATENT, STATE
 from ..episodes.errors import listing
 from ..storage import EpisodeStore
 from ..transforms.storing import lists_differ, spelled
+from .choice_records import of_choices
 
 
 def content_record(data: EpisodeStore, used: list[str]) -> dict[str, Any]:
@@ -46,7 +47,7 @@ def of_data(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         found.append(
             f"features were {listing(then['features'])} and are {listing(now['features'])}"
         )
-    return found
+    return of_choices(then.get("choices", {}), now.get("choices", {}), bool(found)) + found
 
 
 def warn_of_leak(then: Mapping[str, Any], now: Mapping[str, Any], stage: str) -> None:

@@ -1,17 +1,19 @@
 """The batches of one dataset, of any format, without Lightning."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..episodes import ACTION, LATENT, STATE, DatasetError, Feature, Reader
 from ..episodes.errors import check_choice
+from ..episodes.reader import Split
 from ..formats.registry import detect, reader_class
 from ..formats.source import Roots, Source, options_of
 from ..storage import EpisodeStore
@@ -24,7 +26,11 @@ from ..transforms.value_steps import Fill, Normalize
 from . import differences
 from .base_feed import BaseFeed
 from .batches import Batches
+from .chances import Weighted
+from .choice_records import SPLIT_OPTIONS
+from .choices import DRAWING, Lent
 from .device_batches import DeviceBatches, cameras_of
+from .division import Division
 from .host import Host, Stage
 from .image_batches import ImageBatcher
 from .lane import Road
@@ -32,23 +38,19 @@ from .opened_data import OpenedData
 from .options import Loading, Options, copied, snapshot
 from .pending_batches import PENDING, PendingBatches
 from .populations import population
+from .refreshing import refresh
 from .resident import ResidentBatches
-from .split_and_stats import SplitAndStats
+from .split_and_stats import Carried, Membership, SplitAndStats
+from .stream import Order, Shuffled
+from .table import Table
 from .workers import ImageWork
 
 # What `with_options` can keep: the first of these need nothing anew, the second no file.
 _FOR_BATCHES = {*Loading.names(), "augment", "images_on_device"} - {"allow_data_change"}
-_FOR_SPLIT_AND_STATS = {"val_fraction", "test_fraction", "split_seed", "allow_data_change"}
+_FOR_SPLIT_AND_STATS = {*SPLIT_OPTIONS, *DRAWING, "allow_data_change"}
 _FOR_SPLIT_AND_STATS |= {"normalize", "stats_dir", "stats_file"}
-_FOR_EPISODES = {"source", "include", "exclude", "max_episodes", "val_fraction", "split_seed"}
-
-
-class Membership(NamedTuple):
-    """What a mixture lends a feed that it owns."""
-
-    statistics: Callable[[str], Statistics] | None = None
-    padding: Callable[[], Mapping[str, Any]] = dict
-    loading: Loading | None = None
+_FOR_EPISODES = {"source", "include", "exclude", "max_episodes", "where", *SPLIT_OPTIONS}
+_FOR_EPISODES -= {"test_fraction"}
 
 
 class Feed(BaseFeed[Options]):
@@ -86,6 +88,7 @@ class Feed(BaseFeed[Options]):
         super().__init__(Options(**options))
         self._settings = _settings(source, self.options)
         self._check_workers()
+        self._carried: Carried | None = None
         self._fit(OpenedData(source, self.options))
 
     def with_options(self, source: Source | None = None, **options: Any) -> "Feed":
@@ -98,7 +101,14 @@ class Feed(BaseFeed[Options]):
         source = replace(source, root=root, options={**source.options, **own})
         for name in options:
             check_choice("option", name, Options.names())
-        settings = _settings(source, chosen := replace(self.options, **options))
+        return self._with(source, replace(self.options, **options))
+
+    def with_lent(self, lent: Lent | None, **options: Any) -> "Feed":
+        """The same, with a mixture's choices."""
+        return self._with(self.source, replace(self.options, lent=lent, **options))
+
+    def _with(self, source: Source, chosen: Options) -> "Feed":
+        settings = _settings(source, chosen)
         changed = {name for name, value in settings.items() if value != self._settings[name]}
         if not changed:
             return self
@@ -106,6 +116,8 @@ class Feed(BaseFeed[Options]):
         feed.source, feed.options, feed._settings, feed._finishers = source, chosen, settings, {}
         feed._check_workers()
         feed.other_normalizer, feed.progress = None, copy(self.progress)
+        if not changed.isdisjoint(["source", *SPLIT_OPTIONS]):
+            feed._carried = None
         if self.restored and (moved := sorted(changed & _FOR_EPISODES)):
             warnings.warn(
                 f"The checkpoint's statistics stay in force, although {moved} changed. For the "
@@ -122,6 +134,19 @@ class Feed(BaseFeed[Options]):
         feed = copy(self)
         feed._fit(OpenedData(self.source, self.options))
         return feed
+
+    def opened_anew(self, carried: Carried, among: Collection[str] | None) -> "Feed":
+        """The same feed on the data as it is now, checked. Only `among` count, if they are given."""
+        feed = copy(self)
+        feed._carried = carried
+        feed.restored = self.restored if carried.fitted_on is not None else None
+        feed._fit(OpenedData(self.source, self.options, among=among), keeps_stats=True)
+        feed.check()
+        _ = feed._fitted.chances
+        return feed
+
+    def refresh(self, stats: bool = False) -> list[str]:
+        return refresh({"": self}, self.progress, stats)
 
     def as_member(self, membership: Membership) -> "Feed":
         """A mixture's own copy."""
@@ -188,11 +213,22 @@ class Feed(BaseFeed[Options]):
     def ids(self, stage: Stage) -> list[str]:
         return [self.data.ids[index] for index in self.indices(stage).tolist()]
 
+    def plain_table(self) -> Table:
+        return self._fitted.table
+
+    def split_of(self, data: EpisodeStore) -> dict[Split, np.ndarray]:
+        """The episode indices of each split, as these options divide other episodes."""
+        return Division(data, partial(self.table_of, data), self.options).split
+
+    def table_of(self, data: EpisodeStore) -> Table:
+        """The table of other episodes, with gaps for what cannot be read."""
+        return self._opened.chooser.table(data, skips_broken=True)
+
     def episode(self, id: str | int) -> EpisodeArrays:
         return EpisodeArrays(self._opened.shifted, str(id))
 
     def training_steps(self, name: str) -> Population:
-        return population(self._opened, self.indices("train"), name)
+        return population(self._opened, self._fitted.fitted_on, name)
 
     def steps_of(self, name: str) -> list[dict[str, Any]]:
         return self._opened.steps_of(name)
@@ -220,6 +256,7 @@ class Feed(BaseFeed[Options]):
         ImageBatcher(plan, self._opened.chain(options.augment if trains else ()))
         if trains:
             plan.anchors_of(self.indices("train"), must_exist=True)
+            _ = self._fitted.chances
         _ = self._fitted.modes
         # Computed statistics wait, since a checkpoint that replaces them may yet be loaded.
         if options.stats_file is not None or options.stats_dir is not None:
@@ -271,7 +308,7 @@ class Feed(BaseFeed[Options]):
 
     def state_dict(self) -> dict[str, Any]:
         self._follow_edits()
-        own = {"data": self._record(), "processor": self._processor_settings()}
+        own = {"data": self._fitted.record(), "processor": self._processor_settings()}
         return super().state_dict() | own | self._fitted.to_plain()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -280,17 +317,18 @@ class Feed(BaseFeed[Options]):
                 "Expected one dataset's state, found a mixture's. Put it in a mixture, under its name."
             )
         super().load_state_dict(state_dict)
+        self._carried = None
         self._fit(self._opened)
 
     def changes(self) -> list[str]:
         then = (self.restored or {}).get("data")
-        return differences.of_data(then, self._record()) + super().changes() if then else []
+        return differences.of_data(then, self._fitted.record()) + super().changes() if then else []
 
     def check_restored(self, stage: Stage, host: Host) -> None:
         if (then := self.restored) is None:
             return
         if "data" in then and stage in ("val", "test"):
-            differences.warn_of_leak(then["data"], self._record(), stage)
+            differences.warn_of_leak(then["data"], self._fitted.record(), stage)
         stacks = any(w.is_image and w.is_stacked for w in self._opened.plan.windows.values())
         stacks |= bool(self.embedded_cameras)
         now = self._opened.processor_settings() | {"normalizer": self.normalizer.to_plain()}
@@ -351,11 +389,17 @@ class Feed(BaseFeed[Options]):
             self._settings = settings
             self._fit(OpenedData(self.source, self.options))
 
-    def _fit(self, opened: OpenedData) -> None:
+    def _fit(self, opened: OpenedData, keeps_stats: bool = False) -> None:
         """Start afresh on all that follows from the data, the options and the restored state."""
         self._opened, self._finishers = opened, {}
-        shared = self._membership.statistics
-        self._fitted = SplitAndStats(opened, self.options, self.restored, shared)
+        if self._carried and not keeps_stats:
+            self._carried = self._carried._replace(stats=None)
+        state = self.restored, self._membership, self._carried
+        self._fitted = SplitAndStats(opened, self.options, *state)
+
+    def _order(self, batches: Batches) -> Order:
+        chances, seed = self._fitted.chances, self.options.seed
+        return Weighted(chances, seed) if chances else Shuffled(len(batches), seed)
 
     def _chain(self, training: bool) -> Chain:
         windows = self._opened.plan.windows.values()
@@ -365,10 +409,6 @@ class Feed(BaseFeed[Options]):
 
     def _width(self, name: str) -> int:
         return self._opened.features[name].size if name in self.data.features else 0
-
-    def _record(self) -> dict[str, Any]:
-        split = {name: [self.data.ids[i] for i in own] for name, own in self._fitted.split.items()}
-        return self._opened.content | {"split": split}
 
     def _processor_settings(self) -> dict[str, Any]:
         return self._opened.processor_settings() | {

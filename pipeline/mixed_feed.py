@@ -5,24 +5,29 @@ from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, takewhile
 from typing import Any
 
 from ..episodes import Feature
 from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, check_choice, listing
+from ..episodes.reader import Split
 from ..storage.episode_arrays import EpisodeArrays
 from ..transforms import Normalizer, Processor
 from ..transforms.statistics import Statistics, describe, first_difference, from_plain
 from ..transforms.storing import spelled
 from .aligner import Aligner
 from .base_feed import BaseFeed
-from .feed import Feed, Membership
+from .choices import Choices, Lent
+from .feed import Feed
 from .host import Host, Stage
 from .mixed_batches import MixedBatches
+from .mixed_choices import check_split, groups_in, joint_chances
 from .mixed_order import MixedOrder
 from .options import MixOptions
-from .split_and_stats import SplitAndStats
+from .refreshing import refresh
+from .split_and_stats import Membership, SplitAndStats
+from .table import Table
 from .workers import ImageWork
 
 
@@ -31,7 +36,7 @@ class MixedFeed(BaseFeed[MixOptions]):
 
     Args:
         feeds: The feeds by name. It works on copies of them, which are in its own `feeds`.
-        options: `MixtureDataModule`'s, up to `val_per_dataset`, and those for loading.
+        options: `MixtureDataModule`'s, up to `val_per_dataset`, and those for choosing and loading.
     """
 
     def __init__(self, feeds: Mapping[str, Feed], **options: Any) -> None:
@@ -43,8 +48,10 @@ class MixedFeed(BaseFeed[MixOptions]):
         self.feeds: dict[str, Feed] = {}
         for name, feed in feeds.items():
             statistics = None if own.stats_from in ("each", name) else self._shared_statistics
-            membership = Membership(statistics, partial(self._padding, name), own)
-            self.feeds[name] = feed.with_options(None, **lent).as_member(membership)
+            padding, groups = partial(self._padding, name), partial(self._groups_before, name)
+            choices = Lent(name, list(feeds), Choices(**own.given)) if own.given else None
+            membership = Membership(statistics, padding, own, groups)
+            self.feeds[name] = feed.with_lent(choices, **lent).as_member(membership)
 
     def with_options(self, feeds: Mapping[str, Feed] | None = None, **options: Any) -> "MixedFeed":
         """A mixture with other feeds or options, at the same place. Itself, if none differs."""
@@ -82,7 +89,17 @@ class MixedFeed(BaseFeed[MixOptions]):
     def parts(self) -> list[SplitAndStats]:
         return [part for feed in self.feeds.values() for part in feed.parts]
 
+    def plain_table(self) -> Table:
+        check_split(self._parts_by_name, self.options)
+        return Table.joined([f.plain_table().in_mixture(name) for name, f in self.feeds.items()])
+
+    def refresh(self, stats: bool = False) -> list[str]:
+        return refresh(
+            {f"{name}/": feed for name, feed in self.feeds.items()}, self.progress, stats
+        )
+
     def ids(self, stage: Stage) -> list[str]:
+        check_split(self._parts_by_name, self.options)
         return [f"{name}/{i}" for name, feed in self.feeds.items() for i in feed.ids(stage)]
 
     def episode(self, id: str | int) -> EpisodeArrays:
@@ -101,6 +118,7 @@ class MixedFeed(BaseFeed[MixOptions]):
     ) -> MixedBatches:
         if not self.options.allow_data_change:
             self._check_shared_statistics()
+        check_split(self._parts_by_name, self.options)
         road = self._road(stage, host)
         parts = {
             name: feed.batches(stage, threads, host, road) for name, feed in self.feeds.items()
@@ -120,6 +138,7 @@ class MixedFeed(BaseFeed[MixOptions]):
 
     def check_shapes(self, trains: bool = True) -> None:
         """Make sure that the datasets' samples fit into one batch."""
+        check_split(self._parts_by_name, self.options)
         if self.options.mix_batches:
             self._aligner(trains)
 
@@ -159,13 +178,27 @@ class MixedFeed(BaseFeed[MixOptions]):
             "weights": weights and {name: float(weight) for name, weight in weights.items()},
             "temperature": temperature and float(temperature),
             "mix_batches": bool(self.options.mix_batches),
+            "the mixture's balance_by": self.options.balance_by,
+            "the mixture's weight_by": self.options.weight_by,
         }
 
     def _order(self, batches: MixedBatches) -> MixedOrder:
         options = self.options
         shares = [size ** (1 / (options.temperature or 1)) for size in batches.sizes]
         shares = [options.weights[name] for name in self.feeds] if options.weights else shares
-        return MixedOrder(batches.sizes, shares, options.seed, not options.mix_batches)
+        joint = joint_chances(self.parts, options)
+        shares = [each.total for each in joint] if joint else shares
+        chances = joint or [part.chances for part in self.parts]
+        return MixedOrder(batches.sizes, shares, options.seed, not options.mix_batches, chances)
+
+    @property
+    def _parts_by_name(self) -> dict[str, SplitAndStats]:
+        return dict(zip(self.feeds, self.parts, strict=True))
+
+    def _groups_before(self, name: str) -> Mapping[Any, Split]:
+        if self.options.group_by is None or self.feeds[name].options.holds_nothing_out:
+            return {}
+        return groups_in(dict(takewhile(lambda item: item[0] != name, self._parts_by_name.items())))
 
     def _segments(self, batches: MixedBatches) -> list[int]:
         return [len(batches)] if self.options.mix_batches else batches.sizes

@@ -1,8 +1,9 @@
 """A dataset as its options leave it: the episodes, the chain, and the collator's plan."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 
 from ..episodes import ACTION, LATENT, STATE, DatasetError, Draws, Feature
 from ..episodes.cached import cached
-from ..episodes.selection import Selection
+from ..episodes.selection import Opened, Selection
 from ..formats.registry import other_format_hint
 from ..formats.source import Roots, Source
 from ..storage import Cache, EpisodeStore
@@ -25,12 +26,14 @@ from ..transforms.idle import IdleFilter
 from ..transforms.image_steps import ImageDtype, Resize
 from ..transforms.storing import to_stored
 from ..transforms.value_steps import Change
+from .chooser import Chooser
 from .differences import content_record
 from .embedding import Embedder, goal_feature
 from .idle_options import check_keys, check_names, check_used
 from .options import Options
 from .resident import copy_to_device
 from .sample_plan import SamplePlan
+from .table import Table
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +47,9 @@ class OpenedData:
         options: Options,
         option: str = "root",
         column_names: Mapping[str, list[str]] | None = None,
+        among: Collection[str] | None = None,
     ) -> None:
-        self._column_names = column_names
+        self._column_names, self._among, self.chooser = column_names, among, Chooser(options)
         self._source, self._options, self._option = source, options, option
         self._embedded_by: tuple[list[int], str] | None = None
         self._on_device: dict[torch.device, dict[str, torch.Tensor]] = {}
@@ -53,10 +57,8 @@ class OpenedData:
     @cached
     def recorded(self) -> EpisodeStore:
         """The chosen episodes as they are stored."""
-        readers, selection = (
-            self._source.readers(self._cache, self._option),
-            self._options.selection,
-        )
+        readers = self._source.readers(self._cache, self._option)
+        selection = self._selection(readers)
         try:
             data = self._store(readers, selection)
             # Leaving some out may let others in under `max_episodes`.
@@ -69,10 +71,15 @@ class OpenedData:
             if hint := other_format_hint(readers):
                 raise DatasetError(f"{error} {hint}") from error
             raise
+        self.chooser.check_labels(readers, data.ids)
         if data.skipped:
             reasons = "\n".join(data.skipped.values())
             log.warning("Skipped %d broken episodes:\n%s", len(data.skipped), reasons)
         return data
+
+    @cached
+    def table(self) -> Table:
+        return self.chooser.table(self.recorded)
 
     @cached
     def shifted(self) -> EpisodeStore:
@@ -216,14 +223,15 @@ class OpenedData:
         return [name for name in dict.fromkeys([STATE, ACTION, *names]) if name in data.features]
 
     def readable_episodes(self) -> EpisodeStore:
-        selection = replace(self._options.selection, skip_broken=True)
-        return self._store(self._source.readers(self._cache), selection)
+        readers = self._source.readers(self._cache)
+        return self._store(readers, replace(self._selection(readers), skip_broken=True))
 
     def elsewhere(self, roots: Roots, option: str, with_pictures: bool) -> "OpenedData":
         """All episodes of other roots, read in the same way."""
         options = replace(
             self._options, include=None, exclude=None, max_episodes=None, skip_broken=False
         )
+        options = replace(options, labels=None, where=None, lent=None)
         if not with_pictures:
             trims = self._idle_filters
             shift = {
@@ -255,11 +263,16 @@ class OpenedData:
     def _image_dtype(self) -> ImageDtype:
         return self._options.image_dtype or self._options.collate.image_dtype
 
-    def _store(self, readers: Sequence[Any], selection: Selection) -> EpisodeStore:
-        options = self._options
-        return EpisodeStore(
-            readers, selection, options.keys, options.cameras, self._cache, self._column_names
-        )
+    def _selection(self, readers: Sequence[Any]) -> Selection:
+        # Without cameras, so that no video is looked at or fetched for an episode that then goes.
+        to_judge = partial(self._store, readers, has_cameras=False)
+        return self.chooser.sieving(replace(self._options.selection, among=self._among), to_judge)
+
+    def _store(
+        self, readers: Sequence[Any], selection: Selection | Opened, has_cameras: bool = True
+    ) -> EpisodeStore:
+        keys, cameras = self._options.keys, self._options.cameras if has_cameras else []
+        return EpisodeStore(readers, selection, keys, cameras, self._cache, self._column_names)
 
     def _chain_on(self, data: EpisodeStore, augment: Sequence[Any] = ()) -> Chain:
         transforms = [*self.transforms, *augment]

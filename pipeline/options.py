@@ -23,6 +23,7 @@ from ..transforms.described import Described
 from ..transforms.idle import IdleFilter
 from ..transforms.image_steps import ImageDtype
 from ..transforms.normalizer import check_modes
+from .choices import CHOICES, Choices, Lent, accepted_choice, check_agreement, overlaid
 
 FrameCache = bool | Literal["jpeg"]
 Transform = FeatureTransform | TrimIdle | DropIdle | Callable[..., Any]
@@ -72,11 +73,11 @@ class Loading:
 
     @classmethod
     def names(cls) -> list[str]:
-        return list(cls.__dataclass_fields__)
+        return [name for name in cls.__dataclass_fields__ if name != "lent"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Loading):
+class Options(Choices, Loading):
     """All that a feed of one dataset follows from, beside its source and a restored state."""
 
     collate: Collator = field(default_factory=WindowCollator)
@@ -106,8 +107,11 @@ class Options(Loading):
     embed_goal: bool = False
     encoder_batch_size: int = 64
 
+    lent: Lent | None = None
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_agreement(vars(self))
         _ = self.splitter
         if self.stats_dir is not None and self.stats_file is not None:
             raise DatasetError("Expected `stats_dir` or `stats_file`, found both. Drop one.")
@@ -128,11 +132,21 @@ class Options(Loading):
 
     @property
     def splitter(self) -> Splitter:
-        return Splitter(self.val_fraction, self.test_fraction, self.split_seed)
+        shares = self.val_fraction, self.test_fraction
+        return Splitter(*shares, self.split_seed, self.split_method or "random", self.fold)
+
+    @property
+    def holds_nothing_out(self) -> bool:
+        return self.val_fraction == self.test_fraction == 0
+
+    @property
+    def in_force(self) -> "Options":
+        """With a mixture's choices for the split and the draw in place of its own."""
+        return overlaid(self, self.lent)
 
 
 @dataclass(frozen=True, kw_only=True)
-class MixOptions(Loading):
+class MixOptions(Choices, Loading):
     weights: Mapping[str, float] | None = None
     temperature: float | None = None
     mix_batches: bool = True
@@ -142,6 +156,7 @@ class MixOptions(Loading):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_agreement(vars(self))
         if self.weights is not None and self.temperature is not None:
             raise DatasetError("Expected `weights` or `temperature`, found both. Drop one.")
         if self.temperature is not None and not self.temperature > 0:
@@ -155,6 +170,8 @@ def accepted(name: str, value: Any) -> Any:
         return _steps(name, value)
     if value is None:
         return WindowCollator() if name == "collate" else None
+    if name in CHOICES:
+        return accepted_choice(name, value)
     if name in _LEAST:
         check_at_least(_LEAST[name], **{name: value})
     if name in _KINDS and not isinstance(value, _KINDS[name][0]):
@@ -196,6 +213,8 @@ def snapshot(value: Any) -> Any:
     """Equal to a later one unless the value was replaced, or a list or a setting in it edited."""
     if isinstance(value, _PLAIN):
         return value
+    if type(value) in (Lent, Choices):
+        return snapshot(vars(value))
     if type(value) in (list, tuple, dict):
         return list(map(snapshot, value.items() if isinstance(value, dict) else value))
     # The object's id cannot pass to another while it is held here, nor be compared in its place.

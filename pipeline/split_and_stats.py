@@ -1,10 +1,10 @@
 """The two things that a checkpoint fixes about a dataset: its split and its statistics."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,39 +16,122 @@ from ..transforms import FeatureTransform, Normalizer
 from ..transforms.statistics import Statistics, describe, first_difference, from_plain, to_plain
 from ..transforms.stats_files import is_act_file, load_stats, write_act_stats, write_stats_json
 from ..transforms.storing import lists_differ, spelled
+from . import choice_records
+from .chances import Chances
 from .differences import steps_when_saved
+from .division import Division
 from .host import Stage
 from .opened_data import OpenedData
-from .options import Options
+from .options import Loading, Options
 from .populations import population
+from .table import Table
+
+
+class Membership(NamedTuple):
+    """What a mixture lends a feed that it owns.
+
+    Attributes:
+        statistics: Gives a feature's statistics in place of the dataset's own.
+        known_groups: Gives the sides of the groups in the datasets before this one.
+    """
+
+    statistics: Callable[[str], Statistics] | None = None
+    padding: Callable[[], Mapping[str, Any]] = dict
+    loading: Loading | None = None
+    known_groups: Callable[[], Mapping[Any, Split]] = dict
+
+
+class Carried(NamedTuple):
+    """What a refresh keeps from before.
+
+    Attributes:
+        sides: The split of each episode that was known.
+        fitted_on: The episodes that statistics describe, unless those are all that train.
+        stats: Those that were in force, as long as no option has changed since.
+    """
+
+    sides: Mapping[str, Split]
+    fitted_on: Collection[str] | None = None
+    stats: Mapping[str, Statistics] | None = None
 
 
 class SplitAndStats:
-    """A function of the data, the options and a restored state. Each part is computed once.
-
-    Args:
-        shared: Gives a feature's statistics in place of the dataset's own, as a mixture does.
-    """
+    """A function of the data, the options and a restored state. Each part is computed once."""
 
     def __init__(
         self,
         opened: OpenedData,
         options: Options,
         restored: Mapping[str, Any] | None,
-        shared: Callable[[str], Statistics] | None,
+        membership: Membership,
+        carried: Carried | None = None,
     ) -> None:
-        self.opened, self.restored = opened, restored
-        self._options, self._shared = options, shared
+        self.opened, self.restored, self.carried = opened, restored, carried
+        self._options, self._shared = options, membership.statistics
+        self._known_groups = membership.known_groups
 
     @cached
+    def division(self) -> Division:
+        table = partial(getattr, self.opened, "table")
+        return Division(
+            self.opened.recorded, table, self._options, self._pinned, self._known_groups
+        )
+
+    @property
     def split(self) -> dict[Split, np.ndarray]:
-        data, then = self.opened.data, (self.restored or {}).get("data")
-        known = then["split"] if then and self._options.allow_data_change else {}
-        pinned = {episode: name for name, ids in known.items() for episode in ids}
-        return self._options.splitter.split(data.entries, data.where, pinned)
+        return self.division.split
+
+    @property
+    def table(self) -> Table:
+        return self.opened.table.adding(split=self.division.sides)
+
+    @cached
+    def samples(self) -> np.ndarray:
+        """Each episode's number of them."""
+        anchors, count = self.opened.plan.anchors, len(self.opened.recorded.ids)
+        return np.bincount(anchors.episodes, anchors.stop - anchors.first, count).astype(np.int64)
+
+    @cached
+    def chances(self) -> Chances | None:
+        return self.division.chances(self.samples) if self.division.drawn_by else None
+
+    @property
+    def fitted_on(self) -> np.ndarray:
+        """The episodes that statistics describe."""
+        episodes, ids = self.indices("train"), self.opened.recorded.ids
+        if not (earlier := self.carried and self.carried.fitted_on):
+            return episodes
+        return np.array([e for e in episodes.tolist() if ids[e] in earlier] or episodes)
+
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint keeps about the data, its split and the choices that led there."""
+        ids, options = self.opened.recorded.ids, self._options
+        split = {name: [ids[index] for index in own.tolist()] for name, own in self.split.items()}
+        choices: dict[str, Any] = {"labels": self.opened.chooser.labels}
+        choices["drawn_by"] = self.division.drawn_by
+        then = (self.restored or {}).get("data", {})
+        if self.carried or "left" in then.get("choices", {}):
+            choices["left"] = {i: self._pinned[i] for i in sorted(self._pinned.keys() - ids)}
+        if not (options.given or options.lent or "left" in choices):
+            return self.opened.content | {"split": split}
+        choices["options"] = choice_records.spelled_options(options)
+        return self.opened.content | {"split": split, "choices": choices}
+
+    def to_carry(self, is_resuming: bool, keeps_stats: bool) -> Carried:
+        """Before a restored run has gone on, only the checkpoint's episodes count as known."""
+        ids, then = self.opened.recorded.ids, (self.restored or {}).get("data")
+        if is_resuming and then:
+            sides = choice_records.sides_in(then)
+        else:
+            sides = dict(self._pinned) | dict(zip(ids, self.division.sides, strict=True))
+        if not keeps_stats:
+            return Carried(sides)
+        stats = dict(self.stats_in_force) if "stats" in vars(self) else None
+        stats = stats or (self.carried and self.carried.stats)
+        return Carried(sides, {ids[episode] for episode in self.fitted_on.tolist()}, stats)
 
     def indices(self, stage: Stage) -> np.ndarray:
-        data = self.opened.data
+        data = self.opened.recorded
         if stage == "predict":
             return np.arange(len(data.ids))
         if stage == "train" and not len(self.split["train"]):
@@ -70,9 +153,12 @@ class SplitAndStats:
 
     @cached
     def stats(self) -> dict[str, Statistics]:
+        stats = _OnDemand(self._own_stats_of)
+        if self.carried and self.carried.stats:
+            stats.update(self.carried.stats)
+            return stats
         if self.restored is None:
             return self._own_stats()
-        stats = _OnDemand(self._own_stats_of)
         stats.update(restored := from_plain(self.restored["stats"]))
         if self._named and (found := first_difference(restored, self._own_stats())):
             fix = "Drop the option to go on with the checkpoint's, or start a new run."
@@ -129,6 +215,15 @@ class SplitAndStats:
             data.feature(name, "ACT's statistics file")
         write_act_stats(path, self.stats_in_force, data.read(STATE, last))
 
+    @cached
+    def _pinned(self) -> Mapping[str, Split]:
+        if self.carried:
+            return self.carried.sides
+        then, options = (self.restored or {}).get("data"), self._options
+        if then and (options.allow_data_change or choice_records.was_refreshed(then, options)):
+            return choice_records.sides_in(then)
+        return {}
+
     @property
     def _named(self) -> Any:
         return self._options.stats_file or self._options.stats_dir
@@ -148,9 +243,7 @@ class SplitAndStats:
         if options.stats_dir is not None:
             needs_all = LATENT in self.modes or not opened.chain().touches.isdisjoint(self._wanted)
             opened = opened.elsewhere(options.stats_dir, "stats_dir", needs_all)
-        episodes = (
-            self.indices("train") if opened is self.opened else np.arange(len(opened.data.ids))
-        )
+        episodes = self.fitted_on if opened is self.opened else np.arange(len(opened.data.ids))
         stats = _OnDemand(self._shared or partial(_describe, opened, episodes))
         for name in self._wanted:
             if name in self.modes or name in opened.data.features:

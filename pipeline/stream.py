@@ -85,6 +85,13 @@ class Progress:
         self.counter: Any = None
         self._pace: Pace | None = None
 
+    def go_on_with(self, pass_size: int, starts_pass: bool) -> None:
+        """After a change of the data. A new pass gives each of its samples once."""
+        mark = self.now
+        if starts_pass or (self._pace and self._pace.pass_size != pass_size):
+            mark = Mark(mark.batches, -(-mark.sample // pass_size) * pass_size)
+        self._restored, self._start, self._pace, self.batches_delivered = Mark(), mark, None, 0
+
     def begin(self, pace: Pace) -> Mark:
         """Start an iteration."""
         self._pace = self._pace or pace
