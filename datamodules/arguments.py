@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from ..episodes.errors import mismatch
+from ..pipeline.choices import CHOICES
 from ..transforms.storing import from_stored, to_stored
 
 _OBJECT = "robofeed_object"
 # The first release did not have these, so a subclass may use such a name for something else.
-_NEWER = {"shift"}
+_NEWER = {"shift", *CHOICES}
 _LIBRARY = re.compile(r"(lightning|pytorch_lightning|abc|builtins)\b")
 _STORABLE = (f"{__name__.partition('.')[0]}.", "torchvision.transforms.")
 

@@ -16,10 +16,10 @@ from ..pipeline.options import Options, copied
 from ..storage import Cache, EpisodeStore
 from ..transforms import Normalizer
 from . import arguments
-from .hooks import RobotDataModule
+from .choosing import ChoosingDataModule
 
 
-class FormatDataModule(RobotDataModule):
+class FormatDataModule(ChoosingDataModule):
     """Reads one format. The constructor touches no file; attributes work before `setup`.
 
     Args:
@@ -103,7 +103,7 @@ class FormatDataModule(RobotDataModule):
 
     def split_of(self, data: EpisodeStore) -> dict[Split, np.ndarray]:
         """The episode indices of each split, as these options divide `data`."""
-        return self.feed.options.splitter.split(data.entries, data.where)
+        return self.feed.split_of(data)
 
     def features_in_use(self, data: EpisodeStore) -> list[str]:
         """The stored features that batches are made from."""

@@ -16,7 +16,6 @@ from ..episodes.errors import suggestion
 from ..pipeline import Feed, MixedFeed
 from ..pipeline.host import Host
 from ..pipeline.options import Options, accepted
-from ..storage.episode_arrays import EpisodeArrays
 from ..transforms import Normalizer
 from ..transforms.checkpoints import only_state, read_checkpoint, state_to_adopt, states_in
 from . import arguments
@@ -164,10 +163,6 @@ class RobotDataModule(_EitherLightning, ABC):
         module = cls(**shared | {k: v for k, v in options.items() if k not in _HOW_TO_LOAD})
         module.load_state_dict(only_state(states, checkpoint_path))
         return module
-
-    def episode(self, id: str | int) -> EpisodeArrays:
-        """One episode's arrays by feature name, after `keys` and `shift` and before any transform."""
-        return self.feed.episode(id)
 
     def teardown(self, stage: str | None = None) -> None:
         self._restored_from = None  # The next run may find another checkpoint at that path.

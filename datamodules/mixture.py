@@ -8,6 +8,7 @@ from typing import Any
 from ..collate import Collator
 from ..episodes.errors import DatasetError, check_choice
 from ..pipeline import Feed, MixedFeed
+from ..pipeline.choices import check_agreement
 from ..pipeline.options import MixOptions, Transform, copied, snapshot
 from ..transforms import Processor
 from ..transforms.image_steps import ImageDtype
@@ -15,13 +16,14 @@ from ..transforms.normalizer import Mode
 from ..transforms.statistics import Statistics
 from . import arguments
 from .base import FormatDataModule
-from .hooks import RobotDataModule
+from .choosing import ChoosingDataModule
 
 _SHARED = ["collate", "normalize", "val_fraction", "test_fraction", "split_seed", "cameras", "seed"]
 _SHARED += ["image_size", "image_dtype", "transforms", "augment", "shift"]
+_HOLDING_OUT = ["val_where", "test_where", "fold", "stratify_by"]
 
 
-class MixtureDataModule(RobotDataModule):
+class MixtureDataModule(ChoosingDataModule):
     """Draws from several DataModules. They read, split and normalize; it batches and orders.
 
     A dict batch gets `dataset_index`, a place in `datasets`. The options from `collate` on, if
@@ -101,6 +103,7 @@ class MixtureDataModule(RobotDataModule):
             name: member.feed(self._lent(name)) for name, member in self._own_members().items()
         }
         options = self._values_of(MixOptions.names())
+        check_agreement(options | self._values_of(["val_fraction", "test_fraction"]))
         if self._feed is None:
             self._feed = MixedFeed(feeds, **options)
         else:
@@ -165,7 +168,10 @@ class MixtureDataModule(RobotDataModule):
             option: value for option, value in self._values_of(_SHARED).items() if value is not None
         }
         lent |= {"allow_data_change": True} if self.allow_data_change else {}
-        return lent | ({"val_fraction": 0, "test_fraction": 0} if name in held_in else {})
+        if name not in held_in:
+            return lent
+        holding_out = self.datasets[name]._values_of(_HOLDING_OUT).keys()
+        return lent | {"val_fraction": 0, "test_fraction": 0} | dict.fromkeys(holding_out)
 
 
 class _Member:

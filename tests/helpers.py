@@ -102,3 +102,10 @@ class Recorder(LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.01)
+
+
+def write_labels(path, ids, **columns):
+    rows = [["id", *columns], *zip(ids, *columns.values(), strict=True)]
+    lines = (",".join("" if cell is None else str(cell) for cell in row) + "\n" for row in rows)
+    Path(path).write_text("".join(lines))
+    return str(path)

@@ -218,6 +218,7 @@ def test_the_constructors_and_the_feeds_options_agree(name):
         parameters |= inspect.signature(base.__init__).parameters
     options = MixOptions if name == "mixture" else Options
     defaults = {field.name: field.default for field in dataclasses.fields(options)}
+    defaults.pop("lent", None)
     defaults |= dict.fromkeys(["collate", "transforms", "augment"])
     if name != "mixture":
         own = options_of(kind.reader_class).items()
