@@ -56,6 +56,11 @@ class Examiner:
         for name in self._vectors:
             yield from self._columns(name)
         yield from self._duplicates()
+        outcomes = self._module.feed.table_of(data).get("success")
+        for episode_id, success in zip(data.ids, outcomes, strict=True):
+            if success is False:
+                message = 'It is marked as failed. where="success" leaves such episodes out.'
+                yield Finding("warning", "failed episode", message, episode_id)
         for reader in data.readers:
             yield from (Finding("warning", "remark", remark) for remark in reader.remarks.values())
         with suppress(DatasetError):  # What it trips over has been reported.

@@ -7,6 +7,7 @@ import numpy as np
 import yaml
 
 from ..episodes.features import CAMERA_PREFIX
+from . import episode_table
 from .errors import printable
 from .names import class_path
 from .tools import datasets_of, format_name, parse, print_json, print_table, tool_parser
@@ -15,7 +16,13 @@ _BINS, _BAR_WIDTH = 8, 30
 
 
 def run(command: str, arguments: list[str]) -> None:
-    options, module = parse(tool_parser(command, __doc__), arguments)
+    parser = tool_parser(command, __doc__)
+    parser.add_argument("--episodes", action="store_true", help="print the episode table instead")
+    parser.add_argument("--out", metavar="FILE", help="save that table, as .csv or .parquet")
+    options, module = parse(parser, arguments)
+    if options.episodes or options.out is not None:
+        episode_table.show(module, options.out, options.json)
+        return
     given = options.config.get("init_args", {})
     reports = {
         name: _report(dataset, given["datasets"][name].get("init_args", {}) if name else given)

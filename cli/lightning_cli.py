@@ -23,6 +23,7 @@ from ..datamodules.registry import datamodule_class, datamodule_names
 from ..demo import Policy
 from ..episodes.errors import check_choice
 from ..storage.files import read_metadata
+from .conditions import with_conditions_quoted
 from .errors import UsageError
 from .final_checkpoint import FinalCheckpoint
 from .names import class_path, register_short_names
@@ -110,7 +111,7 @@ def run(command: str, arguments: list[str]) -> int:
             trainer_defaults={"callbacks": [FinalCheckpoint()]},
             parser_class=_Parser,
             parser_kwargs={"prog": "robofeed", "exit_on_error": False},
-            args=[command, *_completed(arguments)],
+            args=[command, *with_conditions_quoted(_completed(arguments))],
         )
     except MisconfigurationException as error:
         raise UsageError(str(error)) from error

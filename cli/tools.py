@@ -15,6 +15,7 @@ from ..datamodules.registry import DATAMODULES, datamodule_class
 from ..episodes.errors import check_choice
 from ..formats.registry import format_names
 from ..storage.files import existing, read_metadata
+from .conditions import with_conditions_quoted
 from .errors import UsageError, printable
 from .lightning_cli import config_path
 from .names import class_path, register_short_names
@@ -50,7 +51,7 @@ def parse(
     data_parser.add_subclass_arguments(RobotDataModule, "data", required=True)
     options.sections = _sections(options.source, options.format, defaults)
     section = json.dumps(options.sections["data"], default=str)
-    config = data_parser.parse_args(["--data", section, *overrides])
+    config = data_parser.parse_args(["--data", section, *with_conditions_quoted(overrides)])
     options.config = yaml.safe_load(data_parser.dump(config))["data"]
     try:
         return options, data_parser.instantiate_classes(config)["data"]
