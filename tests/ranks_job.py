@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from helpers import Recorder, trainer
 from lightning import Fabric
 from lightning.fabric.strategies import ModelParallelStrategy
-from runs import SaveEverywhere, data, fit
+from runs import Recording, SaveEverywhere, data, fit
 
 from robofeed.datamodules import create
 from robofeed.demo import Policy
@@ -41,7 +41,7 @@ for flag in (True, False):
 embedded = create("aloha", root=folder / "aloha", encoder=LoggedEncoder(1))
 results["embedded"] = len(embedded.predict_dataloader().dataset)
 
-for kind in ("images", "masks", "mixed", "domains") if nodes == 1 else ("mixed",):
+for kind in ("images", "masks", "mixed", "domains", "balanced") if nodes == 1 else ("mixed",):
     saver = SaveEverywhere(out / kind)
     unbroken = fit(data(kind, folder, batch_size=2), callbacks=[saver], max_epochs=2, **ddp)
     resumed = {
@@ -57,6 +57,25 @@ for kind in ("images", "masks", "mixed", "domains") if nodes == 1 else ("mixed",
 
 there = data("images", folder, batch_size=2, device="auto")
 results["device"] = fit(there, max_epochs=2, **ddp)["train"]
+
+growing = create("aloha", root=folder / "growing", batch_size=2, val_fraction=0.3)
+callbacks = [
+    Recording(folder / "growing", "on_train_epoch_end"),
+    saver := SaveEverywhere(out / "growing"),
+]
+results["growing"] = fit(growing, callbacks=callbacks, max_epochs=2, **ddp)
+again = create("aloha", root=folder / "growing", batch_size=2, val_fraction=0.3)
+results["growing"]["resumed"] = fit(again, ckpt_path=list(saver.saved)[-1], max_epochs=3, **ddp)[
+    "train"
+]
+results["growing"]["sides"] = growing.table.split.tolist()
+
+# Each rank's copy has another number of episodes so far.
+rank = torch.distributed.get_rank()
+uneven = create("aloha", root=(recording := Recording(out / f"copy_{rank}")).up_to(2))
+assert len(uneven.episodes) == 2
+recording.up_to(3 + rank)
+results["uneven"] = uneven.refresh()
 
 tiny = create("aloha", root=folder / "tiny", val_fraction=0.5)
 results["tiny"] = fit(tiny, max_epochs=1, **ddp)

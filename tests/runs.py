@@ -33,6 +33,9 @@ def data(kind, folder, **options):
     masks = MaskGitCollator(3, 1, num_prompt_frames=2, non_mlm_ratio=0.5)
     if kind == "images":
         return create("aloha", root=folder / "aloha", augment=augment, **options)
+    if kind == "balanced":
+        by_length = {"where": "length > 5", "balance_by": "id", "weight_by": "length"}
+        return create("aloha", root=folder / "aloha", val_fraction=0, **by_length, **options)
     if kind == "masks":
         return create("memmap", root=folder / "wide", collate=masks, **options)
     if kind == "mixed":
@@ -68,6 +71,26 @@ class SaveEverywhere(Callback):
         self.saved[path] = len(module.seen["train"])
 
     on_train_batch_end = on_validation_end = on_train_epoch_end = save
+
+
+class Recording(Callback):
+    """Adds four episodes of four steps in each epoch, from the first rank, and refreshes."""
+
+    def __init__(self, root, hook=None, stats=False):
+        self.root, self.stats = root, stats
+        if hook:
+            setattr(self, hook, self.grow)
+
+    def up_to(self, count):
+        for number, episode in enumerate(fakes.episodes([4] * count, cameras=0)):
+            if not (path := self.root / f"episode_{number}.hdf5").exists():
+                fakes.write_aloha_file(path, episode)
+        return self.root
+
+    def grow(self, trainer, *_):
+        if trainer.is_global_zero:
+            self.up_to(8 + 4 * trainer.current_epoch)
+        trainer.datamodule.refresh(stats=self.stats)
 
 
 class Preempt(Callback):

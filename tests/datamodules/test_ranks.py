@@ -14,7 +14,7 @@ from runs import SaveEverywhere, data, fit
 
 from robofeed.demo import Policy
 
-KINDS = ("images", "masks", "mixed", "domains")
+KINDS = ("images", "masks", "mixed", "domains", "balanced")
 
 
 def commands(nodes, arguments):
@@ -73,6 +73,7 @@ def merged(first, second):
 def test_two_ranks(tmp_path, nodes):
     folder, single = runs.write_data(tmp_path / "data"), {}
     fakes.write_aloha(folder / "tiny", fakes.episodes([6, 1], cameras=0))
+    runs.Recording(folder / "growing").up_to(4)
     for kind in KINDS:
         single[kind] = fit(
             data(kind, folder), callbacks=[saver := SaveEverywhere(tmp_path / kind)], max_epochs=2
@@ -94,6 +95,9 @@ def test_two_ranks(tmp_path, nodes):
         assert_same(rank["accelerate"]["val"] * 2, rank[True]["val"])
     assert [anchors(everything(rank["tiny"]["val"])) for rank in ranks] == [[(1, 0)]] * 2
 
+    check_growth([rank["growing"] for rank in ranks])
+    assert [rank["uneven"] for rank in ranks] == [["episode_2.hdf5"]] * 2
+
     # Each node has its own cache, and embeds one frame to learn the shape and then all 27, once.
     assert [rank["embedded"] for rank in ranks] == [27, 27]
     assert sorted((out / "encoded.log").read_text().split()) == ["1"] * nodes + ["27"] * nodes
@@ -103,6 +107,18 @@ def test_two_ranks(tmp_path, nodes):
     (metric,) = trainer().validate(Policy().size_for(module), module, verbose=False)
     assert len(module.val_dataloader().dataset) % 2 == 1
     assert [rank["metric"] for rank in ranks] == [pytest.approx(metric, rel=1e-6)] * 2
+
+
+def check_growth(ranks):
+    """Epochs have 4, 8 and, after resuming, 12 episodes, and the ranks share each sample out."""
+    sides = ranks[0]["sides"]
+    assert (len(sides), ranks[1]["sides"]) == (12, sides)
+    batches = merged(*(rank["train"] + rank["resumed"] for rank in ranks))
+    found = [anchor for batch in batches for anchor in anchors(batch)]
+    for count in (4, 8, 12):
+        expected = [(e, t) for e in range(count) if sides[e] == "train" for t in range(4)]
+        epoch, found = found[: len(expected)], found[len(expected) :]
+        assert sorted(epoch) == expected
 
 
 def check_shards(folder, ranks):

@@ -1,0 +1,370 @@
+"""Splits and draws by the table, in datasets and mixtures, and what a checkpoint keeps of them."""
+
+from collections import Counter
+from pathlib import Path
+
+import fakes
+import numpy as np
+import pytest
+import torch
+import yaml
+from helpers import anchors, assert_same, everything, write_labels
+from hypothesis import given
+from hypothesis import strategies as st
+from runs import SaveEverywhere, fit
+
+from robofeed.cli import main
+from robofeed.datamodules import AlohaDataModule, MixtureDataModule, create
+from robofeed.episodes import ACTION, DatasetError, Episode
+from robofeed.episodes.selection import Entry
+from robofeed.episodes.split_units import Marks
+from robofeed.episodes.splits import Splitter, held_out
+from robofeed.pipeline import Feed, MixedFeed
+from robofeed.pipeline.chances import Chances
+
+IDS = list(map(str, range(12)))
+COLUMNS = {
+    "operator": [e // 3 for e in range(12)],
+    "kind": ["ab"[e < 3] for e in range(12)],
+    "weight": [e % 3 for e in range(12)],
+    "note": [None] * 11 + ["late"],
+}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return fakes.write_stitched(tmp_path_factory.mktemp("data"), fakes.episodes(cameras=0))
+
+
+def labelled(root, changes=(), **options):
+    labels = write_labels("labels.csv", IDS, **COLUMNS | dict(changes))
+    return create("stitched", root=root, labels=labels, **options)
+
+
+def sides(splitter, names, **marks):
+    entries = [Entry(n, None, None, Episode(n, Path(), 1, {})) for n in map(str, names)]
+    split = splitter.split(entries, "data", marks=Marks(**marks))
+    assert sorted(np.concatenate(list(split.values()))) == list(range(len(entries)))
+    return [next(s for s, own in split.items() if e in own) for e in range(len(entries))]
+
+
+VALUES = st.lists(st.integers(0, 5), min_size=2, max_size=40).filter(lambda v: len(set(v)) > 1)
+SHARES, SEEDS = st.sampled_from([0.1, 0.25, 0.4]), st.integers(0, 99)
+
+
+@given(VALUES, SHARES, SHARES, SEEDS)
+def test_a_group_is_on_one_side_and_some_train(groups, val, test, seed):
+    found = sides(Splitter(val, test, seed), range(len(groups)), groups=groups)
+    assert len(set(zip(groups, found, strict=True))) == len(set(groups))
+    assert {"train", "val"} <= set(found)
+    miss = abs(found.count("val") - held_out(len(groups), val))
+    assert miss <= max(Counter(groups).values())
+
+
+@given(VALUES, SHARES, SHARES, SEEDS)
+def test_each_value_gets_its_share_and_keeps_a_training_episode(strata, val, test, seed):
+    found = sides(Splitter(val, test, seed), range(len(strata)), strata=strata)
+    counts = Counter(zip(strata, found, strict=True))
+    for value, size in Counter(strata).items():
+        assert abs(counts[value, "val"] - val * size) < 1
+        assert counts[value, "train"] > 0
+    without_test = sides(Splitter(val, None, seed), range(len(strata)), strata=strata)
+    assert [side == "val" for side in found] == [side == "val" for side in without_test]
+
+
+@given(VALUES, st.sampled_from(["random", "hash"]), st.sampled_from(["", "groups"]), SEEDS)
+def test_folds_share_out_all_but_one_test_set(values, method, marked, seed):
+    marks = {marked: values} if marked else {}
+    folds = [
+        sides(Splitter(None, 0.2, seed, method, (k, 2)), range(len(values)), **marks)
+        for k in (0, 1)
+    ]
+    assert {tuple(sorted(own)) for own in zip(*folds, strict=True)} <= {
+        ("train", "val"),
+        ("test", "test"),
+    }
+
+
+@given(st.sets(st.integers(0, 60), min_size=2), SEEDS)
+def test_a_hash_gives_an_episode_its_side_whichever_others_there_are(names, seed):
+    splitter = Splitter(0.3, 0.2, seed, "hash")
+    whole = sides(splitter, range(61))
+    assert sides(splitter, sorted(names)) == [whole[name] for name in sorted(names)]
+
+
+def test_a_hash_gives_the_shares_and_is_the_same_in_every_release():
+    found = sides(Splitter(0.2, 0.1, 42, "hash"), range(2000))
+    assert (found.count("val"), found.count("test")) == pytest.approx((400, 200), abs=45)
+    assert "".join(side[:2] for side in found[:10]) == "trvatrtrtrtrtrtrtrtr"
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 9), st.integers(1, 4), st.integers(0, 2)), min_size=1), SEEDS
+)
+def test_each_sample_and_value_is_within_one_of_its_expected_count(episodes, seed):
+    counts, weights, values = np.array(episodes).T
+    chances = Chances(counts, weights.astype(float), 0 * values).balanced(values.tolist())
+    drawn = np.bincount(chances.draw(100, np.random.default_rng(seed)), minlength=counts.sum())
+    for value in set(values):
+        own = (values == value).repeat(counts)
+        expected = weights.repeat(counts)[own] / (weights * counts)[values == value].sum()
+        assert abs(drawn[own].sum() - 100 / len(set(values))) <= 1
+        assert (abs(drawn[own] - expected * 100 / len(set(values))) <= 1).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"val_where": "kind = 'a'", "val_fraction": 0.1}, "`val_where` or `val_fraction`"),
+        ({"test_where": "kind = 'a'", "test_fraction": 0}, "`test_where` or `test_fraction`"),
+        ({"fold": (0, 2), "val_fraction": 0.1}, "`fold` or `val_fraction`"),
+        ({"fold": (0, 2), "val_where": "true"}, "`fold` or `val_where`"),
+        ({"stratify_by": "kind", "split_method": "hash"}, "`stratify_by` or split_method"),
+        ({"stratify_by": "kind", "group_by": "Kind"}, "`group_by` or `stratify_by`"),
+        ({"fold": (2, 2)}, "k from 0 to n - 1"),
+        ({"fold": (0, 1)}, "n from 2"),
+        ({"fold": 3}, "expected .k, n."),
+        ({"split_method": "hashed"}, "Did you mean 'hash'"),
+        ({"where": " "}, "a condition in SQL"),
+        ({"group_by": ["kind"]}, "a column's name"),
+        ({"shift": {"action": 0.5}}, "whole numbers"),
+    ],
+)
+def test_options_that_contradict_each_other_raise_at_once(options, message):
+    with pytest.raises(DatasetError, match=message):
+        create("stitched", root="absent", **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"val_where": "operator < 2", "test_where": "operator = 1"}, "both for '3', '4', '5'"),
+        ({"val_where": "operator = 9"}, "val_where: expected an episode that meets"),
+        ({"val_where": "true"}, "a training episode, found none"),
+        ({"val_where": "weight = 0", "group_by": "operator"}, "0 only partly held out"),
+        ({"val_where": "weight = 0", "stratify_by": "kind"}, "a share to draw"),
+        ({"group_by": "operater"}, "one of the columns 'id', .*Did you mean 'operator'"),
+        ({"group_by": "note"}, "a value, found none for '0', '1'"),
+        ({"group_by": "kind", "where": "kind = 'a'"}, "two groups"),
+        ({"group_by": "operator", "stratify_by": "weight"}, "one value in each group"),
+        ({"group_by": "kind", "fold": (0, 3)}, "3 episodes or groups, found 2"),
+        ({"balance_by": "note"}, "a value of 'note', found none for '0'"),
+        ({"weight_by": "kind"}, "numbers from 0 in 'kind', found '0: b'"),
+        ({"weight_by": "weight", "where": "weight = 0"}, "only zeros"),
+        ({"weight_by": "weight", "changes": {"weight": [-1] * 12}}, "found '0: -1'"),
+        ({"shift": {"actoin": 1}}, "Did you mean 'action'"),
+        ({"shift": {"action": 12}}, "steps after `shift`, found none"),
+    ],
+)
+def test_options_that_do_not_fit_the_table_raise_at_set_up(root, options, message):
+    with pytest.raises(DatasetError, match=message):
+        labelled(root, **options).setup("fit")
+
+
+def test_groups_within_strata(root):
+    kinds = {"kind": ["ab"[e < 6] for e in range(12)]}
+    table = labelled(root, kinds, group_by="operator", stratify_by="kind", val_fraction=0.5).table
+    assert table[table.split == "val"].groupby("kind").operator.nunique().tolist() == [1, 1]
+
+
+def test_a_mirrored_copy_follows_its_source(tmp_path):
+    root = fakes.write_aloha(tmp_path, fakes.episodes([2] * 6, cameras=0))
+    for number, episode in enumerate(fakes.episodes([2] * 6, cameras=0)):
+        fakes.write_aloha_file(root / f"mirror_episode_{number}.hdf5", episode)
+    for options in [
+        {"val_where": "id = 'episode_2.hdf5'"},
+        {"fold": (1, 3)},
+        {"fold": (1, 2), "split_method": "hash"},
+    ]:
+        split = create("aloha", root=root, **options).table.split.tolist()
+        assert split[:6] == split[6:]
+        assert "val" in split
+
+
+def test_an_option_that_is_set_later_takes_effect(root):
+    data = labelled(root)
+    data.setup("fit")
+    data.where, data.val_where = "operator > 1", "weight = 2"
+    assert (data.train_episodes, data.val_episodes) == (["6", "7", "9", "10"], ["8", "11"])
+
+
+def mixed(root, **options):
+    ids = [f"{name}/{i}" for name in "xy" for i in IDS]
+    columns = {"operator": [e // 3 for e in range(12)] + [e // 2 for e in range(12)]}
+    columns |= {"job": ["p"] * 18 + ["q"] * 3 + ["r"] * 3, "weight": [1] * 12 + [2] * 12}
+    labels = write_labels("mixed.csv", ids, **columns)
+    datasets = {"x": labelled(root, where="id != '1'"), "y": create("stitched", root=root)}
+    return MixtureDataModule(datasets, labels=labels, normalize={}, batch_size=1, **options)
+
+
+def drawn(data, column):
+    values = data.table[column].tolist()
+    return Counter(values[e] for e, _ in anchors(everything(data.train_dataloader())))
+
+
+def test_a_mixture_has_one_table_and_its_filter_adds_to_each_datasets(root):
+    data = mixed(root, where="operator = 0 OR id = 'y/11'", val_where="dataset = 'y' AND job = 'r'")
+    assert data.episodes == data.table.id.tolist() == ["x/0", "x/2", "y/0", "y/1", "y/11"]
+    assert data.table.split.tolist() == ["train"] * 4 + ["val"]
+    assert data.table.kind.isna().tolist() == [False, False, True, True, True]
+    assert data.episode("y/11")[ACTION][0].tolist() == [-11, 0.5]
+    with pytest.raises(DatasetError, match="val_where: expected an episode that meets"):
+        mixed(root, val_where="job = 'z'").setup("fit")
+    with pytest.raises(DatasetError, match="`val_where` or `val_fraction`"):
+        mixed(root, val_where="job = 'r'", val_fraction=0.1)
+    data = mixed(root, val_where="operator = 0", train_only=["x"])
+    assert data.val_episodes == ["y/0", "y/1"]
+
+
+def test_labels_of_a_mixture_name_their_dataset(root):
+    feeds, labels = {"x": Feed(root=root)}, write_labels("a.csv", ["x/0", "1"], keep=[1, 1])
+    with pytest.raises(DatasetError, match="unknown ones: '1'"):
+        _ = MixedFeed(feeds, labels=labels).table
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_mixture_keeps_a_group_on_one_side_in_all_datasets(root, seed):
+    table = mixed(root, group_by="operator", val_fraction=0.3, split_seed=seed).table
+    assert set(table.groupby("operator").split.nunique()) == {1}
+    assert set(table.split) == {"train", "val"}
+
+
+def test_a_mixture_balances_and_weights_over_all_datasets(root):
+    options = {"val_fraction": 0}
+    assert drawn(mixed(root, balance_by="job", **options), "job") == pytest.approx(
+        dict.fromkeys("pqr", 49), abs=1
+    )
+    assert drawn(mixed(root, balance_by="dataset", **options), "dataset") == pytest.approx(
+        {"x": 73.5, "y": 73.5}, abs=0.5
+    )
+    expected = {"x": 147 * 69 / 225, "y": 147 * 156 / 225}
+    assert drawn(mixed(root, weight_by="weight", **options), "dataset") == pytest.approx(
+        expected, abs=1
+    )
+    fixed = mixed(root, balance_by="job", weights={"x": 4, "y": 3}, **options)
+    assert drawn(fixed, "job") == {"p": 105, "q": 21, "r": 21}
+
+
+def test_a_datasets_own_balance_holds_in_a_mixture(root):
+    data = MixtureDataModule({"x": labelled(root, balance_by="kind")}, val_fraction=0, batch_size=1)
+    assert drawn(data, "kind") == {"a": 39, "b": 39}
+
+
+CHOICES = {"where": "operator < 3", "balance_by": "kind", "weight_by": "weight", "fold": (0, 4)}
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_weighted_run_resumes_exactly(root, is_mixed):
+    def data():
+        if is_mixed:
+            return mixed(root, balance_by="job", batches_per_epoch=3)
+        return labelled(root, batch_size=16, **CHOICES)
+
+    unbroken = fit(data(), callbacks=[saver := SaveEverywhere("saved")], max_epochs=3)["train"]
+    for path, done in list(saver.saved.items())[::2]:
+        assert_same(fit(data(), ckpt_path=path, max_epochs=3)["train"], unbroken[done:])
+
+
+@pytest.fixture
+def checkpoint(root):
+    data = labelled(root, batch_size=8, **CHOICES)
+    fit(data, callbacks=[SaveEverywhere("saved")], max_steps=1)
+    return "saved/0.ckpt"
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        (
+            {"note": ["odd"] + [None] * 11},
+            {},
+            "'note' of '11' was 'late' and is None, 'note' of '0' was None and is 'odd'",
+        ),
+        (
+            {"operator": [3, *COLUMNS["operator"][1:]]},
+            {},
+            "'operator' of '0' was 0 and is 3.*episodes removed: '0'",
+        ),
+        ({"keep": [1] * 12}, {}, "labels changed: added 'keep'"),
+        ({}, {"balance_by": None}, "balance_by was 'kind' and is None"),
+        ({}, {"where": "operator < 2"}, "where was 'operator < 3' and is 'operator < 2'"),
+        ({}, {"fold": (1, 4)}, r"fold was \[0, 4\] and is \[1, 4\]"),
+    ],
+)
+def test_resuming_with_other_choices_says_what_changed(root, checkpoint, changes, options, message):
+    options = CHOICES | options | {"batch_size": 8}
+    with pytest.raises(DatasetError, match=message):
+        fit(labelled(root, changes, **options), ckpt_path=checkpoint, max_steps=2)
+    data = labelled(root, changes, allow_data_change=True, **options)
+    assert len(fit(data, ckpt_path=checkpoint, max_steps=2)["train"]) == 1
+
+
+def test_the_same_choices_in_other_words_resume_and_the_checkpoint_is_plain(root, checkpoint):
+    stored = torch.load(checkpoint, weights_only=True)["StitchedDataModule"]["data"]["choices"]
+    assert (stored["options"]["where"], stored["labels"]["note"]) == (
+        "operator < 3",
+        {"11": "late"},
+    )
+    data = labelled(root, batch_size=8, **CHOICES | {"where": lambda table: table.operator <= 2})
+    assert type(data).load_from_checkpoint(checkpoint).train_episodes == data.train_episodes
+    Path("other.csv").write_text("Title\n" + Path("labels.csv").read_text().replace(",", ";"))
+    data.labels = "other.csv"
+    assert len(fit(data, ckpt_path=checkpoint, max_steps=2)["train"]) == 1
+
+
+@pytest.mark.parametrize("in_yaml", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {
+            "where": "kind = 'a' AND note IS DISTINCT FROM 'x: y'",
+            "fold": [1, 3],
+            "stratify_by": "weight",
+        },
+        {"val_where": "operator = 1", "test_where": "operator = 2", "balance_by": "kind"},
+        {
+            "split_method": "hash",
+            "group_by": "operator",
+            "weight_by": "weight",
+            "val_fraction": 0.3,
+        },
+        {"keys": {"action": ["states[2]", "states[0:1]"]}, "shift": {"action": 1}},
+    ],
+)
+def test_every_option_works_from_yaml_and_the_command_line(root, options, in_yaml):
+    expected = labelled(root, **options).state_dict()
+    options = {"root": str(root), "labels": "labels.csv"} | options
+    Path("a.yaml").write_text(
+        yaml.safe_dump({"data": {"class_path": "stitched", "init_args": options}})
+    )
+    flags = [f"--data.{name}={value}" for name, value in options.items()]
+    given = ["--config", "a.yaml"] if in_yaml else flags
+    assert main(["fit", "--data", "stitched", *given, "--trainer.max_steps=1"]) == 0
+    (path,) = Path().rglob("*.ckpt")
+    assert torch.load(path, weights_only=True)["StitchedDataModule"]["data"] == expected["data"]
+
+
+def test_drop_idle_works_from_yaml(root, caplog):
+    step = "{class_path: DropIdle, init_args: {drop_last: 1}}"
+    assert (
+        main(["fit", f"--data.root={root}", f"--data.transforms+={step}", "--trainer.max_steps=1"])
+        == 0
+    )
+    assert "keeps 66 of 78 samples" in caplog.text
+
+
+def test_a_subclass_may_use_the_newer_names_for_its_own_ends(tmp_path):
+    class Own(AlohaDataModule):
+        where = "the lab"
+
+        def __init__(self, root, fold, **options):
+            self.fold = fold
+            super().__init__(root, **options)
+            self.labels, self.table = {"a": 1}, "oak"
+
+    root = fakes.write_aloha(tmp_path)
+    with pytest.warns(UserWarning, match="Own has an attribute 'labels' of its own"):
+        data = Own(root, 3)
+    assert (data.fold, data.labels, data.where, data.table) == (3, {"a": 1}, "the lab", "oak")
+    assert data.val_episodes == create("aloha", root=root).val_episodes
+    assert len(Own(root, 3, where="length > 9").episodes) == 3

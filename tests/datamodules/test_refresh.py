@@ -1,0 +1,180 @@
+"""Data that grows while a run goes on."""
+
+import shutil
+
+import pytest
+import torch
+from helpers import anchors, assert_same, everything, joined, write_labels
+from lightning.pytorch.callbacks import ModelCheckpoint
+from runs import Recording, SaveEverywhere, fit
+
+from robofeed.datamodules import AlohaDataModule, MixtureDataModule, create
+from robofeed.episodes import ACTION, DatasetError
+from robofeed.pipeline import Feed
+
+OPTIONS = {"batch_size": 2, "val_fraction": 0.3}
+
+
+@pytest.fixture
+def root(tmp_path):
+    return Recording(tmp_path / "data").up_to(4)
+
+
+def each_sample(data, side):
+    episodes = [
+        e for e, name in enumerate(data.episodes) if name in getattr(data, f"{side}_episodes")
+    ]
+    return [(e, t) for e in episodes for t in range(4)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "hook", ["on_train_epoch_end", "on_train_epoch_start", "on_validation_end"]
+)
+def test_the_next_epoch_has_each_sample_once_and_validation_grows_too(root, hook, workers):
+    data = create("aloha", root=root, num_workers=workers, **OPTIONS)
+    val, mean = data.val_episodes, data.stats[ACTION]["mean"].tolist()
+    seen = fit(data, callbacks=[Recording(root, hook)], max_epochs=2)
+    assert len(data.episodes) == 12
+    assert [name for name in data.val_episodes if name in data.episodes[:4]] == val
+    assert data.stats[ACTION]["mean"].tolist() == mean
+    known = 12 if hook == "on_train_epoch_start" else 8
+    for side in ("train", "val"):
+        first = [(e, t) for e, t in each_sample(data, side) if e < known - 4]
+        second = [(e, t) for e, t in each_sample(data, side) if e < known]
+        found = anchors(joined(seen[side]))
+        assert (sorted(found[: len(first)]), sorted(found[len(first) :])) == (first, second)
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+@pytest.mark.parametrize("stats", [False, True])
+@pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_train_epoch_start"])
+def test_a_checkpoint_from_any_point_resumes_exactly(root, hook, stats, is_mixed):
+    def data():
+        own = create("aloha", root=root, **OPTIONS | {"batch_size": 5})
+        if not is_mixed:
+            return own
+        other = create("aloha", root=Recording(root.with_name("other")).up_to(2))
+        return MixtureDataModule({"a": own, "b": other}, stats_from="pooled", batch_size=7)
+
+    class Saver(SaveEverywhere):
+        def save(self, trainer, module, *_):
+            super().save(trainer, module)
+            sizes.append(len(list(root.iterdir())))
+
+        def on_train_batch_end(self, trainer, module, *_):
+            # Going on from an epoch's last batch, Lightning skips the hook that records.
+            if not trainer.is_last_batch:
+                self.save(trainer, module)
+
+        on_validation_end = on_train_epoch_end = save
+
+    sizes, saver = [], Saver("saved")
+    unbroken = fit(data(), callbacks=[Recording(root, hook, stats), saver], max_epochs=3)["train"]
+    for (path, done), size in list(zip(saver.saved.items(), sizes, strict=True))[:: 1 + stats]:
+        shutil.rmtree(root)
+        callbacks = [recording := Recording(root, hook, stats)]
+        recording.up_to(size)
+        assert_same(
+            fit(data(), ckpt_path=path, callbacks=callbacks, max_epochs=3)["train"], unbroken[done:]
+        )
+
+
+def test_episodes_from_after_the_checkpoint_need_a_refresh(root):
+    hook, saver = "on_train_epoch_start", ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
+    unbroken = fit(
+        create("aloha", root=root, **OPTIONS),
+        callbacks=[Recording(root, hook), saver],
+        enable_checkpointing=True,
+        max_epochs=2,
+    )
+    done = torch.load(path := "saved/epoch=0.ckpt")["global_step"]
+    with pytest.raises(DatasetError, match="episodes added: 'episode_8.hdf5'"):
+        fit(create("aloha", root=root, **OPTIONS), ckpt_path=path, max_epochs=2)
+    resumed = fit(
+        create("aloha", root=root, **OPTIONS),
+        ckpt_path=path,
+        callbacks=[Recording(root, hook)],
+        max_epochs=2,
+    )
+    assert_same(resumed["train"], unbroken["train"][done:])
+
+
+def test_it_may_be_called_as_the_trainer_reloads(root):
+    class Growing(AlohaDataModule):
+        def train_dataloader(self):
+            Recording(root).up_to(4 + 4 * self.trainer.current_epoch)
+            self.refresh()
+            return super().train_dataloader()
+
+    data = Growing(root, batch_size=4, val_fraction=0)
+    assert len(fit(data, max_epochs=3, reload_dataloaders_every_n_epochs=1)["train"]) == 4 + 8 + 12
+
+
+def test_a_call_during_an_epoch_is_refused(root):
+    with pytest.raises(DatasetError, match="expected a call between epochs"):
+        fit(
+            create("aloha", root=root, **OPTIONS),
+            callbacks=[Recording(root, "on_train_batch_end")],
+            max_epochs=1,
+        )
+
+
+def test_a_bare_loop_builds_its_loader_again(root):
+    feed = Feed(root=root, **OPTIONS)
+    list(stale := feed.train_dataloader())
+    Recording(root).up_to(9)
+    assert feed.refresh() == [f"episode_{number}.hdf5" for number in range(4, 9)]
+    with pytest.raises(DatasetError, match="refreshed split"):
+        next(iter(stale))
+    resumed = Feed(root=root, **OPTIONS)
+    resumed.load_state_dict(feed.state_dict())
+    batches = everything(feed.train_dataloader())
+    assert sorted(anchors(batches)) == each_sample(feed, "train")
+    assert_same(everything(resumed.train_dataloader()), batches)
+
+
+def test_a_refresh_that_fails_changes_nothing(root):
+    data = create("aloha", root=root, **OPTIONS)
+    before = everything(data.predict_dataloader())
+    (root / "episode_4.hdf5").write_bytes(b"half")
+    with pytest.raises(DatasetError, match="episode_4.hdf5"):
+        data.refresh()
+    assert_same(everything(data.predict_dataloader()), before)
+
+
+def test_new_labels_count_and_a_new_episode_joins_its_group(root):
+    def label(count, dropped=()):
+        ids = [f"episode_{number}.hdf5" for number in range(count)]
+        columns = {
+            "scene": [n % 4 for n in range(count)],
+            "keep": [n not in dropped for n in range(count)],
+        }
+        return write_labels("labels.csv", ids, **columns)
+
+    data = create(
+        "aloha", root=root, labels=label(4), where="keep", group_by="scene", val_fraction=0.5
+    )
+    sides = data.table.split.tolist()
+    Recording(root).up_to(12)
+    label(12, dropped=[0, 4, 8])
+    assert len(data.refresh()) == 6
+    assert data.table.split.tolist() == sides[1:] * 3
+    label(12)
+    assert data.refresh() == ["episode_4.hdf5", "episode_8.hdf5"]
+    assert data.table.split.tolist() == sides * 3
+
+
+def test_options_that_are_set_afterwards_take_effect_on_the_kept_split(root):
+    data = create("aloha", root=root, val_fraction=0.5)
+    data.setup("fit")
+    Recording(root).up_to(12)
+    data.refresh()
+    val, data.keys = data.val_episodes, {ACTION: "action[1]"}
+    assert (
+        data.val_episodes,
+        data.stats[ACTION]["count"],
+        data.stats[ACTION]["mean"].tolist(),
+    ) == (val, 8, [2])
+    data.val_fraction = 0.25
+    assert data.val_episodes == create("aloha", root=root, val_fraction=0.25).val_episodes
