@@ -1,5 +1,8 @@
 """A user's own columns about episodes, from a CSV or parquet file."""
 
+import re
+import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -13,6 +16,7 @@ from .parquet import opened, plain_values
 from .spreadsheets import read_csv
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
+_LOCAL_DATE = re.compile(r"\d{1,2}[./ -](\d{1,2}|[A-Za-z]{3,9})[./ -](19|20)\d\d\b")
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Labels:
         if len(set(ids)) < len(ids):
             repeated = listing(name for name, count in Counter(ids).items() if count > 1)
             raise mismatch(path, "id", "each once", f"{repeated} repeated", "Keep one row of each.")
+        for name, values in columns.items():
+            _warn_of_odd_text(f"{path}: {name!r}", values)
         return cls(path, ids, {name: _by_id(ids, values) for name, values in columns.items()})
 
     def under(self, prefix: str) -> "Labels":
@@ -69,6 +75,21 @@ def _read_parquet(path: Path) -> Columns:
         row = f"row {columns['id'].index(None) + 1}"
         raise mismatch(path, row, "a value for 'id'", "none", "Add it, or remove the row.")
     return {name: of_one_kind(own) for name, own in columns.items() if name[:8] != "__index_"}
+
+
+def _warn_of_odd_text(where: str, values: Sequence[Any]) -> None:
+    """Such text is kept as it is, and would be grouped or compared in another way than was meant."""
+    texts = sorted(value for value in set(values) if isinstance(value, str))
+    spellings = Counter(map(_bare, texts))
+    if alike := [text for text in texts if spellings[_bare(text)] > 1]:
+        warnings.warn(f"{where}: {listing(alike)} count as different values.", stacklevel=2)
+    if texts and all(map(_LOCAL_DATE.match, texts)):
+        fix = "Write them as 2026-01-31 to compare them by time."
+        warnings.warn(f"{where}: dates such as {texts[0]!r} stay text. {fix}", stacklevel=2)
+
+
+def _bare(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
 
 
 def _as_id(value: Any) -> str:

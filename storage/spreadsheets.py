@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..episodes.errors import mismatch
+from ..episodes.errors import DatasetError, mismatch
 from ..episodes.scalars import TRUTHS, Columns
 from .files import atomic_write, read_metadata, unreadable
 
@@ -17,7 +17,9 @@ MOST_TITLE_LINES = 100
 
 _FORMULA = re.compile(r"'*\s*[=+\-@\t\r＝＋－＠]")  # noqa: RUF001
 _MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
-_GROUPING = r"[ '\u00a0\u202f]"
+_LOOK_ALIKES = {0xA0: " ", 0x202F: " ", 0x2212: "-"}
+_LOOK_ALIKES |= {ord(letter) + 0xFEE0: letter for letter in "0123456789.+-"}
+_GROUPING = "[ ']"
 _NUMBERS = {
     mark: re.compile(
         rf"[-+]?(?:(?:0|[1-9]\d*|[1-9]\d{{0,2}}(?:(?:{_GROUPING}|[{other}])\d{{3}})+)"
@@ -34,31 +36,29 @@ def read_csv(path: Path, key: str) -> Columns:
     try:
         text = content.decode(json.detect_encoding(content))
         separator, above = _find_header(path, text, key)
-        header, *rows = islice(_rows(text, separator, is_strict=True), above, None)
+        rows = islice(_rows(text, separator, is_strict=True), above, None)
+        names = [_unescaped(cell).lower() for cell in next(rows)]
+        while not names[-1]:
+            names.pop()
+        cells, lines = _body(path, rows, names, above + 2)
     except (UnicodeDecodeError, csv.Error) as error:
         raise unreadable(path, "CSV in UTF-8", error, "Save it as 'CSV UTF-8'.") from error
-    names = [_unescaped(cell).lower() for cell in header]
-    lines = [
-        n for n, row in enumerate(rows, above + 2) if row != header and any(map(str.strip, row))
-    ]
-    rows = [rows[line - above - 2] for line in lines]
-    width = max(map(len, [header, *rows]))
-    padded = (row if len(row) == width else row + [""] * (width - len(row)) for row in rows)
-    cells = list(zip(*padded, strict=True)) or [()] * width
     texts: dict[str, Sequence[str]] = {}
-    for place, (name, column) in enumerate(zip(names + [""] * width, cells, strict=False), 1):
+    for place, name in enumerate(names):
+        column = cells[place :: len(names)]
         if name in texts:
             raise mismatch(path, "header", "each name once", f"{name!r} twice", "Rename one.")
         if name:
             texts[name] = column
-        elif place > names.index(key) and (stray := _first_filled(column)) is not None:
-            found = f"{column[stray]!r} in column {place}, which has no name"
-            fix = f"Name that column, or put quotes around text that holds {separator!r}."
-            raise mismatch(path, f"row {lines[stray]}", "values under the header", found, fix)
-    ids = list(map(_unescaped, texts.pop(key)))
+        elif place > names.index(key) and any(map(str.strip, column)):
+            row = next(row for row, cell in enumerate(column) if cell.strip())
+            raise _stray(path, lines[row], place, column[row])
+    ids = list(map(str.strip, texts.pop(key)))
+    ids = list(map(_unescaped, ids)) if "'" in text else ids
     if "" in ids:
         row = f"row {lines[ids.index('')]}"
         raise mismatch(path, row, f"a value for {key!r}", "none", "Add it, or remove the row.")
+    texts = {name: _plainly_typed(column) for name, column in texts.items()}
     mark = _decimal_mark(path, separator, texts, lines)
     return {key: ids} | {name: _typed(column, mark) for name, column in texts.items()}
 
@@ -101,8 +101,34 @@ def _find_header(path: Path, text: str, key: str) -> tuple[str, int]:
     return separator, -above
 
 
-def _first_filled(column: Sequence[str]) -> int | None:
-    return next((row for row, cell in enumerate(column) if cell.strip()), None)
+def _body(
+    path: Path, rows: Iterator[list[str]], names: list[str], first_line: int
+) -> tuple[list[str], list[int]]:
+    """The cells of all rows that hold values, end to end, and those rows' numbers."""
+    cells, lines, width = [], [], len(names)
+    for line, row in enumerate(rows, first_line):
+        if len(row) != width:
+            for place in (place for place in range(width, len(row)) if row[place].strip()):
+                raise _stray(path, line, place, row[place])
+            row = (row + [""] * width)[:width]
+        is_header = (
+            row[-1].strip().lower() == names[-1] and [c.strip().lower() for c in row] == names
+        )
+        if "".join(row).strip() and not is_header:
+            cells += row
+            lines.append(line)
+    return cells, lines
+
+
+def _stray(path: Path, line: int, place: int, cell: str) -> DatasetError:
+    found = f"{cell!r} in column {place + 1}, which has no name"
+    fix = "Name that column, or put quotes around text that holds the separator."
+    return mismatch(path, f"row {line}", "values under the header", found, fix)
+
+
+def _plainly_typed(column: Sequence[str]) -> Sequence[str]:
+    """Without the look-alikes of spaces, digits and signs that editors and keyboards put in."""
+    return column if "".join(column).isascii() else [c.translate(_LOOK_ALIKES) for c in column]
 
 
 def _values_in(column: Sequence[str]) -> set[str]:
@@ -149,4 +175,4 @@ def _typed(column: Sequence[str], mark: str) -> list[Any]:
         meanings = {value: (int if is_whole else float)(text) for value, text in plain.items()}
     else:
         meanings = {cell.strip(): _unescaped(cell) or None for cell in set(column)}
-    return [meanings.get(cell.strip()) for cell in column]
+    return list(map(meanings.get, map(str.strip, column)))

@@ -33,6 +33,7 @@ def read(path, content):
         CLEAN.replace("\n", ",,\n,,,,,\n\n"),
         "Labels, by id; May\n\n" + CLEAN,
         "id\n" + CLEAN,
+        CLEAN.replace("-2", "\u22122").replace("a, b", "a,\u00a0b").replace("0.5", "\uff10.5"),
         CLEAN + "id,success,score,note\n",
         'sep=;\nID;Success;SCORE;Note \n0;TRUE;0,5;café\n1;FALSE;1.250;\n2;N/A;-2;"a, b; c"\n',
         'id;success;score;note\n0;WAHR;0.5;café\n1;FALSCH;1250\n2;;-2;"a, b; c"',
@@ -100,3 +101,12 @@ def test_text_that_looks_like_a_formula_stays_text_and_comes_back(tmp_path):
     assert lines[:3] == ["id,'=note,score", "'=1+1,'=1+1,-1.5", "'+a,'+a,-1.5"]
     assert not [line for line in lines if line[0] in "=+-@"]
     assert read_csv(path, "id") == columns
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [("0,Left\n1,left.\n", "'Left', 'left.' count as different"), ("0,01/02/2026\n", "stay text")],
+)
+def test_text_that_may_not_compare_as_it_was_meant_gives_a_warning(tmp_path, rows, message):
+    with pytest.warns(UserWarning, match=message):
+        read(tmp_path, "id,value\n" + rows)
