@@ -81,16 +81,16 @@ class Cache:
         """JSON data, computed if it is not stored yet."""
 
         def write(file: BinaryIO) -> None:
-            content = compute()
-            file.write(json.dumps({"digest": digest(content), "content": content}).encode())
+            content = json.dumps(compute()).encode()
+            file.write(b"%x %b" % (zlib.crc32(content), content))
 
         def load(path: Path) -> Any:
-            stored = json.loads(path.read_bytes())
-            if stored["digest"] != digest(stored["content"]):
+            checksum, _, content = path.read_bytes().partition(b" ")
+            if checksum != b"%x" % zlib.crc32(content):
                 raise ValueError("damaged")
-            return stored["content"]
+            return json.loads(content)
 
-        return self._entry(f"{digest(facts)}.json", write, load)
+        return self._entry(f"{digest(facts)}.data", write, load)
 
     def array(
         self,

@@ -54,7 +54,7 @@ def test_a_read_only_dataset_and_home_folder(tmp_path):
     subprocess.run(["chmod", "-R", "a-w", locked], check=True)
     places = {"HOME": locked, "TMPDIR": spare, "ROBOFEED_CACHE": "", "XDG_CACHE_HOME": ""}
     assert last_actions(*roots, before=bound, **places) == ["[-2.0, 3.5]"] * len(roots)
-    assert list(spare.glob("robofeed-*/v1/*.json"))
+    assert list(spare.glob("robofeed-*/v1/*.data"))
 
 
 @needs_linux

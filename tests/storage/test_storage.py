@@ -45,7 +45,7 @@ def test_a_failed_build_leaves_nothing_and_a_damaged_entry_is_rebuilt(tmp_path):
     assert cache.array("key", (4,), "float64", lambda: [np.arange(4)]).tolist() == [0, 1, 2, 3]
     assert cache.array("key", (4,), "float64", interrupted).tolist() == [0, 1, 2, 3]
     assert cache.json("key", lambda: [1234]) == [1234]
-    for path in [*cache.folder.glob("*.bin"), *cache.folder.glob("*.json")]:
+    for path in [*cache.folder.glob("*.bin"), *cache.folder.glob("*.data")]:
         path.write_bytes(
             path.read_bytes().replace(b"1234", b"1235") if path.suffix == ".json" else b""
         )

@@ -76,7 +76,7 @@ def test_a_second_start_needs_no_episode_file(tmp_path, name, write, pattern):
         assert opened.since() == set()
 
 
-@pytest.mark.parametrize("suffix", [".notes", ".bin", ".seal", ".json"])
+@pytest.mark.parametrize("suffix", [".notes", ".bin", ".seal", ".data"])
 @pytest.mark.parametrize("name", ["aloha", "rlds"])
 def test_a_cache_with_changed_bytes_is_rebuilt(tmp_path, name, suffix):
     root = fakes.WRITERS[name](tmp_path, DATA)
