@@ -13,6 +13,9 @@ from ...episodes.errors import listing, mismatch
 from ...storage.notes import Notes
 from ...storage.parquet import opened
 
+_NUMBERS = {"halffloat": "float16", "float": "float32", "double": "float64"}
+_NUMBERS |= {name: name for bits in (8, 16, 32, 64) for name in (f"int{bits}", f"uint{bits}")}
+
 
 def check_column(path: Path, names: Collection[str], key: str) -> None:
     if key not in names:
@@ -30,17 +33,24 @@ def as_array(column: Any) -> np.ndarray:
     while hasattr(column.type, "value_type") and not hasattr(column.type, "index_type"):
         if column.null_count:
             raise ValueError(f"null in {column.null_count} places")
-        lengths = column.value_lengths().to_numpy(zero_copy_only=False)
+        lengths = _as_numpy(column.value_lengths())
         if (lengths != lengths[0]).any():
             raise ValueError(f"lists of unequal length at row {np.argmax(lengths != lengths[0])}")
         shape.append(int(lengths[0]))
         column = getattr(flat := column.flatten(), "storage", flat)
-    values = column.to_numpy(zero_copy_only=False)
+    values = _as_numpy(column)
     is_text = "string" in str(column.type) and not column.type.num_fields
     is_whole = values.dtype.kind in "iub" and not column.null_count
     if not (is_text or is_whole or values.dtype.kind == "f"):
         raise ValueError(f"{column.type} with {column.null_count} nulls")
     return values.reshape(shape)
+
+
+def _as_numpy(column: Any) -> np.ndarray:
+    """pyarrow's own conversion imports pandas if it is there, which takes a third of a second."""
+    if not (dtype := _NUMBERS.get(str(column.type))) or column.null_count or not len(column):
+        return column.to_numpy(zero_copy_only=False)
+    return np.frombuffer(column.buffers()[1], dtype, column.offset + len(column))[column.offset :]
 
 
 class Outline(NamedTuple):
