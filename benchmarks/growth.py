@@ -92,16 +92,16 @@ def growth(name: str, folder: Path) -> None:
         )
 
 
-def write_lerobot(folder: Path, episodes: int) -> Path:
+def write_lerobot(folder: Path, episodes: int, steps: int = 4 * STEPS) -> Path:
     """v3.0 with one data file, as LeRobot's files of 100 MB hold thousands of episodes."""
-    random, rows = np.random.default_rng(0), episodes * STEPS * 4
+    random, rows = np.random.default_rng(0), episodes * steps
     widths = {"observation.state": 8, "action": 8, "joints": 7, "gripper": 1}
     columns = {
         key: pa.FixedSizeListArray.from_arrays(random.random(rows * width, np.float32), width)
         for key, width in widths.items()
     }
-    columns["episode_index"], columns["frame_index"] = np.divmod(np.arange(rows), STEPS * 4)
-    table = {"episode_index": range(episodes), "length": [STEPS * 4] * episodes}
+    columns["episode_index"], columns["frame_index"] = np.divmod(np.arange(rows), steps)
+    table = {"episode_index": range(episodes), "length": [steps] * episodes}
     table |= {key: [0] * episodes for key in ("data/chunk_index", "data/file_index")}
     for name, content in (("data", columns), ("meta/episodes", table)):
         (folder / name / "chunk-000").mkdir(parents=True)

@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -41,6 +42,11 @@ def probe(prepare: Prepare, cache: Path, seconds: float = 0.5) -> tuple[float, f
     ours.send("stop")
     child.join()
     return first, peak - before
+
+
+def in_new_process(work: Callable[[], Any]) -> Any:
+    with ProcessPoolExecutor(1, _CONTEXT) as pool:
+        return pool.submit(work).result()
 
 
 def _load(prepare: Prepare, cache: Path, seconds: float, parent: Connection) -> None:

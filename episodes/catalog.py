@@ -61,14 +61,15 @@ class Catalog:
         self.traits = _shared_traits(used)
         self.name = self.traits.name or used[0].root.stem
 
-        stored = _usual_arrays(self.entries)
+        layouts = _layouts(self.entries)
+        stored = _usual_arrays(layouts)
         given = chosen_parts(used, stored, keys or {}, column_names)
         self.keys = name_features(used[0], stored, given, cameras)
         for reader, episodes in self.by_reader:
             reader.prepare_arrays(episodes, self.keys)
         if cameras is None:
             self.keys = without_absent_cameras(used, self.keys, keys or ())
-        stored = _usual_arrays(self.entries)
+        stored = _usual_arrays(layouts)
         self.column_order = ColumnOrder(self.readers, stored, column_names)
         # A format may add a key of its own after the user's.
         self.parts = {
@@ -222,12 +223,18 @@ class Catalog:
             reader.close()
 
 
-def _usual_arrays(entries: Sequence[Entry]) -> dict[str, Feature]:
+def _layouts(entries: Sequence[Entry]) -> list[tuple[Mapping[str, Feature], int]]:
+    """Each mapping of arrays that episodes share, with their number."""
+    arrays = [entry.episode.arrays for entry in entries]
+    by_identity = dict(zip(map(id, arrays), arrays, strict=True))
+    return [(by_identity[own], count) for own, count in Counter(map(id, arrays)).items()]
+
+
+def _usual_arrays(layouts: Sequence[tuple[Mapping[str, Feature], int]]) -> dict[str, Feature]:
     """Each stored key as most episodes have it, so that an odd first one is the one to blame."""
-    layouts = {id(entry.episode.arrays): entry.episode.arrays for entry in entries}
     votes: dict[str, Counter[Feature]] = {}
-    for layout, count in Counter(id(entry.episode.arrays) for entry in entries).items():
-        for key, feature in layouts[layout].items():
+    for arrays, count in layouts:
+        for key, feature in arrays.items():
             votes.setdefault(key, Counter())[feature] += count
     return {
         key: max(kinds, key=lambda kind: (kind.size > 0, kinds[kind]))

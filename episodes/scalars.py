@@ -17,7 +17,7 @@ def of_rows(rows: Sequence[Mapping[str, Any]]) -> Columns:
 def of_one_kind(values: Sequence[Any]) -> list[Any]:
     """Truth values, whole numbers, numbers or text. NaN, empty text and all else become None."""
     kinds = set(map(type, values)) - {type(None)}
-    if kinds <= {bool} or kinds == {int}:
+    if kinds <= {bool} or kinds == {int} or (kinds == {str} and "" not in values):
         return list(values)
     plain = (bool, int, float, str)
     values = [v if type(v) in plain and v == v and v != "" else None for v in values]

@@ -50,7 +50,7 @@ class Units:
         if (groups := marks.groups) is not None:
             first = {groups[index]: index for index in reversed(self._sources)}
             self.of_episode = [first[groups[source]] for source in sources]
-        self.sizes = Counter(self.of_episode[index] for index in self._sources)
+        self.sizes = Counter(map(self.of_episode.__getitem__, self._sources))
 
     def name(self, unit: int) -> object:
         """The same whichever episodes and roots there are beside it."""

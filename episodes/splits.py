@@ -4,7 +4,7 @@ import hashlib
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, filterfalse
 from typing import Any, Literal
 
 import numpy as np
@@ -62,7 +62,7 @@ class Splitter:
         settled = self._settled(entries, sources, marks.named, where)
         units = Units(entries, sources, marks, where)
         sides = units.sides(settled)
-        free = [unit for unit in units.sizes if unit not in sides]
+        free = list(filterfalse(sides.__contains__, units.sizes))
         has_val = "val" in marks.named or "val" in settled.values() or self.fold is not None
         val, test = self._val_fraction(free, has_val, units), self.test_fraction or 0
         if marks.strata is not None and not (val or test or self.fold):
@@ -77,7 +77,7 @@ class Splitter:
             sides[unit] = marks.known_groups.get(units.name(unit), sides[unit])
         for entry, unit in zip(entries, units.of_episode, strict=True) if pinned else ():
             sides[unit] = (pinned or {}).get(entry.id, sides[unit])
-        names = np.array([sides[unit] for unit in units.of_episode])
+        names = np.array(list(map(sides.__getitem__, units.of_episode)), object)
         split = {name: np.flatnonzero(names == name) for name in ("train", "val", "test")}
         if self.method == "hash" and (val or self.fold) and not len(split["val"]):
             warnings.warn(f"{where}: by its hash, no episode is for validation.", stacklevel=2)
@@ -90,7 +90,7 @@ class Splitter:
         is_chosen = {"val": self.val_fraction is not None or self.fold is not None}
         is_chosen["test"] = self.test_fraction is not None
         kept = {side for side, chosen in is_chosen.items() if not chosen and side not in named}
-        settled = {i: side for i in set(sources) if (side := entries[i].split) and side in kept}
+        settled = {i: e.split for i, e in enumerate(entries) if e.split in kept and sources[i] == i}
         held = {side: {sources[i] for i in np.flatnonzero(own)} for side, own in named.items()}
         if both := sorted(held.get("val", set()) & held.get("test", set())):
             found, fix = f"both for {listing(entries[i].id for i in both)}", "Narrow one of them."
@@ -124,7 +124,7 @@ class Splitter:
 
     def _drawn(self, free: list[int], units: Units, val: float, test: float) -> dict[int, Split]:
         (order,) = deal([len(free)], torch.Generator().manual_seed(self.seed))
-        piles = units.by_stratum([free[position] for position in order])
+        piles = units.by_stratum(list(map(free.__getitem__, order)))
         sizes = [sum(map(units.sizes.__getitem__, pile)) for pile in piles]
         # Rounding may not take the last training episode of a value, or the last group.
         spare = int(units.are_marked and val + test < 1)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..episodes import Reader
 from ..episodes.cached import cached
-from ..episodes.errors import mismatch
+from ..episodes.errors import import_extra, mismatch
 from ..episodes.selection import Entry, Opened, Selection, all_ids
 from ..storage import EpisodeStore
 from ..storage.episode_facts import stored_facts
@@ -32,8 +32,13 @@ class Chooser:
 
     def sieving(self, selection: Selection, store: Callable[[Opened], EpisodeStore]) -> Selection:
         """The selection with the filters. `store` opens the episodes that they are to judge."""
-        has_filter = self._options.where or (self._lent and self._lent.choices.where)
-        return replace(selection, sieve=partial(self._sieve, store)) if has_filter else selection
+        conditions = self._options.where, self._lent and self._lent.choices.where
+        if not any(conditions):
+            return selection
+        # Before the episodes are opened: it fails sooner, and collecting garbage costs less.
+        for module in ["pandas"] + ["duckdb"] * any(isinstance(c, str) for c in conditions):
+            import_extra(module, "table")
+        return replace(selection, sieve=partial(self._sieve, store))
 
     @cached
     def labels(self) -> dict[str, dict[str, Any]]:

@@ -66,6 +66,8 @@ def _by_sql(frame: Any, condition: str, where: str, columns: str) -> Any:
             f"{where}: expected one SQL condition over {columns}, found {condition!r} ({cause}). "
             "Text goes in single quotes, and an odd column name in double ones."
         ) from error
+    if result.shape[1] == 2 and result["id"].equals(frame["id"]):
+        return result["met"]
     is_whole = len(result) == len(frame) and result.shape[1] == 2 and result["id"].is_unique
     # A window function may return the rows in its own order.
     return result.set_index("id")["met"].reindex(frame["id"]) if is_whole else result["id"]

@@ -11,6 +11,7 @@ import torch
 
 from ..episodes import ACTION, LATENT, STATE, DatasetError, Draws, Feature
 from ..episodes.cached import cached
+from ..episodes.garbage import collection_paused
 from ..episodes.selection import Opened, Selection
 from ..formats.registry import other_format_hint
 from ..formats.source import Roots, Source
@@ -55,6 +56,7 @@ class OpenedData:
         self._on_device: dict[torch.device, dict[str, torch.Tensor]] = {}
 
     @cached
+    @collection_paused()
     def recorded(self) -> EpisodeStore:
         """The chosen episodes as they are stored."""
         readers = self._source.readers(self._cache, self._option)

@@ -1,7 +1,7 @@
 """What a dataset stores about each episode as a whole. No image is decoded for it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,9 +49,9 @@ class _Survey:
     def __init__(self, data: EpisodeStore, skips_broken: bool) -> None:
         self._data, self._skips_broken = data, skips_broken
         self.faults: list[str] = []
-        self._places: dict[int, list[int]] = {id(reader): [] for reader in data.readers}
-        for place, entry in enumerate(data.entries):
-            self._places[id(entry.reader)].append(place)
+        self._places: dict[int, Sequence[int]] = {id(data.readers[0]): range(len(data.ids))}
+        for reader in data.readers if len(data.readers) > 1 else ():
+            self._places[id(reader)] = [i for i, e in enumerate(data.entries) if e.reader is reader]
 
     def columns(self) -> Columns:
         data, columns = self._data, self._scalars()
@@ -77,6 +77,9 @@ class _Survey:
         return {name: values for name, values in columns.items() if _is_worth_a_column(values)}
 
     def _scalars(self) -> Columns:
+        if len(self._data.by_reader) == 1:
+            ((reader, episodes),) = self._data.by_reader
+            return {name: list(own) for name, own in reader.episode_values(episodes).items()}
         columns: Columns = {}
         for reader, episodes in self._data.by_reader:
             for name, values in reader.episode_values(episodes).items():

@@ -39,6 +39,12 @@ def test_the_gpu_benchmark_runs_on_whatever_device_there_is():
     ]
 
 
+def test_the_cost_of_the_table_is_measured():
+    run = python(BENCHMARKS / "choosing.py", "--episodes=50", "--rounds=1")
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.count("first start") == 3
+
+
 def test_contenders_that_give_other_data_are_caught(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     os.environ.pop("ROBOFEED_REFERENCE", None)

@@ -111,8 +111,11 @@ class Metadata:
         rows = [self.episodes[index] for index in indices]
         columns = of_rows(rows) if self.version == 2 else self._other_columns(indices)
         columns = {name: own for name, own in columns.items() if not _LAYOUT.fullmatch(name)}
-        tasks = ([own] if isinstance(own := row.get("tasks"), str) else own or () for row in rows)
-        return {"task": [own[0] if len(own) == 1 else None for own in tasks]} | columns
+        tasks = (row.get("tasks") for row in rows)
+        only = [
+            own if type(own) is str else own[0] if own and len(own) == 1 else None for own in tasks
+        ]
+        return {"task": only} | columns
 
     def splits(self) -> dict[int, Split | None]:
         """Ranges in `splits` may outrun the episodes that are there."""
@@ -144,7 +147,8 @@ class Metadata:
             ) from error
 
     def _other_columns(self, indices: list[int]) -> Columns:
-        columns: dict[str, dict[int, Any]] = {}
+        owners: list[int] = []
+        columns: Columns = {}
         for path in files_in(self.root, "meta/episodes/*/*.parquet"):
             if path.relative_to(self.root).as_posix() in self.unfinished:
                 continue
@@ -152,11 +156,17 @@ class Metadata:
                 names = [f.name for f in file.schema_arrow if not f.type.num_fields]
                 names = [name for name in names if not _LAYOUT.fullmatch(name)]
                 table = file.read(["episode_index", *names], use_threads=False)
-            owners = plain_values(table.column(0)) if names else []
             for name in names:
-                own = zip(owners, plain_values(table.column(name)), strict=True)
-                columns.setdefault(name, {}).update(own)
-        return {name: list(map(own.get, indices)) for name, own in columns.items()}
+                own = columns.setdefault(name, [])
+                own += [None] * (len(owners) - len(own)) + plain_values(table.column(name))
+            owners += table.column(0).to_pylist()
+        columns = {name: own + [None] * (len(owners) - len(own)) for name, own in columns.items()}
+        if owners == indices or not columns:
+            return columns
+        rows = list(map({index: row for row, index in enumerate(owners)}.get, indices))
+        return {
+            n: [None if row is None else own[row] for row in rows] for n, own in columns.items()
+        }
 
     def _add(self, row: dict[str, Any]) -> None:
         if row["episode_index"] is None:
