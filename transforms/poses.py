@@ -1,0 +1,131 @@
+"""Steps on the rotations and poses inside a feature."""
+
+from collections.abc import Mapping
+from typing import get_args
+
+import torch
+
+from ..episodes import ACTION, STATE
+from ..episodes.errors import DatasetError, check_choice, mismatch
+from . import rotations
+from .features import FeatureTransform
+from .rotations import WIDTHS, Rotation, from_quaternion, to_quaternion
+
+
+class ConvertRotation(FeatureTransform):
+    """Writes one rotation in another form, at the same place. The feature's width may change.
+
+    Angles are radians, and `euler_xyz` turns about the fixed x, y and z. The 6D forms are the first
+    two rows, or columns, of the matrix. The inverse makes a valid rotation of any prediction.
+
+    Args:
+        feature: The feature's name.
+        columns: The rotation's columns, such as [3, 4, 5]; or their start and stop.
+        source: The stored form.
+        target: The form that the model gets.
+    """
+
+    def __init__(
+        self, feature: str, columns: list[int], source: Rotation, target: Rotation
+    ) -> None:
+        check_choice("source", source, get_args(Rotation))
+        check_choice("target", target, get_args(Rotation))
+        given = [columns.start or 0, columns.stop] if isinstance(columns, slice) else list(columns)
+        places = list(range(*given)) if len(given) == 2 else list(map(int, given))
+        if (
+            not places
+            or places[0] < 0
+            or places != list(range(places[0], places[0] + WIDTHS[source]))
+        ):
+            expected = f"{WIDTHS[source]} in a row for {source}"
+            raise DatasetError(f"columns: expected {expected}, found {columns}.")
+        self.feature, self.columns, self.source, self.target = feature, places, source, target
+
+    @property
+    def changes(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.feature
+
+    def forward(self, values: torch.Tensor, current: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        return self._converted(values, self.source, self.target)
+
+    def inverse(self, values: torch.Tensor, current: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        return self._converted(values, self.target, self.source)
+
+    def _converted(self, values: torch.Tensor, source: str, target: str) -> torch.Tensor:
+        before, rotation, after = _cut(self, self.feature, values, self.columns[0], WIDTHS[source])
+        return torch.cat(
+            [before, from_quaternion(to_quaternion(rotation, source), target), after], -1
+        )
+
+
+class RelativePoses(FeatureTransform):
+    """Gives each pose of a chunk in the frame of the state's pose at the anchor: inverse(T) T'.
+
+    A pose is three columns of position, and then its rotation. Other columns stay as they are.
+
+    Args:
+        starts: The first column of each arm's pose in the action. Default: one arm, at 0.
+        rotation: The form of the action's rotations, at this place in `transforms`.
+        state_starts: The same in the state, as it is stored. Default: `starts`.
+        state_rotation: The form that the state is stored in. Default: `rotation`.
+    """
+
+    changes = ACTION
+    needs = (STATE,)
+
+    def __init__(
+        self,
+        starts: list[int] | None = None,
+        rotation: Rotation = "axis_angle",
+        state_starts: list[int] | None = None,
+        state_rotation: Rotation | None = None,
+    ) -> None:
+        self.starts, self.rotation = list(map(int, starts or [0])), rotation
+        self.state_starts = list(map(int, state_starts or self.starts))
+        self.state_rotation = state_rotation or rotation
+        for form in (self.rotation, self.state_rotation):
+            check_choice("rotation", form, get_args(Rotation))
+        taken = [start + place for start in self.starts for place in range(3 + WIDTHS[rotation])]
+        is_paired = len(self.starts) == len(self.state_starts)
+        if (
+            not is_paired
+            or len(set(taken)) < len(taken)
+            or min(self.starts + self.state_starts) < 0
+        ):
+            raise DatasetError(
+                f"Expected separate poses, each with one in the state, found {self}."
+            )
+
+    def forward(self, values: torch.Tensor, current: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        return self._moved(values, current[STATE], is_forward=True)
+
+    def inverse(self, values: torch.Tensor, current: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        return self._moved(values, current[STATE], is_forward=False)
+
+    def _moved(self, values: torch.Tensor, state: torch.Tensor, is_forward: bool) -> torch.Tensor:
+        for start, state_start in zip(self.starts, self.state_starts, strict=True):
+            _, anchor, _ = _cut(self, STATE, state, state_start, 3 + WIDTHS[self.state_rotation])
+            before, pose, after = _cut(self, ACTION, values, start, 3 + WIDTHS[self.rotation])
+            turn = to_quaternion(anchor[..., 3:], self.state_rotation)
+            if is_forward:
+                turn = rotations.inverted(turn)
+                position = rotations.rotated(turn, pose[..., :3] - anchor[..., :3])
+            else:
+                position = rotations.rotated(turn, pose[..., :3]) + anchor[..., :3]
+            rotation = rotations.composed(turn, to_quaternion(pose[..., 3:], self.rotation))
+            # A model should not have to guess which of two equal quaternions was recorded.
+            rotation = rotations.upright(rotation) if is_forward else rotation
+            values = torch.cat(
+                [before, position, from_quaternion(rotation, self.rotation), after], -1
+            )
+        return values
+
+
+def _cut(
+    transform: object, name: str, values: torch.Tensor, start: int, width: int
+) -> tuple[torch.Tensor, ...]:
+    if values.ndim < 3 or start + width > values.shape[-1]:
+        found, fix = f"the shape {tuple(values.shape[2:])}", "Correct the columns or the form."
+        raise mismatch(transform, repr(name), f"the columns {start}:{start + width}", found, fix)
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    return values[..., :start], values[..., start : start + width], values[..., start + width :]
