@@ -1,50 +1,16 @@
 """What a collator is asked, and what it is given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-import torch
 
-from ..episodes import AnchorRanges, Anchors, Window
-from ..episodes.devices import sent
+from ..episodes import AnchorRanges, Window
+from ..episodes.errors import mismatch
 from ..episodes.features import CAMERA_PREFIX
 from ..storage import EpisodeStore
-from ..storage.buffers import BufferPool
-
-
-@dataclass(slots=True)
-class Samples:
-    """A batch that is read, transformed and normalized, by the keys of the collator's windows.
-
-    `samples[key]` is a tensor of (batch, steps, ...) that belongs to this batch alone. Images end
-    in (3, height, width). Text is a NumPy array of strings.
-
-    Attributes:
-        data: The dataset's facts.
-        anchors: Each sample's episode and step, and its random draws.
-        values: What was read, by key.
-        steps: The steps that were asked for, (batch, steps), before they were held to the episode.
-        buffers: Gives large arrays whose memory is reused once a batch is dropped.
-    """
-
-    data: EpisodeStore
-    anchors: Anchors
-    values: dict[str, Any]
-    steps: dict[str, np.ndarray]
-    buffers: BufferPool
-
-    def __getitem__(self, key: str) -> Any:
-        return self.values[key]
-
-    def is_pad(self, key: str) -> torch.Tensor:
-        """(batch, steps) bool: True where a step lies outside its episode."""
-        # Unsigned, a step before the start is larger than any length.
-        outside = self.steps[key].view(np.uint64) >= self.anchors.lengths.view(np.uint64)[:, None]
-        mask, values = torch.from_numpy(np.ascontiguousarray(outside)), self.values[key]
-        return mask if getattr(values, "is_cpu", True) else sent(mask, values.device)
+from ..storage.samples import Samples
 
 
 class Collator(ABC):
@@ -80,6 +46,14 @@ class Collator(ABC):
         """The default of the DataModule's `normalize`."""
         return {}
 
+    def defaults(self) -> Mapping[str, Any]:
+        """Those of the DataModule's `image_size`, `resize` and `pad_to`."""
+        return {}
+
+    def at_own_rate(self) -> "Collator":
+        """Itself, with offsets that count a robot's calls where it would resample the data."""
+        return self
+
     @property
     def treats_samples_apart(self) -> bool:
         """Whether a sample is known not to depend on the others in its batch."""
@@ -94,3 +68,15 @@ def required_cameras(data: EpisodeStore, collator: Collator) -> list[str]:
     if not data.cameras:
         data.feature(f"{CAMERA_PREFIX}<camera>", type(collator).__name__)
     return data.cameras
+
+
+def at_rate(
+    steps: Sequence[int], fps: float | None, data_fps: float | None, data: EpisodeStore
+) -> Sequence[int]:
+    """The stored steps nearest to a model's."""
+    if not fps:
+        return steps
+    if not (stored := data.traits.fps or data_fps):
+        fix = "Give the collator `data_fps`."
+        raise mismatch(data.where, f"fps={fps:g}", "a stored rate to resample", "none", fix)
+    return [round(step * stored / fps) for step in steps]
