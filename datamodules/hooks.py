@@ -56,6 +56,8 @@ class RobotDataModule(_EitherLightning, ABC):
         decode_on_device: Send JPEG bytes, and decode them on the device.
     """
 
+    _kept_apart: Mapping[str, Any] = {}
+
     def __init__(
         self,
         *,
@@ -84,7 +86,6 @@ class RobotDataModule(_EitherLightning, ABC):
         self.persistent_workers, self.allow_data_change = persistent_workers, allow_data_change
         self._subclass_arguments = arguments.of_subclass(self)
         self._set_later: set[str] = set()
-        self._kept_apart: dict[str, Any] = {}
         self._restored_from: Any = None
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -213,9 +214,9 @@ class RobotDataModule(_EitherLightning, ABC):
     def _set_newer_options(self, **options: Any) -> None:
         for name, value in options.items():
             if name not in arguments.claimed_names(type(self)):
-                vars(self)[name] = accepted(name, value)
+                vars(self)[name] = None if value is None else accepted(name, value)
             elif value is not None:
-                self._kept_apart[name] = accepted(name, value)
+                self._kept_apart = {**self._kept_apart, name: accepted(name, value)}
 
     def _note_attribute(self, name: str, is_option: bool) -> None:
         if name in arguments.claimed_names(type(self)) and name not in self._kept_apart:

@@ -9,7 +9,8 @@ from ..collate import Collator
 from ..episodes.errors import DatasetError, check_choice
 from ..pipeline import Feed, MixedFeed
 from ..pipeline.choices import check_agreement
-from ..pipeline.options import MixOptions, Transform, copied, snapshot
+from ..pipeline.options import Augmentation, MixOptions, Transform, copied, snapshot
+from ..storage.sizing import ResizeMode
 from ..transforms import Processor
 from ..transforms.image_steps import ImageDtype
 from ..transforms.normalizer import Mode
@@ -20,6 +21,7 @@ from .choosing import ChoosingDataModule
 
 _SHARED = ["collate", "normalize", "val_fraction", "test_fraction", "split_seed", "cameras", "seed"]
 _SHARED += ["image_size", "image_dtype", "transforms", "augment", "shift"]
+_SHARED += ["resize", "eval_transforms", "pad_to", "camera_slots", "default_task"]
 _HOLDING_OUT = ["val_where", "test_where", "fold", "stratify_by"]
 
 
@@ -50,6 +52,11 @@ class MixtureDataModule(ChoosingDataModule):
         transforms: Applied in every stage.
         augment: Applied in training.
         shift: For a feature's name, how many steps later to take it.
+        resize: `stretch`, `pad` or `crop`.
+        eval_transforms: Applied outside training.
+        pad_to: For a feature, its padded width.
+        camera_slots: For each of a model's slots, its camera.
+        default_task: The instruction wherever the data has none.
     """
 
     _feed: MixedFeed | None = None
@@ -71,11 +78,16 @@ class MixtureDataModule(ChoosingDataModule):
         test_fraction: float | None = None,
         split_seed: int | None = None,
         cameras: list[str | int] | None = None,
-        image_size: tuple[int, int] | None = None,
+        image_size: tuple[int, int] | dict[str, tuple[int, int]] | None = None,
         image_dtype: ImageDtype | None = None,
         transforms: list[Transform] | None = None,
-        augment: list[Callable[..., Any]] | None = None,
+        augment: list[Augmentation] | None = None,
         shift: dict[str, int] | None = None,
+        resize: ResizeMode | None = None,
+        eval_transforms: list[Callable[..., Any]] | None = None,
+        pad_to: dict[str, int] | None = None,
+        camera_slots: dict[str, str | int | None] | None = None,
+        default_task: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -88,6 +100,8 @@ class MixtureDataModule(ChoosingDataModule):
         self.split_seed, self.image_size, self.image_dtype = split_seed, image_size, image_dtype
         self.transforms, self.augment = transforms, augment
         self._set_newer_options(shift=shift)
+        self._set_newer_options(resize=resize, eval_transforms=eval_transforms, pad_to=pad_to)
+        self._set_newer_options(camera_slots=camera_slots, default_task=default_task)
         self._members: dict[str, _Member] = {}
         _ = self.feed
 

@@ -23,6 +23,11 @@ class Aligner:
 
     def __init__(self, datasets: Mapping[str, Batches], pad: bool) -> None:
         self._pad, self._plans = pad, {name: batches.plan for name, batches in datasets.items()}
+        slots = {name: list(plan.arrangement.slots) for name, plan in self._plans.items()}
+        if len(set(map(tuple, slots.values()))) > 1:
+            raise DatasetError(
+                f"camera_slots: expected the same slots in every dataset, found {slots}."
+            )
         self._cameras = _shared_camera_slots({n: _stacks(p) for n, p in self._plans.items()}, pad)
         first = Request(np.array([0]), np.array([0]), 0)
         self._samples = {name: batches.begin(first)() for name, batches in datasets.items()}
@@ -35,14 +40,16 @@ class Aligner:
                 key
                 for key, widest in self._template.items()
                 if isinstance(widest, torch.Tensor)
-                and not key.endswith("_is_pad")
+                and not key.endswith(("_is_pad", "_mask"))
                 and any(key not in e or e[key].shape != widest.shape for e in examples.values())
             ]
 
     def batch(self, dataset: Batches, samples: Samples) -> Any:
-        batch, size = self._laid_out(dataset, samples), len(samples.anchors.steps)
+        return self._aligned(self._laid_out(dataset, samples), len(samples.anchors.steps))
+
+    def _aligned(self, batch: Any, size: int) -> Any:
         aligned = _fitted(batch, self._template, size)
-        for key in self._masked:
+        for key in (key for key in self._masked if f"{key}_mask" not in batch):
             real = self._real(batch, key)
             aligned[f"{key}_mask"] = real.repeat(size, *[1] * real.ndim)
         return aligned
@@ -57,6 +64,7 @@ class Aligner:
         keyed = self._template if isinstance(self._template, dict) else {}
         slots = [slot for key in _stacks(plan) for slot in self._cameras.get(key, [])]
         shown = dict.fromkeys([*slots, *(names[key] for key in keyed if key in names)])
+        shown = [name for name in shown if name not in plan.arrangement.slots]
         others = {n: step for other in self._plans for n, step in self._steps(other).items()}
         cameras = [name for name in shown if name.startswith(CAMERA_PREFIX)]
         widths, absent = self._widths(), {}
@@ -68,6 +76,8 @@ class Aligner:
             "cameras": list(dict.fromkeys([*cameras, *plan.data.recorded.cameras])),
             "widths": {n: [w[dataset], max(w.values())] for n, w in widths.items() if dataset in w},
             "absent": absent,
+            "stacks": {key: self._cameras[key] for key in _stacks(plan) if key in self._cameras},
+            "entries": self._entries(dataset),
             "masks": {
                 names[key]: {
                     "real": self._real(self._examples[dataset], key).tolist(),
@@ -77,6 +87,22 @@ class Aligner:
                 if key in names
             },
         }
+
+    def _entries(self, dataset: str) -> dict[str, Any]:
+        """What a dict batch gains: the `shape` and `dtype` of each entry, and its constant value."""
+        if not isinstance(example := self._examples[dataset], dict):
+            return {}
+        entries: dict[str, Any] = {}
+        for key, value in self._aligned(example, 1).items():
+            if not torch.is_tensor(value):
+                entries |= {} if key in example else {key: {"value": value}}
+            elif key not in example or (
+                key.endswith("_mask") and value.shape != example[key].shape
+            ):
+                own = value.tolist() if key.endswith("_mask") else key.endswith("_is_pad")
+                dtype = str(value.dtype).removeprefix("torch.")
+                entries[key] = {"value": own, "shape": list(value.shape), "dtype": dtype}
+        return entries
 
     def _steps(self, dataset: str) -> dict[str, tuple[tuple[int, ...], str, bool]]:
         """The shape and dtype of a step of each feature as it leaves the chain, and if an image."""
@@ -109,6 +135,8 @@ class Aligner:
         """A vector is masked by column, and an image as a whole."""
         if (widest := self._template[key]).ndim > 3:
             return torch.tensor(key in batch)
+        if f"{key}_mask" in batch:
+            return widened(batch[f"{key}_mask"][0], widest.shape[-1])
         return torch.arange(widest.shape[-1]) < (batch[key].shape[-1] if key in batch else 0)
 
     def _laid_out(self, dataset: Batches, samples: Samples) -> Any:
@@ -164,7 +192,11 @@ class Aligner:
 
 
 def _stacks(plan: SamplePlan) -> dict[str, list[str]]:
-    return {key: w.features for key, w in plan.windows.items() if w.is_image and w.is_stacked}
+    """The windows whose cameras no `camera_slots` has put in order."""
+    windows = () if plan.arrangement.slots else plan.windows.items()
+    return {
+        key: window.features for key, window in windows if window.is_image and window.is_stacked
+    }
 
 
 def _field_widths(batch: Any, place: tuple[Any, ...] = ()) -> Iterator[tuple[Any, int]]:

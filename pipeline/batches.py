@@ -98,7 +98,7 @@ class Batches(BatchDataset):
         return self.plan.collator.treats_samples_apart and not has_pictures
 
     def layout(self, samples: Samples) -> Any:
-        return self.plan.collator.layout(samples)
+        return self.plan.layout(samples)
 
     def stream(self, requests: Iterable[Request], ahead: int) -> Iterator[Any]:
         return map(self.layout, in_turn(self._begin_all(requests), ahead))

@@ -9,6 +9,7 @@ import torch
 from ..collate import Samples
 from ..episodes import AnchorRanges, Anchors
 from ..storage.buffers import BufferPool
+from ..storage.sizing import Sizing
 from ..transforms.chain import Chain
 from ..transforms.image_steps import OnFrames, OnHost, Resize, knows_devices
 from .batches import Batches
@@ -35,7 +36,7 @@ class SplitBatches(Batches):
         dtype = chain.find(OnFrames).dtype if has_floats else "uint8"
         first = chain.edited(OnFrames, lambda step: replace(step, transforms=(), dtype=dtype))
         first = first.edited(
-            Resize, lambda step: replace(step, size=None) if resizes_later else step
+            Resize, lambda step: replace(step, sizing=Sizing()) if resizes_later else step
         )
         super().__init__(plan, anchors, first, seed, threads, buffers)
         self._chain = self._chain.only(set(plan.features) - self._pictures)
@@ -66,17 +67,17 @@ class DeviceBatches(SplitBatches):
         lane: Lane,
         decodes_there: bool = False,
     ) -> None:
-        size, buffers = (
-            chain.find(Resize).size,
+        sizing, buffers = (
+            chain.find(Resize).sizing,
             BufferPool(lane.pinned_bytes if lane.pins else None),
         )
-        resizes_later = bool(size) and not decodes_there and _travels_at_full_size(plan)
+        resizes_later = bool(sizing) and not decodes_there and _travels_at_full_size(plan)
         super().__init__(plan, anchors, chain, seed, threads, resizes_later, buffers)
         self.lane = lane  # pyright: ignore[reportIncompatibleVariableOverride]
         self._rest = Chain(
             s if knows_devices(s) else OnHost(s.touches, s) for s in self._rest.steps
         )
-        self._jpeg = JpegBatcher(plan, size, lane, threads) if decodes_there else None
+        self._jpeg = JpegBatcher(plan, sizing, lane, threads) if decodes_there else None
         self.builds_on_device = bool(cameras_of(plan))
 
     def _begin(

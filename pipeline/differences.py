@@ -70,9 +70,12 @@ def of_inputs(
     if (was := list(then["cameras"])) != (is_now := now["cameras"]):
         is_swapped = stacks_cameras and sorted(was) == sorted(is_now)
         (grave if is_swapped else mild).append(f"the cameras were {was} and are {is_now}")
-    for option in ("image_size", "image_dtype") if now["cameras"] else ():
-        if then[option] != now[option]:
-            mild.append(f"{option} was {then[option]} and is {now[option]}")
+    for option in ("image_size", "image_dtype", "resize") if now["cameras"] else ():
+        if (was := then.get(option, "stretch")) != now[option]:
+            mild.append(f"{option} was {was} and is {now[option]}")
+    for option in ("pad_to", "camera_slots"):
+        if (was := then.get(option, {})) != now[option] or list(was) != list(now[option]):
+            mild.append(f"{option} was {was} and is {now[option]}")
     if (was := then.get("keys", now["keys"])) != now["keys"]:
         mild.append(f"keys were {was} and are {now['keys']}")
     if (was := then.get("shift", {})) != now["shift"]:

@@ -57,7 +57,11 @@ class Embedder:
         images = {name for name, feature in data.features.items() if feature.is_image}
         # Vectors are embedded as they are stored.
         self._chain = Chain(replace(step, touches=step.touches & images) for step in chain.steps)
-        size, dtype, used = chain.find(Resize).size, chain.find(OnFrames).dtype, chain.only(images)
+        size, dtype, used = (
+            chain.find(Resize).sizing.plain,
+            chain.find(OnFrames).dtype,
+            chain.only(images),
+        )
         self._code, self._needs = [encoder, size, dtype, used.runs], used.needs
         self._identity = identity(self._code)
         self._cache = data.cache if self._identity else data.cache.for_this_run()

@@ -38,6 +38,7 @@ from .opened_data import OpenedData
 from .options import Loading, Options, copied, snapshot
 from .pending_batches import PENDING, PendingBatches
 from .populations import population
+from .processor_settings import processor_settings
 from .refreshing import refresh
 from .resident import ResidentBatches
 from .split_and_stats import Carried, Membership, SplitAndStats
@@ -168,7 +169,12 @@ class Feed(BaseFeed[Options]):
 
     @property
     def features(self) -> dict[str, Feature]:
-        return dict(self._opened.features)
+        features = dict(self._opened.features)
+        for name, (_, width) in self._opened.arrangement.widths.items():
+            features[name] = replace(
+                features[name], shape=(*features[name].shape[:-1], width), names=None
+            )
+        return features
 
     @property
     def state_dim(self) -> int:
@@ -195,6 +201,8 @@ class Feed(BaseFeed[Options]):
         return [self._fitted]
 
     def unnormalize(self, name: str, values: Any) -> torch.Tensor:
+        own, padded = self._opened.arrangement.widths.get(name, (0, 0))
+        values = values[..., :own] if np.shape(values)[-1:] == (padded,) else values
         return self.stored_normalizer.unnormalize(name, self.normalizer.unnormalize(name, values))
 
     def save_stats(self, path: str | Path) -> None:
@@ -205,7 +213,8 @@ class Feed(BaseFeed[Options]):
         if edited := self._opened.edited_encoder():
             raise DatasetError(edited)
         settings, encoder = self._processor_settings(), self.options.encoder
-        return Processor(settings, encoder, self._opened.transforms, check=False)
+        transforms = [*self._opened.transforms, *self._opened.eval_transforms]
+        return Processor(settings, encoder, transforms, check=False, collate=self.options.collate)
 
     def indices(self, stage: Stage) -> np.ndarray:
         return self._fitted.indices(stage)
@@ -252,8 +261,8 @@ class Feed(BaseFeed[Options]):
     def check(self, trains: bool = True) -> None:
         """Compare the options with the data, so that a mismatch shows before a run starts."""
         plan, options = self._opened.plan, self.options
-        self._opened.check_used(options.augment)
-        ImageBatcher(plan, self._opened.chain(options.augment if trains else ()))
+        self._opened.check_used([*options.augment, *options.eval_transforms])
+        ImageBatcher(plan, self._opened.chain(options.of_stage(trains)))
         if trains:
             plan.anchors_of(self.indices("train"), must_exist=True)
             _ = self._fitted.chances
@@ -272,7 +281,7 @@ class Feed(BaseFeed[Options]):
             warnings.warn(edited, stacklevel=2)
         _ = self.normalizer  # It fails sooner than the plan, which may embed or cache every frame.
         plan, options, trains = self._opened.plan, self.options, stage == "train"
-        self._opened.check_used(options.augment)
+        self._opened.check_used([*options.augment, *options.eval_transforms])
         self.check_restored(stage, host)
         anchors = plan.anchors_of(self.indices(stage), must_exist=trains)
         arguments = plan, anchors, self._chain(trains), options.seed
@@ -300,7 +309,7 @@ class Feed(BaseFeed[Options]):
         options, plan = self.options, self._opened.plan
         if self._is_resident or not any(w.is_image for w in plan.windows.values()):
             return "none"
-        steps = self._opened.chain(options.augment if stage == "train" else ()).steps
+        steps = self._opened.chain(options.of_stage(stage == "train")).steps
         is_serial = any(isinstance(step, PerSample) for step in steps)
         if self._loading.target:
             is_serial = not (self.needs_device or self._knows_devices(stage))
@@ -331,7 +340,9 @@ class Feed(BaseFeed[Options]):
             differences.warn_of_leak(then["data"], self._fitted.record(), stage)
         stacks = any(w.is_image and w.is_stacked for w in self._opened.plan.windows.values())
         stacks |= bool(self.embedded_cameras)
-        now = self._opened.processor_settings() | {"normalizer": self.normalizer.to_plain()}
+        now = processor_settings(self._opened, self.options) | {
+            "normalizer": self.normalizer.to_plain()
+        }
         grave, mild = differences.of_inputs(then["processor"], now, stacks)
         fine_tunes = host.is_fitting and not host.trainer.ckpt_path
         if grave and not (self.options.allow_data_change or fine_tunes):
@@ -367,7 +378,7 @@ class Feed(BaseFeed[Options]):
             raise DatasetError(f"Expected `device` or `num_workers`, found both. {fix}")
 
     def _knows_devices(self, stage: Stage) -> bool:
-        chain = self._opened.chain(self.options.augment if stage == "train" else ())
+        chain = self._opened.chain(self.options.of_stage(stage == "train"))
         return all(map(knows_devices, chain.only(cameras_of(self._opened.plan)).steps))
 
     def _on_device(self, road: Road, stage: Stage, threads: int, *arguments: Any) -> Batches:
@@ -404,14 +415,18 @@ class Feed(BaseFeed[Options]):
     def _chain(self, training: bool) -> Chain:
         windows = self._opened.plan.windows.values()
         filled = frozenset(n for w in windows if w.window.fill is not None for n in w.features)
-        chain = self._opened.chain(self.options.augment if training else ())
-        return chain.then(Fill(filled), Normalize.by(self.normalizer))
+        chain = self._opened.chain(self.options.of_stage(training))
+        return chain.then(
+            Fill(filled), Normalize.by(self.normalizer), self._opened.plan.arrangement.step
+        )
 
     def _width(self, name: str) -> int:
-        return self._opened.features[name].size if name in self.data.features else 0
+        if name not in self.data.features:
+            return 0
+        return self.features[name].size
 
     def _processor_settings(self) -> dict[str, Any]:
-        return self._opened.processor_settings() | {
+        return processor_settings(self._opened, self.options) | {
             "normalizer": self.normalizer.to_plain(),
             "stored_normalizer": self.stored_normalizer.to_plain(),
             "padding": self._membership.padding(),

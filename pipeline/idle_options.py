@@ -10,9 +10,10 @@ from torch import nn
 from ..episodes import ACTION, DONE, LATENT, REWARD, STATE, TASK, DatasetError
 from ..episodes.errors import check_choice, listing
 from ..storage import EpisodeStore
-from ..transforms import FeatureTransform, Reorient
+from ..transforms import FeatureTransform, StateNoise
 from ..transforms.chain import Chain
 from ..transforms.depth import can_follow
+from ..transforms.frames import OnSomeCameras
 from ..transforms.image_steps import OnFrames, PerSample
 
 _USUAL_NAMES = (STATE, ACTION, LATENT, REWARD, DONE, TASK)
@@ -22,14 +23,16 @@ _NEARLY_THE_SAME = 0.83
 def check_names(data: EpisodeStore, transforms: Sequence[Any], has_latent: bool) -> None:
     images = [name for name, feature in data.features.items() if feature.is_image]
     for transform in transforms:
-        for camera in (transform.cameras or ()) if isinstance(transform, Reorient) else ():
+        for camera in (transform.cameras or ()) if isinstance(transform, OnSomeCameras) else ():
             check_choice(f"{transform}: cameras", camera, images)
         for inner in _parts_of(transform):
-            if isinstance(inner, Reorient) and inner.cameras is not None:
+            if isinstance(inner, OnSomeCameras) and inner.cameras is not None:
                 fix = "In there it cannot tell the cameras apart: list it by itself."
                 raise DatasetError(
                     f"{inner}: expected it outside of {type(transform).__name__}. {fix}"
                 )
+        if isinstance(transform, StateNoise):
+            data.feature(transform.feature, "StateNoise")
         if isinstance(transform, FeatureTransform):
             for name in (transform.changes, *transform.needs):
                 if not (has_latent and name == LATENT):
@@ -53,12 +56,12 @@ def check_used(chain: Chain, used: Collection[str], collator: object) -> None:
     called = chain.only(used)
     idle = [each for each in chain.runs if not any(each is other for other in called.runs)]
     for transform in idle:
-        if isinstance(transform, FeatureTransform):
+        if isinstance(transform, FeatureTransform | StateNoise):
             raise DatasetError(
                 f"{transform}: expected {collator} to read {transform.changes!r}, found that it "
                 f"reads only {listing(sorted(used))}. Ask it for that feature, or drop the transform."
             )
-    for turn in (t for t in called.runs if isinstance(t, Reorient) and t.cameras):
+    for turn in (t for t in called.runs if isinstance(t, OnSomeCameras) and t.cameras):
         if _misses(turn, called):
             warnings.warn(
                 f"The batches hold none of its cameras, so {turn} never runs.", stacklevel=2
@@ -73,7 +76,7 @@ def check_used(chain: Chain, used: Collection[str], collator: object) -> None:
                 warnings.warn(message, stacklevel=2)
 
 
-def _misses(turn: Reorient, called: Chain) -> bool:
+def _misses(turn: OnSomeCameras, called: Chain) -> bool:
     steps = (step for step in called.steps if isinstance(step, OnFrames | PerSample))
     cameras = {
         s.depths[name].camera if name in s.depths else name for s in steps for name in s.touches

@@ -47,7 +47,7 @@ class ImageBatcher:
         self, plan: SamplePlan, chain: Chain, threads: int = 0, buffers: BufferPool | None = None
     ) -> None:
         self._data, self.threads = plan.data, threads
-        self._size, self._step = chain.find(Resize).size, chain.find(OnFrames)
+        self._sizing, self._step = chain.find(Resize).sizing, chain.find(OnFrames)
         self._buffers, self._scratch = buffers or BufferPool(), BufferPool()
         planned = {key: window for key, window in plan.windows.items() if window.is_image}
         self._layouts = {
@@ -148,7 +148,7 @@ class ImageBatcher:
         read_shapes, found = [], {}
         for camera in cameras:
             sizes = data.frame_sizes(camera)
-            resized = {self._size: "every episode"} if self._size else sizes
+            resized = {wanted: "every episode"} if (wanted := self._sizing.of(camera)) else sizes
             for size, episode in resized.items():
                 found.setdefault(step.frame_size(size, camera), f"{camera!r} in {episode}")
             read_shapes.append((*views, *next(iter(resized)), 3))
@@ -157,7 +157,7 @@ class ImageBatcher:
             raise mismatch(
                 data.where, "frames", "one size", sizes, "Set `image_size` or `cameras`."
             )
-        is_copied = not (step.transforms or self._size)
+        is_copied = not (step.transforms or any(map(self._sizing.of, cameras)))
         channels_first = is_copied and data.column(cameras[0]).channels_first
         keeps_dtype = data.features[cameras[0]].dtype == step.dtype == "uint8"
         is_one_copy = is_copied and keeps_dtype and data.stacked(cameras) is not None

@@ -12,8 +12,9 @@ from ..episodes.devices import sent
 from ..episodes.reader import Encoded
 from ..storage import EpisodeStore
 from ..storage.images import JPEG_END, JPEG_START
+from ..storage.sizing import Sizing
 from ..transforms.frames import as_tensor
-from ..transforms.whole_batches import resized
+from ..transforms.whole_batches import fitted, resized
 from .lane import Lane
 from .sample_plan import SamplePlan
 from .threads import Later, later
@@ -28,10 +29,8 @@ def is_jpeg(data: EpisodeStore, name: str) -> bool:
 class JpegBatcher:
     """Gives what an `ImageBatcher` without transforms does. Other cameras are decoded as usual."""
 
-    def __init__(
-        self, plan: SamplePlan, size: tuple[int, int] | None, lane: Lane, threads: int
-    ) -> None:
-        self._plan, self._size, self._lane, self._threads = plan, size, lane, threads
+    def __init__(self, plan: SamplePlan, sizing: Sizing, lane: Lane, threads: int) -> None:
+        self._plan, self._sizing, self._lane, self._threads = plan, sizing, lane, threads
         cameras = [name for w in plan.windows.values() if w.is_image for name in w.features]
         self._stored_sizes = {name: list(plan.data.frame_sizes(name)) for name in cameras}
         self._jpeg = {name for name in cameras if is_jpeg(plan.data, name)}
@@ -62,20 +61,18 @@ class JpegBatcher:
         if name in self._jpeg and (encoded := data.column(name).encoded(episodes, steps)):
             try:
                 with self._lane.decoding():
-                    return self._decoded(encoded, self._stored_sizes[name]).unflatten(
-                        0, steps.shape
-                    )
+                    return self._decoded(encoded, name).unflatten(0, steps.shape)
             except (ImportError, RuntimeError, ValueError) as error:
                 failure = error
         # The usual way either works, or says which step of which file is at fault.
         feature = data.features[name]
-        shape = (*feature.shape[:-3], *(self._size or self._stored_sizes[name][0]), 3)
+        shape = (*feature.shape[:-3], *(self._sizing.of(name) or self._stored_sizes[name][0]), 3)
         frames = data.gather(name, episodes, steps, np.empty(steps.shape + shape, feature.dtype))
         if failure:
             warnings.warn(f"{name!r}: decoded a batch on the CPU instead: {failure}", stacklevel=2)
         return as_tensor(frames)
 
-    def _decoded(self, encoded: Encoded, stored_sizes: list[tuple[int, ...]]) -> torch.Tensor:
+    def _decoded(self, encoded: Encoded, name: str) -> torch.Tensor:
         # torchvision has announced its removal, after which frames take the usual way.
         from torchvision.io import ImageReadMode, decode_jpeg
 
@@ -88,10 +85,11 @@ class JpegBatcher:
         by_size: dict[tuple[int, ...], list[int]] = {}
         for place, frame in enumerate(frames):
             by_size.setdefault(tuple(frame.shape[1:]), []).append(place)
-        if by_size.keys() - stored_sizes:
+        if by_size.keys() - self._stored_sizes[name]:
             raise ValueError(f"frames have the sizes {list(by_size)}")
         groups = (torch.stack([frames[place] for place in places]) for places in by_size.values())
-        images, *others = (resized(each, self._size) if self._size else each for each in groups)
+        size = self._sizing.of(name)
+        images, *others = (fitted(g, self._sizing, size, resized) if size else g for g in groups)
         if others:
             order = np.argsort(np.concatenate(list(by_size.values())))
             images = torch.cat([images, *others])[sent(torch.from_numpy(order), device)]

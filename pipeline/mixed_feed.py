@@ -214,7 +214,7 @@ class MixedFeed(BaseFeed[MixOptions]):
         return self._aligner(training=False).paddings() if self.options.mix_batches else {}
 
     def _padding(self, name: str) -> Mapping[str, Any]:
-        return self._paddings.get(name, {})
+        return self._paddings.get(name, {}) | {"dataset_index": list(self.feeds).index(name)}
 
     def _shared_statistics(self, name: str) -> Statistics:
         having = {key: feed for key, feed in self.feeds.items() if name in feed.data.features}
@@ -226,7 +226,7 @@ class MixedFeed(BaseFeed[MixOptions]):
             )
         if (source := self.options.stats_from) in self.feeds:
             return self.feeds[source].stats[name]
-        shapes = {key: feed.features[name].shape for key, feed in having.items()}
+        shapes = {key: feed.parts[0].opened.features[name].shape for key, feed in having.items()}
         if len(set(shapes.values())) != 1:
             raise DatasetError(
                 f"{name!r}: expected one shape to pool, found {shapes}. Set stats_from='each'."

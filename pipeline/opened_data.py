@@ -17,9 +17,12 @@ from ..formats.registry import other_format_hint
 from ..formats.source import Roots, Source
 from ..storage import Cache, EpisodeStore
 from ..storage.broken import broken_episodes
+from ..storage.default_task import WithDefaultTask
 from ..storage.frame_cache import with_cached_frames
+from ..storage.sizing import FittedStore, Sizing
 from ..storage.trimmed import shifted
 from ..transforms import Reorient
+from ..transforms.arrangement import Arrangement
 from ..transforms.chain import Chain, compile_chain
 from ..transforms.encoding import encoder_record, weights_digest
 from ..transforms.flow import Flow
@@ -27,6 +30,7 @@ from ..transforms.idle import IdleFilter
 from ..transforms.image_steps import ImageDtype, Resize
 from ..transforms.storing import to_stored
 from ..transforms.value_steps import Change
+from . import model_shapes
 from .chooser import Chooser
 from .differences import content_record
 from .embedding import Embedder, goal_feature
@@ -85,15 +89,22 @@ class OpenedData:
 
     @cached
     def shifted(self) -> EpisodeStore:
-        return shifted(self.recorded, self._options.shift)
+        data, text = self.recorded, self._options.default_task
+        return shifted(data if text is None else WithDefaultTask(data, text), self._options.shift)
+
+    @cached
+    def sizing(self) -> Sizing:
+        return model_shapes.sizing_of(self._options, self.recorded)
 
     @cached
     def data(self) -> EpisodeStore:
         """The same behind the frame cache, the encoder and `TrimIdle`."""
         data, options = self.shifted, self._options
         check_names(data, self.transforms, options.encoder is not None)
+        if self.sizing and self.sizing.how != "stretch":
+            data = FittedStore(data, self.sizing)
         if options.cache_frames:
-            data = with_cached_frames(data, options.image_size, options.cache_frames == "jpeg")
+            data = with_cached_frames(data, self.sizing, options.cache_frames == "jpeg")
         if options.encoder is not None:
             # A transform of the embedded goal runs on its embedding.
             goal = goal_feature(data) if options.embed_goal else None
@@ -111,12 +122,27 @@ class OpenedData:
     def transforms(self) -> list[Any]:
         """The option, after the turn that the format asks for. The robot's frames need that too."""
         turn: Any = self.recorded.traits.orientation
-        return [*([Reorient(turn)] if turn else []), *self._options.transforms]
+        return [*([Reorient(turn)] if turn else []), *self._resolved(self._options.transforms)]
+
+    @cached
+    def eval_transforms(self) -> list[Any]:
+        return self._resolved(self._options.eval_transforms)
+
+    @cached
+    def arrangement(self) -> Arrangement:
+        options, data = self._options, self.data
+        if not (options.pad_to or options.camera_slots or options.collate.defaults()):
+            return Arrangement()
+        read = [
+            name for window in options.collate.windows(data).values() for name in window.features
+        ]
+        return model_shapes.arrangement_of(options, self.features, read, data.where)
 
     @cached
     def plan(self) -> SamplePlan:
         plan = SamplePlan(self.data, self._options.collate, self._idle_filters)
         check_keys(self.data, plan.features)
+        plan.arrangement = self.arrangement
         return plan
 
     @cached
@@ -159,63 +185,35 @@ class OpenedData:
 
     def chain(self, augment: Sequence[Any] = ()) -> Chain:
         """The steps between `data` and normalization."""
-        check_names(self.recorded, augment, has_latent=False)
+        check_names(
+            self.shifted, self._resolved(augment), has_latent=self._options.encoder is not None
+        )
         return self._chain_on(self.data, augment)
 
     def check_used(self, augment: Sequence[Any]) -> None:
         """Refuse, or point out, transforms that no batch would pass."""
-        check_names(self.recorded, augment, has_latent=False)
-        used = {*self.plan.features, *self._embedded_from(self.plan.features)}
-        check_used(self._chain_on(self.recorded, augment), used, self._options.collate)
+        check_names(
+            self.shifted, self._resolved(augment), has_latent=self._options.encoder is not None
+        )
+        used = {*self.plan.features, *self.embedded_from(self.plan.features)}
+        check_used(self._chain_on(self.shifted, augment), used, self._options.collate)
 
     def steps_of(self, name: str) -> list[dict[str, Any]]:
         """Records of all that changes a feature's values before they are normalized."""
         chain, encoder = self.chain().only([name]), self.encoder_record
-        if sources := self._embedded_from([name]):
-            chain = self._chain_on(self.recorded).only(sources).then(*chain.steps)
-        sizes = [list(s.size) for s in chain.steps if isinstance(s, Resize) and s.size]
+        if sources := self.embedded_from([name]):
+            chain = self._chain_on(self.shifted).only(sources).then(*chain.steps)
+        resized = (
+            s.size_of(n) for s in chain.steps if isinstance(s, Resize) for n in sorted(s.touches)
+        )
+        how = {} if self.sizing.how == "stretch" else {"resize": self.sizing.how}
+        sizes = [{"size": list(size)} | how for size in dict.fromkeys(resized) if size]
         records = dict(zip(map(id, self.transforms), self.records, strict=True))
         return [
-            *({"class": "image_size", "options": {"size": size}} for size in sizes),
+            *({"class": "image_size", "options": size} for size in sizes),
             *(records[id(transform)] for transform in chain.runs),
             *([encoder] if encoder and name in (LATENT, encoder["goal"]) else []),
         ]
-
-    def processor_settings(self) -> dict[str, Any]:
-        """What a `Processor` is built from, apart from the statistics."""
-        data, size, windows = self.recorded, self._options.image_size, {}
-        for window in self._options.collate.windows(self.data).values():
-            offsets = [] if window.origin else list(window.offsets)
-            for name in (*window.features, *self._embedded_from(window.features)):
-                if windows.get(name, {}).get("anchor") is None:
-                    anchor = offsets.index(0) if 0 in offsets else None
-                    windows[str(name)] = {"steps": len(window.offsets), "anchor": anchor}
-                    windows[str(name)]["offsets"] = list(map(int, offsets))
-        chosen = sorted(data.chosen.intersection(data.parts))
-        return {
-            "features": {
-                str(n): {"shape": list(map(int, f.shape)), "dtype": f.dtype, "is_image": f.is_image}
-                for n, f in data.features.items()
-            },
-            "shapes": {ACTION: list(map(int, self.features[ACTION].shape))}
-            if ACTION in self.features
-            else {},
-            "windows": windows,
-            "keys": {str(name): list(map(str, data.parts[name])) for name in chosen},
-            "columns": {
-                str(name): list(map(list, data.columns(name)))
-                for name in chosen
-                if any(part.columns for part in data.parts[name])
-            },
-            "shift": {str(n): steps for n, steps in (self._options.shift or {}).items() if steps},
-            "names": {str(n): list(f.names) for n, f in data.features.items() if f.names},
-            "collator_transforms": getattr(self._options.collate, "transform", None) is not None,
-            "cameras": list(map(str, data.cameras)),
-            "image_size": size and list(size),
-            "image_dtype": str(self._image_dtype),
-            "transforms": self.records,
-            "encoder": self.encoder_record,
-        }
 
     def features_in_use(self, data: EpisodeStore) -> list[str]:
         if self._options.encoder is None:
@@ -233,20 +231,20 @@ class OpenedData:
         options = replace(
             self._options, include=None, exclude=None, max_episodes=None, skip_broken=False
         )
-        options = replace(options, labels=None, where=None, lent=None)
+        options = replace(options, labels=None, where=None, lent=None, pad_to=None)
         if not with_pictures:
             trims = self._idle_filters
             shift = {
                 n: s for n, s in (options.shift or {}).items() if n not in self.recorded.cameras
             }
-            options = replace(options, shift=shift)
+            options = replace(options, shift=shift, camera_slots=None, image_size=None, resize=None)
             options = replace(options, cameras=[], transforms=trims, encoder=None, embed_goal=False)
         return OpenedData(self._source.at(roots), options, option, self.recorded.column_order.names)
 
     def on_device(self, device: torch.device) -> dict[str, torch.Tensor]:
         if device not in self._on_device:
             self._on_device.clear()
-            self._on_device[device] = copy_to_device(self.plan, self._options.image_size, device)
+            self._on_device[device] = copy_to_device(self.plan, self.sizing, device)
         return self._on_device[device]
 
     def close(self) -> None:
@@ -262,7 +260,7 @@ class OpenedData:
         return [each for each in self._options.transforms if isinstance(each, IdleFilter)]
 
     @property
-    def _image_dtype(self) -> ImageDtype:
+    def image_dtype(self) -> ImageDtype:
         return self._options.image_dtype or self._options.collate.image_dtype
 
     def _selection(self, readers: Sequence[Any]) -> Selection:
@@ -273,14 +271,20 @@ class OpenedData:
     def _store(
         self, readers: Sequence[Any], selection: Selection | Opened, has_cameras: bool = True
     ) -> EpisodeStore:
-        keys, cameras = self._options.keys, self._options.cameras if has_cameras else []
+        keys, cameras = (
+            self._options.keys,
+            model_shapes.cameras_to_read(self._options) if has_cameras else [],
+        )
         return EpisodeStore(readers, selection, keys, cameras, self._cache, self._column_names)
 
     def _chain_on(self, data: EpisodeStore, augment: Sequence[Any] = ()) -> Chain:
-        transforms = [*self.transforms, *augment]
-        return compile_chain(data.features, self._options.image_size, self._image_dtype, transforms)
+        transforms = [*self.transforms, *self._resolved(augment)]
+        return compile_chain(data.features, self.sizing, self.image_dtype, transforms)
 
-    def _embedded_from(self, names: Sequence[str]) -> list[str]:
+    def _resolved(self, transforms: Sequence[Any]) -> list[Any]:
+        return model_shapes.for_real_cameras(transforms, self._options)
+
+    def embedded_from(self, names: Sequence[str]) -> list[str]:
         """The images that the encoder makes these features of."""
         if (encoder := self.encoder_record) is None:
             return []

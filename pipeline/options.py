@@ -17,8 +17,9 @@ from ..episodes.naming import Cameras, Keys
 from ..episodes.selection import Patterns, Selection
 from ..episodes.splits import Splitter
 from ..formats.source import Roots
+from ..storage.sizing import ResizeMode
 from ..storage.trimmed import steps_lost_to
-from ..transforms import DropIdle, FeatureTransform, TrimIdle
+from ..transforms import DropIdle, FeatureTransform, StateNoise, TrimIdle
 from ..transforms.described import Described
 from ..transforms.idle import IdleFilter
 from ..transforms.image_steps import ImageDtype
@@ -27,6 +28,7 @@ from .choices import CHOICES, Choices, Lent, accepted_choice, check_agreement, o
 
 FrameCache = bool | Literal["jpeg"]
 Transform = FeatureTransform | TrimIdle | DropIdle | Callable[..., Any]
+Augmentation = StateNoise | Callable[..., Any]
 
 _LEAST = dict.fromkeys(["seed", "num_workers", "prefetch_factor"], 0)
 _LEAST |= dict.fromkeys(["batch_size", "val_batch_size", "batches_per_epoch", "num_threads"], 1)
@@ -35,9 +37,13 @@ _KINDS = {
     "collate": (Collator, "an instance of a Collator"),
     "encoder": (nn.Module, "an nn.Module"),
     "keys": (Mapping, "a dict of feature to stored keys"),
+    "pad_to": (Mapping, "a dict of feature to width"),
+    "camera_slots": (Mapping, "a dict of slot to camera"),
+    "default_task": (str, "text"),
     "shift": (Mapping, "a dict of feature to steps"),
     "normalize": (Mapping, "a dict of feature to mode"),
 }
+_RIVALS = [("camera_slots", "cameras"), ("camera_slots", "encoder"), ("eval_transforms", "encoder")]
 _MOST_WATCHED = 4096
 _PLAIN = (type(None), bool, int, float, str, Path, torch.device)
 
@@ -97,10 +103,15 @@ class Options(Choices, Loading):
     stats_dir: Roots | None = None
     stats_file: str | Path | None = None
 
-    image_size: tuple[int, int] | None = None
+    image_size: tuple[int, int] | Mapping[str, tuple[int, int]] | None = None
+    resize: ResizeMode | None = None
     image_dtype: ImageDtype | None = None
     transforms: Sequence[Transform] = ()
-    augment: Sequence[Callable[..., Any]] = ()
+    augment: Sequence[Augmentation] = ()
+    eval_transforms: Sequence[Callable[..., Any]] = ()
+    pad_to: Mapping[str, int] | None = None
+    camera_slots: Mapping[str, str | int | None] | None = None
+    default_task: str | None = None
     cache_frames: FrameCache = False
     images_on_device: bool = False
     encoder: nn.Module | None = None
@@ -117,7 +128,14 @@ class Options(Choices, Loading):
             raise DatasetError("Expected `stats_dir` or `stats_file`, found both. Drop one.")
         if self.embed_goal and self.encoder is None:
             raise DatasetError("embed_goal: expected an `encoder` to embed with, found none.")
-        if self.encoder is not None and self.augment:
+        if self.camera_slots and not any(c is not None for c in self.camera_slots.values()):
+            raise DatasetError("camera_slots: expected a camera in at least one slot, found none.")
+        for first, second in _RIVALS:
+            if getattr(self, first) and getattr(self, second) is not None:
+                raise DatasetError(f"Expected `{first}` or `{second}`, found both. Drop one.")
+        if self.resize and not (self.image_size or "image_size" in self.collate.defaults()):
+            raise DatasetError(f"resize: expected an `image_size` to {self.resize} to, found none.")
+        if self.encoder is not None and not all(isinstance(a, StateNoise) for a in self.augment):
             raise DatasetError(
                 "Expected `encoder` or `augment`, found both. Images are embedded once, so every "
                 "epoch would see the same draw. Drop one, or move the encoder into the model."
@@ -134,6 +152,10 @@ class Options(Choices, Loading):
     def splitter(self) -> Splitter:
         shares = self.val_fraction, self.test_fraction
         return Splitter(*shares, self.split_seed, self.split_method or "random", self.fold)
+
+    def of_stage(self, is_training: bool) -> Sequence[Any]:
+        """What runs after `transforms`."""
+        return self.augment if is_training else self.eval_transforms
 
     @property
     def holds_nothing_out(self) -> bool:
@@ -166,7 +188,7 @@ class MixOptions(Choices, Loading):
 def accepted(name: str, value: Any) -> Any:
     """One option's value, checked on its own, in lists and dicts that its caller does not hold."""
     value = value.item() if isinstance(value, np.generic) else copied(value)
-    if name in ("transforms", "augment"):
+    if name in ("transforms", "augment", "eval_transforms"):
         return _steps(name, value)
     if value is None:
         return WindowCollator() if name == "collate" else None
@@ -191,6 +213,12 @@ def accepted(name: str, value: Any) -> Any:
             ) from error
     if name == "cache_frames" and isinstance(value, str):
         check_choice(name, value, ["jpeg"])
+    for feature, width in dict(value).items() if name == "pad_to" else ():  # pyright: ignore
+        check_at_least(1, **{f"pad_to[{feature!r}]": width or 0})
+    if name == "resize":
+        check_choice(name, value, get_args(ResizeMode))
+    if name == "image_size" and isinstance(value, dict):
+        return {camera: _size(size) for camera, size in value.items()}
     if name == "image_dtype":
         check_choice(name, value, get_args(ImageDtype))
     return _size(value) if name == "image_size" else value
@@ -238,10 +266,14 @@ def _settings_of(value: Any) -> Any:
 
 def _steps(option: str, given: Any) -> list[Any]:
     steps = given if isinstance(given, list) else [given] * (given is not None)
-    others = (FeatureTransform, IdleFilter) if option == "transforms" else ()
+    others = {"transforms": (FeatureTransform, IdleFilter), "augment": (StateNoise,)}.get(
+        option, ()
+    )
     for step in steps:
+        if isinstance(step, StateNoise) and option != "augment":
+            raise DatasetError(f"{step}: expected it in `augment`, found it in `{option}`.")
         if isinstance(step, type) or not (callable(step) or isinstance(step, others)):
-            kinds = "transform objects" + " for images" * (not others)
+            kinds = "transform objects" + " for images" * (option != "transforms")
             raise DatasetError(f"{option}: expected a list of {kinds}, found {step!r}.")
         if isinstance(step, FeatureTransform) and not isinstance(getattr(step, "changes", 0), str):
             raise DatasetError(f"{step}: expected a feature's name as `changes`, found none.")

@@ -46,4 +46,4 @@ class PendingBatches(SplitBatches):
         samples = Samples(plan.data, anchors, dict(batch["values"]), batch["steps"], plan.buffers)
         self.finish_pictures(samples)
         device = next(samples[key].device for key, w in plan.windows.items() if w.is_image)
-        return map_tensors(partial(sent, device=device), plan.collator.layout(samples))
+        return map_tensors(partial(sent, device=device), plan.layout(samples))

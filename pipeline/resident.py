@@ -15,6 +15,7 @@ from ..episodes.errors import mismatch
 from ..episodes.features import TEXT
 from ..episodes.progress import with_progress
 from ..storage import EpisodeStore
+from ..storage.sizing import Sizing
 from ..storage.store import BLOCK_BYTES
 from ..transforms.chain import Chain
 from .device_batches import DeviceBatches
@@ -29,13 +30,15 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 
 def copy_to_device(
-    plan: SamplePlan, size: tuple[int, int] | None, device: torch.device
+    plan: SamplePlan, sizing: Sizing, device: torch.device
 ) -> dict[str, torch.Tensor]:
     """All steps of each feature that the collator reads. Frames are resized, and channels last."""
     data = plan.data
     features = {name: data.features[name] for name in plan.features if name in data.features}
     features = {
-        name: replace(f, shape=(*f.shape[:-3], *size, 3)) if size and f.is_image else f
+        name: replace(f, shape=(*f.shape[:-3], *size, 3))
+        if f.is_image and (size := sizing.of(name))
+        else f
         for name, f in features.items()
         if f.dtype != TEXT
     }

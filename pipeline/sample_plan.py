@@ -15,6 +15,7 @@ from ..episodes.errors import listing, mismatch
 from ..storage import EpisodeStore
 from ..storage.buffers import BufferPool
 from ..storage.columns import TableColumn
+from ..transforms.arrangement import Arrangement
 from ..transforms.chain import Chain
 from ..transforms.flow import Flow
 from ..transforms.idle import IdleFilter
@@ -56,8 +57,8 @@ class SamplePlan:
         self, data: EpisodeStore, collator: Collator, filters: Sequence[IdleFilter] = ()
     ) -> None:
         self.data, self.collator = data, collator
-        self.buffers = BufferPool()
-        windows = collator.windows(data)
+        self.buffers, self.arrangement = BufferPool(), Arrangement()
+        self._asked = windows = collator.windows(data)
         self._derived = {
             name: (values, TableColumn([values] * len(data.ids), data.starts))
             for name, values in collator.derive(data).items()
@@ -88,6 +89,9 @@ class SamplePlan:
                 raise mismatch(data.where, repr(each), "steps that are not idle", "none", fix)
             if len(self.anchors) < before:
                 log.info("%s keeps %d of %d samples.", each, len(self.anchors), before)
+
+    def layout(self, samples: Samples) -> Any:
+        return self.arrangement.laid_out(self.collator.layout, self._asked, samples)
 
     def anchors_of(self, episodes: np.ndarray, must_exist: bool = False) -> AnchorRanges:
         anchors = self.anchors.of(episodes)

@@ -23,7 +23,12 @@ class EpisodeArrays(Mapping[str, np.ndarray]):
         self._data, self._index = data, data.ids.index(episode_id)
         self.id, self.length = episode_id, int(data.lengths[self._index])
         stored = data.entries[self._index].episode.arrays
-        self._names = [n for n in data.features if any(key in stored for key in data.keys[n])]
+        self._names = [
+            name
+            for name in data.features
+            if any(key in stored for key in data.keys.get(name, ()))
+            or not data.fault(name, data.entries[self._index])
+        ]
 
     def read(self, name: str, steps: Sequence[int] | slice | np.ndarray) -> np.ndarray:
         """Some steps only, which spares decoding a camera's other frames."""

@@ -10,6 +10,7 @@ import numpy as np
 from ..episodes.errors import mismatch
 from ..episodes.progress import with_progress
 from .derived import Derived, DerivedStore
+from .sizing import Sizing
 from .store import BLOCK_BYTES, EpisodeStore
 
 log = logging.getLogger(__name__)
@@ -17,14 +18,12 @@ log = logging.getLogger(__name__)
 _JPEG_SHRINKS_BY = 10
 
 
-def with_cached_frames(
-    data: EpisodeStore, size: tuple[int, int] | None, as_jpeg: bool = False
-) -> EpisodeStore:
+def with_cached_frames(data: EpisodeStore, sizing: Sizing, as_jpeg: bool = False) -> EpisodeStore:
     """The same data. A camera is decoded when it is first read."""
     derived: dict[str, Derived] = {}
     for camera in data.cameras:
         data.check(camera)
-        if size is None and len(sizes := data.frame_sizes(camera)) > 1:
+        if (size := sizing.of(camera)) is None and len(sizes := data.frame_sizes(camera)) > 1:
             raise mismatch(data.where, repr(camera), "one frame size", sizes, "Set `image_size`.")
         feature = data.features[camera]
         feature = replace(feature, shape=(*size, 3)) if size else feature

@@ -1,15 +1,19 @@
 """Statistics, normalization, image work and deployment. Nothing here needs Lightning."""
 
-from .crop_rotate_jitter import CropRotateJitter
+from .crop_rotate_jitter import CenterCrop, CropRotateJitter
 from .features import FeatureTransform, RelativeActions, TrimIdle
 from .fixed import ImageNetNormalize, Reorient
 from .frames import FrameTransform
 from .idle import DropIdle
+from .noise import StateNoise
 from .normalizer import Normalizer
+from .poses import ConvertRotation, RelativePoses
 from .processor import Processor
 from .stats_files import load_stats
 
 __all__ = [
+    "CenterCrop",
+    "ConvertRotation",
     "CropRotateJitter",
     "DropIdle",
     "FeatureTransform",
@@ -18,7 +22,9 @@ __all__ = [
     "Normalizer",
     "Processor",
     "RelativeActions",
+    "RelativePoses",
     "Reorient",
+    "StateNoise",
     "TrimIdle",
     "load_stats",
 ]

@@ -6,6 +6,7 @@ from itertools import groupby, takewhile
 from typing import Any, TypeVar
 
 from ..episodes import Feature
+from ..storage.sizing import Sizing
 from .depth import depths_among
 from .encoding import Embed
 from .features import FeatureTransform
@@ -14,6 +15,7 @@ from .flow import Flow, Step
 from .frames import FrameTransform
 from .idle import IdleFilter
 from .image_steps import ImageDtype, OnBatches, OnFrames, PerSample, Resize
+from .noise import AddNoise, StateNoise
 from .value_steps import Change
 
 Kind = TypeVar("Kind", bound=Step)
@@ -59,7 +61,7 @@ class Chain:
 
 def compile_chain(
     features: Mapping[str, Feature],
-    size: tuple[int, int] | None,
+    sizing: Sizing,
     dtype: ImageDtype,
     transforms: Sequence[Any],
     embed: Embed | None = None,
@@ -79,6 +81,8 @@ def compile_chain(
     for transform in transforms:
         if isinstance(transform, ImageNetNormalize):
             last.append(OnBatches(images, transform))
+        elif isinstance(transform, StateNoise):
+            on_values.append(AddNoise(frozenset([transform.feature]), transform, len(on_values)))
         elif isinstance(transform, FeatureTransform):
             change = Change(frozenset([transform.changes]), transform)
             (on_pictures if transform.changes in changed_as_pictures else on_values).append(change)
@@ -87,7 +91,7 @@ def compile_chain(
 
     head = tuple(takewhile(lambda each: isinstance(each, FrameTransform), on_pictures))
     steps: list[Step] = [
-        Resize(pictures if size else frozenset(), depths, size),
+        Resize(pictures if sizing else frozenset(), depths, sizing),
         OnFrames(pictures if head else images, depths, head, dtype),
     ]
     for are_changes, group in groupby(on_pictures[len(head) :], lambda t: isinstance(t, Change)):

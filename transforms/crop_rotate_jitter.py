@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ..episodes.errors import DatasetError
-from .frames import FrameTransform, OnBatch
+from .frames import OnBatch, OnSomeCameras
 from .whole_batches import LUMA, colour_rounds, jittered, sampling_grid
 
 
@@ -23,7 +23,7 @@ class Settings(NamedTuple):
     colours: list[tuple[str, float]]
 
 
-class CropRotateJitter(FrameTransform):
+class CropRotateJitter(OnSomeCameras):
     """A random crop resized back, a rotation with black corners, and colour jitter in random order.
 
     All cameras and steps of a sample share one draw. The defaults are ACT++'s.
@@ -34,7 +34,10 @@ class CropRotateJitter(FrameTransform):
         brightness: The brightness factor lies within this distance of 1.
         contrast: Likewise for contrast.
         saturation: Likewise for saturation.
+        cameras: The cameras that it applies to. Default: all.
     """
+
+    newer_options = ("cameras",)
 
     def __init__(
         self,
@@ -43,9 +46,12 @@ class CropRotateJitter(FrameTransform):
         brightness: float = 0.3,
         contrast: float = 0.4,
         saturation: float = 0.5,
+        cameras: list[str | int] | None = None,
     ) -> None:
         self.crop, self.degrees = crop, degrees
         self.brightness, self.contrast, self.saturation = brightness, contrast, saturation
+        if cameras is not None:
+            self._set_cameras(cameras)
         if not (0 < crop <= 1 and min(degrees, brightness, contrast, saturation) >= 0):
             raise DatasetError(f"Expected a crop in (0, 1] and nothing negative, found {self}.")
 
@@ -62,13 +68,17 @@ class CropRotateJitter(FrameTransform):
     def apply(
         self, frame: np.ndarray, settings: Settings, feature: str | None = None
     ) -> np.ndarray:
+        if not self._applies_to(feature):
+            return frame
         frame = self._warp(frame, settings, cv2.INTER_LINEAR)
         for name, factor in settings.colours:
             _ADJUSTMENTS[name](frame, factor)
         return frame
 
     def apply_to_depth(self, depth: np.ndarray, settings: Settings, feature: str) -> np.ndarray:
-        return self._warp(depth, settings, cv2.INTER_NEAREST)
+        return (
+            self._warp(depth, settings, cv2.INTER_NEAREST) if self._applies_to(feature) else depth
+        )
 
     def apply_on_device(
         self, images: torch.Tensor, settings: Settings, feature: str | None
@@ -89,6 +99,8 @@ class CropRotateJitter(FrameTransform):
             )
 
         def transform(images: torch.Tensor, feature: str) -> torch.Tensor:
+            if not self._applies_to(feature):
+                return images
             grid, coverage, rounds = prepared(*images.shape[-2:], images.device)
             frames = images.to(torch.float32, memory_format=torch.contiguous_format)
             frames = F.grid_sample(frames.flatten(1, -3), grid, align_corners=False)
@@ -125,6 +137,21 @@ class CropRotateJitter(FrameTransform):
         matrix = cv2.getRotationMatrix2D(centre, -settings.degrees, 1) * scale[:, None]
         matrix[:, 2] += scale / 2 + 0.5
         return slice(top, top + rows), slice(left, left + columns), matrix
+
+
+class CenterCrop(CropRotateJitter):
+    """The middle of each frame, resized back: what `CropRotateJitter` shows a model on average.
+
+    Args:
+        crop: The share of the height and of the width that is kept.
+        cameras: The cameras that it applies to. Default: all.
+    """
+
+    def __init__(self, crop: float = 0.95, cameras: list[str | int] | None = None) -> None:
+        super().__init__(crop, 0, 0, 0, 0, cameras)
+
+    def draw(self, generator: np.random.Generator) -> Settings:
+        return Settings(0.499, 0.499, 0, [])  # Just under a half, so that an odd pixel comes last.
 
 
 def _brighten(frame: np.ndarray, factor: float) -> None:

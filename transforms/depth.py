@@ -44,7 +44,7 @@ def depths_among(features: Mapping[str, Feature]) -> dict[str, Depth]:
     return found
 
 
-def nearest(size: tuple[int, int], maps: torch.Tensor) -> torch.Tensor:
+def nearest(maps: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
     """Averaging would invent surfaces between near and far ones, and fill the holes."""
     return torch.nn.functional.interpolate(maps[None], size, mode="nearest-exact")[0]
 

@@ -7,11 +7,10 @@ import cv2
 import numpy as np
 import torch
 
-from ..episodes import camera_feature
 from ..episodes.devices import sent
 from ..episodes.errors import check_choice
 from .described import Described
-from .frames import FrameTransform, OnBatch
+from .frames import OnBatch, OnSomeCameras
 
 Orientation = Literal["flip_vertical", "flip_horizontal", "rotate_90", "rotate_180", "rotate_270"]
 
@@ -26,7 +25,7 @@ _MOVES = {
 _FLIP_CODES = {(-2,): 0, (-1,): 1, (-2, -1): -1}
 
 
-class Reorient(FrameTransform):
+class Reorient(OnSomeCameras):
     """Flips or rotates images, for cameras that are mounted, or stored, the wrong way up.
 
     Args:
@@ -37,8 +36,7 @@ class Reorient(FrameTransform):
     def __init__(self, how: Orientation, cameras: list[str | int] | None = None) -> None:
         check_choice("how", how, get_args(Orientation))
         self.how = how
-        names = [cameras] if isinstance(cameras, str | int) else cameras
-        self.cameras = None if names is None else list(map(camera_feature, names))
+        self._set_cameras(cameras)
 
     def apply(self, frame: np.ndarray, settings: Any, feature: str | None) -> np.ndarray:
         if not self._applies_to(feature):
@@ -59,9 +57,6 @@ class Reorient(FrameTransform):
         if not self.is_robofeeds:
             return super().for_batches(settings)
         return lambda images, feature: self.apply_to_tensor(images, None, feature)
-
-    def _applies_to(self, feature: str | None) -> bool:
-        return self.cameras is None or feature is None or feature in self.cameras
 
 
 class ImageNetNormalize(Described):

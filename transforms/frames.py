@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 import torch
 
+from ..episodes import camera_feature
 from ..episodes.errors import DatasetError
 from .described import Described
 
@@ -76,6 +77,19 @@ class FrameTransform(Described, ABC):
             getattr(type(self), name) for name in ("apply", "apply_to_tensor", "apply_on_device")
         )
         return all(method.__module__.startswith(f"{__package__}.") for method in methods)
+
+
+class OnSomeCameras(FrameTransform, ABC):
+    """One of ours that may be told which cameras it is for."""
+
+    cameras: list[str] | None = None
+
+    def _set_cameras(self, cameras: Sequence[str | int] | str | int | None) -> None:
+        names = [cameras] if isinstance(cameras, str | int) else cameras
+        self.cameras = None if names is None else list(map(camera_feature, names))
+
+    def _applies_to(self, feature: str | None) -> bool:
+        return self.cameras is None or not feature or feature in self.cameras
 
 
 def as_tensor(frames: np.ndarray) -> torch.Tensor:

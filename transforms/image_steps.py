@@ -13,10 +13,11 @@ from ..episodes.devices import sent
 from ..episodes.errors import DatasetError
 from ..episodes.global_generators import restored_afterwards, seed_all
 from ..storage.images import resize
+from ..storage.sizing import Size, Sizing
 from . import depth
 from .flow import Flow, Step
 from .frames import FrameTransform, OnBatch, as_bytes, as_frames, as_tensor, convert_into
-from .whole_batches import resized
+from .whole_batches import fitted, resized
 
 ImageDtype = Literal["float32", "uint8"]
 
@@ -24,23 +25,28 @@ ImageDtype = Literal["float32", "uint8"]
 @dataclass(frozen=True)
 class Resize(Step):
     depths: Mapping[str, depth.Depth]
-    size: tuple[int, int] | None
+    sizing: Sizing
     on_device: bool = False
 
+    def size_of(self, name: str) -> Size | None:
+        return self.sizing.of(self.depths[name].camera if name in self.depths else name)
+
     def forward(self, flow: Flow) -> None:
-        if self.size is None:
-            return
         for key, name in self.within(flow):
-            values = flow.values[key]
+            if (size := self.size_of(name)) is None:
+                continue
+            fit, values = partial(fitted, sizing=self.sizing, size=size), flow.values[key]
             if name in self.depths:
                 flow.values[key] = self.depths[name].moved(
-                    values, partial(depth.nearest, self.size)
+                    values, partial(fit, stretch=depth.nearest)
                 )
-            elif self.on_device:
-                flow.values[key] = resized(values, self.size)
             else:
-                frames = [resize(frame, self.size) for frame in as_frames(values.flatten(0, -4))]
-                flow.values[key] = as_tensor(np.stack(frames)).unflatten(0, values.shape[:-3])
+                flow.values[key] = fit(values, stretch=resized if self.on_device else _stretched)
+
+
+def _stretched(images: torch.Tensor, size: Size) -> torch.Tensor:
+    frames = [resize(frame, size) for frame in as_frames(images.flatten(0, -4))]
+    return as_tensor(np.stack(frames)).unflatten(0, images.shape[:-3])
 
 
 @dataclass(frozen=True)

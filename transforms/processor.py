@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..episodes import ACTION, Draws, Feature
+from ..episodes import ACTION, TASK, Draws, Feature
 from ..episodes.errors import check_choice, listing, mismatch
 from ..episodes.features import TEXT
 from ..storage.files import PathLike, atomic_write, existing, expand, read_json
+from ..storage.sizing import Sizing
 from . import live_columns
+from .arrangement import Arrangement
 from .chain import Chain, compile_chain
 from .checkpoints import STATE_MARKER, STATE_VERSION, check_version, read_dataset_state
 from .encoding import embed_step
@@ -32,6 +34,7 @@ class Processor:
     Attributes:
         cameras: The cameras' feature names, in training's order.
         normalizer: The normalizer that training used.
+        collate: Training's collator, if the processor came from a DataModule.
         names: By feature, its column names as the robot has them, if the data stored any.
         columns: For each feature that `keys` selected, its columns as (stored key, place).
     """
@@ -42,7 +45,9 @@ class Processor:
         encoder: nn.Module | None = None,
         transforms: Sequence[Any] | None = None,
         check: bool = True,
+        collate: Any = None,
     ) -> None:
+        self.collate, self.default_task = collate, settings.get("default_task")
         self._settings, padding = dict(settings), settings.get("padding") or {}
         self.cameras: list[str] = list(padding.get("cameras", settings["cameras"]))
         self.normalizer = Normalizer.from_plain(settings["normalizer"])
@@ -54,7 +59,9 @@ class Processor:
         self.names: dict[str, list[str]] = dict(settings.get("names", {}))
         self._sources = settings.get("columns", {})
         self.columns = {n: [(key, at) for key, at, _ in own] for n, own in self._sources.items()}
-        self._size = settings["image_size"] and tuple(settings["image_size"])
+        self._sizing = Sizing.from_plain(settings["image_size"], settings.get("resize", "stretch"))
+        padded = {name: (own, to) for name, (own, to) in settings.get("pad_to", {}).items()}
+        self.arrangement = Arrangement(padded, settings.get("camera_slots", {}))
         self._axes, self._masks = LiveAxes(settings.get("windows", {})), padding.get("masks", {})
         widths = padding.get("widths", {})
         self._pad = Pad(
@@ -65,7 +72,7 @@ class Processor:
             warnings.warn(f"{message} Apply it yourself, or move it to `transforms`.", stacklevel=2)
         chain = compile_chain(
             self._features,
-            self._size,
+            self._sizing,
             settings["image_dtype"],
             rebuilt(settings["transforms"], transforms, check),
             embed_step(settings["encoder"], encoder, self._features, settings["cameras"], check),
@@ -73,7 +80,7 @@ class Processor:
             moves_depth="windows" in settings,
         )
         self._chain = Chain([Normalize.by(self._stored_normalizer), *chain.steps]).then(
-            Normalize.by(self.normalizer), self._pad
+            Normalize.by(self.normalizer), self.arrangement.step, self._pad
         )
 
     @classmethod
@@ -126,6 +133,11 @@ class Processor:
         A feature that `keys` selected may come as the whole array, if that is wider.
         """
         features = live_columns.where_plain(self._sources, features)
+        if self.default_task is not None and TASK in features:
+            texts = np.array(features[TASK], object)
+            features[TASK] = np.where(
+                np.char.strip(texts.astype(str)) == "", self.default_task, texts
+            ).tolist()
         result, leading, by_samples = {}, {}, {}
         for name, given in features.items():
             if name not in self._features and live_columns.is_source(self._sources, name):
@@ -145,9 +157,12 @@ class Processor:
                 axes = leading[name] = leading[flow.born_of.get(name, name)]
                 done = done.reshape(axes + tuple(done.shape[2:]))
                 result[name] = done if isinstance(done, torch.Tensor) else done.tolist()
-        for name in self._masks.keys() & result.keys():
-            mask, axes = torch.tensor(self._masks[name]["real"]), leading[name]
-            samples = axes[:-1] if self._masks[name]["has_steps"] else axes
+        masks = self._fill_slots(result, leading) | self._masks
+        for name in self.arrangement.widths.keys() - masks.keys():
+            masks[name] = {"real": self.arrangement.real_columns(name).tolist(), "has_steps": True}
+        for name in masks.keys() & result.keys():
+            mask, axes = torch.tensor(masks[name]["real"]), leading[name]
+            samples = axes[:-1] if masks[name]["has_steps"] else axes
             result[f"{name}_mask"] = mask.expand(samples + mask.shape).to(result[name].device)
         return {name: result[name] for name in (*features, *result) if name in result}
 
@@ -161,14 +176,27 @@ class Processor:
         values = torch.as_tensor(prediction).clone()
         observation = live_columns.where_plain(self._sources, observation or {})
         shape = tuple(self._settings.get("shapes", {}).get(ACTION, self._features[ACTION].shape))
-        if ACTION in self._pad.widths and values.shape[-1:] != shape[-1:]:
-            shape = (*shape[:-1], self._pad.widths[ACTION][1])
+        for widths in (self.arrangement.widths, self._pad.widths):
+            if ACTION in widths and values.shape[-1:] != shape[-1:]:
+                shape = (*shape[:-1], widths[ACTION][1])
         leading = _leading_axes(ACTION, values, shape)
         values = self._as_samples(ACTION, values, leading, observation, is_prediction=True)
         self._chain.backward(flow := self._flow({ACTION: values}, {ACTION: leading}, observation))
         done = flow.values[ACTION]
         _leading_axes(ACTION, done, self._features[ACTION].shape)
         return done.reshape(leading + tuple(done.shape[2:]))
+
+    def _fill_slots(self, result: dict[str, Any], leading: dict[str, Axes]) -> dict[str, Any]:
+        """Move the cameras into their slots, and give the slots' masks."""
+        slots = self.arrangement.slots
+        if not (given := [camera for camera in self.cameras if slots and camera in result]):
+            return {}
+        if missing := [camera for camera in self.cameras if camera not in result]:
+            fix = "A slot that training had filled cannot stay empty."
+            raise mismatch("Processor", "observation", listing(missing), listing(given), fix)
+        result |= self.arrangement.in_slots({camera: result.pop(camera) for camera in given})
+        leading |= {slot: leading[camera or given[0]] for slot, camera in slots.items()}
+        return {slot: {"real": bool(camera), "has_steps": True} for slot, camera in slots.items()}
 
     def _flow(
         self, values: dict[str, Any], leading: Mapping[str, Axes], observation: Mapping[str, Any]
@@ -219,9 +247,9 @@ class Processor:
     def _as_frames(self, name: str, given: Any) -> np.ndarray:
         stored = self._features[name]
         frames = given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
-        height, width = ("height", "width") if self._size else stored.shape[-3:-1]
+        height, width = ("height", "width") if self._sizing.of(name) else stored.shape[-3:-1]
         is_pixels = frames.dtype == np.uint8 or frames.dtype.kind == "f"
-        has_size = self._size or frames.shape[-3:-1] == (height, width)
+        has_size = self._sizing.of(name) or frames.shape[-3:-1] == (height, width)
         if not (is_pixels and frames.ndim >= 3 and frames.shape[-1] == 3 and has_size):
             expected, found = f"uint8 (..., {height}, {width}, 3)", f"{frames.dtype} {frames.shape}"
             fix = "Give frames as the camera does."

@@ -33,6 +33,13 @@ def to_stored(transform: Any) -> dict[str, Any]:
     return {"unstorable": repr(transform).partition(" at 0x")[0], "identity": own and list(own)}
 
 
+def collator_record(collator: Any) -> dict[str, Any]:
+    try:
+        return _encode(collator)
+    except (AttributeError, TypeError):
+        return {"unstorable": type(collator).__name__}
+
+
 def differs(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     """Whether two records are known to be of different things."""
     if first.get("weights") != second.get("weights"):
@@ -138,5 +145,7 @@ def _encode(value: Any) -> Any:
     stored = {"package": package, "class": kind.__name__}
     if kind.__name__ in _ENUMS:
         return stored | {"value": value.value}
-    names = inspect.signature(kind).parameters
+    # An option that the first release lacked is left out unless it is set, so records still agree.
+    unset = [name for name in getattr(kind, "newer_options", ()) if getattr(value, name) is None]
+    names = [name for name in inspect.signature(kind).parameters if name not in unset]
     return stored | {"options": {name: _encode(getattr(value, name)) for name in names}}

@@ -3,7 +3,7 @@
 No matrix product stands where precision matters, since autocast would run it in half.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import cv2
@@ -11,15 +11,30 @@ import numpy as np
 import torch
 
 from ..episodes.devices import sent
+from ..storage.sizing import Size, Sizing, centred
 
 LUMA = np.array([0.2989, 0.587, 0.114])
+
+
+def fitted(
+    images: torch.Tensor, sizing: Sizing, size: Size, stretch: Callable[..., torch.Tensor]
+) -> torch.Tensor:
+    """(..., height, width) at `size`. `stretch(images, size)` does the part that is resampling."""
+    scaled = sizing.scaled(tuple(images.shape[-2:]), size)
+    if scaled == size:
+        return stretch(images, size)
+    (rows, columns), (to_rows, to_columns) = centred(scaled, size)
+    margins = to_columns.start, size[1] - to_columns.stop, to_rows.start, size[0] - to_rows.stop
+    return torch.nn.functional.pad(stretch(images, scaled)[..., rows, columns], margins)
 
 
 def resized(images: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
     """(..., height, width), as `storage.images.resize` would give each frame."""
     if (stored := tuple(images.shape[-2:])) == size:
         return images
-    rows, columns = _weights(stored, size, images.device)
+    # A tracer's tensors must not get into the cache.
+    weights = _weights.__wrapped__ if torch.compiler.is_compiling() else _weights
+    rows, columns = weights(stored, size, images.device)
     with torch.autocast("cuda" if images.is_cuda else "cpu", enabled=False):
         done = rows @ (images.to(torch.float32, memory_format=torch.contiguous_format) @ columns.T)
     return done if images.is_floating_point() else done.round_().clamp_(0, 255).byte()

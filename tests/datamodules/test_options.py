@@ -219,7 +219,7 @@ def test_the_constructors_and_the_feeds_options_agree(name):
     options = MixOptions if name == "mixture" else Options
     defaults = {field.name: field.default for field in dataclasses.fields(options)}
     defaults.pop("lent", None)
-    defaults |= dict.fromkeys(["collate", "transforms", "augment"])
+    defaults |= dict.fromkeys(["collate", "transforms", "augment", "eval_transforms"])
     if name != "mixture":
         own = options_of(kind.reader_class).items()
         defaults |= {n: None if p.default is p.empty else p.default for n, p in own}

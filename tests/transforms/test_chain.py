@@ -10,6 +10,7 @@ from torchvision.transforms import v2
 from robofeed.collate import ActCollator, WindowCollator
 from robofeed.episodes import ACTION, STATE, TASK, DatasetError, Draws
 from robofeed.pipeline import Feed
+from robofeed.storage.sizing import Sizing
 from robofeed.transforms import (
     CropRotateJitter,
     FeatureTransform,
@@ -131,6 +132,6 @@ def test_the_loaders_shortcuts_give_what_the_plain_chain_does(root, transforms, 
     feed = feed_of(root, *transforms, collate=collate, image_size=size, batch_size=5, **options)
     values, draws = {name: stored[name] for name in names}, Draws(42, np.arange(12), 0)
     flow = Flow(values, {name: name for name in names}, draws, None)
-    compile_chain(feed.data.features, size, "float32", transforms).forward(flow)
+    compile_chain(feed.data.features, Sizing(size), "float32", transforms).forward(flow)
     batch = everything(feed.predict_dataloader())
     assert_same({name: batch[name] for name in names}, flow.values)

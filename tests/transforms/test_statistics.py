@@ -206,7 +206,7 @@ def test_a_wrong_statistics_file_fails_at_setup(root, tmp_path, edit, message):
 def test_statistics_are_cached_for_each_split(root, tmp_path):
     def cache_files(**options):
         _ = AlohaDataModule(root, cache_dir=tmp_path / "cache", **options).stats
-        return {path: path.stat().st_mtime_ns for path in (tmp_path / "cache").rglob("*.json")}
+        return {path: path.stat().st_mtime_ns for path in (tmp_path / "cache").rglob("*.data")}
 
     first = cache_files()
     assert first and cache_files() == first

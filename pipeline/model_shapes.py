@@ -1,0 +1,67 @@
+"""The options that bring a dataset to a model's shapes, with the collator's defaults, checked."""
+
+from collections.abc import Collection, Mapping, Sequence
+from copy import copy
+from typing import Any
+
+from ..episodes import Feature, camera_feature
+from ..episodes.errors import check_choice, listing, mismatch
+from ..storage import EpisodeStore
+from ..storage.sizing import Sizing
+from ..transforms.arrangement import Arrangement
+from ..transforms.frames import OnSomeCameras
+from .options import Options
+
+
+def slots_of(options: Options) -> dict[str, str | None]:
+    slots = (options.camera_slots or {}).items()
+    return {camera_feature(s): None if c is None else camera_feature(c) for s, c in slots}
+
+
+def cameras_to_read(options: Options) -> Sequence[str | int] | None:
+    in_slots = list(dict.fromkeys(filter(None, slots_of(options).values())))
+    return in_slots or options.cameras
+
+
+def sizing_of(options: Options, data: EpisodeStore) -> Sizing:
+    defaults = options.collate.defaults()
+    sizes = options.image_size or defaults.get("image_size")
+    if isinstance(sizes, Mapping):
+        images = [name for name, feature in data.features.items() if feature.is_image]
+        named = {n if n in images else camera_feature(n): size for n, size in sizes.items()}
+        sizes = {c: size for name, size in named.items() for c in _cameras_for([name], options)}
+        for name in sizes:
+            check_choice("image_size", name, images)
+    return Sizing.from_plain(sizes, options.resize or defaults.get("resize", "stretch"))
+
+
+def for_real_cameras(transforms: Sequence[Any], options: Options) -> list[Any]:
+    """A transform may name a slot in place of its camera, as one for a whole mixture has to."""
+    resolved = list(transforms)
+    for place, transform in enumerate(transforms if options.camera_slots else ()):
+        if isinstance(transform, OnSomeCameras) and transform.cameras:
+            resolved[place] = copy(transform)
+            resolved[place].cameras = _cameras_for(transform.cameras, options)
+    return resolved
+
+
+def arrangement_of(
+    options: Options, features: Mapping[str, Feature], read: Collection[str], where: object
+) -> Arrangement:
+    defaults, slots, widths = options.collate.defaults().get("pad_to", {}), slots_of(options), {}
+    for name, width in (defaults | dict(options.pad_to or {})).items():
+        check_choice("pad_to", name, [own for own in read if own in features])
+        feature = features[name]
+        if not (feature.is_numeric and feature.shape and feature.shape[-1] <= width):
+            fix = "Widen it, or select columns with `keys`."
+            raise mismatch(where, f"pad_to[{name!r}]", f"up to {width} columns", feature, fix)
+        widths[str(name)] = int(feature.shape[-1]), int(width)
+    if unread := [camera for camera in slots.values() if camera and camera not in read]:
+        expected, fix = f"{options.collate} to read {listing(unread)}", "Drop the option."
+        raise mismatch(where, "camera_slots", expected, "that it does not", fix)
+    return Arrangement(widths, slots)
+
+
+def _cameras_for(names: Sequence[str], options: Options) -> list[str]:
+    slots = slots_of(options)
+    return list(filter(None, (slots.get(name, name) for name in names)))

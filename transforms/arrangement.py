@@ -1,0 +1,76 @@
+"""`pad_to` and `camera_slots`: fixed widths and fixed cameras, whatever a dataset has."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ..episodes import Window
+from ..storage.samples import Samples
+from .value_steps import Pad
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """The loaders and the robot both lay batches out through this.
+
+    Attributes:
+        widths: For a feature, its own width and its padded one.
+        slots: For each slot's feature name, its camera, or None.
+    """
+
+    widths: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    slots: Mapping[str, str | None] = field(default_factory=dict)
+
+    @property
+    def step(self) -> Pad:
+        return Pad(frozenset(self.widths), self.widths, {})
+
+    def real_columns(self, name: str) -> torch.Tensor:
+        own, padded = self.widths[name]
+        return torch.arange(padded) < own
+
+    def laid_out(
+        self, layout: Callable[[Samples], Any], windows: Mapping[str, Window], samples: Samples
+    ) -> Any:
+        """Stacked cameras get their places before the layout, and a dict its names and masks after."""
+        if not (self.widths or self.slots):
+            return layout(samples)
+        values, keys = dict(samples.values), {}
+        for key, window in windows.items():
+            if isinstance(window.feature, str):
+                keys.setdefault(window.feature, key)
+            elif set(window.feature) <= set(self.slots.values()):
+                cameras = dict(zip(window.feature, values[key].unbind(2), strict=True))
+                values[key] = torch.stack(list(self.in_slots(cameras).values()), 2)
+        real = {name: own for name, (own, _) in self.widths.items()}
+        batch = layout(replace(samples, values=values, widths=real))
+        if isinstance(batch, dict):
+            size = len(samples.anchors.steps)
+            self._rename(batch, keys, size)
+            for name, (own, padded) in self.widths.items():
+                if (key := keys.get(name)) in batch and f"{key}_mask" not in batch:
+                    is_real = torch.arange(padded, device=batch[key].device) < own
+                    batch[f"{key}_mask"] = is_real.repeat(size, 1)
+        return batch
+
+    def in_slots(self, cameras: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Each slot's images. No two share their memory."""
+        like, given = next(iter(cameras.values())), {}
+        for slot, camera in self.slots.items():
+            images = torch.zeros_like(like) if camera is None else cameras[camera]
+            given[slot] = images.clone() if any(images is own for own in given.values()) else images
+        return given
+
+    def _rename(self, batch: dict[str, Any], keys: Mapping[str, str], size: int) -> None:
+        own = {c: keys[c] for c in self.slots.values() if c and keys.get(c) in batch}
+        if not own:
+            return
+        pads = {camera: batch.pop(f"{key}_is_pad", None) for camera, key in own.items()}
+        filled = self.in_slots({camera: batch.pop(key) for camera, key in own.items()})
+        for slot, camera in self.slots.items():
+            batch[slot] = filled[slot]
+            if (is_pad := pads[camera or next(iter(own))]) is not None:
+                batch[f"{slot}_is_pad"] = is_pad.clone() if camera else torch.ones_like(is_pad)
+            batch[f"{slot}_mask"] = filled[slot].new_full((size,), bool(camera), dtype=torch.bool)
