@@ -8,6 +8,7 @@ from .lerobot import LeRobotCollator
 from .maskgit import MaskGitCollator
 from .sequence import Batch, SequenceCollator, Transition, TransitionCollator, TransitionWithReturn
 from .slice import SliceCollator
+from .vla import Gr00tCollator, OpenPiCollator, OpenVlaCollator
 from .window import WindowCollator
 
 __all__ = [
@@ -16,9 +17,12 @@ __all__ = [
     "Anchors",
     "Batch",
     "Collator",
+    "Gr00tCollator",
     "HorizonCollator",
     "LeRobotCollator",
     "MaskGitCollator",
+    "OpenPiCollator",
+    "OpenVlaCollator",
     "Samples",
     "SequenceCollator",
     "SliceCollator",

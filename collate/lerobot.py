@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..episodes import ACTION, LATENT, STATE, TASK, DatasetError, Window
-from ..episodes.errors import check_choice, mismatch
+from ..episodes.errors import check_at_least, check_choice, mismatch
 from ..storage import EpisodeStore
 from .base import Collator, Samples
 
@@ -24,14 +24,26 @@ class LeRobotCollator(Collator):
         delta_timestamps: For each key, offsets from the anchor in seconds.
         fps: Steps per second, for data that stores no rate. It must agree with one that is stored.
         tolerance_s: How far an offset may be from a whole number of steps.
+        action_steps: A chunk of so many actions from the anchor on, whatever the rate.
     """
+
+    action_steps: int | None = None
+    newer_options = ("action_steps",)
 
     def __init__(
         self,
         delta_timestamps: dict[str, list[float]] | None = None,
         fps: float | None = None,
         tolerance_s: float = 1e-4,
+        action_steps: int | None = None,
     ) -> None:
+        check_at_least(1, action_steps=action_steps)
+        if action_steps:
+            self.action_steps = action_steps
+        if action_steps and {ACTION, "actions"}.intersection(delta_timestamps or ()):
+            raise DatasetError(
+                "Expected `action_steps` or the action's `delta_timestamps`, found both."
+            )
         if fps is not None and not fps > 0:
             raise DatasetError(f"fps: expected a rate above 0, found {fps}.")
         self.delta_timestamps = {
@@ -40,7 +52,7 @@ class LeRobotCollator(Collator):
         self.fps, self.tolerance_s = fps, tolerance_s
 
     def windows(self, data: EpisodeStore) -> dict[str, Window]:
-        rate, names = self._rate(data), {}
+        rate, names = self._rate(data) if self._has_rate(data) else 1, {}
         for name, feature in data.features.items():
             stored, *others = data.keys.get(name, [name])
             is_native = name in data.keys and data.readers[0].lerobot_kind(stored) is not None
@@ -50,7 +62,11 @@ class LeRobotCollator(Collator):
             label = stored if is_native and not others and name not in data.chosen else name
             if (is_usual or (is_native and not feature.is_image)) or label in self.delta_timestamps:
                 names[name if name in self.delta_timestamps else label] = name
-        windows = {label: Window(name) for label, name in names.items()}
+        if self.action_steps:
+            data.feature(ACTION, "LeRobotCollator")
+            names = {ACTION if name == ACTION else label: name for label, name in names.items()}
+        chunk = range(self.action_steps or 1)
+        windows = {label: Window(n, chunk if n == ACTION else (0,)) for label, n in names.items()}
         for key, seconds in self.delta_timestamps.items():
             check_choice(f"{data.where}: delta_timestamps", key, {**data.features, **names})
             steps = [round(offset * rate) for offset in seconds]
@@ -77,7 +93,7 @@ class LeRobotCollator(Collator):
             is_image = values.ndim == 5 and values.shape[2] == 3
             if values.dtype not in (torch.float32, torch.int64, torch.bool) and not is_image:
                 values = values.float() if values.is_floating_point() else values.long()
-            if key not in self.delta_timestamps:
+            if key not in self.delta_timestamps and not (key == ACTION and self.action_steps):
                 batch[key] = values[:, 0]
                 continue
             # One frame of a video has no time axis there, unlike one of any other feature.
@@ -94,9 +110,15 @@ class LeRobotCollator(Collator):
             "episode_index": anchors.episodes.copy,
             "index": lambda: data.starts[anchors.episodes] + anchors.steps,
         }
+        if not self._has_rate(data):
+            del counted["timestamp"]
         return batch | {
             key: torch.from_numpy(make()) for key, make in counted.items() if key not in batch
         }
+
+    def _has_rate(self, data: EpisodeStore) -> bool:
+        """Or has to have one. A chunk that is counted in steps needs none."""
+        return bool(self.fps or data.traits.fps or self.delta_timestamps or not self.action_steps)
 
     def _rate(self, data: EpisodeStore) -> float:
         if not (rate := self.fps or data.traits.fps):

@@ -1,5 +1,7 @@
 """The default batch: a dict of observation and action windows."""
 
+from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 import torch
@@ -7,7 +9,7 @@ import torch
 from ..episodes import ACTION, LATENT, STATE, AnchorRanges, Window, history
 from ..episodes.errors import DatasetError, check_at_least, listing
 from ..storage import EpisodeStore
-from .base import Collator, Samples
+from .base import Collator, Samples, at_rate
 
 
 class WindowCollator(Collator):
@@ -25,7 +27,14 @@ class WindowCollator(Collator):
         pad: Whether to keep windows that reach outside their episode.
         features: Further features, read at the observations' steps. Those named `next.*` or
             `action.*` are read at the actions' steps.
+        fps: The model's rate. Steps, strides and offsets then count at that rate, and each takes the
+            nearest stored step.
+        data_fps: The rate of data that stores none.
     """
+
+    fps: float | None = None
+    data_fps: float | None = None
+    newer_options = ("fps", "data_fps")
 
     def __init__(
         self,
@@ -35,7 +44,15 @@ class WindowCollator(Collator):
         action_offset: int = 0,
         pad: bool = True,
         features: list[str] | None = None,
+        fps: float | None = None,
+        data_fps: float | None = None,
     ) -> None:
+        for name, rate in {"fps": fps, "data_fps": data_fps}.items():
+            if rate is not None and not (rate > 0 and fps):
+                raise DatasetError(
+                    f"{name}: expected a rate above 0, with `fps` set, found {rate}."
+                )
+            vars(self).update({name: rate} if rate else {})
         check_at_least(1, obs_steps=obs_steps, action_steps=action_steps, stride=stride)
         self.obs_steps = obs_steps
         self.action_steps = action_steps
@@ -75,13 +92,18 @@ class WindowCollator(Collator):
         batch["frame_index"] = torch.from_numpy(samples.anchors.steps.copy())
         return batch
 
-    def _offsets(self, data: EpisodeStore, name: str) -> range:
+    def at_own_rate(self) -> "WindowCollator":
+        (own := copy(self)).fps = None
+        return own
+
+    def _offsets(self, data: EpisodeStore, name: str) -> Sequence[int]:
         feature = data.feature(name, "WindowCollator")
         if not feature.per_step or not (feature.is_image or feature.is_numeric):
             return range(1)
-        return self._steps_of(
+        steps = self._steps_of(
             follows_actions=name == ACTION or name.startswith(("action.", "next."))
         )
+        return at_rate(steps, self.fps, self.data_fps, data)
 
     def _steps_of(self, follows_actions: bool) -> range:
         if follows_actions:
