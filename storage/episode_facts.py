@@ -54,7 +54,7 @@ class _Survey:
             self._places[id(reader)] = [i for i, e in enumerate(data.entries) if e.reader is reader]
 
     def columns(self) -> Columns:
-        data, columns = self._data, self._scalars()
+        data, columns = self._data, _without_case(self._scalars())
         singles = {name: f for name, f in data.features.items() if f.size == 1}
         for name in (name for name, f in singles.items() if not f.per_step and name != TASK):
             columns.setdefault(name.removeprefix("episode_metadata."), self._first_values(name))
@@ -137,6 +137,17 @@ class _Survey:
                 return [self._tried(read, reader, [episode])[0] for episode in episodes]
             self.faults.append(str(error))
             return [None]
+
+
+def _without_case(columns: Columns) -> Columns:
+    """Names that differ only in letter case are one column, under the first spelling."""
+    merged: Columns = {}
+    spellings: dict[str, str] = {}
+    for name, values in columns.items():
+        if (first := spellings.setdefault(name.lower(), name)) != name:
+            values = [b if a is None else a for a, b in zip(merged[first], values, strict=True)]
+        merged[first] = values
+    return merged
 
 
 def _means_success(name: str) -> bool:

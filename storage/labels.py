@@ -16,6 +16,7 @@ from .parquet import opened, plain_values
 from .spreadsheets import read_csv
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
+_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+ ?%?")
 _LOCAL_DATE = re.compile(r"\d{1,2}[./ -](\d{1,2}|[A-Za-z]{3,9})[./ -](19|20)\d\d\b")
 
 
@@ -71,6 +72,10 @@ def _read_parquet(path: Path) -> Columns:
         expected = "a column 'id', and each name once"
         raise mismatch(path, "columns", expected, listing(table.column_names), "Rename them.")
     columns = dict(zip(names, map(plain_values, table.columns), strict=True))
+    if nested := [field.name for field in table.schema if field.type.num_fields]:
+        warnings.warn(
+            f"{path}: {listing(nested)} hold no single values, and stay empty.", stacklevel=2
+        )
     if None in columns["id"]:
         row = f"row {columns['id'].index(None) + 1}"
         raise mismatch(path, row, "a value for 'id'", "none", "Add it, or remove the row.")
@@ -83,6 +88,9 @@ def _warn_of_odd_text(where: str, values: Sequence[Any]) -> None:
     spellings = Counter(map(_bare, texts))
     if alike := [text for text in texts if spellings[_bare(text)] > 1]:
         warnings.warn(f"{where}: {listing(alike)} count as different values.", stacklevel=2)
+    words = [text for text in texts if not _NUMBER.fullmatch(text)]
+    if 0 < len(words) <= len(texts) / 2:
+        warnings.warn(f"{where}: its numbers stay text, because of {listing(words)}.", stacklevel=2)
     if texts and all(map(_LOCAL_DATE.match, texts)):
         fix = "Write them as 2026-01-31 to compare them by time."
         warnings.warn(f"{where}: dates such as {texts[0]!r} stay text. {fix}", stacklevel=2)

@@ -28,8 +28,13 @@ def read_table(path: Path, skip: str = "\0") -> Any:
 
 
 def plain_values(column: Any) -> list[Any]:
-    """As Python's own. Decimals become floats, and dates and times text."""
+    """As Python's own. Decimals and durations become floats, and dates and times text."""
     kind = str(column.type)
     if kind.startswith(("decimal", "halffloat")):
         return column.cast("float64").to_pylist()
-    return (column.cast("string") if kind.startswith(("date", "time")) else column).to_pylist()
+    values = column.to_pylist()
+    if kind.startswith("duration"):
+        return [None if value is None else value.total_seconds() for value in values]
+    if kind.startswith(("date", "time")):  # A day without its midnight compares as people expect.
+        return [None if value is None else str(value).removesuffix(" 00:00:00") for value in values]
+    return values

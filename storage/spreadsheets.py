@@ -23,7 +23,7 @@ _GROUPING = "[ ']"
 _NUMBERS = {
     mark: re.compile(
         rf"[-+]?(?:(?:0|[1-9]\d*|[1-9]\d{{0,2}}(?:(?:{_GROUPING}|[{other}])\d{{3}})+)"
-        rf"(?:[{mark}]\d+)?|[{mark}]\d+)(?:[eE][-+]?\d+)?",
+        rf"(?:[{mark}]\d+)?|[{mark}]\d+)(?:[eE][-+]?\d+)?(?: ?%)?",
         re.ASCII,
     )
     for mark, other in (".,", ",.")
@@ -164,6 +164,10 @@ def _decimal_mark(
     return usual if usual in marks else marks.pop()
 
 
+def _number(text: str) -> float:
+    return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+
+
 def _typed(column: Sequence[str], mark: str) -> list[Any]:
     values = _values_in(column)
     if values and all(value.lower() in TRUTHS for value in values):
@@ -172,7 +176,7 @@ def _typed(column: Sequence[str], mark: str) -> list[Any]:
         grouping = re.compile(f"{_GROUPING}|[{'.,'.replace(mark, '')}]")
         plain = {value: grouping.sub("", value).replace(mark, ".") for value in values}
         is_whole = all(len(text) < 19 and text.lstrip("+-").isdigit() for text in plain.values())
-        meanings = {value: (int if is_whole else float)(text) for value, text in plain.items()}
+        meanings = {value: (int if is_whole else _number)(text) for value, text in plain.items()}
     else:
         meanings = {cell.strip(): _unescaped(cell) or None for cell in set(column)}
     return list(map(meanings.get, map(str.strip, column)))

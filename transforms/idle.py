@@ -82,7 +82,8 @@ class DropIdle(IdleFilter):
         return among.within(AnchorRanges(first, stop, episodes))
 
     def _active_stretches(self, values: np.ndarray) -> list[list[int]]:
-        is_idle = np.append(False, (np.abs(np.diff(values, axis=0)) < self.threshold).all(axis=1))
+        changes = np.abs(np.diff(values, axis=0))
+        is_idle = np.append(False, ((changes < self.threshold) | (changes == 0)).all(axis=1))
         pauses = np.flatnonzero(np.diff(is_idle, append=False, prepend=False)).reshape(-1, 2)
         pauses = pauses[pauses[:, 1] - pauses[:, 0] >= self.min_idle]
         stretches = np.concatenate([[0], pauses.ravel(), [len(values)]]).reshape(-1, 2)

@@ -31,7 +31,7 @@ def root(tmp_path_factory):
     attributes = [
         {"success": np.True_, "operator": b"=left", "length": 9, "pose": [1, 2]},
         {"success": "False", "operator": "right", "xml": "x" * 5000, "take": np.array([2])},
-        {"operator": "right", "speed": 0.5},
+        {"Operator": "right", "speed": 0.5},
     ]
     for number, episode in enumerate(fakes.episodes(LENGTHS)):
         path = folder / f"{number}.hdf5"

@@ -33,6 +33,7 @@ def read(path, content):
         CLEAN.replace("\n", ",,\n,,,,,\n\n"),
         "Labels, by id; May\n\n" + CLEAN,
         "id\n" + CLEAN,
+        CLEAN.replace("0.5", "50 %"),
         CLEAN.replace("-2", "\u22122").replace("a, b", "a,\u00a0b").replace("0.5", "\uff10.5"),
         CLEAN + "id,success,score,note\n",
         'sep=;\nID;Success;SCORE;Note \n0;TRUE;0,5;café\n1;FALSE;1.250;\n2;N/A;-2;"a, b; c"\n',
@@ -105,8 +106,18 @@ def test_text_that_looks_like_a_formula_stays_text_and_comes_back(tmp_path):
 
 @pytest.mark.parametrize(
     ("rows", "message"),
-    [("0,Left\n1,left.\n", "'Left', 'left.' count as different"), ("0,01/02/2026\n", "stay text")],
+    [
+        ("0,Left\n1,left.\n", "'Left', 'left.' count as different"),
+        ("0,01/02/2026\n", "stay text"),
+        ("0,5\n1,tbd\n", "because of 'tbd'"),
+    ],
 )
 def test_text_that_may_not_compare_as_it_was_meant_gives_a_warning(tmp_path, rows, message):
     with pytest.warns(UserWarning, match=message):
         read(tmp_path, "id,value\n" + rows)
+
+
+def test_days_and_durations_in_parquet_compare_as_expected(tmp_path):
+    times = {"day": pd.to_datetime(["2026-01-02"]), "took": pd.to_timedelta(["90s"])}
+    pd.DataFrame({"id": [0], **times}).to_parquet(path := tmp_path / "labels.parquet")
+    assert Labels.read(path).columns == {"day": {"0": "2026-01-02"}, "took": {"0": 90.0}}

@@ -20,7 +20,7 @@ def write(root, *positions):
 
 def test_idle_steps_anchor_nothing_and_chunks_still_cross_them(tmp_path):
     root = write(tmp_path, [0, 0, 1, 1, 1, 2, 3, 3], [5, 6])
-    batch = all_samples("stitched", root, transforms=[DropIdle()], collate=WindowCollator(1, 4))
+    batch = all_samples("stitched", root, transforms=[DropIdle(0)], collate=WindowCollator(1, 4))
     assert anchors(batch) == [(0, 0), (0, 2), (0, 5), (0, 6), (1, 0), (1, 1)]
     assert batch[ACTION][1, :, 1].tolist() == [2.5, 3.5, 4.5, 5.5]
 
