@@ -1,6 +1,7 @@
 """The options that choose, split and weight episodes by their table, and data that grows."""
 
 import inspect
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from ..pipeline.host import Host
 from ..storage.episode_arrays import EpisodeArrays
 from . import arguments
 from .hooks import RobotDataModule
+
+_WITHIN_AN_EPOCH = re.compile("batch|step|backward|zero_grad|validation_(epoch_)?start")
 
 
 class ChoosingDataModule(RobotDataModule):
@@ -77,16 +80,21 @@ class ChoosingDataModule(RobotDataModule):
         """
         # Lightning has no public way to build its loaders again just once.
         loop: Any = getattr(self.trainer, "fit_loop", None)
-        has_loaders = Host(self.trainer).is_fitting and loop._combined_loader is not None
-        if has_loaders and self.feed.progress.batches_delivered and not loop.epoch_loop.done:
+        if not Host(self.trainer).is_fitting:
+            return self._restored_feed.refresh(stats)
+        has_loader, hook = (
+            loop._combined_loader is not None,
+            loop.trainer.lightning_module._current_fx_name,
+        )
+        has_begun = has_loader and self.feed.progress.batches_delivered
+        if _WITHIN_AN_EPOCH.search(hook or "") or (has_begun and not loop.epoch_loop.done):
             raise DatasetError(
                 "refresh: expected a call between epochs, found one during an epoch. Call it in "
                 "on_train_epoch_start or on_train_epoch_end."
             )
         added = self._restored_feed.refresh(stats)
-        if has_loaders:
-            loop.epoch_loop.val_loop._combined_loader = None
-        if has_loaders and not _is_setting_up(loop):
+        loop.epoch_loop.val_loop._combined_loader = None
+        if has_loader and not _is_setting_up(loop):
             loop._combined_loader = None
             loop.setup_data()
         return added

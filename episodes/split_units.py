@@ -53,12 +53,12 @@ class Units:
         self.sizes = Counter(map(self.of_episode.__getitem__, self._sources))
 
     def name(self, unit: int) -> object:
-        """The same whichever episodes and roots there are beside it."""
+        """The same whichever episodes there are beside it."""
         if self._marks.groups is not None:
             value = self._marks.groups[unit]
             return int(value) if isinstance(value, float) and value.is_integer() else value
-        episode = self._entries[unit].episode
-        return episode.source or episode.id
+        name, _, _, episode = self._entries[unit]
+        return name.removesuffix(episode.id) + episode.source if episode.source else name
 
     def sides(self, settled: Mapping[int, Split]) -> dict[int, Split]:
         if (cut := self._first_mixed(settled.get)) is not None:
@@ -66,6 +66,18 @@ class Units:
             fix = "Hold out whole groups, or set val_fraction and test_fraction."
             raise mismatch(self.where, "group_by", "each group on one side", found, fix)
         return {self.of_episode[index]: side for index, side in settled.items()}
+
+    def pinned(self, by_id: Mapping[str, Split]) -> dict[int, Split]:
+        sides: dict[int, Split] = {}
+        for entry, unit in zip(self._entries, self.of_episode, strict=True) if by_id else ():
+            if (side := by_id.get(entry.id)) is None:
+                continue
+            if self._marks.groups is not None and sides.get(unit, side) != side:
+                found = f"{self.name(unit)!r} in {sides[unit]} and {side}, where its episodes were"
+                fix = "Undo the change of labels, or start a new run."
+                raise mismatch(self.where, "group_by", "each group on one side", found, fix)
+            sides[unit] = side
+        return sides
 
     def by_stratum(self, units: list[int]) -> list[list[int]]:
         if (strata := self._marks.strata) is None:

@@ -75,8 +75,7 @@ class Splitter:
         sides |= draw(free, units, val, test)
         for unit in free if marks.known_groups else ():
             sides[unit] = marks.known_groups.get(units.name(unit), sides[unit])
-        for entry, unit in zip(entries, units.of_episode, strict=True) if pinned else ():
-            sides[unit] = (pinned or {}).get(entry.id, sides[unit])
+        sides |= units.pinned(pinned or {})
         names = np.array(list(map(sides.__getitem__, units.of_episode)), object)
         split = {name: np.flatnonzero(names == name) for name in ("train", "val", "test")}
         if self.method == "hash" and (val or self.fold) and not len(split["val"]):

@@ -31,6 +31,8 @@ from .stream import Mark, Order, Progress
 from .table import Table
 from .workers import ImageWork, crew_for, warn_if_shared_memory_is_short
 
+SAMPLE_COUNT = "the number of samples"
+
 OwnOptions = TypeVar("OwnOptions", bound=Loading)
 Own = TypeVar("Own", bound="BaseFeed[Any]")
 
@@ -149,9 +151,10 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         self.progress = earlier.progress
         return self
 
-    def changes(self) -> list[str]:
+    def changes(self, beside_additions: bool = False) -> list[str]:
         """How the stream differs from the one that the restored state was saved with."""
         then, now = self.restored["settings"] if self.restored else {}, self._stream_settings()
+        then = {k: v for k, v in then.items() if not (beside_additions and k == SAMPLE_COUNT)}
         return [f"{k} was {v} and is {now.get(k)}" for k, v in then.items() if now.get(k) != v]
 
     def _option_names(self) -> list[str]:
@@ -218,16 +221,20 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         trainer = host.trainer if host.is_fitting else self._resuming_or_overfitting_caller()
         self._check_loader(stage, host, built_on)
         self.progress.counter = trainer and trainer.fit_loop.epoch_loop.batch_progress
-        if self.progress.resumes and (changes := "; ".join(self.changes())):
-            if not self.options.allow_data_change:
-                raise DatasetError(
-                    f"Expected the checkpoint's data, to resume exactly, found changes: {changes}. Set "
-                    "allow_data_change=True to go on anyway. To fine-tune, load only the model."
-                )
-            warnings.warn(f"Going on from a checkpoint with changes: {changes}.", stacklevel=2)
+        self._check_resuming(self.changes() if self.progress.resumes else [])
         start = self.progress.begin(sampler.pace)
         sampler.start = Mark() if trainer and trainer.overfit_batches else start
         return self.progress
+
+    def _check_resuming(self, found: list[str]) -> None:
+        if not (changes := "; ".join(found)):
+            return
+        if not self.options.allow_data_change:
+            raise DatasetError(
+                f"Expected the checkpoint's data, to resume exactly, found changes: {changes}. Set "
+                "allow_data_change=True to go on anyway. To fine-tune, load only the model."
+            )
+        warnings.warn(f"Going on from a checkpoint with changes: {changes}.", stacklevel=2)
 
     def _resuming_or_overfitting_caller(self) -> Any:
         trainer = calling_trainer()

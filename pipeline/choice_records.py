@@ -6,6 +6,8 @@ from typing import Any
 
 from ..episodes.errors import listing
 from ..episodes.reader import Split
+from ..storage.cache import digest
+from ..storage.identity import identity
 from .choices import SPLITTING
 from .options import Options
 
@@ -14,7 +16,7 @@ _MOST_SHOWN = 6
 
 
 def spelled_options(own: Options) -> dict[str, Any]:
-    """As plain data. A file of labels counts by its content, and a function by its result."""
+    """As plain data. A file of labels counts by its content, and a function by its code."""
     options = own.in_force
     given = options.given | {name: getattr(options, name) for name in SPLIT_OPTIONS}
     given["the mixture's where"] = own.lent and own.lent.choices.where
@@ -70,7 +72,7 @@ def _changed_cells(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
 
 def _plain(value: Any) -> Any:
     if callable(value):
-        return "a function"
+        return "a function" + (f" {digest(own)[:8]}" if (own := identity(value)) else "")
     if isinstance(value, tuple):
         return list(value)
     return str(value) if isinstance(value, str | PurePath) else value

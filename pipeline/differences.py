@@ -50,6 +50,22 @@ def of_data(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return of_choices(then.get("choices", {}), now.get("choices", {}), bool(found)) + found
 
 
+def of_known_data(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """The same without the episodes that came since, for which a refresh keeps the old split."""
+    was, is_now = then.get("choices", {}), now.get("choices", {})
+    known = {*then["episodes"], *(i for own in was.get("labels", {}).values() for i in own)}
+    labels = {
+        n: {i: own[i] for i in known & own.keys()} for n, own in is_now.get("labels", {}).items()
+    }
+    episodes = {i: own for i, own in now["episodes"].items() if i in then["episodes"]}
+    found = of_data(
+        dict(then, choices={}), dict(now, episodes=episodes, split=then["split"], choices={})
+    )
+    return (
+        of_choices(dict(was, drawn_by={}), dict(is_now, labels=labels, drawn_by={}), True) + found
+    )
+
+
 def warn_of_leak(then: Mapping[str, Any], now: Mapping[str, Any], stage: str) -> None:
     trained = {i for i in then["split"]["train"] if then["episodes"][i] == now["episodes"].get(i)}
     if leaked := [episode for episode in now["split"][stage] if episode in trained]:

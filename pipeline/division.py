@@ -62,6 +62,14 @@ class Division:
     def groups(self) -> list[Any] | None:
         return self._column("group_by")
 
+    @property
+    def settled_groups(self) -> dict[Any, Split]:
+        """Those that have a pinned episode."""
+        if not self._pinned or self.options.holds_nothing_out:
+            return {}
+        pairs = zip(self._data.ids, self.groups or (), strict=False)
+        return {group: self._pinned[i] for i, group in pairs if i in self._pinned}
+
     @cached
     def sides(self) -> list[Split]:
         sides = np.empty(len(self._data.ids), object)

@@ -24,7 +24,7 @@ from ..transforms.image_steps import PerSample, knows_devices
 from ..transforms.statistics import Population, Statistics
 from ..transforms.value_steps import Fill, Normalize
 from . import differences
-from .base_feed import BaseFeed
+from .base_feed import SAMPLE_COUNT, BaseFeed
 from .batches import Batches
 from .chances import Weighted
 from .choice_records import SPLIT_OPTIONS
@@ -117,7 +117,7 @@ class Feed(BaseFeed[Options]):
         feed.source, feed.options, feed._settings, feed._finishers = source, chosen, settings, {}
         feed._check_workers()
         feed.other_normalizer, feed.progress = None, copy(self.progress)
-        if not changed.isdisjoint(["source", *SPLIT_OPTIONS]):
+        if not changed.isdisjoint([*_FOR_EPISODES, "test_fraction", "labels", "lent"]):
             feed._carried = None
         if self.restored and (moved := sorted(changed & _FOR_EPISODES)):
             warnings.warn(
@@ -137,16 +137,20 @@ class Feed(BaseFeed[Options]):
         return feed
 
     def opened_anew(self, carried: Carried, among: Collection[str] | None) -> "Feed":
-        """The same feed on the data as it is now, checked. Only `among` count, if they are given."""
+        """The same feed on the data as it is now. Only `among` count, if they are given."""
+        if carried.fitted_on is not None and (edited := self._opened.edited_encoder()):
+            raise DatasetError(f"{edited} Or refresh with stats=True.")
         feed = copy(self)
         feed._carried = carried
         feed.restored = self.restored if carried.fitted_on is not None else None
         feed._fit(OpenedData(self.source, self.options, among=among), keeps_stats=True)
-        feed.check()
-        _ = feed._fitted.chances
+        feed.prepare()
         return feed
 
     def refresh(self, stats: bool = False) -> list[str]:
+        if self._membership.loading is not None:
+            raise DatasetError("refresh: expected a call on the mixture, found one on its dataset.")
+        self._check_resuming(self.changes(beside_additions=True) if self.progress.resumes else [])
         return refresh({"": self}, self.progress, stats)
 
     def as_member(self, membership: Membership) -> "Feed":
@@ -326,12 +330,14 @@ class Feed(BaseFeed[Options]):
                 "Expected one dataset's state, found a mixture's. Put it in a mixture, under its name."
             )
         super().load_state_dict(state_dict)
-        self._carried = None
+        self._carried = self._carried and self._fitted.carried_past(state_dict.get("data"))
         self._fit(self._opened)
 
-    def changes(self) -> list[str]:
-        then = (self.restored or {}).get("data")
-        return differences.of_data(then, self._fitted.record()) + super().changes() if then else []
+    def changes(self, beside_additions: bool = False) -> list[str]:
+        if not (then := (self.restored or {}).get("data")):
+            return []
+        compare = differences.of_known_data if beside_additions else differences.of_data
+        return compare(then, self._fitted.record()) + super().changes(beside_additions)
 
     def check_restored(self, stage: Stage, host: Host) -> None:
         if (then := self.restored) is None:
@@ -433,7 +439,7 @@ class Feed(BaseFeed[Options]):
         }
 
     def _stream_settings(self) -> dict[str, Any]:
-        samples = {"the number of samples": len(self._opened.plan.anchors)}
+        samples = {SAMPLE_COUNT: len(self._opened.plan.anchors)}
         return super()._stream_settings() | samples
 
 

@@ -52,6 +52,15 @@ def check_keys(data: EpisodeStore, read: Collection[str]) -> None:
             )
 
 
+def check_shift(data: EpisodeStore, shift: Collection[str], collator: object) -> None:
+    if ACTION in shift and getattr(collator, "shift_real_actions", False) and data.real_robot.any():
+        warnings.warn(
+            f"{collator} starts a real robot's actions one step early, on top of `shift`. "
+            "For `shift` alone, give it shift_real_actions=False.",
+            stacklevel=2,
+        )
+
+
 def check_used(chain: Chain, used: Collection[str], collator: object) -> None:
     called = chain.only(used)
     idle = [each for each in chain.runs if not any(each is other for other in called.runs)]

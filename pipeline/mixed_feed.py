@@ -1,11 +1,12 @@
 """Several feeds, of any formats, as one."""
 
 import warnings
+from collections import ChainMap
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise, takewhile
+from itertools import accumulate, pairwise
 from typing import Any
 
 from ..episodes import Feature
@@ -94,9 +95,9 @@ class MixedFeed(BaseFeed[MixOptions]):
         return Table.joined([f.plain_table().in_mixture(name) for name, f in self.feeds.items()])
 
     def refresh(self, stats: bool = False) -> list[str]:
-        return refresh(
-            {f"{name}/": feed for name, feed in self.feeds.items()}, self.progress, stats
-        )
+        self._check_resuming(self.changes(beside_additions=True) if self.progress.resumes else [])
+        feeds = {f"{name}/": feed for name, feed in self.feeds.items()}
+        return refresh(feeds, self.progress, stats, partial(self.ids, "train"))
 
     def ids(self, stage: Stage) -> list[str]:
         check_split(self._parts_by_name, self.options)
@@ -163,8 +164,9 @@ class MixedFeed(BaseFeed[MixOptions]):
                 first = next(iter(stored.values()))
                 feed.load_state_dict({key: value for key, value in first.items() if key != "data"})
 
-    def changes(self) -> list[str]:
-        own = [f"{name}: {each}" for name, feed in self.feeds.items() for each in feed.changes()]
+    def changes(self, beside_additions: bool = False) -> list[str]:
+        feeds = self.feeds.items()
+        own = [f"{name}: {each}" for name, feed in feeds for each in feed.changes(beside_additions)]
         return super().changes() + own
 
     def check_restored(self, stage: Stage, host: Host) -> None:
@@ -198,7 +200,10 @@ class MixedFeed(BaseFeed[MixOptions]):
     def _groups_before(self, name: str) -> Mapping[Any, Split]:
         if self.options.group_by is None or self.feeds[name].options.holds_nothing_out:
             return {}
-        return groups_in(dict(takewhile(lambda item: item[0] != name, self._parts_by_name.items())))
+        parts, place = list(self._parts_by_name.items()), list(self.feeds).index(name)
+        # After a refresh, a later dataset may have had a group first.
+        later = (part.division.settled_groups for _, part in parts[place + 1 :])
+        return ChainMap(groups_in(dict(parts[:place])), *later)
 
     def _segments(self, batches: MixedBatches) -> list[int]:
         return [len(batches)] if self.options.mix_batches else batches.sizes

@@ -34,7 +34,7 @@ from . import model_shapes
 from .chooser import Chooser
 from .differences import content_record
 from .embedding import Embedder, goal_feature
-from .idle_options import check_keys, check_names, check_used
+from .idle_options import check_keys, check_names, check_shift, check_used
 from .options import Options
 from .resident import copy_to_device
 from .sample_plan import SamplePlan
@@ -142,6 +142,7 @@ class OpenedData:
     def plan(self) -> SamplePlan:
         plan = SamplePlan(self.data, self._options.collate, self._idle_filters)
         check_keys(self.data, plan.features)
+        check_shift(self.data, self._options.shift or (), self._options.collate)
         plan.arrangement = self.arrangement
         return plan
 

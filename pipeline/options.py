@@ -213,8 +213,8 @@ def accepted(name: str, value: Any) -> Any:
             ) from error
     if name == "cache_frames" and isinstance(value, str):
         check_choice(name, value, ["jpeg"])
-    for feature, width in dict(value).items() if name == "pad_to" else ():  # pyright: ignore
-        check_at_least(1, **{f"pad_to[{feature!r}]": width or 0})
+    if name == "pad_to" and isinstance(value, dict):
+        check_at_least(1, **{f"pad_to[{key!r}]": width or 0 for key, width in value.items()})
     if name == "resize":
         check_choice(name, value, get_args(ResizeMode))
     if name == "image_size" and isinstance(value, dict):

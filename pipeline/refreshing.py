@@ -17,14 +17,32 @@ class Refreshable(Protocol):
 
     def opened_anew(self, carried: Carried, among: Collection[str] | None) -> "Refreshable": ...
 
+    def check(self) -> None: ...
 
-def refresh(feeds: Mapping[str, Refreshable], progress: Progress, stats: bool) -> list[str]:
-    """The new ids, after each feed's prefix. If any feed fails, all stay as they were."""
+
+def refresh(
+    feeds: Mapping[str, Refreshable],
+    progress: Progress,
+    stats: bool,
+    check: Callable[[], object] = list,
+) -> list[str]:
+    """The new ids, after each feed's prefix. If any feed fails, or `check`, all stay as they were."""
     carried = {p: feed.parts[0].to_carry(progress.resumes, not stats) for p, feed in feeds.items()}
-    grown = {p: _on_every_rank(partial(feed.opened_anew, carried[p])) for p, feed in feeds.items()}
+    before = {prefix: dict(vars(feed)) for prefix, feed in feeds.items()}
+    try:
+        for prefix, feed in feeds.items():
+            opened = _on_every_rank(partial(feed.opened_anew, carried[prefix]))
+            vars(feed).update(vars(opened))
+        # Only now, since one dataset's split may depend on the others'.
+        for feed in feeds.values():
+            feed.check()
+        check()
+    except BaseException:
+        for prefix, feed in feeds.items():
+            vars(feed).update(before[prefix])
+        raise
     added, size, trains_on_more = [], 0, False
     for prefix, feed in feeds.items():
-        vars(feed).update(vars(grown[prefix]))
         (part,) = feed.parts
         episodes = zip(part.opened.recorded.ids, part.division.sides, strict=True)
         new = {i: side for i, side in episodes if i not in carried[prefix].sides}

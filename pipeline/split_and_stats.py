@@ -130,6 +130,12 @@ class SplitAndStats:
         stats = stats or (self.carried and self.carried.stats)
         return Carried(sides, {ids[episode] for episode in self.fitted_on.tolist()}, stats)
 
+    def carried_past(self, then: Mapping[str, Any] | None) -> Carried | None:
+        """The sides that refreshing has given, if a checkpoint is from earlier in the same run."""
+        sides = self.to_carry(is_resuming=False, keeps_stats=False).sides
+        is_earlier = then and choice_records.sides_in(then).items() <= sides.items()
+        return Carried(sides) if is_earlier else None
+
     def indices(self, stage: Stage) -> np.ndarray:
         data = self.opened.recorded
         if stage == "predict":
@@ -208,7 +214,9 @@ class SplitAndStats:
 
     def save(self, path: str | Path) -> None:
         if not is_act_file(path):
-            write_stats_json(path, self.to_plain() | {"after": self._described})
+            write_stats_json(
+                path, self.to_plain() | {"after": self._described, "columns": self._columns}
+            )
             return
         data, last = self.opened.data, int(self.indices("train")[-1])
         for name in (STATE, ACTION):
@@ -233,13 +241,21 @@ class SplitAndStats:
         return list(self.opened.recorded.features | self.opened.data.features)
 
     @property
+    def _columns(self) -> dict[str, list[str]]:
+        """What each feature that is normalized is made of."""
+        parts = self.opened.recorded.parts
+        return {name: list(map(str, parts[name])) for name in self._wanted if name in parts}
+
+    @property
     def _described(self) -> list[str]:
         return [repr(t) for t in self._options.transforms if isinstance(t, FeatureTransform)]
 
     def _own_stats(self) -> dict[str, Statistics]:
         options, opened = self._options, self.opened
         if options.stats_file is not None:
-            return load_stats(options.stats_file, self._described, self._steps_if_known)
+            return load_stats(
+                options.stats_file, self._described, self._steps_if_known, self._columns
+            )
         if options.stats_dir is not None:
             needs_all = LATENT in self.modes or not opened.chain().touches.isdisjoint(self._wanted)
             opened = opened.elsewhere(options.stats_dir, "stats_dir", needs_all)

@@ -29,6 +29,7 @@ def load_stats(
     path: PathLike,
     after: list[str] | None = None,
     steps_of: Callable[[str], list[Any] | None] | None = None,
+    columns: Mapping[str, list[str]] | None = None,
 ) -> dict[str, Statistics]:
     """Statistics by feature, from either kind of file.
 
@@ -36,10 +37,19 @@ def load_stats(
         path: The file.
         after: The descriptions of the transforms that they must follow.
         steps_of: Gives the records of those for a feature. They decide, if the file has its own.
+        columns: By feature, its stored keys with the columns that are selected from them.
     """
     if is_act_file(path):
         return _checked(path, _read_act_stats(path))
     content = read_stats_json(path)
+    for name, then in content.get("columns", {}).items():
+        now = (columns or {}).get(name) or then
+        keys = [{part.partition("[")[0] for part in parts} for parts in (then, now)]
+        if keys[0] == keys[1] and then != now:
+            fix = "Compute them again with these `keys`."
+            raise mismatch(
+                path, f"statistics of {name!r}", f"those of {now}", f"those of {then}", fix
+            )
     if steps_of and "steps" in content:
         pairs = ((then, steps_of(name)) for name, then in content["steps"].items())
         is_stale = any(now is not None and lists_differ(then, now) for then, now in pairs)

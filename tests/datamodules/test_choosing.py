@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from runs import SaveEverywhere, fit
 
 from robofeed.cli import main
+from robofeed.collate import ActCollator
 from robofeed.datamodules import AlohaDataModule, MixtureDataModule, create
 from robofeed.episodes import ACTION, DatasetError, Episode
 from robofeed.episodes.selection import Entry
@@ -368,3 +369,28 @@ def test_a_subclass_may_use_the_newer_names_for_its_own_ends(tmp_path):
     assert (data.fold, data.labels, data.where, data.table) == (3, {"a": 1}, "the lab", "oak")
     assert data.val_episodes == create("aloha", root=root).val_episodes
     assert len(Own(root, 3, where="length > 9").episodes) == 3
+
+
+def test_a_hash_tells_the_roots_of_equal_file_names_apart(tmp_path):
+    roots = [fakes.write_stitched(tmp_path / str(n), fakes.episodes([2] * 2, 0)) for n in range(30)]
+    held = create("stitched", root=roots, split_method="hash", val_fraction=0.3).val_episodes
+    assert all(3 < sum(name.endswith(end) for name in held) < 16 for end in ("/0", "/1"))
+
+
+def test_statistics_of_other_columns_are_refused(root):
+    create("stitched", root=root, keys={ACTION: "states[0:2]"}).save_stats("stats.json")
+    with pytest.raises(DatasetError, match=r"those of \['states\[1, 0\]'\], found those of"):
+        create(
+            "stitched", root=root, keys={ACTION: "states[1, 0]"}, stats_file="stats.json"
+        ).setup()
+
+
+def test_acts_own_shift_on_top_of_the_option_is_pointed_out(tmp_path):
+    root = fakes.write_aloha(tmp_path, attrs={"sim": False})
+    with pytest.warns(UserWarning, match="on top of `shift`"):
+        create("aloha", root=root, collate=ActCollator(2), shift={ACTION: 1}).setup()
+
+
+def test_check_names_options_that_would_stop_a_run(root, capsys):
+    assert main(["check", str(root), "--data.weight_by", "nope"]) == 1
+    assert "weight_by: expected one of the columns" in capsys.readouterr().out

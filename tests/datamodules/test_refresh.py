@@ -178,3 +178,100 @@ def test_options_that_are_set_afterwards_take_effect_on_the_kept_split(root):
     ) == (val, 8, [2])
     data.val_fraction = 0.25
     assert data.val_episodes == create("aloha", root=root, val_fraction=0.25).val_episodes
+
+
+def label(count, **columns):
+    ids = [f"episode_{number}.hdf5" for number in range(count)]
+    return write_labels("labels.csv", ids, **{name: own[:count] for name, own in columns.items()})
+
+
+def test_other_choices_afterwards_start_the_split_and_the_statistics_afresh(root):
+    data = create("aloha", root=root, where="id < 'episode_1'", val_fraction=0)
+    data.refresh()
+    data.where = None
+    assert data.stats[ACTION]["count"] == 16
+    mixture = MixtureDataModule({"a": create("aloha", root=root)}, val_where="id LIKE '%0.%'")
+    mixture.refresh()
+    mixture.val_where = "id LIKE '%1.%'"
+    assert mixture.val_episodes == ["a/episode_1.hdf5"]
+    with pytest.raises(DatasetError, match="a call on the mixture"):
+        mixture.datasets["a"].refresh()
+
+
+@pytest.mark.parametrize(
+    ("options", "scenes", "message"),
+    [
+        ({"seed": 1}, "abcde", "seed was 42 and is 1"),
+        ({}, "axcde", "'scene' of 'episode_1.hdf5' was 'b' and is 'x'"),
+        ({"val_where": lambda table: table.scene == "b"}, "abcde", "val_where was 'a function"),
+    ],
+)
+def test_a_refresh_on_resuming_excuses_only_the_new_episodes(root, options, scenes, message):
+    usual = {"root": root, "val_where": lambda table: table.scene == "a", "batch_size": 2}
+    feed = Feed(labels=label(4, scene="abcd"), **usual)
+    feed.refresh()
+    next(iter(feed.train_dataloader()))
+    state = feed.state_dict()
+    Recording(root).up_to(5)
+    (same := Feed(labels=label(5, scene="abcde"), **usual)).load_state_dict(state)
+    assert same.refresh() == ["episode_4.hdf5"]
+    (other := Feed(labels=label(5, scene=scenes), **usual | options)).load_state_dict(state)
+    with pytest.raises(DatasetError, match=message):
+        other.refresh()
+
+
+def test_an_earlier_checkpoint_of_the_same_run_leaves_every_side_as_it_is(root):
+    data = create("aloha", root=root, val_fraction=0.25, test_fraction=0.25)
+    state = data.state_dict()
+    Recording(root).up_to(24)
+    data.refresh()
+    sides = data.table.split.tolist()
+    data.load_state_dict(state)
+    assert data.table.split.tolist() == sides
+
+
+def test_the_last_batch_is_still_within_its_epoch_and_a_sanity_check_is_not(root):
+    data, recording = (
+        create("aloha", root=root, val_fraction=0.25),
+        Recording(root, "on_train_batch_end"),
+    )
+    with pytest.raises(DatasetError, match="between epochs"):
+        fit(data, callbacks=[recording], max_epochs=1)
+    data, recording = create("aloha", root=root, **OPTIONS), Recording(root, "on_validation_end")
+    fit(data, callbacks=[recording], max_epochs=2, num_sanity_val_steps=1)
+    assert len(data.episodes) == 12
+
+
+def test_other_encoder_weights_need_other_statistics(root):
+    data = create("aloha", root=root, encoder=(encoder := torch.nn.Linear(3, 2)))
+    data.setup("fit")
+    torch.nn.init.ones_(encoder.weight)
+    with pytest.raises(DatasetError, match="weights have changed.*stats=True"):
+        data.refresh()
+    assert data.refresh(stats=True) == []
+
+
+def test_labels_cannot_move_a_known_episode_into_a_group_of_the_other_side(root):
+    data = create(
+        "aloha", root=root, labels=label(4, scene="aabb"), group_by="scene", val_fraction=0.5
+    )
+    data.setup("fit")
+    label(4, scene="abbb")
+    with pytest.raises(DatasetError, match="each group on one side, found 'b' in"):
+        data.refresh()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_in_a_mixture_a_new_episode_joins_a_group_that_a_later_dataset_had(root, seed):
+    other = Recording(root.with_name("other")).up_to(4)
+    ids = [f"{name}/episode_{number}.hdf5" for name in "ba" for number in range(4)]
+    labels = write_labels("labels.csv", ids, scene="pqrswxyz")
+    datasets = {"a": create("aloha", root=root), "b": create("aloha", root=other)}
+    data = MixtureDataModule(
+        datasets, labels=labels, group_by="scene", val_fraction=0.5, split_seed=seed
+    )
+    data.setup("fit")
+    Recording(root).up_to(8)
+    write_labels(labels, ids + [f"a/episode_{n}.hdf5" for n in range(4, 8)], scene="pqrswxyzpqrs")
+    assert len(data.refresh()) == 4
+    assert set(data.table.groupby("scene").split.nunique()) == {1}
