@@ -23,4 +23,6 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[all,dev]'
+	# Tests compare with its resizing. Its own pins would hold NumPy at version 1.
+	$(BIN)/python -m pip install --no-deps openpi-client
 	touch $@ .venv/.core

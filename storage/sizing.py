@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .images import resize
 from .store import EpisodeStore
 from .view import StoreView
 
@@ -39,26 +40,24 @@ class Sizing:
     def of(self, name: str) -> Size | None:
         return self.sizes.get(name) if isinstance(self.sizes, Mapping) else self.sizes
 
-    def scaled(self, stored: tuple[int, ...], size: Size) -> Size:
-        """What a frame is stretched to before it is padded or cropped to `size`."""
-        if self.how == "stretch":
-            return size
-        ratios = stored[0] / size[0], stored[1] / size[1]
-        if self.how == "pad":  # In floats and rounded down, as openpi does.
-            height, width = (max(1, int(side / max(ratios))) for side in stored)
-        else:
-            height, width = (math.ceil(round(side / min(ratios), 6)) for side in stored)
-        return height, width
+
+def scaled_to_fit(stored: tuple[int, ...], size: tuple[int, ...]) -> Size:
+    """What a frame is stretched to before it is padded: in floats and rounded down, as in openpi."""
+    ratio = max(stored[0] / size[0], stored[1] / size[1])
+    return max(1, int(stored[0] / ratio)), max(1, int(stored[1] / ratio))
 
 
-def centred(scaled: tuple[int, ...], size: tuple[int, ...]) -> tuple[list[slice], list[slice]]:
-    """The rows and columns that two frames with one centre share, in each. An odd pixel comes last."""
-    shared = list(map(min, scaled, size))
-    first, second = (
-        [slice((side - n) // 2, (side - n) // 2 + n) for side, n in zip(own, shared, strict=True)]
-        for own in (scaled, size)
-    )
-    return first, second
+def cut_to_fit(stored: tuple[int, ...], size: tuple[int, ...]) -> list[slice]:
+    """The rows and columns in a frame's middle that have the proportions of `size`."""
+    ratio = min(stored[0] / size[0], stored[1] / size[1])
+    return centred(stored, tuple(max(1, round(side * ratio)) for side in size))
+
+
+def centred(outer: tuple[int, ...], inner: tuple[int, ...]) -> list[slice]:
+    """The rows and columns of one frame in the middle of another. An odd pixel comes last."""
+    return [
+        slice((side - n) // 2, (side - n) // 2 + n) for side, n in zip(outer, inner, strict=True)
+    ]
 
 
 class FittedStore(StoreView):
@@ -91,14 +90,28 @@ class FittedStore(StoreView):
     def _fill(
         self, name: str, stored: tuple[int, ...], episodes: np.ndarray, steps: np.ndarray, out: Any
     ) -> None:
-        if (scaled := self._sizing.scaled(stored, size := out.shape[-3:-1])) == size:
-            self.source.gather(name, episodes, steps, out)
-            return
-        (rows, columns), (to_rows, to_columns) = centred(scaled, size)
-        frames = np.empty((1, *out.shape[1:-3], *scaled, 3), out.dtype)
+        size, pads = out.shape[-3:-1], self._sizing.how == "pad"
+        if pads:
+            rows, columns = centred(size, read := scaled_to_fit(stored, size))
+        else:
+            read, rows, columns = self._crop(name, stored, size)
+        frames = np.empty((1, *out.shape[1:-3], *read, 3), out.dtype)
         # Sample by sample, so that the frames are still in the CPU's cache when they are placed.
         for sample, target in enumerate(out):
             self.source.gather(name, episodes[sample, None], steps[sample, None], frames)
-            if self._sizing.how == "pad":
+            if pads:
                 target[...] = 0
-            target[..., to_rows, to_columns, :] = frames[0][..., rows, columns, :]
+                target[..., rows, columns, :] = frames[0]
+            for frame in () if pads else np.ndindex(target.shape[:-3]):
+                target[frame] = resize(frames[0][frame][rows, columns], size)
+
+    def _crop(self, name: str, stored: tuple[int, ...], size: tuple[int, ...]) -> tuple[Any, ...]:
+        """The size to read frames at, and their middle there. A decoder can halve them for less."""
+        cuts, (_, _, reader, episode) = cut_to_fit(stored, size), self.entries[0]
+        edges = math.gcd(*stored, *(edge for cut in cuts for edge in (cut.start, cut.stop)))
+        room = min((cut.stop - cut.start) // side for cut, side in zip(cuts, size, strict=True))
+        shrinks = self.recorded.is_as_stored(name) and reader.resizes(episode, self.keys[name][0])
+        by = max(n for n in (1, 2, 4, 8) if n == 1 or (shrinks and n <= room and not edges % n))
+        return tuple(side // by for side in stored), *(
+            slice(c.start // by, c.stop // by) for c in cuts
+        )

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..episodes.devices import sent
-from ..storage.sizing import Size, Sizing, centred
+from ..storage.sizing import Size, Sizing, centred, cut_to_fit, scaled_to_fit
 
 LUMA = np.array([0.2989, 0.587, 0.114])
 
@@ -20,12 +20,14 @@ def fitted(
     images: torch.Tensor, sizing: Sizing, size: Size, stretch: Callable[..., torch.Tensor]
 ) -> torch.Tensor:
     """(..., height, width) at `size`. `stretch(images, size)` does the part that is resampling."""
-    scaled = sizing.scaled(tuple(images.shape[-2:]), size)
-    if scaled == size:
+    if sizing.how == "stretch":
         return stretch(images, size)
-    (rows, columns), (to_rows, to_columns) = centred(scaled, size)
-    margins = to_columns.start, size[1] - to_columns.stop, to_rows.start, size[0] - to_rows.stop
-    return torch.nn.functional.pad(stretch(images, scaled)[..., rows, columns], margins)
+    if sizing.how == "crop":
+        rows, columns = cut_to_fit(images.shape[-2:], size)
+        return stretch(images[..., rows, columns], size)
+    rows, columns = centred(size, scaled := scaled_to_fit(images.shape[-2:], size))
+    margins = columns.start, size[1] - columns.stop, rows.start, size[0] - rows.stop
+    return torch.nn.functional.pad(stretch(images, scaled), margins)
 
 
 def resized(images: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
