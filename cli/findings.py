@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +13,7 @@ from ..episodes.features import CAMERA_PREFIX
 from ..episodes.progress import with_progress
 from ..storage.store import BLOCK_BYTES
 from ..transforms import Normalizer
+from ..transforms.scaling import Scaling
 from ..transforms.statistics import compute_statistics
 
 _BLACK_LEVEL = 8
@@ -189,9 +190,8 @@ class Examiner:
             if module.normalize is None
             else module.normalize
         )
-        normalizer = Normalizer(
-            {name: stats}, {name: modes.get(name, "mean_std")}, module.collate.floors
-        )
+        scaling = replace(Scaling.of(name, modes.get(name, "mean_std")), skip=(), per_step=False)
+        normalizer = Normalizer({name: stats}, {name: scaling.plain}, module.collate.floors)
         for episode, vectors in self._sound.items():
             sizes = normalizer.normalize(name, vectors[name]).abs().numpy()
             if sizes.max() > _EXTREME:

@@ -26,6 +26,9 @@ class Collator(ABC):
     floors: ClassVar[Literal["robofeed", "act"]] = "robofeed"
     """How the normalizer treats columns that hardly move."""
 
+    has_policy_batches: ClassVar[bool] = True
+    """Whether a robot can know its batches' inputs, so that a `Runner` can make them."""
+
     @abstractmethod
     def windows(self, data: EpisodeStore) -> Mapping[str, Window]:
         """What each sample reads, under keys of the collator's choice."""
@@ -42,7 +45,7 @@ class Collator(ABC):
         """Features of the collator's own for windows to name, with all episodes end to end."""
         return {}
 
-    def normalization(self, data: EpisodeStore) -> Mapping[str, str]:
+    def normalization(self, data: EpisodeStore) -> Mapping[str, Any]:
         """The default of the DataModule's `normalize`."""
         return {}
 

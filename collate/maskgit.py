@@ -56,6 +56,8 @@ class MaskGitCollator(Collator):
         num_factored_vocabs: Digits that a token is corrupted as.
     """
 
+    has_policy_batches = False
+
     def __init__(
         self,
         window_size: int = 12,

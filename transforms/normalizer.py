@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, cast, get_args
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,60 +10,60 @@ from torch import nn
 
 from ..episodes.errors import DatasetError, check_choice, listing, mismatch, suggestion
 from ..storage.files import PathLike
-from .statistics import ACT_RANGE_MARGIN, ACT_STD_FLOOR, Statistics, from_plain, to_plain
+from .scaling import ADDED, FLOORS, NEEDS, Floors, Mode, Scaling, formula
+from .statistics import ACT_RANGE_MARGIN, Statistics, from_plain, to_plain
 from .stats_files import read_stats_json, write_stats_json
 
-Mode = Literal["mean_std", "min_max", "quantile"]
-Floors = Literal["robofeed", "act", "dppo"]
+__all__ = ["Floors", "Mode", "Normalizer", "check_modes"]
 
-_NEEDS = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantile": ("q01", "q99")}
 # What a batch holds beside its features.
 _BOOKKEEPING = ("_is_pad", "_mask", "index", "timestamp")
 _NEARLY_THE_SAME = 0.9
-_STILL = 1e-4
-_DPPO_EPSILON = 1e-6
 
 
-def check_modes(modes: Mapping[str, str]) -> None:
-    for name, mode in modes.items():
-        check_choice(f"normalize[{name!r}]", mode, get_args(Mode))
+def check_modes(modes: Mapping[str, Any]) -> None:
+    for name, entry in modes.items():
+        Scaling.of(name, entry)
 
 
 class Normalizer(nn.Module):
-    """Normalizes features by name, with an exact inverse. Nothing is clipped.
+    """Normalizes features by name, with an inverse that is exact unless they are clipped.
 
     `mean_std` gives zero mean and unit deviation. `min_max` and `quantile` map the range, or the
     1st to 99th percentile, onto [-1, 1].
 
     Args:
         stats: Statistics by feature.
-        modes: The features to normalize, each with its mode. Others pass unchanged.
+        modes: The features to normalize, each with its mode, or a dict of `mode`, `skip`, `clip`
+            and `per_step`. Others pass unchanged.
         floors: With `robofeed`, a column that moves less than 1e-4 is centred but not magnified.
             With `act`, deviations are at least 0.01 and ranges are widened by 1e-4 at each end.
             With `dppo`, 1e-6 is added to a range when normalizing, but not in the inverse.
+            `openpi`, `openvla`, `gr00t` and `lerobot` are those projects' formulas.
         features: All names that the data has. Any other is then refused as misspelt.
     """
 
     def __init__(
         self,
         stats: Mapping[str, Statistics] | None = None,
-        modes: Mapping[str, str] | None = None,
+        modes: Mapping[str, Any] | None = None,
         floors: Floors = "robofeed",
         features: Iterable[str] | None = None,
     ) -> None:
         super().__init__()
-        self.modes = dict(modes or {})
+        scalings = {name: Scaling.of(name, entry) for name, entry in (modes or {}).items()}
+        self.modes = {name: scaling.mode for name, scaling in scalings.items()}
+        self.entries = {str(name): scaling.plain for name, scaling in scalings.items()}
         self.floors: Floors = floors
         self.loaded: set[str] = set()
         """The features whose statistics came with a model's weights."""
         self.fitted_after: dict[str, Any] = {}
         """What a statistics file records about the transforms."""
         self.features = None if features is None else list(map(str, features))
-        check_modes(self.modes)
-        check_choice("floors", floors, get_args(Floors))
+        check_choice("floors", floors, FLOORS)
         self.stats = {name: _needed(stats or {}, name, mode) for name, mode in self.modes.items()}
         self._scalers = {
-            name: _Scaler(self.stats[name], mode, floors) for name, mode in self.modes.items()
+            name: _Scaler(name, self.stats[name], own, floors) for name, own in scalings.items()
         }
         self.scalers = nn.ModuleList(self._scalers[name] for name in sorted(self.modes))
         self.register_load_state_dict_post_hook(_take_loaded)
@@ -89,7 +89,7 @@ class Normalizer(nn.Module):
     def to_plain(self) -> dict[str, Any]:
         return {
             "stats": to_plain(self.stats),
-            "modes": {str(k): str(v) for k, v in self.modes.items()},
+            "modes": dict(getattr(self, "entries", self.modes)),
             "floors": str(self.floors),
             "features": self.features,
         }
@@ -135,7 +135,7 @@ class Normalizer(nn.Module):
         # Broadcasting would accept a single column in silence.
         if values.shape[values.ndim - len(scaler.shape) :] != scaler.shape:
             expected, found = f"a shape that ends in {tuple(scaler.shape)}", tuple(values.shape)
-            fix = "These statistics are of other data."
+            fix = "These statistics are of other data, or `per_step` needs a whole window."
             raise mismatch("Normalizer", repr(name), expected, found, fix)
         return scaler
 
@@ -143,25 +143,39 @@ class Normalizer(nn.Module):
 class _Scaler(nn.Module):
     """(x - offset) / scale, which for a range is then stretched from [0, 1] to [-1, 1]."""
 
-    def __init__(self, stats: Statistics, mode: str, floors: Floors) -> None:
+    # The defaults also serve one that the first release pickled.
+    _clips = _clips_back = _has_exceptions = False
+
+    def __init__(self, name: str, stats: Statistics, scaling: Scaling, floors: Floors) -> None:
         super().__init__()
-        offset, scale = _offset_and_scale(stats, mode, floors)
-        divisor = scale + _DPPO_EPSILON if floors == "dppo" else scale
-        self.shape, self.is_range = torch.Size(offset.shape), mode != "mean_std"
+        offset, scale, divisor, is_raw, is_zero = formula(name, stats, scaling, floors)
+        self.shape, self.is_range = torch.Size(offset.shape), scaling.mode != "mean_std"
+        by_default = floors in ("gr00t", "openvla")
+        self._clips = self.is_range and (by_default if scaling.clip is None else scaling.clip)
+        self._clips_back = self._clips and floors == "gr00t"
+        self._has_exceptions = bool(is_raw.any() or is_zero.any())
+        self._exceptions = torch.from_numpy(np.stack([is_raw, is_zero]))
         # Casting a model to half precision must not round them, so its state holds bit patterns.
         self._rows = torch.from_numpy(np.stack([offset, scale, divisor]).astype(np.float32))
-        self._copies: dict[torch.device, torch.Tensor] = {}
+        self._copies: dict[torch.device, list[torch.Tensor]] = {}
         self.register_buffer("bits", self._rows.view(torch.int32).clone())
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
-        offset, _, divisor = self._on(values.device)
+        offset, _, divisor, *exceptions = self._on(values.device)
         scaled = (values - offset) / divisor
-        return scaled * 2 - 1 if self.is_range else scaled
+        scaled = scaled * 2 - 1 if self.is_range else scaled
+        scaled = scaled.clamp(-1, 1) if self._clips else scaled
+        if not exceptions:
+            return scaled
+        is_raw, is_zero = exceptions
+        return torch.where(is_raw, values, scaled).masked_fill(is_zero, 0)
 
     def inverse(self, values: torch.Tensor) -> torch.Tensor:
-        offset, scale, _ = self._on(values.device)
+        offset, scale, _, *exceptions = self._on(values.device)
         values = values.to(torch.promote_types(values.dtype, torch.float32))
-        return ((values + 1) / 2 if self.is_range else values) * scale + offset
+        held = values.clamp(-1, 1) if self._clips_back else values
+        raw = ((held + 1) / 2 if self.is_range else held) * scale + offset
+        return torch.where(exceptions[0], values, raw) if exceptions else raw
 
     def take_loaded(self, mode: str, floors: Floors) -> Statistics | None:
         """Go on with the bits that were loaded. If they are new: statistics that give them."""
@@ -170,16 +184,18 @@ class _Scaler(nn.Module):
             return None
         self._rows, self._copies = rows, {}
         offset, scale, _ = rows.double().numpy()
+        scale = scale - ADDED.get(floors, 0)
         margin = ACT_RANGE_MARGIN * (floors == "act")
         ends = (offset + margin, offset + scale - margin) if self.is_range else (offset, scale)
-        return dict(zip(_NEEDS[mode], map(np.asarray, ends), strict=True))
+        return dict(zip(NEEDS[mode], map(np.asarray, ends), strict=True))
 
     def _on(self, device: torch.device) -> tuple[torch.Tensor, ...]:
-        if device.type == "cpu":
-            return self._rows.unbind()
-        if device not in self._copies:
-            self._copies[device] = self._rows.to(device)
-        return self._copies[device].unbind()
+        own = [self._rows, self._exceptions] if self._has_exceptions else [self._rows]
+        if device.type != "cpu":
+            if device not in self._copies:
+                self._copies[device] = [rows.to(device) for rows in own]
+            own = self._copies[device]
+        return tuple(row for rows in own for row in rows.unbind())
 
 
 def _take_loaded(normalizer: Normalizer, incompatible_keys: object) -> None:
@@ -195,34 +211,7 @@ def _needed(stats: Mapping[str, Statistics], name: str, mode: str) -> Statistics
             f"normalize: expected statistics for {name!r}, found them for {listing(stats)}."
             f"{suggestion(name, stats)} Correct `normalize`, or take statistics from elsewhere."
         )
-    if not set(_NEEDS[mode]) <= stats[name].keys():
-        expected, fix = f"{listing(_NEEDS[mode])} for {mode}", "Choose another mode."
+    if not set(NEEDS[mode]) <= stats[name].keys():
+        expected, fix = f"{listing(NEEDS[mode])} for {mode}", "Choose another mode."
         raise mismatch("normalize", f"statistics of {name!r}", expected, listing(stats[name]), fix)
     return {kind: np.asarray(values, np.float64) for kind, values in stats[name].items()}
-
-
-def _offset_and_scale(
-    stats: Statistics, mode: str, floors: Floors
-) -> tuple[np.ndarray, np.ndarray]:
-    first, second = (stats[kind] for kind in _NEEDS[mode])
-    # Far from zero, float32 itself jitters by more than the fixed threshold.
-    still = np.maximum(_STILL, 2 * np.finfo(np.float32).eps * np.abs(first))
-    if mode == "mean_std":
-        if floors == "act":
-            return first, np.maximum(second, ACT_STD_FLOOR)
-        return first, np.where(second < still, 1, second)
-    low, high = first, second
-    if floors == "dppo":
-        return low, high - low
-    if mode == "quantile":
-        # A column that moves in under 1% of steps, as grippers do, is scaled by its whole range.
-        is_rare = high - low < still
-        low = np.where(is_rare, stats.get("min", low), low)
-        high = np.where(is_rare, stats.get("max", high), high)
-    if floors == "act":
-        margin = np.float32(ACT_RANGE_MARGIN)
-        low, high = low.astype(np.float32) - margin, high.astype(np.float32) + margin
-        is_still = high == low
-    else:
-        is_still = high - low < still
-    return np.where(is_still, low - 1, low), np.where(is_still, 2, high - low)

@@ -39,6 +39,18 @@ def describe(cache: Cache, populations: Sequence[Population]) -> Statistics:
     ]
 
 
+def describe_steps(
+    cache: Cache, datasets: Sequence[Sequence[Population]], per_step: bool
+) -> Statistics:
+    """The same for each step of a window apart, if each dataset has a population for each."""
+    steps = [describe(cache, populations) for populations in zip(*datasets, strict=True)]
+    if not per_step:
+        return steps[0]
+    return {kind: np.stack([own[kind] for own in steps]) for kind in steps[0]} | {
+        "count": steps[0]["count"]
+    }
+
+
 def compute_statistics(blocks: Callable[[], Iterable[np.ndarray]]) -> Statistics:
     """Describe the steps that each call of `blocks` gives anew as (steps, ...) arrays.
 
