@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..storage.files import expand
+from ..transforms.scaling import OWNERS
 from ..transforms.statistics import to_plain
 from .errors import printable
 from .tools import datasets_of, parse, print_json, print_table, tool_parser
@@ -13,17 +14,20 @@ _KINDS = ("mean", "std", "min", "q01", "q99", "max")
 def run(command: str, arguments: list[str]) -> None:
     parser = tool_parser(command, __doc__)
     parser.add_argument("--out", default="stats.json", help="the file; .pkl writes ACT's format")
+    parser.add_argument("--style", choices=OWNERS, help="write that project's file")
     options, module = parse(parser, arguments)
     reports, out = {}, expand(options.out)
     for name, dataset in datasets_of(module).items():
-        dataset.save_stats(path := out.with_stem(f"{out.stem}_{name}") if name else out)
+        path = out.with_stem(f"{out.stem}_{name}") if name else out
+        dataset.save_stats(path, *[options.style] * bool(options.style))
         reports[name] = to_plain(dataset.stats)
         if options.json:
             continue
         for feature, stats in dataset.stats.items():
             kinds = [kind for kind in _KINDS if kind in stats]
             columns = np.stack([stats[kind].ravel() for kind in kinds], axis=1)
-            label = dataset.features[feature].label if feature in dataset.features else str
+            names = getattr(dataset.features.get(feature), "names", None) or ()
+            label = (names if len(names) == len(columns) else range(len(columns))).__getitem__
             print(printable(f"{name} {feature}".strip()))
             print_table(
                 [

@@ -13,7 +13,7 @@ from ..pipeline.options import Augmentation, MixOptions, Transform, copied, snap
 from ..storage.sizing import ResizeMode
 from ..transforms import Processor
 from ..transforms.image_steps import ImageDtype
-from ..transforms.normalizer import Mode
+from ..transforms.scaling import Entry
 from ..transforms.statistics import Statistics
 from . import arguments
 from .base import FormatDataModule
@@ -73,7 +73,7 @@ class MixtureDataModule(ChoosingDataModule):
         val_per_dataset: bool = False,
         train_only: list[str] | None = None,
         collate: Collator | None = None,
-        normalize: dict[str, Mode] | None = None,
+        normalize: dict[str, Entry] | None = None,
         val_fraction: float | None = None,
         test_fraction: float | None = None,
         split_seed: int | None = None,

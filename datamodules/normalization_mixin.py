@@ -7,7 +7,7 @@ import torch
 
 from ..formats.source import Roots
 from ..transforms import Normalizer
-from ..transforms.normalizer import Mode
+from ..transforms.scaling import Entry, Owner
 from ..transforms.statistics import Statistics
 from .base import FormatDataModule
 
@@ -17,15 +17,17 @@ class NormalizationMixin(FormatDataModule):
 
     Args:
         normalize: For each feature to normalize, `mean_std`, `min_max` or `quantile`; `{}` for
-            none. It replaces the default, which is the collator's convention.
+            none. It replaces the default, which is the collator's convention. An entry may be a dict
+            of `mode`, `skip` (columns that stay raw), `clip` and `per_step`.
         stats_dir: Take statistics from all episodes of these datasets, of the same format.
-        stats_file: Take them from a file of `save_stats`, or from ACT's `dataset_stats.pkl`.
+        stats_file: Take them from a file of `save_stats`, or from that of ACT, openpi, OpenVLA,
+            GR00T or LeRobot.
     """
 
     def __init__(
         self,
         *args: Any,
-        normalize: dict[str, Mode] | None = None,
+        normalize: dict[str, Entry] | None = None,
         stats_dir: Roots | None = None,
         stats_file: str | Path | None = None,
         **kwargs: Any,
@@ -50,6 +52,9 @@ class NormalizationMixin(FormatDataModule):
         """
         return self._restored_feed.unnormalize(name, values)
 
-    def save_stats(self, path: str | Path) -> None:
-        """Write the statistics as JSON or, if `path` ends in .pkl, as ACT's `dataset_stats.pkl`."""
-        self._restored_feed.save_stats(path)
+    def save_stats(self, path: str | Path, style: Owner | None = None) -> None:
+        """Write the statistics as JSON or, if `path` ends in .pkl, as ACT's `dataset_stats.pkl`.
+
+        With a `style`, write the file of `openpi`, `openvla`, `gr00t` or `lerobot`.
+        """
+        self._restored_feed.save_stats(path, style)

@@ -126,7 +126,7 @@ def steps_when_saved(state: Mapping[str, Any], name: str, now: list[Any]) -> lis
 def _scalings(settings: Mapping[str, Any]) -> dict[str, str]:
     normalizer = settings["normalizer"]
     floors = f" with {normalizer['floors']}'s floors" * (normalizer["floors"] != "robofeed")
-    return {name: mode + floors for name, mode in normalizer["modes"].items()}
+    return {name: f"{mode}{floors}" for name, mode in normalizer["modes"].items()}
 
 
 def _checksums(data: EpisodeStore, names: list[str]) -> list[int]:

@@ -21,7 +21,8 @@ from ..storage.episode_arrays import EpisodeArrays
 from ..transforms import Normalizer, Processor
 from ..transforms.chain import Chain
 from ..transforms.image_steps import PerSample, knows_devices
-from ..transforms.statistics import Population, Statistics
+from ..transforms.scaling import Owner
+from ..transforms.statistics import Statistics
 from ..transforms.value_steps import Fill, Normalize
 from . import differences
 from .base_feed import SAMPLE_COUNT, BaseFeed
@@ -37,7 +38,6 @@ from .lane import Road
 from .opened_data import OpenedData
 from .options import Loading, Options, copied, snapshot
 from .pending_batches import PENDING, PendingBatches
-from .populations import population
 from .processor_settings import processor_settings
 from .refreshing import refresh
 from .resident import ResidentBatches
@@ -209,8 +209,8 @@ class Feed(BaseFeed[Options]):
         values = values[..., :own] if np.shape(values)[-1:] == (padded,) else values
         return self.stored_normalizer.unnormalize(name, self.normalizer.unnormalize(name, values))
 
-    def save_stats(self, path: str | Path) -> None:
-        self._fitted.save(path)
+    def save_stats(self, path: str | Path, style: Owner | None = None) -> None:
+        self._fitted.save(path, style)
 
     def processor(self) -> Processor:
         self._follow_edits()
@@ -239,9 +239,6 @@ class Feed(BaseFeed[Options]):
 
     def episode(self, id: str | int) -> EpisodeArrays:
         return EpisodeArrays(self._opened.shifted, str(id))
-
-    def training_steps(self, name: str) -> Population:
-        return population(self._opened, self._fitted.fitted_on, name)
 
     def steps_of(self, name: str) -> list[dict[str, Any]]:
         return self._opened.steps_of(name)

@@ -11,11 +11,16 @@ from typing import Any
 
 from ..episodes import Feature
 from ..episodes.cached import cached
-from ..episodes.errors import DatasetError, check_choice, listing
+from ..episodes.errors import DatasetError, check_choice, listing, mismatch
 from ..episodes.reader import Split
 from ..storage.episode_arrays import EpisodeArrays
 from ..transforms import Normalizer, Processor
-from ..transforms.statistics import Statistics, describe, first_difference, from_plain
+from ..transforms.statistics import (
+    Statistics,
+    describe_steps,
+    first_difference,
+    from_plain,
+)
 from ..transforms.storing import spelled
 from .aligner import Aligner
 from .base_feed import BaseFeed
@@ -230,14 +235,30 @@ class MixedFeed(BaseFeed[MixOptions]):
                 f"{name!r} shares statistics, but not its transforms: {steps}.", stacklevel=2
             )
         if (source := self.options.stats_from) in self.feeds:
+            if self.feeds[source].parts[0].foreign:
+                fix = "Their formula would be lost: give every dataset that `stats_file`."
+                raise mismatch(source, "stats_from", "our own statistics", "another project's", fix)
             return self.feeds[source].stats[name]
         shapes = {key: feed.parts[0].opened.features[name].shape for key, feed in having.items()}
         if len(set(shapes.values())) != 1:
             raise DatasetError(
                 f"{name!r}: expected one shape to pool, found {shapes}. Set stats_from='each'."
             )
-        populations = [feed.training_steps(name) for feed in having.values()]
-        return describe(next(iter(having.values())).data.cache, populations)
+        parts = [feed.parts[0] for feed in having.values()]
+        populations = [part.training_steps(name) for part in parts]
+        if (
+            len(
+                kinds := {
+                    (part.is_per_step(name), len(own))
+                    for part, own in zip(parts, populations, strict=True)
+                }
+            )
+            > 1
+        ):
+            raise DatasetError(
+                f"{name!r}: expected one `per_step` and window to pool, found several."
+            )
+        return describe_steps(parts[0].opened.data.cache, populations, kinds.pop()[0])
 
     def _check_shared_statistics(self) -> None:
         restored = [

@@ -99,7 +99,7 @@ class Options(Choices, Loading):
     skip_broken: bool = False
     cache_dir: str | Path | None = None
 
-    normalize: Mapping[str, str] | None = None
+    normalize: Mapping[str, Any] | None = None
     stats_dir: Roots | None = None
     stats_file: str | Path | None = None
 

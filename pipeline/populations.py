@@ -1,7 +1,8 @@
 """The values that statistics are fitted on."""
 
+import itertools
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -16,6 +17,37 @@ from ..transforms.statistics import Population
 from .opened_data import OpenedData
 from .sample_plan import SamplePlan
 
+_MOST_HELD_BYTES = 2**30
+
+
+def populations(
+    opened: OpenedData, episodes: np.ndarray, name: str, per_step: bool
+) -> list[Population]:
+    """One of all steps, or one of the unpadded values at each step of the feature's window."""
+    whole = population(opened, episodes, name)
+    if not per_step:
+        return [whole]
+    plan, chain = opened.plan, opened.chain().only([name])
+    if len(windows := [w for w in plan.windows.values() if name in w.features]) != 1:
+        expected = f"{plan.collator} to read it in one window"
+        raise mismatch("per_step", repr(name), expected, len(windows), "Drop the option.")
+    code, steps = _code(opened, chain, name), len(windows[0].offsets)
+    size = len(plan.anchors_of(episodes)) * steps * plan.feature(name).step_bytes
+    read = partial(_windows, plan, chain, episodes, name)
+    read = cache(lambda own=read: list(own())) if size <= _MOST_HELD_BYTES else read
+
+    def at(step: int) -> Iterator[np.ndarray]:
+        parts = (values[is_real[:, step], step] for values, is_real in read())
+        if (first := next(filter(len, parts), None)) is None:
+            fix = "Use a shorter window."
+            raise mismatch(
+                "per_step", repr(name), f"a training episode that reaches step {step}", "none", fix
+            )
+        return itertools.chain([first], filter(len, parts))
+
+    facts = whole.facts and code and [whole.facts, code]
+    return [Population(facts and [facts, step], partial(at, step)) for step in range(steps)]
+
 
 def population(opened: OpenedData, episodes: np.ndarray, name: str) -> Population:
     """A feature's steps. If the chain changes it, its unpadded steps in every window."""
@@ -26,17 +58,26 @@ def population(opened: OpenedData, episodes: np.ndarray, name: str) -> Populatio
     facts = [data.facts(name), episodes.tolist()]
     if not (chain.steps and name in opened.plan.features):
         return Population(facts, lambda: (values for *_, values in data.blocks(name, episodes)))
-    needed = [data.facts(other) for other in chain.needs]
-    code = identity([opened.plan.collator, chain.runs, opened.steps_of(name)])
-    anchors = opened.plan.anchors
-    needed += [digest([anchors.first.tolist(), anchors.stop.tolist(), anchors.episodes.tolist()])]
-    blocks = partial(_transformed_blocks, opened.plan, chain, episodes, name)
-    return Population(code and [*facts, needed, code], blocks)
+    read, code = partial(_windows, opened.plan, chain, episodes, name), _code(opened, chain, name)
+    return Population(
+        code and [*facts, code], lambda: (v[real] for v, real in read() if real.any())
+    )
 
 
-def _transformed_blocks(
+def _code(opened: OpenedData, chain: Chain, name: str) -> object:
+    """What a feature's windows follow from, beside its values. None if that cannot be identified."""
+    code, anchors = (
+        identity([opened.plan.collator, chain.runs, opened.steps_of(name)]),
+        opened.plan.anchors,
+    )
+    places = digest([anchors.first.tolist(), anchors.stop.tolist(), anchors.episodes.tolist()])
+    return code and [code, places, [opened.data.facts(other) for other in chain.needs]]
+
+
+def _windows(
     plan: SamplePlan, chain: Chain, episodes: np.ndarray, name: str
-) -> Iterator[np.ndarray]:
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Blocks of (samples, steps, ...) after the chain, each with a mask of the steps that are real."""
     ranges = plan.anchors_of(episodes, must_exist=True)
     all_steps = sum(len(window.offsets) for window in plan.windows.values())
     for key, window in plan.windows.items():
@@ -55,5 +96,4 @@ def _transformed_blocks(
                 if window.is_stacked
                 else samples[key]
             )
-            if (real := samples.steps[key] == held[key]).any():
-                yield values.numpy()[real]
+            yield values.numpy(), samples.steps[key] == held[key]

@@ -13,17 +13,32 @@ from ..episodes.cached import cached
 from ..episodes.errors import mismatch
 from ..episodes.reader import Split
 from ..transforms import FeatureTransform, Normalizer
-from ..transforms.statistics import Statistics, describe, first_difference, from_plain, to_plain
-from ..transforms.stats_files import is_act_file, load_stats, write_act_stats, write_stats_json
+from ..transforms.foreign_stats import Foreign
+from ..transforms.scaling import OWNERS, Scaling
+from ..transforms.statistics import (
+    Population,
+    Statistics,
+    describe_steps,
+    first_difference,
+    from_plain,
+    to_plain,
+)
+from ..transforms.stats_files import (
+    is_act_file,
+    load_foreign,
+    load_stats,
+    write_act_stats,
+    write_stats_json,
+)
 from ..transforms.storing import lists_differ, spelled
-from . import choice_records
+from . import borrowed_stats, choice_records
 from .chances import Chances
 from .differences import steps_when_saved
 from .division import Division
 from .host import Stage
 from .opened_data import OpenedData
 from .options import Loading, Options
-from .populations import population
+from .populations import populations
 from .table import Table
 
 
@@ -148,8 +163,18 @@ class SplitAndStats:
         return self.split[stage]
 
     @cached
-    def modes(self) -> dict[str, str]:
+    def foreign(self) -> Foreign | None:
+        """Another project's statistics, from `stats_file` or by way of the checkpoint."""
+        if self._options.stats_file is not None:
+            return load_foreign(self._options.stats_file, self.opened.recorded.name)
+        then = self.restored["processor"]["normalizer"] if self.restored else {}
+        return Foreign(then["floors"], {}, then["modes"]) if then.get("floors") in OWNERS else None
+
+    @cached
+    def modes(self) -> dict[str, Any]:
         data, modes = self.opened.data, self._options.normalize
+        if modes is None and self.foreign:
+            modes = {name: own for name, own in self.foreign.modes.items() if name in data.features}
         modes = self._options.collate.normalization(data) if modes is None else modes
         for name in modes:
             if not data.feature(name, "`normalize`").is_numeric:
@@ -182,14 +207,19 @@ class SplitAndStats:
         return self.normalizer_of(self.stats)
 
     def normalizer_of(self, statistics: Mapping[str, Statistics]) -> Normalizer:
-        normalizer = Normalizer(statistics, self.modes, self._options.collate.floors, self._names)
+        floors: Any = self.foreign.owner if self.foreign else self._options.collate.floors
+        normalizer = Normalizer(statistics, self.modes, floors, self._names)
         for name, stats in normalizer.stats.items():
             shape = self.opened.features[name].shape
+            if self.is_per_step(name):
+                shape = (len(self.training_steps(name)), *shape)
             found = next((v.shape for kind, v in stats.items() if kind != "count"), shape)
             if shape != found:
                 source = self._named or "a checkpoint or another dataset"
-                fix = "They are of other data, or of other `keys` or `base_action`."
+                fix = "They are of other data, or of other `keys`, `base_action` or `per_step`."
                 raise mismatch(source, f"statistics of {name!r}", f"shape {shape}", found, fix)
+            if self.foreign and self._options.stats_file is not None:
+                self._compare_with_data(name, stats)
         steps = {name: self.opened.steps_of(name) for name in self.modes}
         normalizer.fitted_after = {"steps": steps, "after": self._described}
         return normalizer
@@ -212,11 +242,26 @@ class SplitAndStats:
         known = filter(self.opened.data.features.__contains__, stats := self.stats_in_force)
         return {"stats": to_plain(stats), "steps": {n: self.opened.steps_of(n) for n in known}}
 
-    def save(self, path: str | Path) -> None:
-        if not is_act_file(path):
-            write_stats_json(
-                path, self.to_plain() | {"after": self._described, "columns": self._columns}
+    def is_per_step(self, name: str) -> bool:
+        return Scaling.of(name, self.modes.get(name, {})).per_step
+
+    def training_steps(self, name: str) -> list[Population]:
+        return populations(self.opened, self.fitted_on, name, self.is_per_step(name))
+
+    def save(self, path: str | Path, style: str | None = None) -> None:
+        if style is not None:
+            borrowed_stats.save_as(
+                path, style, self.opened, self.stats_in_force, self.modes, self.fitted_on
             )
+            return
+        if not is_act_file(path):
+            content = self.to_plain() | {"after": self._described, "columns": self._columns}
+            formula = (
+                {"floors": self.foreign.owner, "modes": self.normalizer.entries}
+                if self.foreign
+                else {}
+            )
+            write_stats_json(path, content | formula)
             return
         data, last = self.opened.data, int(self.indices("train")[-1])
         for name in (STATE, ACTION):
@@ -252,6 +297,8 @@ class SplitAndStats:
 
     def _own_stats(self) -> dict[str, Statistics]:
         options, opened = self._options, self.opened
+        if options.stats_file is not None and self.foreign:
+            return borrowed_stats.borrowed(self.foreign, opened, self._wanted)
         if options.stats_file is not None:
             return load_stats(
                 options.stats_file, self._described, self._steps_if_known, self._columns
@@ -260,7 +307,7 @@ class SplitAndStats:
             needs_all = LATENT in self.modes or not opened.chain().touches.isdisjoint(self._wanted)
             opened = opened.elsewhere(options.stats_dir, "stats_dir", needs_all)
         episodes = self.fitted_on if opened is self.opened else np.arange(len(opened.data.ids))
-        stats = _OnDemand(self._shared or partial(_describe, opened, episodes))
+        stats = _OnDemand(self._shared or partial(self._describe, opened, episodes))
         for name in self._wanted:
             if name in self.modes or name in opened.data.features:
                 _ = stats[name]
@@ -269,6 +316,19 @@ class SplitAndStats:
     @property
     def _wanted(self) -> list[str]:
         return [STATE, ACTION, *self.modes]
+
+    def _describe(self, opened: OpenedData, episodes: np.ndarray, name: str) -> Statistics:
+        per_step = self.is_per_step(name)
+        return describe_steps(
+            opened.data.cache, [populations(opened, episodes, name, per_step)], per_step
+        )
+
+    def _compare_with_data(self, name: str, theirs: Statistics) -> None:
+        # Data that only tests has nothing to be fitted on.
+        episodes = self.split["train"] if len(self.split["train"]) else self.indices("predict")
+        ours, label = self._describe(self.opened, episodes, name), self.opened.features[name].label
+        skip = Scaling.of(name, self.modes[name]).skip
+        borrowed_stats.warn_if_far_outside(self._named, name, theirs, ours, label, skip)
 
     def _steps_if_known(self, name: str) -> list[Any] | None:
         return self.opened.steps_of(name) if name in self.opened.data.features else None
@@ -293,10 +353,6 @@ class SplitAndStats:
         )
         warnings.warn(message, stacklevel=2)
         return self._own_stats_of(name)
-
-
-def _describe(opened: OpenedData, episodes: np.ndarray, name: str) -> Statistics:
-    return describe(opened.data.cache, [population(opened, episodes, name)])
 
 
 class _OnDemand(dict[str, Statistics]):

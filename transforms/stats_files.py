@@ -1,4 +1,4 @@
-"""Statistics on disk: our JSON, and ACT's `dataset_stats.pkl`."""
+"""Statistics on disk: our JSON, ACT's `dataset_stats.pkl`, and the way to other projects' files."""
 
 import json
 import pickle
@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from ..episodes import ACTION, STATE
-from ..episodes.errors import listing, mismatch
+from ..episodes.errors import check_choice, listing, mismatch
 from ..storage.files import PathLike, atomic_write, existing, expand, read_json
 from ..storage.pickles import load_plain_pickle
+from .foreign_stats import Foreign, encoded, read_foreign, split_choice
+from .scaling import OWNERS
 from .statistics import ACT_RANGE_MARGIN, ACT_STD_FLOOR, Statistics, from_plain
 from .storing import lists_differ
 
@@ -31,7 +33,7 @@ def load_stats(
     steps_of: Callable[[str], list[Any] | None] | None = None,
     columns: Mapping[str, list[str]] | None = None,
 ) -> dict[str, Statistics]:
-    """Statistics by feature, from either kind of file.
+    """Statistics by feature, from any kind of file.
 
     Args:
         path: The file.
@@ -41,6 +43,8 @@ def load_stats(
     """
     if is_act_file(path):
         return _checked(path, _read_act_stats(path))
+    if foreign := load_foreign(path):
+        return foreign.stats
     content = read_stats_json(path)
     for name, then in content.get("columns", {}).items():
         now = (columns or {}).get(name) or then
@@ -64,6 +68,28 @@ def load_stats(
     return from_plain(content["stats"])
 
 
+def load_foreign(path: PathLike, dataset: str | None = None) -> Foreign | None:
+    """Another project's file, or one of ours that holds such statistics. Else None."""
+    file, chosen = split_choice(path)
+    if is_act_file(file):
+        return None
+    existing(file, "statistics file")
+    content = {} if file.suffix.lower() == ".safetensors" else read_json(file)
+    if isinstance(content, dict) and _MARKER in content:
+        if content.get("floors") not in OWNERS:
+            return None
+        foreign = Foreign(content["floors"], read_stats_json(file)["stats"], content["modes"])
+    elif (foreign := read_foreign(file, content, chosen or dataset)) is None:
+        return None
+    elif chosen is not None:
+        check_choice(str(file), chosen, content)
+    return foreign._replace(stats=_checked(file, foreign.stats))
+
+
+def write_foreign(path: PathLike, content: Mapping[str, Any], style: str) -> None:
+    _write(path, encoded(expand(path), content, style))
+
+
 def write_stats_json(path: PathLike, content: Mapping[str, Any]) -> None:
     _write(path, json.dumps({_MARKER: FORMAT_VERSION, **content}, indent=1).encode() + b"\n")
 
@@ -72,7 +98,7 @@ def read_stats_json(path: PathLike) -> dict[str, Any]:
     content = read_json(existing(path, "statistics file"))
     if not (isinstance(content, dict) and _MARKER in content and "stats" in content):
         found = listing(content) if isinstance(content, dict) else type(content).__name__
-        fix = "Write it with a DataModule's `save_stats`."
+        fix = "Write it with a DataModule's `save_stats`, or give openpi's, OpenVLA's, GR00T's or LeRobot's."
         raise mismatch(path, "statistics", f"the keys {_MARKER!r} and 'stats'", found, fix)
     if str(content[_MARKER]).removesuffix(".0") != str(FORMAT_VERSION):
         raise mismatch(

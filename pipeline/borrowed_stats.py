@@ -1,0 +1,85 @@
+"""Another project's statistics on our features, and ours in another project's file."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..episodes.errors import mismatch
+from ..transforms.foreign_stats import Columns, Fitted, Foreign, for_feature, foreign_content
+from ..transforms.scaling import Scaling
+from ..transforms.statistics import Statistics
+from ..transforms.stats_files import write_foreign
+from .opened_data import OpenedData
+
+_STILL = 1e-4
+
+
+def borrowed(foreign: Foreign, opened: OpenedData, names: Iterable[str]) -> dict[str, Statistics]:
+    features = {name: opened.features[name] for name in names if name in opened.features}
+    found = {
+        n: for_feature(foreign.stats, n, f.shape, _columns(opened, n)) for n, f in features.items()
+    }
+    return {name: stats for name, stats in found.items() if stats}
+
+
+def warn_if_far_outside(
+    path: object,
+    name: str,
+    theirs: Statistics,
+    ours: Statistics,
+    label: Callable[[int], str],
+    skip: Iterable[int],
+) -> None:
+    """Where over 1% of a column lies further from the file's range than that range is wide."""
+    if {"q01", "q99"} <= theirs.keys() or {"min", "max"} <= theirs.keys():
+        low, high = (theirs.get(a, theirs.get(b)) for a, b in (("q01", "min"), ("q99", "max")))
+        low, high = np.asarray(low), np.asarray(high)
+    else:
+        low, high = (theirs["mean"] + reach * theirs["std"] for reach in (-2.5, 2.5))
+    room = high - low + _STILL
+    is_far = ((ours["q01"] < low - room) | (ours["q99"] > high + room)) & (
+        theirs.get("mask", 1) != 0
+    )
+    is_far = np.atleast_1d(is_far)
+    is_far[..., list(skip)] = False
+    ends = [np.atleast_1d(each) for each in (ours["q01"], ours["q99"], low, high)]
+    for column in sorted(set(np.nonzero(is_far)[-1].tolist())):
+        place = (*np.argwhere(is_far[..., column])[0], column) if is_far.ndim > 1 else column
+        first, last, least, most = (f"{each[place]:.4g}" for each in ends)
+        warnings.warn(
+            f"{path}: column {label(column)} of {name!r} runs from {first} to {last} in this data, far "
+            f"outside the file's {least} to {most}. Check its order and units, or fit statistics anew.",
+            stacklevel=2,
+        )
+
+
+def save_as(
+    path: str | Path,
+    style: str,
+    opened: OpenedData,
+    stats: Mapping[str, Statistics],
+    modes: Mapping[str, Any],
+    episodes: np.ndarray,
+) -> None:
+    features = {}
+    for name in filter(opened.features.__contains__, stats):
+        if (scaling := Scaling.of(name, modes.get(name, {}))).per_step:
+            fix = "Save them in robofeed's own style, or drop `per_step`."
+            raise mismatch(
+                path, repr(name), f"statistics that {style}'s file can hold", "per_step", fix
+            )
+        features[name] = Fitted(stats[name], _columns(opened, name), scaling.skip)
+    steps = int(opened.data.lengths[episodes].sum())
+    write_foreign(
+        path, foreign_content(style, features, opened.data.name, len(episodes), steps), style
+    )
+
+
+def _columns(opened: OpenedData, name: str) -> Columns:
+    """None once a step or the encoder has changed its shape."""
+    stored = opened.recorded.features.get(name)
+    is_as_read = stored is not None and stored.shape == opened.features[name].shape
+    return opened.recorded.columns(name) if is_as_read and stored and len(stored.shape) == 1 else []

@@ -1,0 +1,277 @@
+"""Entries of `normalize` with options, and the files and formulas of other projects."""
+
+import json
+import warnings
+from pathlib import Path
+
+import fakes
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, everything
+from safetensors.numpy import save_file
+
+from robofeed.cli import main
+from robofeed.collate import WindowCollator
+from robofeed.datamodules import MixtureDataModule, create
+from robofeed.episodes import ACTION, STATE, DatasetError
+from robofeed.transforms import Normalizer, Processor, RelativeActions
+
+LENGTHS = [20, 14]
+RANDOM = np.random.default_rng(0)
+# The third column is flat, and the last a gripper.
+VALUES = np.c_[RANDOM.normal(size=(34, 2)) * [1, 1e-5], np.full(34, 3), np.arange(34) % 2].astype(
+    "f4"
+)
+SIX = {
+    "mean": VALUES.mean(0, float),
+    "std": VALUES.std(0, float),
+    "min": VALUES.min(0),
+    "max": VALUES.max(0),
+}
+SIX |= dict(zip(["q01", "q99"], np.quantile(VALUES.astype(float), [0.01, 0.99], 0), strict=True))
+PLAIN = {kind: values.tolist() for kind, values in SIX.items()}
+LOW, HIGH, MASK = SIX["q01"], SIX["q99"], [True, True, True, False]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    data = [fakes.Episode(own, own, []) for own in np.split(VALUES, LENGTHS[:1])]
+    named = {"dtype": "float32", "names": ["x", "y", "z", "grip"]}
+    return fakes.write_lerobot(
+        tmp_path_factory.mktemp("arm"), data, info={"features": {ACTION: named}}
+    )
+
+
+def module(root, **options):
+    return create("lerobot", root=root, **{"val_fraction": 0} | options)
+
+
+def actions(data):
+    return everything(data.predict_dataloader())[ACTION]
+
+
+def write(name, content):
+    Path(name).write_text(json.dumps(content))
+    return name
+
+
+def test_skip_leaves_columns_raw_and_clip_holds_the_others(root):
+    data = module(root, normalize={ACTION: {"mode": "quantile", "skip": [-1], "clip": True}})
+    plain, batch = actions(module(root, normalize={ACTION: "quantile"})), actions(data)
+    assert plain.abs().max() > 1
+    assert_same(batch[..., :3], plain[..., :3].clamp(-1, 1))
+    assert batch[:, 0, 3].tolist() == VALUES[:, 3].tolist()
+    data.normalizer.save("normalizer.json")
+    loaded = Normalizer.load("normalizer.json")
+    assert_same(loaded.normalize(ACTION, VALUES), batch[:, 0])
+    assert loaded.unnormalize(ACTION, torch.tensor([1.0, 0, 0, 7]))[
+        [0, 3]
+    ].tolist() == pytest.approx([HIGH[0], 7])
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_per_step_fits_each_step_of_a_chunk_apart(root, is_mixed):
+    options = {
+        "collate": WindowCollator(1, 3),
+        "transforms": [RelativeActions()],
+        "val_fraction": 0,
+    }
+    options["normalize"] = {ACTION: {"mode": "mean_std", "per_step": True}}
+    data = module(root, **options)
+    if is_mixed:
+        parts = {name: module(root, include=name) for name in "01"}
+        data = MixtureDataModule(parts, stats_from="pooled", **options)
+    for step in range(3):
+        moves = np.concatenate(
+            [own[step:] - own[: len(own) - step] for own in np.split(VALUES, [20])]
+        )
+        np.testing.assert_allclose(
+            data.stats[ACTION]["std"][step], moves.std(0, float, ddof=1), rtol=1e-6
+        )
+    processor = data.processor(*["0"] * is_mixed)
+    np.testing.assert_allclose(
+        processor.action(actions(data)[2], {STATE: VALUES[2]}), VALUES[2:5], atol=1e-5
+    )
+    with pytest.raises(DatasetError, match="ends in .3, 4."):
+        processor.action(actions(data)[2, :2], {STATE: VALUES[2]})
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"mode": "quantile", "skips": [1]}, "Did you mean 'skip'"),
+        ({"skip": [4]}, "columns under 4"),
+        ({"skip": ["grip"]}, "column numbers"),
+        ({"mode": "mean_std", "clip": True}, "to clip"),
+        ({"mode": "min_max", "clip": "no"}, "true or false"),
+        ({"per_step": True}, "reaches step 20"),
+    ],
+)
+def test_a_wrong_entry_is_named(root, entry, message):
+    with pytest.raises(DatasetError, match=message):
+        actions(module(root, normalize={ACTION: entry}, collate=WindowCollator(1, 21)))
+
+
+def stretched(added):
+    with np.errstate(invalid="ignore"):
+        return 2 * (VALUES - LOW) / (HIGH - LOW + added) - 1
+
+
+FILES = {
+    "openpi": {"norm_stats": {"state": PLAIN, "actions": PLAIN}},
+    "openvla": {
+        "bridge": {"proprio": PLAIN, "action": PLAIN | {"mask": MASK}, "num_transitions": 34}
+    },
+    "gr00t": {STATE: PLAIN, ACTION: PLAIN},
+    "lerobot": {STATE: PLAIN | {"count": [34]}, ACTION: PLAIN | {"count": [34]}},
+}
+FLAT = np.arange(4) == 2
+
+
+@pytest.mark.parametrize(
+    ("owner", "mode", "expected"),
+    [
+        ("openpi", None, (VALUES - SIX["mean"]) / (SIX["std"] + 1e-6)),
+        ("openpi", "quantile", stretched(1e-6)),
+        ("lerobot", None, (VALUES - SIX["mean"]) / (SIX["std"] + 1e-8)),
+        ("lerobot", "quantile", stretched(1e-8 * FLAT)),
+        ("gr00t", None, np.where(FLAT, 0, stretched(0).clip(-1, 1))),
+        ("gr00t", "mean_std", np.where(FLAT, VALUES, (VALUES - SIX["mean"]) / (SIX["std"] + FLAT))),
+        ("openvla", None, np.where(FLAT, 0, np.where(MASK, stretched(1e-8).clip(-1, 1), VALUES))),
+    ],
+)
+def test_each_file_is_applied_with_its_owners_formula(root, owner, mode, expected):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        data = module(
+            root, stats_file=write("stats.json", FILES[owner]), normalize=mode and {ACTION: mode}
+        )
+        batch = actions(data)
+    np.testing.assert_allclose(batch[:, 0], expected, atol=1e-5)
+    torch.save(data.state_dict(), "state.pt")
+    back, inside = Processor.from_checkpoint("state.pt").action(batch)[:, 0], np.abs(expected) < 1
+    np.testing.assert_allclose(back[inside], VALUES[inside], atol=1e-6)
+    (restored := module(root)).load_state_dict(torch.load("state.pt"))
+    assert_same(actions(restored), batch)
+    data.save_stats("ours.json")
+    assert_same(actions(module(root, stats_file="ours.json")), batch)
+
+
+def test_only_gr00t_clips_a_prediction(root):
+    far = torch.tensor([3.0, 0, 0, 0])
+    for owner, reach in (("gr00t", 1), ("openvla", 2)):
+        back = module(root, stats_file=write("stats.json", FILES[owner])).unnormalize(ACTION, far)
+        assert back[0] == pytest.approx(LOW[0] + reach * (HIGH[0] - LOW[0]))
+
+
+@pytest.mark.parametrize("owner", FILES)
+def test_each_style_is_written_as_its_owner_lays_it_out(root, owner):
+    skip = "--data.normalize={action: {mode: quantile, skip: [3]}}"
+    assert main(["stats", str(root), "--style", owner, "--data.val_fraction=0", skip]) == 0
+    written, expected = json.loads(Path("stats.json").read_text()), FILES[owner]
+    if owner == "openvla":
+        assert written[root.name].pop("num_trajectories") == 2
+        written, expected = written[root.name], expected["bridge"]
+        assert written.pop("num_transitions") == 34
+    if owner == "openpi":
+        written, expected = written["norm_stats"], expected["norm_stats"]
+    assert written.keys() == expected.keys() - {"num_transitions"}
+    for name, stats in written.items():
+        assert stats.keys() == expected[name].keys() - (
+            {"min", "max"} if owner == "openpi" else set()
+        )
+        for kind, values in stats.items():
+            np.testing.assert_allclose(values, expected[name][kind], rtol=1e-6)
+    assert module(root, stats_file="stats.json").normalizer.floors == owner
+
+
+def test_a_column_far_outside_the_file_is_named(root):
+    moved = {
+        kind: [values[0] + 50 * (kind != "std"), *values[1:]] for kind, values in PLAIN.items()
+    }
+    path = write("stats.json", {"norm_stats": {"state": PLAIN, "actions": moved}})
+    with pytest.warns(
+        UserWarning, match="column x of 'action' runs from -1.983 .*far outside the file's 48.02"
+    ) as caught:
+        module(root, stats_file=path).setup("fit")
+    assert len(caught) == 1
+
+
+def test_stored_columns_follow_selectors_and_padding_is_taken_off(root):
+    path = write("stats.json", FILES["lerobot"])
+    for selector, columns in (("action[grip, x]", [3, 0]), ("action[::-1]", [3, 2, 1, 0])):
+        data = module(root, stats_file=path, keys={ACTION: selector})
+        assert data.stats[ACTION]["mean"].tolist() == SIX["mean"][columns].tolist()
+        data.save_stats("again.json", style="lerobot")
+        assert_same(
+            actions(module(root, stats_file="again.json", keys={ACTION: selector})), actions(data)
+        )
+    wide = {kind: values + [0] * 28 for kind, values in PLAIN.items()}
+    path = write("wide.json", {"norm_stats": {"state": wide, "actions": wide}})
+    assert module(root, stats_file=path).stats[ACTION]["mean"].tolist() == PLAIN["mean"]
+    with pytest.raises(DatasetError, match="expected shape .2,., found .32,."):
+        module(root, stats_file=path, keys={ACTION: "action[0:2]"}).setup("fit")
+
+
+def test_one_of_several_datasets_is_chosen_by_name(root):
+    halved = {"proprio": PLAIN, "action": PLAIN | {"q99": [9, 1, 3, 1]}}
+    path = write("stats.json", FILES["openvla"] | {"libero": halved})
+    assert module(root, stats_file=f"{path}#libero").stats[ACTION]["q99"][0] == 9
+    with pytest.raises(DatasetError, match="'bridge', 'libero'. Choose one, as stats.json#bridge"):
+        module(root, stats_file=path).setup("fit")
+
+
+def test_lerobots_processor_gives_its_modes_and_tensors(root):
+    tensors = {
+        f"{name}.{kind}": v.astype("f4") for name in (STATE, ACTION) for kind, v in SIX.items()
+    }
+    save_file(tensors, "step_3.safetensors")
+    step = {"registry_name": "normalizer_processor", "state_file": "step_3.safetensors"}
+    step["config"] = {
+        "norm_map": {"VISUAL": "IDENTITY", "STATE": "IDENTITY", "ACTION": "QUANTILES"}
+    }
+    data = module(
+        root, stats_file=write("policy.json", {"steps": [{"registry_name": "rename"}, step]})
+    )
+    assert data.normalizer.modes == {ACTION: "quantile"}
+    np.testing.assert_allclose(actions(data)[:, 0], stretched(1e-8 * FLAT), atol=1e-5)
+    data.save_stats("ours.safetensors", style="lerobot")
+    assert_same(
+        actions(module(root, stats_file="ours.safetensors", normalize={ACTION: "quantile"})),
+        actions(data),
+    )
+
+
+def test_gr00ts_processor_joins_groups_and_takes_relative_ones_step_by_step(root):
+    arm, hand = (
+        {kind: values[part] for kind, values in PLAIN.items()} for part in (slice(3), slice(3, 4))
+    )
+    reach = np.array([[10], [20]]) * np.ones(3)
+    relative = {kind: (reach * (-1 if kind == "min" else 1)).tolist() for kind in PLAIN}
+    groups = {"arm": arm, "hand": hand}
+    content = {
+        "new_embodiment": {"state": groups, "action": groups, "relative_action": {"arm": relative}}
+    }
+    options = {"collate": WindowCollator(1, 2), "transforms": [RelativeActions(absolute=[3])]}
+    batch = actions(module(root, stats_file=write("statistics.json", content), **options))
+    expected = np.c_[(VALUES[4:6] - VALUES[4])[:, :3] / reach, [-1, 1]]
+    np.testing.assert_allclose(batch[4], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("sample", ["lerobot-v20-gr00t-picknplace", "lerobot-v30-images"])
+def test_the_real_samples_own_files_are_read(reference, sample):
+    path = (root := reference / "samples" / sample) / "meta/stats.json"
+    data = create("lerobot", root=root, stats_file=path, cameras=[])
+    assert data.normalizer.floors == ("gr00t" if "gr00t" in sample else "lerobot")
+    assert data.stats[ACTION]["mean"].tolist() == json.loads(path.read_text())[ACTION]["mean"]
+
+
+def test_the_owners_own_loaders_read_our_files(root):
+    data = module(root)
+    data.save_stats("meta/stats.json", style="lerobot")
+    loaded = pytest.importorskip("lerobot.datasets.utils").load_stats(Path())
+    np.testing.assert_allclose(loaded[ACTION]["std"], SIX["std"], rtol=1e-6)
+    data.save_stats("norm_stats.json", style="openpi")
+    loaded = pytest.importorskip("openpi.shared.normalize").load(".")
+    np.testing.assert_allclose(loaded["actions"].q99, HIGH, rtol=1e-6)
