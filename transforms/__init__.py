@@ -9,6 +9,7 @@ from .noise import StateNoise
 from .normalizer import Normalizer
 from .poses import ConvertRotation, RelativePoses
 from .processor import Processor
+from .runner import Runner
 from .stats_files import load_stats
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "RelativeActions",
     "RelativePoses",
     "Reorient",
+    "Runner",
     "StateNoise",
     "TrimIdle",
     "load_stats",

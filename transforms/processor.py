@@ -24,6 +24,7 @@ from .flow import Flow
 from .frames import as_bytes, as_tensor
 from .live_axes import Axes, LiveAxes
 from .normalizer import Normalizer
+from .processor_module import ProcessorModule
 from .storing import rebuilt
 from .value_steps import Normalize, Pad
 
@@ -132,19 +133,9 @@ class Processor:
         result also has `observation.latent`, and after a padded mixture its zeros and masks.
         A feature that `keys` selected may come as the whole array, if that is wider.
         """
-        features = live_columns.where_plain(self._sources, features)
-        if self.default_task is not None and TASK in features:
-            texts = np.array(features[TASK], object)
-            features[TASK] = np.where(
-                np.char.strip(texts.astype(str)) == "", self.default_task, texts
-            ).tolist()
+        features = self.completed(features)
         result, leading, by_samples = {}, {}, {}
         for name, given in features.items():
-            if name not in self._features and live_columns.is_source(self._sources, name):
-                continue
-            check_choice("observation", name, self._features | dict(self._pad.absent))
-            if name not in self._features:
-                continue
             if self._features[name].dtype == TEXT and name not in self._chain.touches:
                 result[name] = given
                 continue
@@ -185,6 +176,43 @@ class Processor:
         done = flow.values[ACTION]
         _leading_axes(ACTION, done, self._features[ACTION].shape)
         return done.reshape(leading + tuple(done.shape[2:]))
+
+    def windows(self, steps: Mapping[str, Sequence[Any]], now: Mapping[str, Any]) -> dict[str, Any]:
+        """Each feature's raw steps as one sample leaves the chain, (1, steps, ...), anchored at `now`."""
+        values = {name: self._one_sample(name, own) for name, own in steps.items()}
+        self._chain.forward(flow := self._flow(values, {n: (1, len(steps[n])) for n in steps}, now))
+        return flow.values
+
+    def completed(self, observation: Mapping[str, Any]) -> dict[str, Any]:
+        """Raw features under their names, with the selected columns and the default task."""
+        features = live_columns.where_plain(self._sources, observation)
+        if self.default_task is not None and TASK in features:
+            texts = np.array(features[TASK], object)
+            is_blank = np.char.strip(texts.astype(str)) == ""
+            features[TASK] = np.where(is_blank, self.default_task, texts).tolist()
+        for name in features:
+            if not live_columns.is_source(self._sources, name):
+                check_choice("observation", name, self._features | dict(self._pad.absent))
+        return {name: values for name, values in features.items() if name in self._features}
+
+    def as_module(self) -> ProcessorModule:
+        """The tensor work as a module, which `torch.export` and ONNX export accept."""
+        return ProcessorModule(self._chain, self._features, self._stored_normalizer)
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """What it was built from, as plain data."""
+        return self._settings
+
+    def _one_sample(self, name: str, steps: Sequence[Any]) -> Any:
+        rows = [self._as_stored(name, step) for step in steps]
+        if leading := next((axes for _, axes in rows if axes), None):
+            fix = "Give one step, without axes for samples or time."
+            raise mismatch(
+                "Runner", repr(name), self._features[name], f"the further axes {leading}", fix
+            )
+        values = [own for own, _ in rows]
+        return (torch.stack(values) if torch.is_tensor(values[0]) else np.stack(values))[None]
 
     def _fill_slots(self, result: dict[str, Any], leading: dict[str, Axes]) -> dict[str, Any]:
         """Move the cameras into their slots, and give the slots' masks."""

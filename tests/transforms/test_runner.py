@@ -1,0 +1,316 @@
+"""Replay: a policy that returns the training targets sees the training inputs, and the robot gets
+the recorded actions."""
+
+import fakes
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from helpers import TESTS, assert_same, python
+from torch.utils._pytree import tree_map
+from torchvision.transforms import v2
+
+from robofeed import collate as c
+from robofeed import transforms as t
+from robofeed.datamodules import MixtureDataModule, create
+from robofeed.episodes import ACTION, STATE, DatasetError
+from robofeed.transforms import Processor, Runner
+
+LENGTH = 12
+CAMERAS = [f"observation.images.{name}" for name in "01"]
+RELATIVE = t.RelativeActions(state_columns=[0, 1])
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = fakes.write_lerobot(tmp_path_factory.mktemp("data"), fakes.episodes([LENGTH, 9]))
+    fakes.edit_table(root / "data/chunk-000/file-000.parquet", **{"next.reward": np.ones(21)})
+    return root
+
+
+def from_file(data, *dataset):
+    data.processor(*dataset).save("processor.json")
+    return Processor.load("processor.json")
+
+
+def observations(data, episode="0"):
+    arrays = data.episode(episode)
+    own = {name: arrays[name] for name in (STATE, "task", *CAMERAS) if name in arrays}
+    return [{name: steps[step] for name, steps in own.items()} for step in range(arrays.length)]
+
+
+def dict_inputs(batch):
+    only_training = (
+        "action",
+        "next.",
+        "timestamp",
+        "index",
+        "task_index",
+        "episode_index",
+        "frame_index",
+    )
+    return {key: value for key, value in batch.items() if not key.startswith(only_training)}
+
+
+def current(batch):
+    return {key: value for key, value in batch.conditions.items() if not key.startswith("next")}
+
+
+def of(key):
+    return lambda batch: batch[key]
+
+
+COLLATORS = {
+    "window": (c.WindowCollator(3, 4, features=["task"]), dict_inputs, of(ACTION)),
+    "stride": (c.WindowCollator(2, 3, stride=2, action_offset=-2), dict_inputs, of(ACTION)),
+    "horizon": (c.HorizonCollator(6, 1, 4, obs_steps=2), dict_inputs, of(ACTION)),
+    "act": (c.ActCollator(4), lambda batch: batch[:2], of(2)),
+    "sequence": (c.SequenceCollator(3, 2, 2, use_img=True), current, of(0)),
+    "transition": (c.TransitionCollator(2, 2, use_img=True, get_mc_return=True), current, of(0)),
+    "slice": (c.SliceCollator(3, 4), of(0), of(1)),
+    "slice from the past": (c.SliceCollator(3, 2, False, obs=[STATE]), of(0), of(1)),
+    "lerobot": (
+        c.LeRobotCollator({STATE: [-1 / 30, 0], ACTION: [0, 1 / 30]}),
+        dict_inputs,
+        of(ACTION),
+    ),
+    "smolvla": (c.LeRobotCollator(action_steps=3), dict_inputs, of(ACTION)),
+    "openpi": (c.OpenPiCollator({"left_wrist_0_rgb": "1"}, 4), dict_inputs, of("actions")),
+    "gr00t": (c.Gr00tCollator(4), dict_inputs, of(ACTION)),
+    "openvla": (c.OpenVlaCollator(3), dict_inputs, of("actions")),
+}
+
+
+def replayed(data, processor, inputs, targets, episode="0", **options):
+    """The actions, and the steps at which the policy was asked."""
+    data.batch_size = 1
+    batches, asked, commands = list(data.predict_dataloader()), [], []
+    first = 0 if episode.endswith("a/0") or "/" not in episode else LENGTH + 9
+
+    def policy(batch):
+        asked.append(len(commands))
+        assert_same(inputs(batch), inputs(batches[first + asked[-1]]))
+        return targets(batches[first + asked[-1]])
+
+    runner = Runner(processor, policy, **options)
+    for _ in range(2):
+        asked, commands = [], []
+        runner.reset()
+        for observation in observations(data, episode)[:8]:
+            commands.append(runner.step(observation))
+    return np.stack(commands), asked
+
+
+@pytest.mark.parametrize("execute", [None, 1])
+@pytest.mark.parametrize("name", COLLATORS)
+def test_replay_under_every_collator(root, name, execute):
+    collate, inputs, targets = COLLATORS[name]
+    options = {"normalize": {STATE: "mean_std", ACTION: "min_max"}, "image_size": (8, 8)}
+    data = create(
+        "lerobot", root=root, collate=collate, transforms=[RELATIVE], val_fraction=0, **options
+    )
+    commands, asked = replayed(data, from_file(data), inputs, targets, execute=execute)
+    held = np.arange(8) // 2 * 2 if name == "stride" else np.arange(8)
+    assert (type(commands[0]), commands.dtype) == (np.ndarray, np.float32)
+    np.testing.assert_allclose(commands, fakes.action(0, held), atol=1e-4)
+    assert len(asked) == (8 if execute and name != "stride" else 4) if execute else len(asked) < 5
+
+
+@pytest.mark.parametrize("name", ["window", "act"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pad_to": {ACTION: 6, STATE: 5}, "camera_slots": {"a": None, "b": 1}},
+        {"eval_transforms": [t.CenterCrop(0.8)], "image_size": (9, 9), "resize": "pad"},
+        {"normalize": {ACTION: {"mode": "quantile", "per_step": True}}, "transforms": [RELATIVE]},
+        {"encoder": torch.nn.AdaptiveMaxPool2d(2)},
+    ],
+)
+def test_replay_with_other_steps(root, name, options):
+    collate, inputs, targets = COLLATORS[name]
+    data = create("lerobot", root=root, collate=collate, val_fraction=0, **options)
+    commands, _ = replayed(data, data.processor(), inputs, targets, execute=3)
+    np.testing.assert_allclose(commands, fakes.action(0, np.arange(8)), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["window", "act"])
+def test_replay_of_a_dataset_that_its_mixture_pads(root, tmp_path, name):
+    collate, inputs, targets = COLLATORS[name]
+    keys = {STATE: "observation.state[0:2]", ACTION: "action[1]"}
+    datasets = {
+        "a": create("lerobot", root=root),
+        "b": create("lerobot", root=root, cameras=[1], keys=keys),
+    }
+    data = MixtureDataModule(datasets, collate=collate, pad=True, val_fraction=0)
+    commands, _ = replayed(data, from_file(data, "b"), inputs, targets, "b/0")
+    np.testing.assert_allclose(commands[:, 0], np.arange(8) + 0.5, atol=1e-4)
+
+
+def counting_runner(root, collate=None, **options):
+    """Row k of the chunk from step s is 100 s + k beyond that step's state."""
+    collate = collate or c.WindowCollator(2, 3)
+    data = create(
+        "lerobot", root=root, collate=collate, transforms=[RELATIVE], normalize={}, cameras=[]
+    )
+    seen = []
+
+    def policy(batch):
+        seen.append(batch)
+        return (100 * batch[STATE][:, -1:, 1:2] + torch.arange(3)[:, None]).expand(1, 3, 2)
+
+    return Runner(from_file(data), policy, **options), seen
+
+
+def run(runner, steps):
+    state, commands = np.zeros(3, np.float32), []
+    for step in range(steps):
+        state[1] = step  # The same array each time, as a driver's buffer is.
+        commands.append(runner.step({STATE: state})[1])
+    return commands
+
+
+def test_relative_actions_keep_the_anchor_of_their_own_chunk(root):
+    runner, seen = counting_runner(root, execute=2)
+    assert run(runner, 5) == [0, 1, 202, 203, 404]
+    assert [batch[STATE][0, :, 1].tolist() for batch in seen] == [[0, 0], [1, 2], [3, 4]]
+    assert [batch[f"{STATE}_is_pad"].tolist() for batch in seen[:2]] == [
+        [[True, False]],
+        [[False, False]],
+    ]
+    assert ACTION not in seen[0]
+
+
+def test_ensembling_weights_the_oldest_chunk_most(root):
+    weights = np.exp(-0.5 * np.arange(3))
+    expected = [
+        0,
+        np.average([1, 101], 0, weights[:2]),
+        *np.add([0, 101], np.average([2, 102, 202], 0, weights)),
+    ]
+    np.testing.assert_allclose(run(counting_runner(root, ensemble=0.5)[0], 4), expected, rtol=1e-6)
+
+
+def test_with_fps_each_call_is_one_of_the_models_steps(root):
+    runner, seen = counting_runner(root, c.WindowCollator(2, 3, fps=10))
+    assert run(runner, 4) == [0, 1, 2, 303]
+    assert seen[1][STATE][0, :, 1].tolist() == [2, 3]
+
+
+def test_a_future_goal_is_given_at_the_reset(root):
+    collate = c.SliceCollator(
+        2, 2, future_conditional=True, future_seq_len=1, only_sample_tail=True, obs=[STATE]
+    )
+    data = create("lerobot", root=root, collate=collate, batch_size=1)
+    batch = next(iter(data.predict_dataloader()))
+    runner = Runner(from_file(data), lambda seen: assert_same(seen[::2], batch[::2]) or batch[1])
+    with pytest.raises(DatasetError, match="Give it to `reset`"):
+        runner.step({STATE: fakes.state(0, 0)})
+    runner.reset(goal={STATE: [fakes.state(0, LENGTH - 1)]})
+    assert runner.step({STATE: fakes.state(0, 0)}).tolist() == [0, 0.5]
+
+
+def test_mistakes_are_named(root, tmp_path):
+    runner, _ = counting_runner(root)
+    for observation, message in [
+        ({}, "expected 'observation.state', found none"),
+        ({STATE: np.zeros((2, 3))}, "Give one step"),
+        ({"observation.sate": np.zeros(3)}, "Did you mean"),
+    ]:
+        with pytest.raises(DatasetError, match=message):
+            runner.step(observation)
+    for prediction, message in [
+        (torch.zeros(3, 2), r"\(1, 3, width\)"),
+        (torch.full((1, 3, 2), torch.nan), "finite"),
+    ]:
+        with pytest.raises(DatasetError, match=message):
+            Runner(runner.processor, lambda _, own=prediction: own).step({STATE: np.zeros(3)})
+    with pytest.raises(DatasetError, match="up to a chunk's 3 actions"):
+        Runner(runner.processor, print, execute=4)
+    with pytest.raises(DatasetError, match="first release"):
+        Runner(Processor.load(TESTS / "fixtures/v1/processor.json"), print)
+    root = fakes.write_hma(tmp_path, np.zeros((9, 4, 2, 2), np.float16), [0] * 9, np.ones((9, 2)))
+    masks = create("memmap", root=root, collate=c.MaskGitCollator(2, 1, num_prompt_frames=1))
+    with pytest.raises(DatasetError, match="MaskGitCollator's"):
+        Runner(masks.processor(), print)
+
+
+def test_a_collator_that_cannot_be_stored_is_passed(root):
+    class Own(c.WindowCollator):
+        def layout(self, samples):
+            return samples[STATE], samples[ACTION]
+
+    processor = from_file(create("lerobot", root=root, collate=Own(), cameras=[], normalize={}))
+    with pytest.raises(DatasetError, match="a Own that could not be stored"):
+        Runner(processor, print)
+    runner = Runner(processor, lambda batch: batch[0][..., 1:], collate=Own())
+    assert runner.step({STATE: [1, 2, 3]}).tolist() == [2, 3]
+
+
+def test_it_needs_neither_the_data_nor_lightning(root):
+    counting_runner(root)
+    program = """
+import sys, torch
+from robofeed.transforms import Processor, Runner
+runner = Runner(Processor.load("processor.json"), lambda batch: torch.ones(1, 3, 2))
+print(runner.step({"observation.state": [1, 2, 3]}), [m for m in sys.modules if "lightning" in m])
+"""
+    assert python("-c", program).stdout == "[2. 3.] []\n"
+
+
+@pytest.fixture(scope="module")
+def posed(tmp_path_factory):
+    """A processor with every kind of tensor work, and a batch of raw inputs for it."""
+    random = np.random.default_rng(0)
+    frames = [np.stack([fakes.SCENE] * 6)]
+    episode = fakes.Episode(*random.normal(size=(2, 6, 7)).astype("f4"), frames)
+    data = create(
+        "aloha",
+        root=fakes.write_aloha(tmp_path_factory.mktemp("posed"), [episode]),
+        collate=c.WindowCollator(2, 3),
+        transforms=[
+            t.Reorient("rotate_180"),
+            t.RelativePoses(rotation="euler_xyz"),
+            t.ConvertRotation(ACTION, [3, 4, 5], "euler_xyz", "rot6d_rows"),
+        ],
+        eval_transforms=[t.CenterCrop(0.9), v2.CenterCrop(28), t.ImageNetNormalize()],
+        normalize={STATE: "mean_std", ACTION: {"mode": "quantile", "skip": [9], "clip": True}},
+        pad_to={STATE: 8, ACTION: 12},
+        image_size=(32, 32),
+        resize="pad",
+        val_fraction=0,
+    )
+    raw = {
+        STATE: episode.states[:4].reshape(2, 2, 7),
+        CAMERAS[0]: frames[0][:4].reshape(2, 2, 120, 160, 3),
+    }
+    return (
+        data.processor(),
+        tree_map(torch.from_numpy, raw),
+        torch.tensor(random.normal(size=(2, 3, 12))).float(),
+    )
+
+
+@pytest.mark.parametrize("way", ["eager", "export", "onnx"])
+def test_the_tensor_work_is_a_module_that_can_be_exported(posed, way):
+    def exported(module, *arguments):
+        if way == "eager":
+            return module(*arguments)
+        program = torch.export.export(module.eval(), arguments)
+        if way == "export":
+            return program.module()(*arguments)
+        torch.onnx.export(program, f="step.onnx", dynamo=True, verbose=False)
+        session = onnxruntime.InferenceSession("step.onnx")
+        given = [leaf.numpy() for leaf in torch.utils._pytree.tree_leaves(arguments)]
+        outputs = session.run(
+            None, {own.name: v for own, v in zip(session.get_inputs(), given, strict=True)}
+        )
+        outputs = list(map(torch.from_numpy, outputs))
+        return dict(zip(arguments[0], outputs, strict=True)) if len(outputs) > 1 else outputs[0]
+
+    processor, raw, prediction = posed
+    module, expected = processor.as_module(), processor.observation(raw)
+    seen = exported(module, raw)
+    torch.testing.assert_close(seen[STATE], expected[STATE])
+    assert (seen[CAMERAS[0]] - expected[CAMERAS[0]]).abs().mean() < 1 / 255 / 0.22
+    commands = exported(module.action, prediction, {STATE: raw[STATE]})
+    torch.testing.assert_close(commands, processor.action(prediction, raw), atol=1e-4, rtol=0)

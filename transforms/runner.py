@@ -1,0 +1,128 @@
+"""A policy in a robot's control loop. It needs neither the data nor Lightning."""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+
+from ..episodes import TASK
+from ..episodes.errors import DatasetError, check_at_least, mismatch
+from .encoding import device_of
+from .live_batches import LiveBatches
+from .processor import Processor
+
+
+class _Chunk(NamedTuple):
+    """Actions in the robot's units, and the step at which each is due."""
+
+    actions: np.ndarray
+    due: list[int]
+    end: int
+
+    def at(self, step: int) -> np.ndarray:
+        return self.actions[bisect_right(self.due, step) - 1]
+
+
+class Runner:
+    """Call `step` once for each step of the data or, if the collator has an `fps`, at that rate.
+
+    Args:
+        processor: Training's.
+        policy: Gets a batch of one in the training layout, and gives (1, steps, width). If it is a
+            module, the batch is on its device.
+        execute: How many actions of a chunk to run before the policy is asked again. Default: all
+            from the current step on, or 1 with `ensemble`.
+        ensemble: Average all chunks that reach a step, with the weights exp(-ensemble * i), where i is
+            0 for the oldest. ACT takes 0.01.
+        collate: Training's collator, if it could not be stored.
+    """
+
+    def __init__(
+        self,
+        processor: Processor,
+        policy: Callable[[Any], Any],
+        execute: int | None = None,
+        ensemble: float | None = None,
+        collate: Any = None,
+    ) -> None:
+        self.processor, self.policy, self.ensemble = processor, policy, ensemble
+        self._batches = LiveBatches(processor, collate)
+        offsets = self._batches.action_offsets
+        # Rows before the current step are past. A chunk that starts later is meant for now.
+        self._first_row = next(row for row, offset in enumerate(offsets) if offset >= 0)
+        self._delays = [offset - offsets[self._first_row] for offset in offsets[self._first_row :]]
+        check_at_least(1, execute=execute)
+        if (execute or 0) > len(self._delays):
+            raise DatasetError(
+                f"execute: expected up to a chunk's {len(self._delays)} actions, found {execute}."
+            )
+        if ensemble is not None and (isinstance(ensemble, bool) or not np.isfinite(ensemble)):
+            raise DatasetError(f"ensemble: expected a number such as 0.01, found {ensemble!r}.")
+        self.execute = execute or (None if ensemble is None else 1)
+        self.reset()
+
+    def reset(self, goal: Mapping[str, Any] | None = None) -> None:
+        """Start an episode. `goal` holds raw steps by feature, if training gave a future goal."""
+        self._past: deque[dict[str, Any]] = deque(maxlen=self._batches.history)
+        self._chunks: list[_Chunk] = []
+        self._goal, self._step, self._asks_at = deepcopy(dict(goal or {})), 0, 0
+
+    def step(self, observation: Mapping[str, Any]) -> np.ndarray:
+        """From one raw observation by feature name, to one action in the robot's units and width."""
+        default = {TASK: ""} if self.processor.default_task is not None else {}
+        # A driver may fill the same arrays again for the next step.
+        now = deepcopy(self.processor.completed(default | dict(observation)))
+        if self._step >= self._asks_at:
+            self._ask([*self._past, now][-self._batches.history :])
+        self._past.append(now)
+        self._chunks = [chunk for chunk in self._chunks if chunk.end > self._step]
+        actions = np.stack([chunk.at(self._step) for chunk in self._chunks])
+        self._step += 1
+        if len(actions) == 1:
+            return actions[0]
+        exponents = -(self.ensemble or 0) * np.arange(len(actions))
+        return np.average(actions, 0, np.exp(exponents - exponents.max())).astype(actions.dtype)
+
+    def _ask(self, past: list[dict[str, Any]]) -> None:
+        batch = self._batches.batch(past, self._step, self._goal)
+        with torch.no_grad():
+            prediction = torch.as_tensor(self.policy(_on_device_of(self.policy, batch))).cpu()
+        rows = self._checked_rows(prediction)
+        prediction = prediction.to(torch.promote_types(prediction.dtype, torch.float32))
+        actions = self.processor.action(prediction, past[-1])[0, self._first_row :].numpy()
+        if not np.isfinite(actions).all():
+            raise mismatch(
+                "Runner", "prediction", "finite actions", "NaN or infinity", "Stop the robot."
+            )
+        gap = self._delays[-1] - self._delays[-2] if len(self._delays) > 1 else 1
+        due = [self._step + delay for delay in (*self._delays, self._delays[-1] + max(1, gap))]
+        chunk = _Chunk(actions, due[:rows], max(due[rows], self._step + 1))
+        self._chunks = [chunk] if self.ensemble is None else [*self._chunks, chunk]
+        self._asks_at = due[self.execute or rows]
+
+    def _checked_rows(self, prediction: torch.Tensor) -> int:
+        """A shorter chunk is taken for the start of a whole one, unless that began in the past."""
+        trained = len(self._batches.action_offsets)
+        least = trained if self._first_row else self.execute or 1
+        if (
+            prediction.ndim < 3
+            or len(prediction) != 1
+            or not least <= prediction.shape[1] <= trained
+        ):
+            expected, found = f"the shape (1, {trained}, width)", tuple(prediction.shape)
+            raise mismatch(
+                "Runner", "prediction", expected, found, "Return a chunk as training had it."
+            )
+        return prediction.shape[1] - self._first_row
+
+
+def _on_device_of(policy: Any, batch: Any) -> Any:
+    if not isinstance(policy, torch.nn.Module):
+        return batch
+    device = device_of(policy)
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)
