@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import torch
 from lightning.pytorch import Trainer, seed_everything
 from tqdm.auto import trange
 
@@ -13,12 +12,12 @@ from ..datamodules import create
 from ..demo import Policy
 from ..demo.examples import inputs_of
 from ..demo.record import WRITERS
-from ..demo.rollouts import Controller, roll_out, save_picture
+from ..demo.rollouts import Rollout, roll_out, save_picture
 from ..demo.task import demonstrate
 from ..episodes import STATE
 from ..episodes.errors import check_at_least
 from ..storage.files import expand
-from ..transforms import Processor
+from ..transforms import Processor, Runner
 from .errors import UsageError
 from .quiet import quiet_lightning
 
@@ -59,11 +58,7 @@ def run(command: str, arguments: list[str]) -> None:
 
     processor = Processor.from_checkpoint(out / "policy.ckpt")
     results = {
-        name: roll_out(
-            _controller(model, processor, data.state_dim > 0),
-            options.trials,
-            np.random.default_rng([options.seed, 1]),
-        )
+        name: _trials(model, processor, data.state_dim > 0, options.trials, options.seed)
         for name, model in (("untrained", untrained), ("trained", policy))
     }
     save_picture(dict(results), out / "rollouts.png")
@@ -88,14 +83,18 @@ def _fresh_folder(out: Path) -> Path:
     return out
 
 
-def _controller(policy: Policy, processor: Processor, has_state: bool) -> Controller:
+def _trials(
+    policy: Policy, processor: Processor, has_state: bool, count: int, seed: int
+) -> list[Rollout]:
     """What a robot would run: only the model and what its checkpoint holds."""
-    policy = policy.cpu().eval()
+    policy, scenes = policy.cpu().eval(), np.random.default_rng([seed, 1])
+    runner, rollouts = Runner(processor, lambda batch: policy(*inputs_of(batch))), []
 
-    @torch.no_grad()
     def control(frames: np.ndarray, states: np.ndarray) -> np.ndarray:
-        live = {processor.cameras[0]: frames} | ({STATE: states} if has_state else {})
-        chunks = policy(*inputs_of(processor.observation(live)))
-        return processor.action(chunks[:, 0]).numpy()
+        live = {processor.cameras[0]: frames[0]} | ({STATE: states[0]} if has_state else {})
+        return runner.step(live)[None]
 
-    return control
+    for _ in range(count):
+        runner.reset()
+        rollouts += roll_out(control, 1, scenes)
+    return rollouts
