@@ -38,6 +38,14 @@ def inputs_of(features: Mapping[str, Any]) -> tuple[list[torch.Tensor], list[tor
 
 
 def as_examples(batch: Any) -> Examples:
+    if isinstance(batch, Mapping) and "image_mask" in batch:
+        images = [frames.movedim(-1, -3) for frames in batch["image"].values()]
+        return Examples(images, [batch["state"]], batch["actions"])
+    if isinstance(batch, Mapping) and "embodiment_id" in batch and "video" in batch:
+        return Examples([batch["video"].movedim(-1, -3)], [batch["state"]], batch[ACTION])
+    if isinstance(batch, Mapping) and "pixel_values" in batch:
+        images = batch["pixel_values"].unflatten(1, (-1, 6))[:, :, 3:] / 2 + 0.5
+        return Examples([images], [batch["proprio"]], batch["actions"])
     if isinstance(batch, Mapping) and ACTION in batch:
         return Examples(*inputs_of(batch), batch[ACTION], batch.get(f"{ACTION}_is_pad"))
     if isinstance(batch, Mapping) and "action_ids" in batch:

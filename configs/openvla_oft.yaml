@@ -1,0 +1,14 @@
+# OpenVLA-OFT's batch, up to its tokenizer.
+data:
+  class_path: robofeed.datamodules.LeRobotDataModule  # or any other format, by --data rlds
+  init_args:
+    root: data/lerobot
+    default_task: null  # an instruction, for data that has none
+    stats_file: null  # its dataset_statistics.json, to keep a checkpoint's statistics
+    normalize:  # For ALOHA, min_max without `skip`, and 25 steps.
+      observation.state: {mode: quantile, clip: true}
+      action: {mode: quantile, clip: true, skip: [-1]}  # the gripper stays raw
+    collate:
+      class_path: robofeed.collate.OpenVlaCollator
+      init_args:
+        action_steps: 8

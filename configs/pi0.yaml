@@ -1,0 +1,14 @@
+# openpi's batch for pi0. For pi0.5, normalize by `quantile`.
+data:
+  class_path: robofeed.datamodules.LeRobotDataModule  # or any other format, by --data rlds
+  init_args:
+    root: data/lerobot
+    default_task: null  # an instruction, for data that has none
+    stats_file: null  # its norm_stats.json, to keep a checkpoint's statistics
+    collate:
+      class_path: robofeed.collate.OpenPiCollator
+      init_args:
+        cameras: null  # by their names; or {base_0_rgb: top, left_wrist_0_rgb: wrist}
+        action_steps: 50
+        width: 32
+        tokenizer: null  # a Hugging Face name adds tokenized_prompt
