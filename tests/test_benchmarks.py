@@ -45,6 +45,12 @@ def test_the_cost_of_the_table_is_measured():
     assert run.stdout.count("first start") == 3
 
 
+def test_the_cost_of_the_steps_for_a_vla_is_measured():
+    run = python(BENCHMARKS / "vla.py", "--rounds=1")
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.count("batches a CPU second") == 6
+
+
 def test_contenders_that_give_other_data_are_caught(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     os.environ.pop("ROBOFEED_REFERENCE", None)

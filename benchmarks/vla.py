@@ -1,0 +1,63 @@
+"""What the steps for a VLA cost: a loader's rate with them, over that without. On one thread."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import aloha
+import numpy as np
+from clocks import ONE_THREAD, cpu_rate, interleaved, ratio, use_cores
+
+from robofeed.collate import OpenPiCollator, WindowCollator
+from robofeed.datamodules import create
+from robofeed.transforms import ConvertRotation, RelativePoses, StateNoise
+
+SLOTS = dict(zip(["base", "left", "right"], aloha.CAMERAS, strict=True))
+PLAIN = {"collate": WindowCollator(1, 50), "image_size": (224, 224), "image_dtype": "uint8"}
+ON_VALUES = {
+    "transforms": [
+        RelativePoses([0, 7]),
+        *(ConvertRotation("action", [at, at + 3], "axis_angle", "rot6d_rows") for at in (10, 3)),
+    ],
+    "augment": [StateNoise()],
+    "normalize": {"action": {"mode": "quantile", "skip": [9, 19], "clip": True, "per_step": True}},
+    "pad_to": {"action": 32, "observation.state": 32},
+}
+ON_IMAGES = {"resize": "pad", "camera_slots": SLOTS}
+OPENPI = {
+    "collate": OpenPiCollator(tokenizer=lambda text: list(text.encode())),
+    "default_task": "fold",
+}
+BLIND = {"cameras": [], "image_size": None}
+CASES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "poses, rotations, noise, per-step quantiles, padded widths": ({}, ON_VALUES),
+    "padded frames in slots": ({}, ON_IMAGES),
+    "cropped frames": ({}, {"resize": "crop"}),
+    "all but the crop, with OpenPiCollator": ({}, ON_VALUES | OPENPI),
+    "the same with device='cpu'": ({"device": "cpu"}, ON_VALUES | OPENPI),
+    "the steps on values, without cameras": (BLIND, ON_VALUES),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15)
+    rounds = parser.parse_args().rounds
+    use_cores(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["ROBOFEED_CACHE"] = str(Path(scratch, "cache"))
+        aloha.write(root := Path(scratch, "data"), True)
+        for name, (shared, steps) in CASES.items():
+            options = PLAIN | ONE_THREAD | shared
+            loaders = (create("aloha", root=root, **options | own) for own in ({}, steps))
+            rates = {place: cpu_rate(data.train_dataloader()) for place, data in enumerate(loaders)}
+            plain, stepped = interleaved(rates, rounds).values()
+            print(
+                f"{name}: {ratio(stepped, plain):.2f} ({np.median(stepped):,.1f} batches a CPU second)"
+            )
+
+
+if __name__ == "__main__":
+    main()
