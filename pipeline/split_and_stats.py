@@ -307,7 +307,7 @@ class SplitAndStats:
             needs_all = LATENT in self.modes or not opened.chain().touches.isdisjoint(self._wanted)
             opened = opened.elsewhere(options.stats_dir, "stats_dir", needs_all)
         episodes = self.fitted_on if opened is self.opened else np.arange(len(opened.data.ids))
-        stats = _OnDemand(self._shared or partial(self._describe, opened, episodes))
+        stats = _OnDemand(self._shared or partial(_describe, opened, episodes, self.modes))
         for name in self._wanted:
             if name in self.modes or name in opened.data.features:
                 _ = stats[name]
@@ -317,16 +317,13 @@ class SplitAndStats:
     def _wanted(self) -> list[str]:
         return [STATE, ACTION, *self.modes]
 
-    def _describe(self, opened: OpenedData, episodes: np.ndarray, name: str) -> Statistics:
-        per_step = self.is_per_step(name)
-        return describe_steps(
-            opened.data.cache, [populations(opened, episodes, name, per_step)], per_step
-        )
-
     def _compare_with_data(self, name: str, theirs: Statistics) -> None:
         # Data that only tests has nothing to be fitted on.
         episodes = self.split["train"] if len(self.split["train"]) else self.indices("predict")
-        ours, label = self._describe(self.opened, episodes, name), self.opened.features[name].label
+        ours, label = (
+            _describe(self.opened, episodes, self.modes, name),
+            self.opened.features[name].label,
+        )
         skip = Scaling.of(name, self.modes[name]).skip
         borrowed_stats.warn_if_far_outside(self._named, name, theirs, ours, label, skip)
 
@@ -353,6 +350,16 @@ class SplitAndStats:
         )
         warnings.warn(message, stacklevel=2)
         return self._own_stats_of(name)
+
+
+def _describe(
+    opened: OpenedData, episodes: np.ndarray, modes: Mapping[str, Any], name: str
+) -> Statistics:
+    """No method, since a circle of references would keep a dropped feed's files open."""
+    per_step = Scaling.of(name, modes.get(name, {})).per_step
+    return describe_steps(
+        opened.data.cache, [populations(opened, episodes, name, per_step)], per_step
+    )
 
 
 class _OnDemand(dict[str, Statistics]):

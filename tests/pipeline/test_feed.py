@@ -1,8 +1,10 @@
 """A bare PyTorch loop, without Lightning."""
 
+import gc
 import itertools
 
 import fakes
+import h5py
 import pytest
 import torch
 from helpers import CAMERA, assert_same, everything, python
@@ -138,3 +140,19 @@ def test_a_loader_that_was_built_before_other_statistics_were_loaded_refuses(roo
     with pytest.raises(DatasetError, match="built before they were loaded"):
         next(iter(early))
     assert torch.is_tensor(next(iter(feed.predict_dataloader()))[ACTION])
+
+
+def test_a_dropped_feed_lets_go_of_its_files_at_once(tmp_path):
+    root = fakes.write_aloha(tmp_path, storage="variable")
+    gc.disable()
+    try:
+        feed = Feed(root=root, where="length > 1", balance_by="length", pad_to={"action": 4})
+        list(feed.predict_dataloader()), feed.table, feed.state_dict()
+        del feed
+        assert not [
+            file
+            for file in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE)
+            if str(root).encode() in file.name
+        ]
+    finally:
+        gc.enable()

@@ -1,6 +1,7 @@
 """A forked worker inherits no lock that a thread holds."""
 
 import multiprocessing
+import os
 import threading
 import time
 
@@ -68,7 +69,8 @@ def test_workers_start_while_a_half_read_loader_is_reading_ahead(tmp_path):
 
 
 def test_a_task_may_itself_fork():
-    assert later(lambda: ends_in_a_fork(int), threads=1)()
+    # A child of a pool's thread would end by joining itself, which Python counts as an error.
+    assert later(lambda: ends_in_a_fork(lambda: os._exit(0)), threads=1)()
 
 
 def test_a_fork_while_a_thread_is_in_a_users_dataset(monkeypatch):
