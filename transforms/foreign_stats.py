@@ -11,7 +11,7 @@ from ..episodes import ACTION, STATE
 from ..episodes.errors import DatasetError, check_choice, import_extra, listing, mismatch
 from ..storage.files import PathLike, expand, inside, unreadable
 from .scaling import OWNERS
-from .statistics import Statistics
+from .statistics import Statistics, from_plain
 
 Columns = Sequence[tuple[str, int, int]]
 """For each column of a feature: its stored key, its place there, and that array's width."""
@@ -36,11 +36,13 @@ class Foreign(NamedTuple):
     Attributes:
         stats: By our feature names where the file has fixed ones, else by its stored keys.
         modes: How its owner normalizes the state and the action, as entries of `normalize`.
+        is_theirs: False for a file of ours that only keeps their formula, and goes by features.
     """
 
     owner: str
     stats: dict[str, Any]
     modes: dict[str, Any]
+    is_theirs: bool = True
 
 
 def split_choice(path: PathLike) -> tuple[Path, str | None]:
@@ -83,14 +85,14 @@ def read_foreign(path: Path, content: Any, wanted: str | None) -> Foreign | None
 
 
 def for_feature(
-    stats: Mapping[str, Statistics], name: str, shape: tuple[int, ...], columns: Columns
+    foreign: Foreign, name: str, shape: tuple[int, ...], columns: Columns
 ) -> Statistics | None:
-    """A feature's, by its name or from the arrays that it is joined or selected from."""
-    own = stats.get(name)
-    if own is not None and _width(own) == shape[-1:] and not _reorders(name, columns):
-        return own
-    if columns and all(
-        key in stats and _width(stats[key]) == (width,) for key, _, width in columns
+    """A feature's. GR00T's and LeRobot's files describe stored arrays, so those follow its columns."""
+    stats, own = foreign.stats, foreign.stats.get(name)
+    if (
+        foreign.owner not in _NAMES
+        and columns
+        and all(key in stats and _width(stats[key]) == (width,) for key, _, width in columns)
     ):
         kinds = set.intersection(*(set(stats[key]) for key, _, _ in columns))
         return {
@@ -119,6 +121,14 @@ def foreign_content(
 ) -> dict[str, Any]:
     check_choice("style", style, OWNERS)
     plain = {name: _as_theirs(name, fitted, style) for name, fitted in features.items()}
+    written = Foreign(style, from_plain(plain), {})
+    for name, (own, columns, _) in features.items() if style not in _NAMES else ():
+        found = for_feature(written, name, own["mean"].shape, columns) if "mean" in own else None
+        if found and not np.array_equal(found["mean"].ravel(), own["mean"].ravel()):
+            raise DatasetError(
+                f"{name!r}: expected an array of its own, since {style}'s file goes by stored arrays, "
+                "found that `keys` makes it of another feature's. Save it in another style."
+            )
     if style == "gr00t":
         return plain
     if style == "lerobot":
@@ -135,6 +145,8 @@ def foreign_content(
 
 
 def encoded(path: Path, content: Mapping[str, Any], style: str) -> bytes:
+    if path.suffix.lower() in (".pkl", ".pickle"):
+        raise mismatch(path, f"{style}'s file", "a name in .json", path.suffix, "Rename it.")
     if path.suffix.lower() != ".safetensors":
         return json.dumps(content, indent=1).encode() + b"\n"
     check_choice(f"{path}: style", style, ["lerobot"])

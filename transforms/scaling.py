@@ -47,8 +47,12 @@ class Scaling:
         for key in given:
             check_choice(where, key, cls.__dataclass_fields__)
         check_choice(where, mode := given.setdefault("mode", "mean_std"), get_args(Mode))
-        skip = np.ravel(np.array(given.pop("skip", None) or [], object)).tolist()
-        if not all(isinstance(column, Integral) for column in skip):
+        skip = np.ravel(
+            np.array([] if (skip := given.pop("skip", None)) is None else skip, object)
+        ).tolist()
+        if not all(
+            isinstance(column, Integral) and not isinstance(column, bool) for column in skip
+        ):
             raise DatasetError(f"{where}: skip: expected column numbers, found {skip}.")
         if not all(given.get(flag) in (None, True, False) for flag in ("clip", "per_step")):
             raise DatasetError(

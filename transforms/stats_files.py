@@ -78,7 +78,9 @@ def load_foreign(path: PathLike, dataset: str | None = None) -> Foreign | None:
     if isinstance(content, dict) and _MARKER in content:
         if content.get("floors") not in OWNERS:
             return None
-        foreign = Foreign(content["floors"], read_stats_json(file)["stats"], content["modes"])
+        foreign = Foreign(
+            content["floors"], read_stats_json(file)["stats"], content["modes"], False
+        )
     elif (foreign := read_foreign(file, content, chosen or dataset)) is None:
         return None
     elif chosen is not None:

@@ -103,6 +103,7 @@ def test_per_step_fits_each_step_of_a_chunk_apart(root, is_mixed):
         ({"mode": "quantile", "skips": [1]}, "Did you mean 'skip'"),
         ({"skip": [4]}, "columns under 4"),
         ({"skip": ["grip"]}, "column numbers"),
+        ({"skip": [False, True]}, "column numbers"),
         ({"mode": "mean_std", "clip": True}, "to clip"),
         ({"mode": "min_max", "clip": "no"}, "true or false"),
         ({"per_step": True}, "reaches step 20"),
@@ -275,3 +276,24 @@ def test_the_owners_own_loaders_read_our_files(root):
     data.save_stats("norm_stats.json", style="openpi")
     loaded = pytest.importorskip("openpi.shared.normalize").load(".")
     np.testing.assert_allclose(loaded["actions"].q99, HIGH, rtol=1e-6)
+
+
+@pytest.mark.parametrize("owner", FILES)
+def test_reordered_columns_come_back_in_every_style(root, owner):
+    data = module(root, keys={ACTION: "action[3, 0:3]"})
+    data.save_stats("stats.json", style=owner)
+    again = module(root, keys={ACTION: "action[3, 0:3]"}, stats_file="stats.json")
+    again.save_stats("ours.json")
+    for own in (again, module(root, keys={ACTION: "action[3, 0:3]"}, stats_file="ours.json")):
+        assert own.stats[ACTION]["mean"].tolist() == data.stats[ACTION]["mean"].tolist()
+
+
+def test_an_action_that_is_made_of_the_state_takes_the_states_statistics(root):
+    other = {kind: [value + 0.5 for value in values] for kind, values in PLAIN.items()}
+    path, options = (
+        write("stats.json", {STATE: PLAIN, ACTION: other}),
+        {"keys": {ACTION: STATE}, "shift": {ACTION: 1}},
+    )
+    assert module(root, stats_file=path, **options).stats[ACTION]["mean"].tolist() == PLAIN["mean"]
+    with pytest.raises(DatasetError, match="goes by stored arrays"):
+        module(root, **options).save_stats("again.json", style="lerobot")
