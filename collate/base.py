@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from ..episodes import AnchorRanges, Window
+from ..episodes import AnchorRanges, DatasetError, Window
 from ..episodes.errors import mismatch
 from ..episodes.features import CAMERA_PREFIX
 from ..storage import EpisodeStore
@@ -25,6 +25,9 @@ class Collator(ABC):
 
     floors: ClassVar[Literal["robofeed", "act"]] = "robofeed"
     """How the normalizer treats columns that hardly move."""
+
+    has_own_slots: ClassVar[bool] = False
+    """Whether it places cameras itself, so that `camera_slots` would do nothing."""
 
     has_policy_batches: ClassVar[bool] = True
     """Whether a robot can know its batches' inputs, so that a `Runner` can make them."""
@@ -83,3 +86,9 @@ def at_rate(
         fix = "Give the collator `data_fps`."
         raise mismatch(data.where, f"fps={fps:g}", "a stored rate to resample", "none", fix)
     return [round(step * stored / fps) for step in steps]
+
+
+def check_rates(fps: float | None, data_fps: float | None) -> None:
+    for name, rate in {"fps": fps, "data_fps": data_fps}.items():
+        if rate is not None and not (rate > 0 and fps):
+            raise DatasetError(f"{name}: expected a rate above 0, with `fps` set, found {rate}.")

@@ -12,7 +12,7 @@ from ..episodes.devices import sent
 from ..episodes.errors import check_at_least, check_choice, listing, mismatch
 from ..storage import EpisodeStore
 from ..storage.samples import Samples
-from .base import Collator, at_rate, required_cameras
+from .base import Collator, at_rate, check_rates, required_cameras
 from .prompts import tokenized
 
 OPENPI_SLOTS = ("base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb")
@@ -32,11 +32,15 @@ class _VlaCollator(Collator):
         (own := copy(self)).fps = None
         return own
 
+    def _set_rates(self, fps: float | None, data_fps: float | None) -> None:
+        check_rates(fps, data_fps)
+        self.fps, self.data_fps = fps, data_fps
+
     def _windows(self, data: EpisodeStore) -> dict[str, Window]:
         if TASK not in data.features:
             fix = "Set `default_task`, or name its array in `keys`."
             raise mismatch(data.where, type(self).__name__, "an instruction", "none", fix)
-        chunk = at_rate(range(self.action_steps), self.fps, None, data)
+        chunk = at_rate(range(self.action_steps), self.fps, self.data_fps, data)
         return {STATE: Window(STATE), ACTION: Window(ACTION, chunk), TASK: Window(TASK)}
 
 
@@ -55,9 +59,11 @@ class OpenPiCollator(_VlaCollator):
             (batch, max_tokens) int32, and `tokenized_prompt_mask`.
         max_tokens: Their length.
         fps: The model's rate, if it is not the data's.
+        data_fps: The rate of data that stores none.
     """
 
     image_dtype = "uint8"
+    has_own_slots = True
 
     def __init__(
         self,
@@ -67,6 +73,7 @@ class OpenPiCollator(_VlaCollator):
         tokenizer: Any = None,
         max_tokens: int = 48,
         fps: float | None = None,
+        data_fps: float | None = None,
     ) -> None:
         check_at_least(1, action_steps=action_steps, width=width, max_tokens=max_tokens)
         for slot in cameras or ():
@@ -76,7 +83,8 @@ class OpenPiCollator(_VlaCollator):
                 f"cameras: expected one for some of {listing(OPENPI_SLOTS)}, found none."
             )
         self.cameras, self.action_steps, self.width = cameras and dict(cameras), action_steps, width
-        self.tokenizer, self.max_tokens, self.fps = tokenizer, max_tokens, fps
+        self.tokenizer, self.max_tokens = tokenizer, max_tokens
+        self._set_rates(fps, data_fps)
 
     def defaults(self) -> Mapping[str, Any]:
         widths = {STATE: self.width, ACTION: self.width}
@@ -123,6 +131,7 @@ class Gr00tCollator(_VlaCollator):
         width: What zeros bring the state and the actions to, after normalization.
         embodiment_id: The robot's number. 10 stands for a new one.
         fps: The model's rate, if it is not the data's.
+        data_fps: The rate of data that stores none.
     """
 
     image_dtype = "uint8"
@@ -133,10 +142,12 @@ class Gr00tCollator(_VlaCollator):
         width: int = 132,
         embodiment_id: int = 10,
         fps: float | None = None,
+        data_fps: float | None = None,
     ) -> None:
         check_at_least(1, action_steps=action_steps, width=width)
         self.action_steps, self.width = action_steps, width
-        self.embodiment_id, self.fps = embodiment_id, fps
+        self.embodiment_id = embodiment_id
+        self._set_rates(fps, data_fps)
 
     def defaults(self) -> Mapping[str, Any]:
         return {"image_size": (256, 256), "pad_to": {STATE: self.width, ACTION: self.width}}
@@ -169,11 +180,15 @@ class OpenVlaCollator(_VlaCollator):
     Args:
         action_steps: How many actions: 8 for LIBERO, and 25 for ALOHA.
         fps: The model's rate, if it is not the data's.
+        data_fps: The rate of data that stores none.
     """
 
-    def __init__(self, action_steps: int = 8, fps: float | None = None) -> None:
+    def __init__(
+        self, action_steps: int = 8, fps: float | None = None, data_fps: float | None = None
+    ) -> None:
         check_at_least(1, action_steps=action_steps)
-        self.action_steps, self.fps = action_steps, fps
+        self.action_steps = action_steps
+        self._set_rates(fps, data_fps)
 
     def defaults(self) -> Mapping[str, Any]:
         return {"image_size": (224, 224)}

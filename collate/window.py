@@ -9,7 +9,7 @@ import torch
 from ..episodes import ACTION, LATENT, STATE, AnchorRanges, Window, history
 from ..episodes.errors import DatasetError, check_at_least, listing
 from ..storage import EpisodeStore
-from .base import Collator, Samples, at_rate
+from .base import Collator, Samples, at_rate, check_rates
 
 
 class WindowCollator(Collator):
@@ -47,12 +47,9 @@ class WindowCollator(Collator):
         fps: float | None = None,
         data_fps: float | None = None,
     ) -> None:
-        for name, rate in {"fps": fps, "data_fps": data_fps}.items():
-            if rate is not None and not (rate > 0 and fps):
-                raise DatasetError(
-                    f"{name}: expected a rate above 0, with `fps` set, found {rate}."
-                )
-            vars(self).update({name: rate} if rate else {})
+        check_rates(fps, data_fps)
+        if fps:
+            self.fps, self.data_fps = fps, data_fps
         check_at_least(1, obs_steps=obs_steps, action_steps=action_steps, stride=stride)
         self.obs_steps = obs_steps
         self.action_steps = action_steps

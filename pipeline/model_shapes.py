@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from typing import Any
 
-from ..episodes import Feature, camera_feature
+from ..episodes import DatasetError, Feature, camera_feature
 from ..episodes.errors import check_choice, listing, mismatch
 from ..storage import EpisodeStore
 from ..storage.sizing import Sizing
@@ -32,6 +32,9 @@ def sizing_of(options: Options, data: EpisodeStore) -> Sizing:
         sizes = {c: size for name, size in named.items() for c in _cameras_for([name], options)}
         for name in sizes:
             check_choice("image_size", name, images)
+        sizes = (
+            dict.fromkeys(images, defaults["image_size"]) if "image_size" in defaults else {}
+        ) | sizes
     return Sizing.from_plain(sizes, options.resize or defaults.get("resize", "stretch"))
 
 
@@ -59,9 +62,21 @@ def arrangement_of(
     if unread := [camera for camera in slots.values() if camera and camera not in read]:
         expected, fix = f"{options.collate} to read {listing(unread)}", "Drop the option."
         raise mismatch(where, "camera_slots", expected, "that it does not", fix)
-    return Arrangement(widths, slots)
+    if slots and options.collate.has_own_slots:
+        raise DatasetError(
+            f"Expected `camera_slots` or the `cameras` of {options.collate}, found both. Drop the first."
+        )
+    sizes = options.image_size if isinstance(options.image_size, Mapping) else {}
+    named = {camera_feature(name): size for name, size in sizes.items()}
+    return Arrangement(widths, slots, {s: named[s] for s in slots if s in named and not slots[s]})
 
 
 def _cameras_for(names: Sequence[str], options: Options) -> list[str]:
     slots = slots_of(options)
+    for name in (name for name in names if slots.get(name)):
+        if others := [slot for slot in slots if slots[slot] == slots[name] and slot != name]:
+            raise DatasetError(
+                f"{name!r}: expected a camera of its own, to be sized or transformed apart, found "
+                f"that it shares one with {listing(others)}. Give the array a second name in `keys`."
+            )
     return list(filter(None, (slots.get(name, name) for name in names)))

@@ -29,6 +29,7 @@ def processor_settings(opened: OpenedData, options: Options) -> dict[str, Any]:
         "image_dtype": str(opened.image_dtype),
         "pad_to": {name: list(widths) for name, widths in arrangement.widths.items()},
         "camera_slots": dict(arrangement.slots),
+        "slot_sizes": {slot: list(size) for slot, size in arrangement.empty_sizes.items()},
         "transforms": [*opened.records, *map(to_stored, opened.eval_transforms)],
         "encoder": opened.encoder_record,
     }
@@ -51,6 +52,8 @@ def _windows(opened: OpenedData, collator: Collator) -> dict[str, Any]:
     for window in collator.windows(opened.data).values():
         offsets = [] if window.origin else list(map(int, window.offsets))
         anchor = offsets.index(0) if 0 in offsets else None
+        # At a rate above the data's, several rows of a history are the current step.
+        anchor = len(offsets) - 1 if offsets[-1:] == [0] else anchor
         for name in map(str, (*window.features, *opened.embedded_from(window.features))):
             if windows.get(name, {}).get("anchor") is None:
                 windows[name] = {"steps": len(window.offsets), "anchor": anchor, "offsets": offsets}

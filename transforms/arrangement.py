@@ -1,6 +1,6 @@
 """`pad_to` and `camera_slots`: fixed widths and fixed cameras, whatever a dataset has."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,10 +18,12 @@ class Arrangement:
     Attributes:
         widths: For a feature, its own width and its padded one.
         slots: For each slot's feature name, its camera, or None.
+        empty_sizes: The (height, width) of empty slots that are not as large as the first camera.
     """
 
     widths: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     slots: Mapping[str, str | None] = field(default_factory=dict)
+    empty_sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
     @property
     def step(self) -> Pad:
@@ -59,7 +61,8 @@ class Arrangement:
         """Each slot's images. No two share their memory."""
         like, given = next(iter(cameras.values())), {}
         for slot, camera in self.slots.items():
-            images = torch.zeros_like(like) if camera is None else cameras[camera]
+            size = self.empty_sizes.get(slot, like.shape[-2:])
+            images = like.new_zeros(*like.shape[:-2], *size) if camera is None else cameras[camera]
             given[slot] = images.clone() if any(images is own for own in given.values()) else images
         return given
 
