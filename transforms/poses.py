@@ -1,6 +1,6 @@
 """Steps on the rotations and poses inside a feature."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import get_args
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from ..episodes import ACTION, STATE
 from ..episodes.errors import DatasetError, check_choice, mismatch
 from . import rotations
-from .features import FeatureTransform
+from .features import FeatureTransform, RelativeActions
 from .rotations import WIDTHS, Rotation, from_quaternion, to_quaternion
 
 
@@ -119,6 +119,30 @@ class RelativePoses(FeatureTransform):
                 [before, position, from_quaternion(rotation, self.rotation), after], -1
             )
         return values
+
+
+def stored_rotations(transforms: Iterable[object]) -> dict[int, str]:
+    """The first column and the form of each rotation in the stored action that these steps know of."""
+    found: dict[int, str] = {}
+    widened: list[tuple[int, int]] = []
+
+    def note(start: int, form: str) -> None:
+        for place, more in reversed(widened):
+            start -= more * (start > place)
+        found.setdefault(start, form)
+
+    for transform in transforms:
+        if isinstance(transform, RelativePoses):
+            for start in transform.starts:
+                note(start + 3, transform.rotation)
+        elif isinstance(transform, ConvertRotation) and transform.feature == ACTION:
+            note(start := transform.columns[0], transform.source)
+            widened.append((start, WIDTHS[transform.target] - WIDTHS[transform.source]))
+        elif getattr(transform, "changes", None) == ACTION and not isinstance(
+            transform, RelativeActions
+        ):
+            break  # A user's step may have moved any column.
+    return found
 
 
 def _cut(

@@ -62,7 +62,9 @@ class Processor:
         self.columns = {n: [(key, at) for key, at, _ in own] for n, own in self._sources.items()}
         self._sizing = Sizing.from_plain(settings["image_size"], settings.get("resize", "stretch"))
         padded = {name: (own, to) for name, (own, to) in settings.get("pad_to", {}).items()}
-        self.arrangement = Arrangement(padded, settings.get("camera_slots", {}))
+        self.arrangement = Arrangement(
+            padded, settings.get("camera_slots", {}), settings.get("slot_sizes", {})
+        )
         self._axes, self._masks = LiveAxes(settings.get("windows", {})), padding.get("masks", {})
         widths = padding.get("widths", {})
         self._pad = Pad(
@@ -197,7 +199,18 @@ class Processor:
 
     def as_module(self) -> ProcessorModule:
         """The tensor work as a module, which `torch.export` and ONNX export accept."""
-        return ProcessorModule(self._chain, self._features, self._stored_normalizer)
+        shape = tuple(self._settings.get("shapes", {}).get(ACTION, ()))
+        widths = {
+            *shape[-1:],
+            *(w[ACTION][1] for w in (self.arrangement.widths, self._pad.widths) if ACTION in w),
+        }
+        return ProcessorModule(
+            self._chain, self._features, self._stored_normalizer, self._sources, widths
+        )
+
+    @property
+    def transforms(self) -> list[Any]:
+        return self._chain.runs
 
     @property
     def settings(self) -> Mapping[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from .encoding import Embed
 from .flow import Flow, Step
 from .frames import FrameTransform
 from .image_steps import OnBatches, OnFrames, PerSample, Resize
+from .live_columns import where_plain
 from .normalizer import Normalizer
 
 
@@ -27,8 +29,16 @@ class ProcessorModule(nn.Module):
         action: The way back, as a module of its own: `action(prediction, observation)`.
     """
 
-    def __init__(self, chain: Chain, features: Mapping[str, Feature], stored: Normalizer) -> None:
+    def __init__(
+        self,
+        chain: Chain,
+        features: Mapping[str, Feature],
+        stored: Normalizer,
+        columns: Mapping[str, Any],
+        action_widths: set[int],
+    ) -> None:
         super().__init__()
+        self._selected, self._action_widths = partial(where_plain, columns), action_widths
         self._chain = Chain(each for step in chain.steps for each in _in_torch(step))
         self._features, self._stored = dict(features), stored.normalize
         self._depths = chain.find(Resize).depths
@@ -36,6 +46,7 @@ class ProcessorModule(nn.Module):
         self.action = _Inverse(self._run_back)
 
     def forward(self, observation: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        observation = self._selected(observation)
         values = {name: self._checked(name, given) for name, given in observation.items()}
         self._chain.forward(flow := self._flow(values, observation))
         return flow.values
@@ -43,15 +54,26 @@ class ProcessorModule(nn.Module):
     def _run_back(
         self, prediction: torch.Tensor, observation: Mapping[str, torch.Tensor]
     ) -> torch.Tensor:
-        self._chain.backward(flow := self._flow({ACTION: prediction.clone()}, observation))
+        if prediction.ndim < 3 or prediction.shape[-1] not in self._action_widths:
+            expected = f"(batch, steps, width) with a width of {sorted(self._action_widths)}"
+            raise mismatch(
+                "Processor", "prediction", expected, tuple(prediction.shape), "Correct it."
+            )
+        self._chain.backward(
+            flow := self._flow({ACTION: prediction.clone()}, self._selected(observation))
+        )
         return flow.values[ACTION]
 
     def _checked(self, name: str, values: torch.Tensor) -> torch.Tensor:
         check_choice("observation", name, self._features)
-        if values.ndim != 2 + len((feature := self._features[name]).shape):
+        feature = self._features[name]
+        fits = (
+            values.shape[-1] == 3 if feature.is_image else tuple(values.shape[2:]) == feature.shape
+        )
+        if values.ndim != 2 + len(feature.shape) or not fits:
             expected = f"(batch, steps) of {feature}"
             raise mismatch(
-                "Processor", repr(name), expected, tuple(values.shape), "Add those axes."
+                "Processor", repr(name), expected, tuple(values.shape), "Give it in that shape."
             )
         if name in self._depths:
             raise mismatch(
@@ -62,7 +84,7 @@ class ProcessorModule(nn.Module):
     def _flow(self, values: dict[str, Any], observation: Mapping[str, torch.Tensor]) -> Flow:
         def current(_: str, name: str) -> torch.Tensor:
             check_choice("observation", name, observation)
-            return self._stored(name, observation[name][:, -1:])
+            return self._stored(name, self._checked(name, observation[name])[:, -1:])
 
         # Nothing on the robot is random, so one draw serves a batch of any size.
         return Flow(

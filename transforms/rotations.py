@@ -19,7 +19,7 @@ _TINY = 1e-12
 
 
 def to_quaternion(values: Tensor, form: str) -> Tensor:
-    """Any numbers give a rotation. A quaternion keeps its sign, and all else gets w >= 0."""
+    """Any finite numbers give a rotation. A quaternion keeps its sign, and all else gets w >= 0."""
     if form.startswith("quat"):
         return _unit(values if form == "quat_xyzw" else values.roll(-1, -1), 3)
     if form == "euler_xyz":
@@ -47,6 +47,13 @@ def from_quaternion(quaternion: Tensor, form: str) -> Tensor:
         return _euler(x, y, z, w)
     first = 0.5 - y * y - z * z, x * y - z * w, x * z + y * w
     return 2 * torch.stack([*first, x * y + z * w, 0.5 - x * x - z * z, y * z - x * w], -1)
+
+
+def averaged(values: Tensor, weights: Tensor, form: str) -> Tensor:
+    """Of (rotations, width) that are near each other, wherever their numbers jump."""
+    quaternions = to_quaternion(values, form)
+    signs = torch.where(_dot(quaternions, quaternions[-1:]) < 0, -1, 1)
+    return from_quaternion(_unit((quaternions * signs * weights[:, None]).sum(0), 3), form)
 
 
 def upright(quaternion: Tensor) -> Tensor:
@@ -84,8 +91,8 @@ def _of_rows(first: Tensor, second: Tensor) -> Tensor:
     is_upright = top[..., 2:].abs() > 0.5
     spare = torch.where(is_upright, _cross(top, _axis(top, 1)), _cross(top, _axis(top, 2)))
     across = _cross(top, second)
-    is_sound = _length(across) > (1e-4 * _length(second)).clamp(min=_TINY)
-    middle = _unit(_cross(torch.where(is_sound, across, -_cross(top, spare)), top), 1)
+    is_empty = _length(across) <= (1e-4 * _length(second)).clamp(min=_TINY)
+    middle = _unit(_cross(torch.where(is_empty, -_cross(top, spare), across), top), 1)
     (a, b, c), (d, e, f), (g, h, i) = (row.unbind(-1) for row in (top, middle, _cross(top, middle)))
     # Each row is a multiple of the quaternion, and the longest is the most exact.
     products = [
@@ -103,7 +110,7 @@ def _of_rows(first: Tensor, second: Tensor) -> Tensor:
 
 def _unit(values: Tensor, spare_axis: int) -> Tensor:
     length = _length(values)
-    return torch.where(length > _TINY, values / length.clamp(min=_TINY), _axis(values, spare_axis))
+    return torch.where(length <= _TINY, _axis(values, spare_axis), values / length.clamp(min=_TINY))
 
 
 def _axis(like: Tensor, place: int) -> Tensor:

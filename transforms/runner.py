@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ..episodes import TASK
+from ..episodes import ACTION, TASK
 from ..episodes.errors import DatasetError, check_at_least, mismatch
 from .encoding import device_of
 from .live_batches import LiveBatches
+from .poses import stored_rotations
 from .processor import Processor
+from .rotations import WIDTHS, averaged
 
 
 class _Chunk(NamedTuple):
@@ -64,11 +66,19 @@ class Runner:
         if ensemble is not None and (isinstance(ensemble, bool) or not np.isfinite(ensemble)):
             raise DatasetError(f"ensemble: expected a number such as 0.01, found {ensemble!r}.")
         self.execute = execute or (None if ensemble is None else 1)
+        self._rotations, shift = (
+            stored_rotations(processor.transforms),
+            processor.settings.get("shift", {}),
+        )
+        self._shift = {
+            n: steps for n, steps in shift.items() if n != ACTION and not n.startswith("next.")
+        }
         self.reset()
 
     def reset(self, goal: Mapping[str, Any] | None = None) -> None:
         """Start an episode. `goal` holds raw steps by feature, if training gave a future goal."""
         self._past: deque[dict[str, Any]] = deque(maxlen=self._batches.history)
+        self._raw: deque[dict[str, Any]] = deque(maxlen=1 - min([0, *self._shift.values()]))
         self._chunks: list[_Chunk] = []
         self._goal, self._step, self._asks_at = deepcopy(dict(goal or {})), 0, 0
 
@@ -76,9 +86,11 @@ class Runner:
         """From one raw observation by feature name, to one action in the robot's units and width."""
         default = {TASK: ""} if self.processor.default_task is not None else {}
         # A driver may fill the same arrays again for the next step.
-        now = deepcopy(self.processor.completed(default | dict(observation)))
+        given = deepcopy(self.processor.completed(default | dict(observation)))
+        now = self._shifted([*self._raw, given])
         if self._step >= self._asks_at:
             self._ask([*self._past, now][-self._batches.history :])
+        self._raw.append(given)
         self._past.append(now)
         self._chunks = [chunk for chunk in self._chunks if chunk.end > self._step]
         actions = np.stack([chunk.at(self._step) for chunk in self._chunks])
@@ -86,16 +98,45 @@ class Runner:
         if len(actions) == 1:
             return actions[0]
         exponents = -(self.ensemble or 0) * np.arange(len(actions))
-        return np.average(actions, 0, np.exp(exponents - exponents.max())).astype(actions.dtype)
+        mean = np.average(actions, 0, weights := np.exp(exponents - exponents.max()))
+        for start, form in self._rotations.items():
+            own = torch.from_numpy(actions[:, start : start + WIDTHS[form]]).double()
+            mean[start : start + WIDTHS[form]] = averaged(
+                own, torch.from_numpy(weights), form
+            ).numpy()
+        return mean.astype(actions.dtype)
+
+    def _shifted(self, raw: list[dict[str, Any]]) -> dict[str, Any]:
+        """The latest observation, with the features that training took from earlier steps."""
+        now = dict(raw[-1])
+        for name in self._shift.keys() & now.keys():
+            if (steps := self._shift[name]) > 0:
+                found = f"that training took it {steps} steps ahead"
+                raise mismatch(
+                    "Runner",
+                    repr(name),
+                    "an input that a robot can know",
+                    found,
+                    "Shift the action.",
+                )
+            now[name] = raw[max(0, len(raw) - 1 + steps)].get(name, now[name])
+        return now
 
     def _ask(self, past: list[dict[str, Any]]) -> None:
         batch = self._batches.batch(past, self._step, self._goal)
         with torch.no_grad():
-            prediction = torch.as_tensor(self.policy(_on_device_of(self.policy, batch))).cpu()
+            result = self.policy(_on_device_of(self.policy, batch))
+        if not isinstance(result, torch.Tensor | list) and not hasattr(result, "__array__"):
+            raise mismatch(
+                "Runner", "prediction", "an array", type(result).__name__, "Return the chunk alone."
+            )
+        prediction = (
+            result if isinstance(result, torch.Tensor) else torch.tensor(np.array(result))
+        ).cpu()
         rows = self._checked_rows(prediction)
         prediction = prediction.to(torch.promote_types(prediction.dtype, torch.float32))
         actions = self.processor.action(prediction, past[-1])[0, self._first_row :].numpy()
-        if not np.isfinite(actions).all():
+        if not (prediction.isfinite().all() and np.isfinite(actions).all()):
             raise mismatch(
                 "Runner", "prediction", "finite actions", "NaN or infinity", "Stop the robot."
             )

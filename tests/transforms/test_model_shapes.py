@@ -7,7 +7,7 @@ import torch
 from helpers import all_samples, assert_same, everything, pixels
 from torchvision.transforms import v2
 
-from robofeed.collate import ActCollator, WindowCollator
+from robofeed.collate import ActCollator, OpenPiCollator, WindowCollator
 from robofeed.datamodules import MixtureDataModule, create
 from robofeed.episodes import ACTION, STATE, DatasetError
 from robofeed.transforms import CenterCrop, CropRotateJitter, Processor, Reorient, StateNoise
@@ -230,6 +230,11 @@ def test_state_noise_has_its_deviation_in_training_only_and_follows_the_seed(tmp
         ({"camera_slots": {"a": None}}, "at least one slot"),
         ({"camera_slots": {"a": 0}, "cameras": [0]}, "`camera_slots` or `cameras`"),
         ({"image_size": {"top": (4, 4)}}, "image_size: expected one of"),
+        ({"camera_slots": {"a": 0, "b": 0}, "image_size": {"b": (4, 4)}}, "shares one with"),
+        (
+            {"camera_slots": {"a": 0}, "collate": OpenPiCollator(), "default_task": "go"},
+            "or the `cameras` of",
+        ),
         ({"resize": "pad"}, "an `image_size` to pad to"),
         ({"resize": "fit", "image_size": (4, 4)}, "'stretch', 'pad', 'crop'"),
         ({"augment": [CropRotateJitter(cameras=["top"])]}, "cameras: expected one of"),
@@ -244,3 +249,17 @@ def test_state_noise_has_its_deviation_in_training_only_and_follows_the_seed(tmp
 def test_options_that_do_not_fit_are_named(root, options, message):
     with pytest.raises(DatasetError, match=message):
         next(iter(create("aloha", root=root, **options).train_dataloader()))
+
+
+def test_an_empty_slot_has_its_own_size_and_other_cameras_keep_the_collators(root):
+    data = create(
+        "aloha", root=root, camera_slots={"a": 0, "b": None}, image_size={"a": (8, 8), "b": (4, 6)}
+    )
+    assert next(iter(data.predict_dataloader()))["observation.images.b"].shape[-2:] == (4, 6)
+    assert stored_processor(data).observation({FIRST: fakes.frame(0, 0)})[
+        "observation.images.b"
+    ].shape == (3, 4, 6)
+    collate = OpenPiCollator({"base_0_rgb": 0, "left_wrist_0_rgb": 1}, 2, fps=10, data_fps=20)
+    batch = all_samples("aloha", root, collate=collate, default_task="go", image_size={"1": (8, 8)})
+    assert [images.shape[1] for images in batch["image"].values()] == [224, 8, 224]
+    assert batch["actions"][0, :, 1].tolist() == [0.5, 2.5]

@@ -314,3 +314,69 @@ def test_the_tensor_work_is_a_module_that_can_be_exported(posed, way):
     assert (seen[CAMERAS[0]] - expected[CAMERAS[0]]).abs().mean() < 1 / 255 / 0.22
     commands = exported(module.action, prediction, {STATE: raw[STATE]})
     torch.testing.assert_close(commands, processor.action(prediction, raw), atol=1e-4, rtol=0)
+
+
+def turning(root, predictions, **options):
+    """The stored action is a grip and a quaternion, and the policy gives these rotations about x."""
+    steps = [t.ConvertRotation(ACTION, [1, 5], "quat_xyzw", "rot6d_rows")]
+    keys = {ACTION: ["action[0]", "action", "action"]}
+    data = create(
+        "lerobot",
+        root=root,
+        keys=keys,
+        transforms=steps,
+        normalize={},
+        cameras=[],
+        collate=c.WindowCollator(1, 2),
+    )
+    rows = iter([0, 1, 0, 0, 0, np.cos(angle), -np.sin(angle)] for angle in predictions)
+    return Runner(data.processor(), lambda _: np.array([[next(rows)] * 2]), **options)
+
+
+def test_ensembling_averages_rotations_across_half_a_turn(root):
+    runner = turning(root, [np.pi - 0.02, np.pi + 0.02], ensemble=0)
+    commands = [runner.step({STATE: np.zeros(3)}) for _ in range(2)]
+    np.testing.assert_allclose(np.abs(commands[1]), [0, 1, 0, 0, 0], atol=1e-6)
+
+
+def test_a_rotation_that_is_not_finite_never_becomes_a_command(root):
+    runner = turning(root, [np.nan])
+    with pytest.raises(DatasetError, match="finite"):
+        runner.step({STATE: np.zeros(3)})
+    assert runner.processor.action([0, 1, 0, 0, 0, np.nan, 0])[1:].isnan().all()
+
+
+def test_an_input_from_an_earlier_step_comes_from_the_history(root):
+    def runner(steps):
+        data = create("lerobot", root=root, cameras=[], normalize={}, shift={STATE: steps})
+        return Runner(data.processor(), lambda batch: batch[STATE][..., :2])
+
+    assert run(runner(-2), 5) == [0, 0, 0, 1, 2]
+    with pytest.raises(DatasetError, match="an input that a robot can know"):
+        run(runner(1), 1)
+
+
+def test_the_anchor_of_a_history_above_the_datas_rate_is_its_last_row(root):
+    data = create(
+        "lerobot",
+        root=root,
+        collate=c.WindowCollator(3, 2, fps=60),
+        transforms=[RELATIVE],
+        normalize={},
+    )
+    history = fakes.state(0, np.arange(3))[None]
+    assert data.processor().action(torch.zeros(1, 2, 2), {STATE: history})[0, 0, 1] == 2
+
+
+def test_the_module_selects_columns_and_checks_widths(root):
+    data = create(
+        "lerobot", root=root, keys={STATE: f"{STATE}[1:]"}, pad_to={STATE: 4}, normalize={}
+    )
+    module = data.processor().as_module()
+    assert module({STATE: torch.tensor([[[1.0, 2, 3]]])})[STATE].tolist() == [[[2, 3, 0, 0]]]
+    for call in (
+        lambda: module({STATE: torch.zeros(1, 1, 1)}),
+        lambda: module.action(torch.zeros(1, 1, 3)),
+    ):
+        with pytest.raises(DatasetError, match="batch, steps"):
+            call()
