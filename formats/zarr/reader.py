@@ -52,7 +52,7 @@ class ZarrReader(Reader):
         pusht_state: PushTState = "all",
     ) -> None:
         super().__init__(root)
-        self._notes = Notes(root, cache, self.pins)
+        self._cache, self._notes = cache or Cache(), Notes(root, cache, self.pins)
         self._store = find_store(root, self.pins)
         self._float_image_max = float_image_max
         self._fills_missing = missing_chunks == "fill"
@@ -203,6 +203,11 @@ class ZarrReader(Reader):
     @cached
     def _bounds(self) -> list[int]:
         """Each episode's first row, and the row after the last."""
+        _ = self._arrays  # It says so if this is no replay buffer.
+        # From the cache, a later start need not import zarr, which takes most of its time.
+        return self._cache.json(["episode ends", self._store_digest], self._read_bounds)
+
+    def _read_bounds(self) -> list[int]:
         array = self._arrays[ENDS]
         ends = array.decode(slice(None))
         is_absent = ends.ndim == 1 and array.absent_in(0, len(ends))
