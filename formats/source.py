@@ -83,6 +83,7 @@ class Source:
         }
 
 
+@cache
 def options_of(reader_class: type[Reader]) -> dict[str, inspect.Parameter]:
     """The options that a format has of its own."""
     own = list(_parameters(reader_class).items())[1:]

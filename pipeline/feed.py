@@ -83,7 +83,7 @@ class Feed(BaseFeed[Options]):
             )
             own = {name: options.pop(name) for name in options_of(kind) if name in options}
             source = Source(kind, copied(root), own)
-        for name in options:
+        for name in sorted(options.keys() - Options.names()):
             check_choice("option", name, [*Options.names(), *options_of(source.reader_class)])
         self.source, self._membership = source, Membership()
         super().__init__(Options(**options))
@@ -100,7 +100,7 @@ class Feed(BaseFeed[Options]):
         }
         root = copied(options.pop("root", source.root))
         source = replace(source, root=root, options={**source.options, **own})
-        for name in options:
+        for name in sorted(options.keys() - Options.names()):
             check_choice("option", name, Options.names())
         return self._with(source, replace(self.options, **options))
 
