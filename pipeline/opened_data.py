@@ -186,18 +186,17 @@ class OpenedData:
 
     def chain(self, augment: Sequence[Any] = ()) -> Chain:
         """The steps between `data` and normalization."""
-        check_names(
-            self.shifted, self._resolved(augment), has_latent=self._options.encoder is not None
-        )
+        self._check_names(augment)
         return self._chain_on(self.data, augment)
 
     def check_used(self, augment: Sequence[Any]) -> None:
         """Refuse, or point out, transforms that no batch would pass."""
-        check_names(
-            self.shifted, self._resolved(augment), has_latent=self._options.encoder is not None
-        )
+        self._check_names(augment)
         used = {*self.plan.features, *self.embedded_from(self.plan.features)}
         check_used(self._chain_on(self.shifted, augment), used, self._options.collate)
+
+    def _check_names(self, augment: Sequence[Any]) -> None:
+        check_names(self.shifted, self._resolved(augment), self._options.encoder is not None)
 
     def steps_of(self, name: str) -> list[dict[str, Any]]:
         """Records of all that changes a feature's values before they are normalized."""
