@@ -18,6 +18,7 @@ import zarr
 from robofeed.demo.rlds_writer import write_shards
 
 LENGTHS = (5, 9, 1, 7, 12, 3, 8, 6, 4, 10, 2, 11)
+ALL_ANCHORS = [(e, t) for e, length in enumerate(LENGTHS) for t in range(length)]
 SIZE = (12, 16)
 SCENE = cv2.resize(np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8), (160, 120))
 
