@@ -20,7 +20,6 @@ from ..storage import EpisodeStore
 from ..storage.episode_arrays import EpisodeArrays
 from ..transforms import Normalizer, Processor
 from ..transforms.chain import Chain
-from ..transforms.image_steps import PerSample, knows_devices
 from ..transforms.scaling import Owner
 from ..transforms.statistics import Statistics
 from ..transforms.value_steps import Fill, Normalize
@@ -30,7 +29,6 @@ from .batches import Batches
 from .chances import Weighted
 from .choice_records import SPLIT_OPTIONS
 from .choices import DRAWING, Lent
-from .device_batches import DeviceBatches, cameras_of
 from .division import Division
 from .host import Host, Stage
 from .image_batches import ImageBatcher
@@ -40,7 +38,7 @@ from .options import Loading, Options, copied, snapshot
 from .pending_batches import PENDING, PendingBatches
 from .processor_settings import processor_settings
 from .refreshing import refresh
-from .resident import ResidentBatches
+from .roads import Roads
 from .split_and_stats import Carried, Membership, SplitAndStats
 from .stream import Order, Shuffled
 from .table import Table
@@ -88,9 +86,9 @@ class Feed(BaseFeed[Options]):
         self.source, self._membership = source, Membership()
         super().__init__(Options(**options))
         self._settings = _settings(source, self.options)
-        self._check_workers()
         self._carried: Carried | None = None
         self._fit(OpenedData(source, self.options))
+        self._roads.check_workers()
 
     def with_options(self, source: Source | None = None, **options: Any) -> "Feed":
         """A feed with other options, at the same place in the stream. Itself, if none differs."""
@@ -115,7 +113,7 @@ class Feed(BaseFeed[Options]):
             return self
         feed = copy(self)
         feed.source, feed.options, feed._settings, feed._finishers = source, chosen, settings, {}
-        feed._check_workers()
+        feed._roads.check_workers()
         feed.other_normalizer, feed.progress = None, copy(self.progress)
         if not changed.isdisjoint([*_FOR_EPISODES, "test_fraction", "labels", "lent"]):
             feed._carried = None
@@ -157,14 +155,13 @@ class Feed(BaseFeed[Options]):
         """A mixture's own copy."""
         feed = copy(self)
         feed._membership, feed.progress = membership, copy(self.progress)
-        feed._check_workers()
+        feed._roads.check_workers()
         feed._fit(self._opened)
         return feed
 
     @property
     def needs_device(self) -> bool:
-        """Whether reading itself happens there, so that no worker can do it."""
-        return self._is_resident or self._decodes_there
+        return self._roads.needs_device
 
     @property
     def data(self) -> EpisodeStore:
@@ -285,12 +282,8 @@ class Feed(BaseFeed[Options]):
         self._opened.check_used([*options.augment, *options.eval_transforms])
         self.check_restored(stage, host)
         anchors = plan.anchors_of(self.indices(stage), must_exist=trains)
-        arguments = plan, anchors, self._chain(trains), options.seed
-        if road := road or self._road(stage, host):
-            return self._on_device(road, stage, threads, *arguments)
-        if options.images_on_device and self.image_work(stage) != "none":
-            return PendingBatches(*arguments, threads, trains)
-        return Batches(*arguments, threads)
+        road = road or self._road(stage, host)
+        return self._roads.batches(stage, anchors, self._chain(trains), threads, road)
 
     def examples(self, training: bool) -> Batches:
         """The samples of all episodes, for a look at their shapes."""
@@ -307,14 +300,7 @@ class Feed(BaseFeed[Options]):
         return self._finishers[trains].finished(batch)
 
     def image_work(self, stage: Stage) -> ImageWork:
-        options, plan = self.options, self._opened.plan
-        if self._is_resident or not any(w.is_image for w in plan.windows.values()):
-            return "none"
-        steps = self._opened.chain(options.of_stage(stage == "train")).steps
-        is_serial = any(isinstance(step, PerSample) for step in steps)
-        if self._loading.target:
-            is_serial = not (self.needs_device or self._knows_devices(stage))
-        return "serial" if is_serial and not options.images_on_device else "threaded"
+        return self._roads.image_work(stage)
 
     def state_dict(self) -> dict[str, Any]:
         self._follow_edits()
@@ -360,42 +346,9 @@ class Feed(BaseFeed[Options]):
         return ["root", *Options.names(), *options_of(self.source.reader_class)]
 
     @property
-    def _loading(self) -> Loading:
-        return self._membership.loading or self.options
-
-    @property
-    def _decodes_there(self) -> bool:
-        return self._loading.decode_on_device or self.options.decode_on_device
-
-    @property
-    def _is_resident(self) -> bool:
-        for choice in (self._loading.resident, self.options.resident):
-            if choice is not None:
-                return choice
-        by_default = self.source.reader_class.is_resident and not self._decodes_there
-        return by_default and self.options.device is not None
-
-    def _check_workers(self) -> None:
-        if self.needs_device and self._loading.num_workers:
-            fix = "Workers cannot reach data on a device: set resident=False."
-            raise DatasetError(f"Expected `device` or `num_workers`, found both. {fix}")
-
-    def _knows_devices(self, stage: Stage) -> bool:
-        chain = self._opened.chain(self.options.of_stage(stage == "train"))
-        return all(map(knows_devices, chain.only(cameras_of(self._opened.plan)).steps))
-
-    def _on_device(self, road: Road, stage: Stage, threads: int, *arguments: Any) -> Batches:
-        (plan, anchors, chain, seed), lane = arguments, road.lane
-        if self._is_resident:
-            return ResidentBatches(
-                plan, anchors, chain, seed, lane, self._opened.on_device(lane.device)
-            )
-        # Workers cannot reach a device, and a user's callable may expect the CPU.
-        if road.has_workers or self.image_work(stage) == "serial":
-            batches = Batches(plan, anchors, chain, seed, threads)
-            batches.lane = lane
-            return batches
-        return DeviceBatches(plan, anchors, chain, seed, threads, lane, self._decodes_there)
+    def _roads(self) -> Roads:
+        loading = self._membership.loading or self.options
+        return Roads(self._opened, self.options, loading, self.source.reader_class.is_resident)
 
     def _follow_edits(self) -> None:
         """Its caller may still hold a transform or the collator, and edit a setting."""
