@@ -221,13 +221,13 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         trainer = host.trainer if host.is_fitting else self._resuming_or_overfitting_caller()
         self._check_loader(stage, host, built_on)
         self.progress.counter = trainer and trainer.fit_loop.epoch_loop.batch_progress
-        self._check_resuming(self.changes() if self.progress.resumes else [])
+        self._check_resuming()
         start = self.progress.begin(sampler.pace)
         sampler.start = Mark() if trainer and trainer.overfit_batches else start
         return self.progress
 
-    def _check_resuming(self, found: list[str]) -> None:
-        if not (changes := "; ".join(found)):
+    def _check_resuming(self, beside_additions: bool = False) -> None:
+        if not (self.progress.resumes and (changes := "; ".join(self.changes(beside_additions)))):
             return
         if not self.options.allow_data_change:
             raise DatasetError(

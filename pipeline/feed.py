@@ -148,7 +148,7 @@ class Feed(BaseFeed[Options]):
     def refresh(self, stats: bool = False) -> list[str]:
         if self._membership.loading is not None:
             raise DatasetError("refresh: expected a call on the mixture, found one on its dataset.")
-        self._check_resuming(self.changes(beside_additions=True) if self.progress.resumes else [])
+        self._check_resuming(beside_additions=True)
         return refresh({"": self}, self.progress, stats)
 
     def as_member(self, membership: Membership) -> "Feed":

@@ -100,7 +100,7 @@ class MixedFeed(BaseFeed[MixOptions]):
         return Table.joined([f.plain_table().in_mixture(name) for name, f in self.feeds.items()])
 
     def refresh(self, stats: bool = False) -> list[str]:
-        self._check_resuming(self.changes(beside_additions=True) if self.progress.resumes else [])
+        self._check_resuming(beside_additions=True)
         feeds = {f"{name}/": feed for name, feed in self.feeds.items()}
         return refresh(feeds, self.progress, stats, partial(self.ids, "train"))
 
