@@ -17,6 +17,7 @@ from ..transforms.storing import from_stored, to_stored
 _OBJECT = "robofeed_object"
 # The first release did not have these, so a subclass may use such a name for something else.
 _NEWER = {"shift", "resize", "eval_transforms", "pad_to", "camera_slots", "default_task", *CHOICES}
+_NEWER |= {"shuffle_window"}
 _LIBRARY = re.compile(r"(lightning|pytorch_lightning|abc|builtins)\b")
 _STORABLE = (f"{__name__.partition('.')[0]}.", "torchvision.transforms.")
 

@@ -111,7 +111,7 @@ class FormatDataModule(ChoosingDataModule):
 
     def prepare_data(self) -> None:
         """Fill the cache, once on each node."""
-        self.feed.prepare()
+        self.feed.fill_cache()
 
     def setup(self, stage: str | None = None) -> None:
         """Check the options against the data, so that a mismatch shows before training starts."""

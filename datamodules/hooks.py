@@ -4,6 +4,7 @@ import difflib
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -54,6 +55,8 @@ class RobotDataModule(_EitherLightning, ABC):
         resident: Keep the data on the device, and gather batches there. Default: no, but for
             `stitched` with a `device`.
         decode_on_device: Send JPEG bytes, and decode them on the device.
+        shuffle_window: Shuffle within so many episodes at a time on each node, so that data in a
+            bucket or on a slow disk is fetched once a pass. Default: over all episodes.
     """
 
     _kept_apart: Mapping[str, Any] = {}
@@ -74,6 +77,7 @@ class RobotDataModule(_EitherLightning, ABC):
         device: str | None = None,
         resident: bool | None = None,
         decode_on_device: bool = False,
+        shuffle_window: int | None = None,
     ) -> None:
         super().__init__()
         if device is not None or not hasattr(self, "device"):  # A subclass may have its own.
@@ -84,6 +88,7 @@ class RobotDataModule(_EitherLightning, ABC):
         self.num_workers, self.num_threads = num_workers, num_threads
         self.pin_memory, self.prefetch_factor = pin_memory, prefetch_factor
         self.persistent_workers, self.allow_data_change = persistent_workers, allow_data_change
+        self._set_newer_options(shuffle_window=shuffle_window)
         self._subclass_arguments = arguments.of_subclass(self)
         self._set_later: set[str] = set()
         self._restored_from: Any = None
@@ -164,6 +169,10 @@ class RobotDataModule(_EitherLightning, ABC):
         module = cls(**shared | {k: v for k, v in options.items() if k not in _HOW_TO_LOAD})
         module.load_state_dict(only_state(states, checkpoint_path))
         return module
+
+    def prepare(self, executor: Executor | None = None) -> None:
+        """Do all that a first start would, as tasks on `executor`, or else in this process."""
+        self.feed.prepare(executor)
 
     def teardown(self, stage: str | None = None) -> None:
         self._restored_from = None  # The next run may find another checkpoint at that path.

@@ -3,6 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from concurrent.futures import Executor
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -25,6 +26,7 @@ from .host import Host, Stage, calling_trainer
 from .lane import Lane, Road
 from .loader import BatchLoader, Route, TrainLoader
 from .options import Loading
+from .preparation import prepare
 from .samplers import EvalSampler, ShardingSampler, TrainSampler
 from .split_and_stats import SplitAndStats
 from .stream import Mark, Order, Progress
@@ -105,6 +107,10 @@ class BaseFeed(ABC, Generic[OwnOptions]):
     @abstractmethod
     def check_restored(self, stage: Stage, host: Host) -> None:
         """Refuse, or point out, batches that a restored model would take for something else."""
+
+    def prepare(self, executor: Executor | None = None) -> None:
+        """Do all that a first start would, as tasks on `executor`, or else in this process."""
+        prepare(self.parts, executor)
 
     def train_dataloader(self, trainer: Any = None) -> TrainLoader:
         """Shuffled, augmented batches. Every iteration goes on where the last one stopped."""

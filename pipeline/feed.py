@@ -142,7 +142,7 @@ class Feed(BaseFeed[Options]):
         feed._carried = carried
         feed.restored = self.restored if carried.fitted_on is not None else None
         feed._fit(OpenedData(self.source, self.options, among=among), keeps_stats=True)
-        feed.prepare()
+        feed.fill_cache()
         return feed
 
     def refresh(self, stats: bool = False) -> list[str]:
@@ -252,8 +252,8 @@ class Feed(BaseFeed[Options]):
     def readable_episodes(self) -> EpisodeStore:
         return self._opened.readable_episodes()
 
-    def prepare(self) -> None:
-        """Fill the cache."""
+    def fill_cache(self) -> None:
+        """All but the statistics, which a checkpoint may yet replace."""
         _ = self._opened.plan
 
     def check(self, trains: bool = True) -> None:

@@ -32,7 +32,7 @@ Augmentation = StateNoise | Callable[..., Any]
 
 _LEAST = dict.fromkeys(["seed", "num_workers", "prefetch_factor"], 0)
 _LEAST |= dict.fromkeys(["batch_size", "val_batch_size", "batches_per_epoch", "num_threads"], 1)
-_LEAST |= dict.fromkeys(["max_episodes", "encoder_batch_size"], 1)
+_LEAST |= dict.fromkeys(["max_episodes", "encoder_batch_size", "shuffle_window"], 1)
 _KINDS = {
     "collate": (Collator, "an instance of a Collator"),
     "encoder": (nn.Module, "an nn.Module"),
@@ -65,6 +65,7 @@ class Loading:
     device: str | None = None
     resident: bool | None = None
     decode_on_device: bool = False
+    shuffle_window: int | None = None
 
     def __post_init__(self) -> None:
         vars(self).update({name: accepted(name, value) for name, value in vars(self).items()})
