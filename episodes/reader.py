@@ -27,6 +27,14 @@ class Encoded(NamedTuple):
     is_bgr: bool = False
 
 
+class Span(NamedTuple):
+    """A file's bytes from `start` up to `stop`."""
+
+    path: Path
+    start: int
+    stop: int
+
+
 @dataclass(slots=True)
 class Episode:
     """What a reader knows about an episode without reading its steps.
@@ -156,6 +164,10 @@ class Reader(ABC):
     def files_of(self, episode: Episode, key: str) -> Sequence[Path]:
         """The files that an array is read from. A change to one during a run is an error."""
         return (episode.path,)
+
+    def spans_of(self, episode: Episode, key: str) -> Sequence[Span]:
+        """The bytes that `read` needs of a seekable array. From a store, they are fetched ahead."""
+        return [Span(path, 0, path.stat().st_size) for path in self.files_of(episode, key)]
 
     def prepare_episodes(self, episode_ids: Sequence[str]) -> None:  # noqa: B027
         """Told which episodes it is about to `describe`."""

@@ -48,14 +48,16 @@ class Source:
         kept = {name: value for name, value in self.options.items() if name not in stand_ins}
         return replace(self, root=root, options=kept)
 
-    def cache(self, folder: str | Path | None) -> Cache:
+    def cache(self, folder: str | Path | None, limit: int | str | None = None) -> Cache:
         """Another package's reader may change, and its fingerprint may leave out an option."""
         if self.reader_class.__module__.startswith(f"{__package__}.") and not self.open_root:
             return Cache(folder)
         opens = getattr(self.open_root, "__func__", self.open_root)
         return Cache(folder).for_code(identity([self.reader_class, opens, dict(self.options)]))
 
-    def readers(self, cache: Cache, option: str = "root") -> list[Reader]:
+    def readers(
+        self, cache: Cache, option: str = "root", storage_options: Mapping[str, Any] | None = None
+    ) -> list[Reader]:
         root = self.root
         if not root and _parameters(self.reader_class.without_root):
             root = self.reader_class.without_root(**self._taken_by(self.reader_class.without_root))

@@ -63,7 +63,7 @@ class OpenedData:
     @collection_paused()
     def recorded(self) -> EpisodeStore:
         """The chosen episodes as they are stored."""
-        readers = self._source.readers(self._cache, self._option)
+        readers = self._source.readers(self._cache, self._option, self._options.storage_options)
         selection = self._selection(readers)
         try:
             data = self._store(readers, selection)
@@ -223,7 +223,7 @@ class OpenedData:
         return [name for name in dict.fromkeys([STATE, ACTION, *names]) if name in data.features]
 
     def readable_episodes(self) -> EpisodeStore:
-        readers = self._source.readers(self._cache)
+        readers = self._source.readers(self._cache, self._option, self._options.storage_options)
         return self._store(readers, replace(self._selection(readers), skip_broken=True))
 
     def elsewhere(self, roots: Roots, option: str, with_pictures: bool) -> "OpenedData":
@@ -253,7 +253,7 @@ class OpenedData:
 
     @cached
     def _cache(self) -> Cache:
-        return self._source.cache(self._options.cache_dir)
+        return self._source.cache(self._options.cache_dir, self._options.cache_limit)
 
     @property
     def _idle_filters(self) -> list[Any]:

@@ -99,6 +99,8 @@ class Options(Choices, Loading):
     max_episodes: int | None = None
     skip_broken: bool = False
     cache_dir: str | Path | None = None
+    cache_limit: int | str | None = None
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
     normalize: Mapping[str, Any] | None = None
     stats_dir: Roots | None = None
