@@ -48,6 +48,9 @@ class WithDefaultTask(StoreView):
             self._columns[name] = TextColumn(runs, self.starts)
         return self._columns[name] if name == TASK else super().column(name)
 
+    def is_unpacked(self, name: str) -> bool:
+        return name != TASK and super().is_unpacked(name)
+
     def gather(
         self, name: str, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray | None = None
     ) -> np.ndarray:

@@ -1,6 +1,6 @@
 """A catalog with fast, checked access to its steps."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, groupby
 from typing import Any
@@ -133,21 +133,42 @@ class EpisodeStore(Catalog):
             steps = indices - ends[positions] + self.lengths[owners]
             yield owners, steps, self.gather(name, owners, steps[:, None])[:, 0]
 
+    def is_unpacked(self, name: str) -> bool:
+        """Whether `column` would copy this stored feature into a table in the cache."""
+        self.check(name)
+        return self.features[name].dtype != TEXT and self._column_in_place(name) is None
+
+    def unpacked_rows(self, name: str, episodes: range) -> Iterator[np.ndarray]:
+        """That table's rows for a run of episodes, in bounded blocks."""
+        return self._unpack(name, episodes)
+
+    def table(self, name: str, blocks: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
+        """That table. If the cache lacks it, `blocks` gives the rows of all episodes in order."""
+        return self._table(name, blocks)
+
     def _open_column(self, name: str) -> Column:
-        feature, key = self.features[name], self.keys[name][0]
-        if feature.dtype == TEXT:
+        if self.features[name].dtype == TEXT:
             return TextColumn(
                 self.cache.json(["text", self.facts(name)], lambda: self._text_runs(name)),
                 self.starts,
             )
-        if self.is_as_stored(name):
-            if column := self._flat_column(key):
-                return column
-            seeks = any(entry.reader.seekable(entry.episode, key) for entry in self.entries)
-            is_same = replace(self._stored[key], is_image=feature.is_image) == feature
-            if len(self._sizes[name]) > 1 or (seeks and is_same):
-                return ReaderColumn(self.entries, key)
-        return self._cached_column(name, self._unpack)
+        if column := self._column_in_place(name):
+            return column
+        episodes = range(len(self.lengths))
+        return self._cached_column(
+            name, lambda: self._unpack(name, with_progress(episodes, f"Unpacking {name}"))
+        )
+
+    def _column_in_place(self, name: str) -> Column | None:
+        if not self.is_as_stored(name):
+            return None
+        feature, key = self.features[name], self.keys[name][0]
+        if column := self._flat_column(key):
+            return column
+        seeks = any(entry.reader.seekable(entry.episode, key) for entry in self.entries)
+        is_same = replace(self._stored[key], is_image=feature.is_image) == feature
+        sizes_differ = feature.is_image and len(self.frame_sizes(name)) > 1
+        return ReaderColumn(self.entries, key) if sizes_differ or (seeks and is_same) else None
 
     def _flat_column(self, key: str) -> Column | None:
         tables = []
@@ -163,26 +184,30 @@ class EpisodeStore(Catalog):
         starts = np.array([entry.episode.start for entry in self.entries])
         return TableColumn(tables, starts, files=MappedFiles(self.entries, key))
 
-    def _cached_column(
-        self, name: str, blocks: Callable[[str, np.ndarray], Iterator[np.ndarray]]
-    ) -> Column:
-        """A table in the cache, from `blocks(name, rows of each episode)`."""
+    def _cached_column(self, name: str, blocks: Callable[[], Iterable[np.ndarray]]) -> Column:
+        rows = self._rows_of(name)
+        tables = [self._table(name, blocks)] * len(rows)
+        return TableColumn(tables, np.cumsum(rows) - rows, self.features[name].per_step)
+
+    def _table(self, name: str, blocks: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
         feature = self.features[name]
-        lengths = self.lengths if feature.per_step else np.ones_like(self.lengths)
-        shape = (int(lengths.sum()), *feature.shape)
-        table = self.cache.array(
-            self.facts(name), shape, feature.dtype, lambda: blocks(name, lengths)
-        )
-        return TableColumn([table] * len(lengths), np.cumsum(lengths) - lengths, feature.per_step)
+        shape = (int(self._rows_of(name).sum()), *feature.shape)
+        return self.cache.array(self.facts(name), shape, feature.dtype, blocks)
+
+    def _rows_of(self, name: str) -> np.ndarray:
+        """How many rows each episode has in a feature's table."""
+        return self.lengths if self.features[name].per_step else np.ones_like(self.lengths)
 
     def _text_runs(self, name: str) -> list[tuple[str, int]]:
         episodes = with_progress(range(len(self.ids)), f"Unpacking {name}")
         texts = chain.from_iterable(self.read(name, episode) for episode in episodes)
         return [(text, sum(1 for _ in run)) for text, run in groupby(texts)]
 
-    def _unpack(self, name: str, lengths: np.ndarray) -> Iterator[np.ndarray]:
+    def _unpack(self, name: str, episodes: Iterable[int]) -> Iterator[np.ndarray]:
         rows = max(1, BLOCK_BYTES // max(1, self.features[name].step_bytes))
-        for episode, length in enumerate(with_progress(lengths.tolist(), f"Unpacking {name}")):
+        lengths = self._rows_of(name)
+        for episode in episodes:
+            length = int(lengths[episode])
             for start in range(0, length, rows):
                 yield self.read(name, episode, np.arange(start, min(start + rows, length)))
 

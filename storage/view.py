@@ -1,5 +1,7 @@
 """The base of stores that wrap another."""
 
+from collections.abc import Callable, Iterable, Iterator
+
 import numpy as np
 
 from ..episodes.errors import DatasetError
@@ -41,6 +43,17 @@ class StoreView(EpisodeStore):
     def column(self, name: str) -> Column:
         self.feature(name)
         return self.source.column(name)
+
+    def is_unpacked(self, name: str) -> bool:
+        """A feature that a view adds or replaces is no stored one."""
+        is_sources = self.feature(name) is self.source.features.get(name)
+        return is_sources and self.source.is_unpacked(name)
+
+    def unpacked_rows(self, name: str, episodes: range) -> Iterator[np.ndarray]:
+        return self.source.unpacked_rows(name, episodes)
+
+    def table(self, name: str, blocks: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
+        return self.source.table(name, blocks)
 
     def gather(
         self, name: str, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray | None = None
