@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from copy import copy
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -70,25 +71,36 @@ class Collator(ABC):
         return f"{type(self).__name__}({options})"
 
 
+class ResamplingCollator(Collator):
+    """One whose steps count at a model's rate `fps`, where that is set."""
+
+    fps: float | None = None
+    data_fps: float | None = None
+
+    def at_own_rate(self) -> Collator:
+        (own := copy(self)).fps = None
+        return own
+
+    def _set_rates(self, fps: float | None, data_fps: float | None) -> None:
+        for name, rate in {"fps": fps, "data_fps": data_fps}.items():
+            if rate is not None and not (rate > 0 and fps):
+                raise DatasetError(
+                    f"{name}: expected a rate above 0, with `fps` set, found {rate}."
+                )
+        if fps:
+            self.fps, self.data_fps = fps, data_fps
+
+    def _stored_steps(self, steps: Sequence[int], data: EpisodeStore) -> Sequence[int]:
+        """The stored steps nearest to a model's."""
+        if not (fps := self.fps):
+            return steps
+        if not (stored := data.traits.fps or self.data_fps):
+            fix = "Give the collator `data_fps`."
+            raise mismatch(data.where, f"fps={fps:g}", "a stored rate to resample", "none", fix)
+        return [round(step * stored / fps) for step in steps]
+
+
 def required_cameras(data: EpisodeStore, collator: Collator) -> list[str]:
     if not data.cameras:
         data.feature(f"{CAMERA_PREFIX}<camera>", type(collator).__name__)
     return data.cameras
-
-
-def at_rate(
-    steps: Sequence[int], fps: float | None, data_fps: float | None, data: EpisodeStore
-) -> Sequence[int]:
-    """The stored steps nearest to a model's."""
-    if not fps:
-        return steps
-    if not (stored := data.traits.fps or data_fps):
-        fix = "Give the collator `data_fps`."
-        raise mismatch(data.where, f"fps={fps:g}", "a stored rate to resample", "none", fix)
-    return [round(step * stored / fps) for step in steps]
-
-
-def check_rates(fps: float | None, data_fps: float | None) -> None:
-    for name, rate in {"fps": fps, "data_fps": data_fps}.items():
-        if rate is not None and not (rate > 0 and fps):
-            raise DatasetError(f"{name}: expected a rate above 0, with `fps` set, found {rate}.")

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from copy import copy
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from ..episodes.devices import sent
 from ..episodes.errors import check_at_least, check_choice, listing, mismatch
 from ..storage import EpisodeStore
 from ..storage.samples import Samples
-from .base import Collator, at_rate, check_rates, required_cameras
+from .base import ResamplingCollator, required_cameras
 from .prompts import tokenized
 
 OPENPI_SLOTS = ("base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb")
@@ -22,25 +21,16 @@ _WRIST = re.compile("wrist|hand|gripper", re.I)
 _FUSED = torch.tensor([[0.485, 0.456, 0.406, 0.5, 0.5, 0.5], [0.229, 0.224, 0.225, 0.5, 0.5, 0.5]])
 
 
-class _VlaCollator(Collator):
+class _VlaCollator(ResamplingCollator):
     """The current state, frames and instruction, and a chunk of actions."""
 
     action_steps: int
-    fps: float | None
-
-    def at_own_rate(self) -> "_VlaCollator":
-        (own := copy(self)).fps = None
-        return own
-
-    def _set_rates(self, fps: float | None, data_fps: float | None) -> None:
-        check_rates(fps, data_fps)
-        self.fps, self.data_fps = fps, data_fps
 
     def _windows(self, data: EpisodeStore) -> dict[str, Window]:
         if TASK not in data.features:
             fix = "Set `default_task`, or name its array in `keys`."
             raise mismatch(data.where, type(self).__name__, "an instruction", "none", fix)
-        chunk = at_rate(range(self.action_steps), self.fps, self.data_fps, data)
+        chunk = self._stored_steps(range(self.action_steps), data)
         return {STATE: Window(STATE), ACTION: Window(ACTION, chunk), TASK: Window(TASK)}
 
 

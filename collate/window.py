@@ -1,7 +1,6 @@
 """The default batch: a dict of observation and action windows."""
 
 from collections.abc import Sequence
-from copy import copy
 from typing import Any
 
 import torch
@@ -9,10 +8,10 @@ import torch
 from ..episodes import ACTION, LATENT, STATE, AnchorRanges, Window, history
 from ..episodes.errors import DatasetError, check_at_least, listing
 from ..storage import EpisodeStore
-from .base import Collator, Samples, at_rate, check_rates
+from .base import ResamplingCollator, Samples
 
 
-class WindowCollator(Collator):
+class WindowCollator(ResamplingCollator):
     """A dict of the state, cameras, latent and action, as far as the data has them.
 
     Each feature is (batch, steps, ...), and `<feature>_is_pad` is (batch, steps), True where the
@@ -32,8 +31,6 @@ class WindowCollator(Collator):
         data_fps: The rate of data that stores none.
     """
 
-    fps: float | None = None
-    data_fps: float | None = None
     newer_options = ("fps", "data_fps")
 
     def __init__(
@@ -47,9 +44,7 @@ class WindowCollator(Collator):
         fps: float | None = None,
         data_fps: float | None = None,
     ) -> None:
-        check_rates(fps, data_fps)
-        if fps:
-            self.fps, self.data_fps = fps, data_fps
+        self._set_rates(fps, data_fps)
         check_at_least(1, obs_steps=obs_steps, action_steps=action_steps, stride=stride)
         self.obs_steps = obs_steps
         self.action_steps = action_steps
@@ -89,10 +84,6 @@ class WindowCollator(Collator):
         batch["frame_index"] = torch.from_numpy(samples.anchors.steps.copy())
         return batch
 
-    def at_own_rate(self) -> "WindowCollator":
-        (own := copy(self)).fps = None
-        return own
-
     def _offsets(self, data: EpisodeStore, name: str) -> Sequence[int]:
         feature = data.feature(name, "WindowCollator")
         if not feature.per_step or not (feature.is_image or feature.is_numeric):
@@ -100,7 +91,7 @@ class WindowCollator(Collator):
         steps = self._steps_of(
             follows_actions=name == ACTION or name.startswith(("action.", "next."))
         )
-        return at_rate(steps, self.fps, self.data_fps, data)
+        return self._stored_steps(steps, data)
 
     def _steps_of(self, follows_actions: bool) -> range:
         if follows_actions:
