@@ -3,12 +3,14 @@
 from ..episodes import AnchorRanges, Anchors, Window, history
 from .act import ActCollator
 from .base import Collator, Samples
+from .gr00t import Gr00tCollator
 from .horizon import HorizonCollator
 from .lerobot import LeRobotCollator
 from .maskgit import MaskGitCollator
+from .openpi import OpenPiCollator
+from .openvla import OpenVlaCollator
 from .sequence import Batch, SequenceCollator, Transition, TransitionCollator, TransitionWithReturn
 from .slice import SliceCollator
-from .vla import Gr00tCollator, OpenPiCollator, OpenVlaCollator
 from .window import WindowCollator
 
 __all__ = [
