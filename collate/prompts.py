@@ -1,8 +1,8 @@
-"""Instructions as token ids, with each distinct text tokenized once."""
+"""A collator's tokenizer or processor, loaded once, and instructions as token ids."""
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,40 +10,54 @@ import torch
 
 from ..episodes.errors import DatasetError, import_extra
 
-# By collator, which keeps no state of its own: its tokenizer as given and as loaded, and its ids.
-_known: WeakKeyDictionary[Any, tuple[Any, Any, dict[str, list[int]]]] = WeakKeyDictionary()
+
+class _Known(NamedTuple):
+    given: Any
+    loaded: Any
+    ids: dict[str, list[int]]
 
 
-def tokenized(owner: Any, tokenizer: Any, texts: Sequence[str], length: int) -> list[torch.Tensor]:
-    """(batch, length) int32 ids that end in zeros, and a mask that is True where they are real."""
-    if owner not in _known or _known[owner][0] is not tokenizer:
-        _known[owner] = tokenizer, _loaded(tokenizer), {}
-    _, loaded, known = _known[owner]
-    ids, is_real = np.zeros((len(texts), length), np.int32), np.zeros((len(texts), length), bool)
-    for row, text in enumerate(texts):
+# By collator, which keeps no state of its own.
+_known: WeakKeyDictionary[Any, _Known] = WeakKeyDictionary()
+
+
+def loaded(owner: Any, option: str) -> Any:
+    """The collator's `tokenizer` or `processor` as an object, also if it was given by name."""
+    given = getattr(owner, option)
+    if owner not in _known or _known[owner].given is not given:
+        own = _pretrained(given, option) if isinstance(given, str) else given
+        _known[owner] = _Known(given, own, {})
+    return _known[owner].loaded
+
+
+def token_ids(owner: Any, texts: Sequence[str], remember: bool = True) -> list[list[int]]:
+    """Each distinct text is tokenized once. Without `remember`, that holds for this call only."""
+    tokenizer = loaded(owner, "tokenizer")
+    known = _known[owner].ids if remember else {}
+    for text in texts:
         if text not in known:
-            known[text] = _ids(loaded, text)
-            if len(known[text]) > length:
-                message = (
-                    f"{text!r} has {len(known[text])} tokens, and is cut to max_tokens={length}."
-                )
-                warnings.warn(message, stacklevel=2)
-        own = known[text][:length]
-        ids[row, : len(own)], is_real[row, : len(own)] = own, True
+            known[text] = _ids(tokenizer, text)
+    return [known[text] for text in texts]
+
+
+def padded(rows: Sequence[list[int]], length: int, names: Sequence[str]) -> list[torch.Tensor]:
+    """(batch, length) int32 ids that end in zeros, and a mask that is True where they are real."""
+    ids, is_real = np.zeros((len(rows), length), np.int32), np.zeros((len(rows), length), bool)
+    for place, (row, name) in enumerate(zip(rows, names, strict=True)):
+        if len(row) > length:
+            message = f"{name!r} has {len(row)} tokens, and is cut to max_tokens={length}."
+            warnings.warn(message, stacklevel=2)
+        ids[place, : len(row)], is_real[place, : len(row)] = row[:length], True
     return [torch.from_numpy(ids), torch.from_numpy(is_real)]
 
 
-def _loaded(tokenizer: Any) -> Any:
-    if not isinstance(tokenizer, str):
-        return tokenizer
-    auto = import_extra("transformers", "text").AutoTokenizer
+def _pretrained(name: str, option: str) -> Any:
+    auto = getattr(import_extra("transformers", "text"), f"Auto{option.title()}")
     try:
-        return auto.from_pretrained(tokenizer, trust_remote_code=False)
+        return auto.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         expected = "a Hugging Face model's name or folder"
-        raise DatasetError(
-            f"tokenizer: expected {expected}, found {tokenizer!r}: {error}"
-        ) from error
+        raise DatasetError(f"{option}: expected {expected}, found {name!r}: {error}") from error
 
 
 def _ids(tokenizer: Any, text: str) -> list[int]:

@@ -1,4 +1,4 @@
-# openpi's batch for pi0. For pi0.5, normalize by `quantile`.
+# openpi's batch for pi0 and pi0.5.
 data:
   class_path: robofeed.datamodules.LeRobotDataModule  # or any other format, by --data rlds
   init_args:
@@ -11,4 +11,5 @@ data:
         cameras: null  # by their names; or {base_0_rgb: top, left_wrist_0_rgb: wrist}
         action_steps: 50
         width: 32
-        tokenizer: null  # a Hugging Face name adds tokenized_prompt
+        tokenizer: null  # google/paligemma-3b-pt-224 adds tokenized_prompt
+        state_bins: null  # 256 for pi0.5: the state in the prompt, and normalization by quantiles
