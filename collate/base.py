@@ -66,6 +66,11 @@ class Collator(ABC):
         """Whether a sample is known not to depend on the others in its batch."""
         return type(self).__module__.startswith(f"{__package__}.")
 
+    @property
+    def why_batches_cannot_join(self) -> str | None:
+        """What keeps several datasets' batches from being joined row by row, and the fix."""
+        return None
+
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({options})"
