@@ -1,4 +1,4 @@
-# GR00T's batch, up to the processor of its language backbone.
+# GR00T's batch.
 data:
   class_path: robofeed.datamodules.LeRobotDataModule  # or any other format, by --data rlds
   init_args:
@@ -17,3 +17,4 @@ data:
         action_steps: 40
         width: 132
         embodiment_id: 10  # a new robot
+        processor: null  # nvidia/Cosmos-Reason2-2B turns video and language into the backbone's inputs
