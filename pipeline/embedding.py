@@ -16,15 +16,19 @@ from ..episodes.progress import with_progress
 from ..storage import EpisodeStore
 from ..storage.derived import Derived, DerivedStore
 from ..storage.identity import identity, in_use
+from ..storage.parts import even_bounds, part_size
 from ..transforms.chain import Chain
 from ..transforms.encoding import best_device, encode, encoder_input, evaluating
 from ..transforms.image_steps import OnFrames, Resize
 from .batches import Batches
 from .host import usable_cores
 from .sample_plan import SamplePlan
-from .samplers import EvalSampler
+from .samplers import Request
 
 log = logging.getLogger(__name__)
+
+# Each part looks at the encoder's weights and moves them to the device.
+_LEAST_PART_BATCHES, _MOST_PART_BATCHES = 8, 256
 
 
 class _EveryStep(Collator):
@@ -71,7 +75,7 @@ class Embedder:
                 "lock or an open file, so its embeddings are kept for this run only."
             )
 
-    def embedded(self, with_goal: bool) -> EpisodeStore:
+    def embedded(self, with_goal: bool) -> DerivedStore:
         """The data with embeddings in place of its cameras. They are computed when first read."""
         data = self._data
         names = encoder_input(data.features, data.cameras)
@@ -90,21 +94,23 @@ class Embedder:
         facts = ["embedding", code, [data.facts(name) for name in window.features + self._needs]]
 
         def probe() -> list[object]:
-            (first,) = self._embed(window, per_step, only_first=True)
+            (first,) = self._embed(window, per_step, 0, 1)
             return [first.shape[1:], first.dtype.name]
 
         shape, dtype = self._cache.json(facts, probe)
         feature = Feature(tuple(shape), dtype, per_step=per_step)
-        return Derived(feature, facts, partial(self._embed, window, per_step))
+        rows, size = int(data.lengths.sum()) if per_step else len(data.lengths), self._batch_size
+        # Whole batches, since an encoder's last bits may depend on what else is in one.
+        size *= part_size(rows // size, _MOST_PART_BATCHES, _LEAST_PART_BATCHES)
+        embed = partial(self._embed, window, per_step)
+        return Derived(feature, facts, even_bounds(rows, size), embed)
 
-    def _embed(
-        self, window: Window, per_step: bool, only_first: bool = False
-    ) -> Iterator[np.ndarray]:
+    def _embed(self, window: Window, per_step: bool, start: int, stop: int) -> Iterator[np.ndarray]:
         plan = SamplePlan(self._data, _EveryStep(window, per_step))
         batches = Batches(plan, plan.anchors, self._chain, 0, min(8, max(1, usable_cores() - 1)))
-        requests = EvalSampler(
-            [1 if only_first else len(batches)], self._batch_size, lambda: (0, 1)
-        )
+        firsts = range(start, stop, self._batch_size)
+        rows = (np.arange(first, min(first + firsts.step, stop)) for first in firsts)
+        requests = (Request(own, own, int(own[0])) for own in rows)
         device, is_image = best_device(), plan.windows["input"].is_image
         with in_use(self._code) as now, evaluating(self._encoder, device):
             if now != self._identity:
@@ -113,7 +119,7 @@ class Embedder:
                     "changed. Set `encoder` again, after its weights are loaded."
                 )
             stream = batches.stream(requests, ahead=1)
-            for batch in with_progress(stream, "Embedding", "batch", len(requests)):
+            for batch in with_progress(stream, "Embedding", "batch", len(firsts)):
                 inputs = batch.to(device)
                 yield (
                     encode(self._encoder, inputs, inputs.ndim - 3 if is_image else 1).cpu().numpy()

@@ -1,7 +1,7 @@
 """A dataset as its options leave it: the episodes, the chain, and the collator's plan."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from ..formats.source import Roots, Source
 from ..storage import Cache, EpisodeStore
 from ..storage.broken import broken_episodes
 from ..storage.default_task import WithDefaultTask
-from ..storage.frame_cache import with_cached_frames
+from ..storage.frame_cache import Threads, with_cached_frames
 from ..storage.sizing import FittedStore, Sizing
 from ..storage.trimmed import shifted
 from ..transforms import Reorient
@@ -34,13 +34,17 @@ from . import model_shapes
 from .chooser import Chooser
 from .differences import content_record
 from .embedding import Embedder, goal_feature
+from .host import usable_cores
 from .idle_options import check_keys, check_names, check_shift, check_used
 from .options import Options
 from .resident import copy_to_device
 from .sample_plan import SamplePlan
 from .table import Table
+from .threads import in_turn, later
 
 log = logging.getLogger(__name__)
+
+_MOST_DECODING_THREADS = 16
 
 
 class OpenedData:
@@ -104,7 +108,8 @@ class OpenedData:
         if self.sizing and self.sizing.how != "stretch":
             data = FittedStore(data, self.sizing)
         if options.cache_frames:
-            data = with_cached_frames(data, self.sizing, options.cache_frames == "jpeg")
+            as_jpeg, threads = options.cache_frames == "jpeg", _threads(options.num_threads)
+            data = with_cached_frames(data, self.sizing, as_jpeg, threads)
         if options.encoder is not None:
             # A transform of the embedded goal runs on its embedding.
             goal = goal_feature(data) if options.embed_goal else None
@@ -301,6 +306,16 @@ class OpenedData:
         flow = Flow({0: read(name, offsets)}, {0: name}, draws, lambda _, other: read(other, [0]))
         chain.forward(flow)
         return flow.values[0]
+
+
+def _threads(wanted: int | None) -> Threads | None:
+    """All of a node's cores, since its other ranks wait while one fills the cache."""
+    count = wanted or min(_MOST_DECODING_THREADS, usable_cores(local_ranks=1))
+    return Threads(partial(_in_order, count - 1, 2 * count), 2 * count) if count > 1 else None
+
+
+def _in_order(threads: int, ahead: int, tasks: Iterable[Callable[[], Any]]) -> Iterator[Any]:
+    return in_turn((later(task, threads) for task in tasks), ahead)
 
 
 def _versions(encoder: torch.nn.Module) -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,35 @@ from ..episodes.features import Feature
 from ..episodes.selection import Entry
 from .columns import Column
 from .jpeg_column import JpegColumn
+from .parts import Parts, Work
 from .store import EpisodeStore
 from .view import StoreView
+
+_JPEG_SHRINKS_BY = 10
 
 
 @dataclass(frozen=True)
 class Derived:
-    """A feature, the facts that its values follow from, and its rows in order, block by block."""
+    """A feature, and the facts that its values follow from.
+
+    Attributes:
+        bounds: The rows at which its work may be cut into parts.
+        rows: Gives the blocks from one bound up to a later one. `as_jpeg`, each is a frame's file.
+        announce: Called before the work begins.
+    """
 
     feature: Feature
     facts: object
-    blocks: Callable[[], Iterator[np.ndarray]]
+    bounds: np.ndarray
+    rows: Callable[[int, int], Iterator[np.ndarray]]
     as_jpeg: bool = False
+    announce: Callable[[], None] | None = None
+
+    @property
+    def size(self) -> int:
+        """Its bytes in the cache. For JPEG, a guess."""
+        raw = int(self.bounds[-1]) * self.feature.step_bytes
+        return raw // _JPEG_SHRINKS_BY if self.as_jpeg else raw
 
 
 class DerivedStore(StoreView):
@@ -40,11 +58,21 @@ class DerivedStore(StoreView):
     def __getstate__(self) -> dict[str, Any]:
         # A worker finds the result in the cache, and needs no encoder.
         built = {
-            n: replace(item, blocks=_cleared)
+            n: replace(item, rows=_cleared, announce=None)
             for n, item in self._derived.items()
             if n in self._columns
         }
         return super().__getstate__() | {"_derived": self._derived | built}
+
+    def work(self, name: str) -> Work | None:
+        """What it takes to get a feature into the cache, if this view derives it."""
+        if (item := self._derived.get(name)) is None:
+            return None
+        build = partial(self._cached_column, name)
+        if item.as_jpeg:
+            build = partial(JpegColumn.cached, self.cache, item.facts, self.lengths)
+        parts = Parts(self.cache, item.facts, item.bounds, item.rows)
+        return Work(parts, build, item.size, item.announce)
 
     def facts(self, name: str) -> list[object]:
         return [self._derived[name].facts] if name in self._derived else super().facts(name)
@@ -78,10 +106,10 @@ class DerivedStore(StoreView):
         return self.gather(name, np.array([episode]), steps[None])[0]
 
     def _open_column(self, name: str) -> Column:
-        if (item := self._derived[name]).as_jpeg:
-            return JpegColumn.cached(self.cache, item.facts, self.lengths, item.blocks)
-        return self._cached_column(name, lambda *_: self._derived[name].blocks())
+        work = self.work(name)
+        assert work is not None
+        return work.built()
 
 
-def _cleared() -> Iterator[np.ndarray]:
+def _cleared(*_: int) -> Iterator[np.ndarray]:
     raise DatasetError("The cache was cleared while a run was using it. Start the run again.")

@@ -30,14 +30,12 @@ class JpegColumn(Column):
         cache: Cache,
         facts: object,
         lengths: np.ndarray,
-        blocks: Callable[[], Iterable[np.ndarray]],
+        files: Callable[[], Iterable[np.ndarray]],
     ) -> "JpegColumn":
         def write(file: BinaryIO) -> None:
-            offsets = [np.zeros(1, np.int64)]
-            for block in blocks():
-                sizes = [file.write(_as_jpeg(frame).data) for frame in block]
-                offsets.append(offsets[-1][-1] + np.cumsum(sizes))
-            file.write(bytes(-file.tell() % 8) + np.concatenate(offsets).astype("<i8").tobytes())
+            sizes = np.fromiter((file.write(frame.data) for frame in files()), np.int64)
+            offsets = np.append(0, sizes.cumsum())
+            file.write(bytes(-file.tell() % 8) + offsets.astype("<i8").tobytes())
 
         path = cache.file(["jpeg", QUALITY, facts], write)
         return cls(path, np.cumsum(lengths) - lengths, int(lengths.sum()))
@@ -57,5 +55,5 @@ class JpegColumn(Column):
         return Encoded([self._bytes[start:stop].tobytes() for start, stop in spans])
 
 
-def _as_jpeg(frame: np.ndarray) -> np.ndarray:
+def to_jpeg(frame: np.ndarray) -> np.ndarray:
     return cv2.imencode(".jpg", swap_red_and_blue(frame), [cv2.IMWRITE_JPEG_QUALITY, QUALITY])[1]
