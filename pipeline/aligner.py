@@ -23,6 +23,12 @@ class Aligner:
 
     def __init__(self, datasets: Mapping[str, Batches], pad: bool) -> None:
         self._pad, self._plans = pad, {name: batches.plan for name, batches in datasets.items()}
+        for name, plan in self._plans.items():
+            if why := plan.collator.why_batches_cannot_join:
+                raise DatasetError(
+                    f"{name}: expected batches that can join other datasets', found {why}, "
+                    "or set mix_batches=False."
+                )
         slots = {name: list(plan.arrangement.slots) for name, plan in self._plans.items()}
         if len(set(map(tuple, slots.values()))) > 1:
             raise DatasetError(

@@ -237,7 +237,8 @@ def test_tokens_of_one_length_join_in_a_mixtures_batch(root, llama):
 @pytest.mark.parametrize("name", ["gr00t", "openvla"])
 def test_other_batches_need_their_datasets_kept_apart(root, llama, qwen, name):
     collate = collator(name, llama, qwen)
-    assert collate.why_batches_cannot_join
+    with pytest.raises(DatasetError, match="the collator's `.*`, or set mix_batches=False"):
+        MixtureDataModule(halves(root), collate=collate, pad=True).train_dataloader()
     options = {"collate": collate, "val_fraction": 0, "normalize": {}}
     data = MixtureDataModule(halves(root), mix_batches=False, **options)
     for own, batch in zip("01", data.predict_dataloader(), strict=True):
