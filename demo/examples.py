@@ -43,6 +43,10 @@ def as_examples(batch: Any) -> Examples:
         return Examples(images, [batch["state"]], batch["actions"])
     if isinstance(batch, Mapping) and "embodiment_id" in batch and "video" in batch:
         return Examples([batch["video"].movedim(-1, -3)], [batch["state"]], batch[ACTION])
+    if isinstance(batch, Mapping) and "image_grid_thw" in batch:
+        raise DatasetError(
+            "Expected frames, found a backbone's patches. Drop the collator's `processor`."
+        )
     if isinstance(batch, Mapping) and "pixel_values" in batch:
         images = batch["pixel_values"].unflatten(1, (-1, 6))[:, :, 3:] / 2 + 0.5
         return Examples([images], [batch["proprio"]], batch["actions"])
