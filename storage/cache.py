@@ -20,7 +20,9 @@ from platformdirs import user_cache_path
 
 from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, mismatch
+from .eviction import UNFINISHED, Room, bytes_in, spelled, touch
 from .files import PathLike, atomic_write, expand
+from .leases import Lease
 
 FORMAT_VERSION = 1
 # A mapping is shared by all processes, but holds a descriptor.
@@ -70,12 +72,27 @@ def _remove(folder: Path, owner: int) -> None:
 class Cache:
     """A folder of entries, each named by the facts that its content follows from."""
 
-    def __init__(self, folder: PathLike | None = None) -> None:
+    def __init__(self, folder: PathLike | None = None, limit: int | str | None = None) -> None:
         self._chosen = folder or os.environ.get("ROBOFEED_CACHE")
+        self._limit = None if limit is None else bytes_in(limit)
+        self._outer: Cache | None = None
+        self._leases: dict[str, Lease] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_leases": {}}
 
     @cached
     def folder(self) -> Path:
         return (expand(self._chosen) if self._chosen else _default_folder()) / f"v{FORMAT_VERSION}"
+
+    @cached
+    def room(self) -> Room:
+        return self._outer.room if self._outer else Room(self.folder, self._limit)
+
+    def hold(self, name: str) -> None:
+        """Keep an entry, or all in a folder of this name, from eviction while this object lives."""
+        if name not in self._leases:
+            self._leases[name] = Lease(self.room.cache, [name])
 
     def json(self, facts: object, compute: Callable[[], Any]) -> Any:
         """JSON data, computed if it is not stored yet."""
@@ -114,7 +131,8 @@ class Cache:
 
     def file(self, facts: object, write: Callable[[BinaryIO], None]) -> Path:
         """A file in any format. A seal is kept beside it, so that a damaged one is rebuilt."""
-        seal_path = self.folder / f"{digest(facts)}.seal"
+        self.hold(name := digest(facts))
+        seal_path = self.folder / f"{name}.seal"
 
         def write_sealed(file: BinaryIO) -> None:
             write(file)
@@ -125,30 +143,47 @@ class Cache:
         def load(path: Path) -> Path:
             if _seal(path) != seal_path.read_bytes():
                 raise ValueError(f"{path} is damaged")
+            touch(path)
+            touch(seal_path)
             return path
 
-        return self._entry(f"{digest(facts)}.bin", write_sealed, load)
+        return self._entry(f"{name}.bin", write_sealed, load)
 
     def for_this_run(self) -> "Cache":
         """A cache inside this one, for what cannot be identified. It goes when the process ends."""
-        scratch = Cache(self.folder / f"run-{uuid.uuid4().hex}")
+        scratch = self._inner(name := f"run-{uuid.uuid4().hex}")
+        scratch.hold(name)
         atexit.register(_remove, scratch.folder.parent, os.getpid())
         return scratch
 
     def for_code(self, identity: object) -> "Cache":
         """A cache inside this one, for all that follows from a user's code."""
-        return Cache(self.folder / f"code-{digest(identity)}") if identity else self.for_this_run()
+        return self._inner(f"code-{digest(identity)}") if identity else self.for_this_run()
 
     def require_space(self, size: int) -> None:
+        if not self._has_room(size):
+            expected, fix = f"room for {spelled(size)} beside what is in use", "Raise it."
+            raise mismatch(self.folder, "cache_limit", expected, spelled(self.room.limit or 0), fix)
         if size > (free := shutil.disk_usage(self.folder).free):
             raise mismatch(
                 self.folder, "cache", f"{size / 1e9:.1f} GB free", f"{free / 1e9:.1f} GB", _FIX
             )
 
+    def _has_room(self, size: int) -> bool:
+        """After evicting, if need be."""
+        if self.room.limit is None:
+            return True
+        with self.room.locked():
+            return self.room.make(size)
+
+    def _inner(self, name: str) -> "Cache":
+        (inner := Cache(self.folder / name))._outer = self
+        return inner
+
     @property
     def _unfinished(self) -> Path:
         """Apart from the entries, so that looking through it stays quick however many they are."""
-        return self.folder / "unfinished"
+        return self.folder / UNFINISHED
 
     def _entry(
         self, name: str, write: Callable[[BinaryIO], None], load: Callable[[Path], Loaded]
@@ -170,6 +205,8 @@ class Cache:
                     left_by_a_kill.unlink(missing_ok=True)
                 with atomic_write(path, self._unfinished) as file:
                     write(file)
-                return load(path)
+                loaded = load(path)
+                self._has_room(path.stat().st_size)
+                return loaded
         except OSError as error:
             raise DatasetError(f"{path}: cannot build this cache file ({error}). {_FIX}") from error
