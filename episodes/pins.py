@@ -21,6 +21,13 @@ class _Seen(NamedTuple):
     """A hash of what moves the change time without touching the content."""
 
 
+class SelfPinned:
+    """A path that gives one version of its file or fails, as that of an object in a store does."""
+
+    def stamp(self) -> Stamp | None:
+        raise NotImplementedError
+
+
 class Pins:
     """A check after a read proves that the read gave the pinned file's bytes."""
 
@@ -31,6 +38,8 @@ class Pins:
 
     def stamp(self, path: str | Path) -> Stamp | None:
         """Pin a file. None for a folder, or if nothing is there."""
+        if isinstance(path, SelfPinned):
+            return path.stamp()
         if (name := os.fspath(path)) not in self._first:
             self._first.setdefault(name, self._look_at(name))
         seen = self._first[name]
@@ -41,7 +50,7 @@ class Pins:
 
     def check(self, path: str | Path, is_mapped: bool = False) -> None:
         """A mapping goes on showing a file that was replaced or removed, so only an edit counts."""
-        if (first := self.stamp(path)) is None:
+        if isinstance(path, SelfPinned) or (first := self.stamp(path)) is None:
             return
         name = os.fspath(path)
         seen = self._excused.get(name) or self._first[name]

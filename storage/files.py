@@ -1,5 +1,6 @@
 """Finding, identifying, reading and safely writing plain files."""
 
+import io
 import json
 import os
 import re
@@ -7,10 +8,10 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from ..episodes.errors import DatasetError, mismatch, suggestion
-from ..episodes.pins import Pins, Stamp
+from ..episodes.pins import Pins, SelfPinned, Stamp
 
 PathLike = str | Path
 MOST_TEXT_BYTES = 2**29
@@ -25,13 +26,14 @@ def expand(path: PathLike) -> Path:
 
 def existing(path: PathLike, option: str) -> Path:
     """Expand a path that the user gave, and make sure that something is there."""
-    expanded = expand(path)
+    is_local = not isinstance(path, SelfPinned)
+    expanded = expand(path) if is_local else cast(Path, path)
     if expanded.exists():
         return expanded
     if variable := re.search(r"\$\{?(\w+)", str(expanded)):
         fix = f"Set the environment variable {variable[1]}."
     else:
-        siblings = expanded.parent.glob("*") if expanded.parent.is_dir() else []
+        siblings = expanded.parent.glob("*") if is_local and expanded.parent.is_dir() else []
         fix = "Check the path." + suggestion(expanded.name, (other.name for other in siblings))
     raise mismatch(expanded, option, "a file or folder", "nothing", fix)
 
@@ -40,6 +42,11 @@ def find_files(root: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
     """Files under `root`, through links, with a suffix in any case. Hidden ones are litter."""
     if root.is_file():
         yield from [root] if root.suffix.lower() in suffixes else []
+        return
+    if isinstance(root, SelfPinned):
+        paths = (path for path in root.rglob("*") if path.name.lower().endswith(suffixes))
+        shown = (path for path in paths if "/." not in f"/{path.relative_to(root)}")
+        yield from sorted((p for p in shown if p.is_file()), key=lambda p: (p.parent, p.name))
         return
     visited = set()
     for folder, subfolders, names in os.walk(root, followlinks=True, onerror=_unlistable):
@@ -105,6 +112,16 @@ def inside(root: Path, relative: str) -> Path:
     if path.anchor or ".." in path.parts or "\0" in relative:
         raise mismatch(root, "metadata", "a path inside the dataset", repr(relative), "Correct it.")
     return root.joinpath(*path.parts)
+
+
+def open_plainly(path: Path) -> io.RawIOBase:
+    """Unbuffered, for a read on the way of every sample."""
+    return path.open("rb", buffering=0) if isinstance(path, SelfPinned) else io.FileIO(path)
+
+
+def for_library(path: Path) -> Any:
+    """The path itself or, for an object in a store, a file that fetches only what is read."""
+    return open_plainly(path) if isinstance(path, SelfPinned) else path
 
 
 def read_spans(path: Path, spans: Iterable[Sequence[int]]) -> list[bytes]:
