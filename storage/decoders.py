@@ -15,12 +15,16 @@ from typing import Any
 import numpy as np
 
 from ..episodes.errors import import_extra
+from ..episodes.reader import Span
+from .files import open_plainly
 from .mp4 import Tables
 from .video_index import VideoIndex, frame_size, open_video
 
 MOST_IDLE_DECODERS = 24
 _LIMITED_RANGE, _FULL_RANGE = 1, 2
 _RESTING = 6
+# A decoder gives a frame only once it has been fed a few more.
+_PACKETS_OF_DELAY = 4
 _MOST_PACKET_BYTES, _MOST_PACKETS_AT_ONCE = 2**27, 16
 
 
@@ -33,6 +37,16 @@ class Track:
         self.setup: object = self.tables.setup if self.tables else self
         self._stored_as = self.tables and self.tables.times.argsort().astype(np.int32)
 
+    def span(self, first: int, last: int) -> Span:
+        """The bytes that these frames and those between them are decoded from."""
+        if self.tables is None or self._stored_as is None:
+            return Span(self.path, 0, self.path.stat().st_size)
+        keyframes = self.index.keyframes
+        places = self._stored_as[keyframes[keyframes.searchsorted(first, "right") - 1] : last + 1]
+        needed = slice(places.min(), places.max() + 1 + _PACKETS_OF_DELAY)
+        starts = self.tables.starts[needed]
+        return Span(self.path, int(starts.min()), int((starts + self.tables.lengths[needed]).max()))
+
     def packets_from(self, keyframe: int) -> Iterator[Any]:
         assert self.tables is not None and self._stored_as is not None
         packet_of, tables = import_extra("av", "video").Packet, self.tables
@@ -40,7 +54,7 @@ class Track:
         # No descriptor stays open, since there may be more files than those. The further a frame
         # lies from its keyframe, the more packets each opening reads.
         while places := range(first, min(first + count, len(tables.times))):
-            with io.FileIO(self.path) as file:
+            with open_plainly(self.path) as file:
                 contents = [_read(file, tables.starts[p], tables.lengths[p]) for p in places]
             for place, content in zip(places, contents, strict=True):
                 if len(content) != tables.lengths[place] or not content:
@@ -52,7 +66,7 @@ class Track:
         yield None
 
 
-def _read(file: io.FileIO, start: int, length: int) -> bytes:
+def _read(file: io.RawIOBase, start: int, length: int) -> bytes:
     file.seek(start)
     return file.read(min(length, _MOST_PACKET_BYTES))
 

@@ -1,7 +1,7 @@
 """Rows of HDF5 datasets, read by file offset wherever they are stored unfiltered."""
 
+import atexit
 import errno
-import io
 import math
 import os
 import weakref
@@ -17,7 +17,8 @@ import numpy as np
 
 from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, mismatch
-from .files import unreadable
+from ..episodes.reader import Span
+from .files import for_library, open_plainly, unreadable
 from .notes import from_runs, to_runs
 
 HDF5_SUFFIXES = (".hdf5", ".h5")
@@ -31,7 +32,7 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 def _open(path: Path) -> h5py.File:
     try:
-        return h5py.File(path, "r")
+        return h5py.File(for_library(path), "r")
     except OSError as error:
         if error.errno not in _NO_LOCKS:
             raise
@@ -180,6 +181,8 @@ def usual_length(datasets: Mapping[str, h5py.Dataset]) -> int:
 _kept_open: dict[Path, tuple[h5py.File, dict[str, h5py.Dataset]]] = {}
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_kept_open.clear)
+# HDF5 would close a Python file only after the interpreter has gone.
+atexit.register(_kept_open.clear)
 
 
 @contextmanager
@@ -237,7 +240,7 @@ class Hdf5Rows:
 
     def __init__(self, path: Path, key: str, layout: Sequence[Any]) -> None:
         dtype, shape, runs = layout
-        self.path, self.key, self._name = path, key, str(path)
+        self.path, self.key = path, key
         self.dtype, self.row_shape = np.dtype(dtype), tuple(shape)
         self._row_bytes = math.prod(shape) * self.dtype.itemsize
         self._runs = runs and np.array(runs, np.int64)
@@ -256,6 +259,17 @@ class Hdf5Rows:
 
     def close(self) -> None:
         _kept_open.pop(self.path, None)
+
+    def spans(self) -> list[Span]:
+        """Where its rows lie. Those of varying length may lie anywhere."""
+        if self._offsets is not None:
+            return [Span(self.path, at, at + self._row_bytes) for at in self._offsets.tolist()]
+        with _kept_dataset(self.path, self.key) as dataset:
+            if self.dtype.hasobject or not (dataset.chunks and hasattr(dataset.id, "chunk_iter")):
+                return [Span(self.path, 0, self.path.stat().st_size)]
+            chunks: list[Any] = []
+            dataset.id.chunk_iter(chunks.append)
+        return [Span(self.path, c.byte_offset, c.byte_offset + c.size) for c in chunks]
 
     def read_into(self, steps: np.ndarray, out: np.ndarray) -> None:
         """Fill `out[i]` with row `steps[i]`."""
@@ -287,7 +301,7 @@ class Hdf5Rows:
 
     def _read_at(self, offsets: list[int], targets: list[memoryview]) -> None:
         try:
-            with io.FileIO(self._name) as file:
+            with open_plainly(self.path) as file:
                 for offset, target in zip(offsets, targets, strict=True):
                     file.seek(offset)
                     if file.readinto(target) != target.nbytes:

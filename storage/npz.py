@@ -15,7 +15,9 @@ from ..episodes.errors import DatasetError, mismatch
 from ..episodes.pins import Pins
 from ..episodes.progress import with_progress
 from .cache import Cache
-from .files import unreadable
+from .files import for_library, unreadable
+from .remote import is_remote
+from .rows import mapped
 
 _BLOCK_BYTES = 2**23
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -32,7 +34,7 @@ class Member(NamedTuple):
 @contextmanager
 def open_zip(path: Path, expected: str) -> Iterator[zipfile.ZipFile]:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(for_library(path)) as archive:
             yield archive
     except DatasetError:
         raise
@@ -70,7 +72,10 @@ class Npz:
             raise mismatch(self.path, repr(key), f"{dtype} {shape}", found, "Save it again.")
         if not size:
             return np.empty(shape, dtype)
-        if info.compress_type == zipfile.ZIP_STORED:
+        is_plain = info.compress_type == zipfile.ZIP_STORED
+        if is_plain and is_remote(self.path) and len(shape) > 2 and not is_fortran:
+            return mapped(self.path, dtype, shape, member_start(self.path, info) + header_bytes)
+        if is_plain and not is_remote(self.path):
             with self._pins.unchanged(self.path):
                 start = member_start(self.path, info) + header_bytes
                 raw = np.asarray(np.memmap(self.path, np.uint8, "r", start, (size,)))

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from ..episodes.errors import import_extra
-from .files import unreadable
+from .files import for_library, unreadable
 
 
 @contextmanager
 def opened(path: Path, extra: str = "lerobot") -> Iterator[Any]:
     arrow, parquet = import_extra("pyarrow", extra), import_extra("pyarrow.parquet", extra)
     try:
-        with parquet.ParquetFile(path) as file:
+        with parquet.ParquetFile(for_library(path)) as file:
             yield file
     except (OSError, arrow.ArrowException) as error:
         raise unreadable(path, "a parquet file", error) from error

@@ -13,6 +13,7 @@ from .files import unreadable
 from .notes import Notes
 from .npz import open_zip
 from .pickles import load_plain_pickle
+from .remote import is_remote, local_copy
 
 # A mapped tensor holds no descriptor, but the kernel limits a process's mappings.
 _MOST_MAPPED = 8192
@@ -26,6 +27,7 @@ class TensorFiles:
         self._notes = notes
         self._headers: dict[Path, list[Any]] = {}
         self._mapped: dict[Path, np.ndarray] = {}
+        self._mappable: dict[Path, bool] = {}
         self._last: dict[str, tuple[Path, np.ndarray]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -38,9 +40,11 @@ class TensorFiles:
         slot = path.name.rstrip(f"0123456789{path.suffix}")
         if (last := self._last.get(slot)) and last[0] == path:
             return last[1]
-        with self._notes.pins.unchanged(path):
-            array, is_mapped = _load(path)
-        if not is_mapped:
+        with self._notes.pins.unchanged(path), local_copy(path) as file:
+            array, is_mapped = _load(file, path)
+        self._mappable[path] = is_mapped
+        # A mapping would keep an evicted copy's space.
+        if not is_mapped or is_remote(path):
             self._last[slot] = path, array
             return array
         for oldest in list(self._mapped)[:1] if len(self._mapped) >= _MOST_MAPPED else ():
@@ -59,23 +63,24 @@ class TensorFiles:
     def _header(self, path: Path) -> list[Any]:
         def find() -> list[Any]:
             array = self.load(path)
-            return [array.shape, array.dtype.name, path in self._mapped]
+            return [array.shape, array.dtype.name, self._mappable[path]]
 
         if path not in self._headers:
             self._headers[path] = self._notes.about(path, "tensor", find)
         return self._headers[path]
 
 
-def _load(path: Path) -> tuple[np.ndarray, bool]:
+def _load(file: Path, path: Path) -> tuple[np.ndarray, bool]:
+    """From `file`, which is `path` or a copy of it."""
     suffix, is_mapped = path.suffix.lower(), False
     try:
         if suffix == ".npy":
-            is_large = path.stat().st_size > _SMALL_BYTES
-            content = np.load(path, mmap_mode="r" if is_large else None, allow_pickle=False)
+            is_large = file.stat().st_size > _SMALL_BYTES
+            content = np.load(file, mmap_mode="r" if is_large else None, allow_pickle=False)
         elif suffix == ".pkl":
             content = load_plain_pickle(path)
         else:
-            content, is_mapped = _load_torch(path)
+            content, is_mapped = _load_torch(file, path)
         if isinstance(content, torch.Tensor):
             content = content.detach()
             content = (content.float() if content.dtype == torch.bfloat16 else content).numpy()
@@ -91,10 +96,10 @@ def _load(path: Path) -> tuple[np.ndarray, bool]:
     return array, is_mapped
 
 
-def _load_torch(path: Path) -> tuple[Any, bool]:
-    is_zip = zipfile.is_zipfile(path)
+def _load_torch(file: Path, path: Path) -> tuple[Any, bool]:
+    is_zip = zipfile.is_zipfile(file)
     try:
-        content = torch.load(path, "cpu", weights_only=True, mmap=is_zip)
+        content = torch.load(file, "cpu", weights_only=True, mmap=is_zip)
     except pickle.UnpicklingError:
         if not is_zip:
             raise ValueError("it is damaged, or holds more than tensors") from None

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..episodes.cached import cached
 from ..episodes.errors import mismatch
+from ..episodes.reader import Span
 from .decoders import Track, borrowed, close_decoders
 from .mp4 import read_tables
 from .notes import Notes
@@ -92,6 +93,10 @@ class Video:
                     raise mismatch(self.path, what, out.shape[1:], frame.shape, fix)
                 for _, position in places:
                     out[position] = frame
+
+    def span(self, first: int, last: int) -> Span:
+        with video_errors(self.path):
+            return self._track.span(first, last)
 
     def close(self) -> None:
         close_decoders(self.path)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, import_extra, mismatch
-from .files import unreadable
+from .files import for_library, unreadable
 from .mp4 import read_tables
 from .notes import from_runs, to_runs
 
@@ -71,7 +71,8 @@ def survey(path: Path) -> list[Any]:
 
 
 def open_video(path: Path) -> Any:
-    return import_extra("av", "video").open(f"file:{path}", container_options=_OPEN_OPTIONS)
+    source = f"file:{path}" if (file := for_library(path)) is path else file
+    return import_extra("av", "video").open(source, container_options=_OPEN_OPTIONS)
 
 
 def frame_size(path: Path, container: Any) -> tuple[int, int]:
