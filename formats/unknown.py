@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..episodes import DatasetError, Reader
 from ..episodes.errors import listing
-from ..storage.files import find_files, refuse_lfs_pointer
+from ..storage.files import find_files, for_library, refuse_lfs_pointer
 from ..storage.hdf5 import HDF5_SUFFIXES, contents_of, open_hdf5
 
 _MOST_FILES = 200
@@ -56,7 +56,7 @@ def _inside(path: Path) -> tuple[str, list[str]]:
             return f"HDF5 with {listing(f'{key} {shape}' for key, shape in shapes.items())}", list(
                 shapes
             )
-        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(for_library(path)) as archive:
             names = [name.removesuffix(".npy") for name in archive.namelist()[:_MOST_FILES]]
             return f"an archive of {listing(names)}", names
         with path.open("rb") as file:

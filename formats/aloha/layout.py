@@ -140,7 +140,7 @@ def _stored_language(file: h5py.File, datasets: Mapping[str, h5py.Dataset]) -> s
 
 def language_file(folder: Path) -> Path | None:
     """The file that holds the instruction for a folder's episodes."""
-    return next(filter(Path.is_file, (folder / name for name in LANGUAGE_FILES)), None)
+    return next((folder / name for name in LANGUAGE_FILES if (folder / name).is_file()), None)
 
 
 def read_instruction(path: Path) -> str:

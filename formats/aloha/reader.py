@@ -13,7 +13,7 @@ from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import ACTION, CAMERA_PREFIX, STATE, TASK, TEXT, Feature
 from ...episodes.pictures import as_camera, colours_of
 from ...episodes.progress import with_progress
-from ...episodes.reader import Encoded, Episode, KeyMap, Reader, Split
+from ...episodes.reader import Encoded, Episode, KeyMap, Reader, Span, Split
 from ...episodes.scalars import Columns, of_rows
 from ...storage.cache import Cache
 from ...storage.files import find_files
@@ -177,7 +177,7 @@ class AlohaReader(Reader):
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
         if not episode.arrays[key].is_numeric and key == TASK:
             language = self._languages[episode.id]
-            out[:] = layout.read_instruction(language) if isinstance(language, Path) else language
+            out[:] = language if isinstance(language, str) else layout.read_instruction(language)
         elif self.seekable(episode, key) and episode.arrays[key].per_step:
             self._read_frames(episode, key, steps, out)
         else:
@@ -191,7 +191,7 @@ class AlohaReader(Reader):
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
         options = [self._base_action, self._smoothing, self._calibration, self._is_bgr]
-        beside = {path for path in self._languages.values() if isinstance(path, Path)}
+        beside = {path for path in self._languages.values() if not isinstance(path, str)}
         return [
             options,
             self.pins.stamps([*(episode.path for episode in episodes), *sorted(beside)]),
@@ -199,7 +199,10 @@ class AlohaReader(Reader):
 
     def files_of(self, episode: Episode, key: str) -> Sequence[Path]:
         language = self._languages.get(episode.id) if key == TASK else None
-        return (language if isinstance(language, Path) else episode.path,)
+        return (episode.path if language is None or isinstance(language, str) else language,)
+
+    def spans_of(self, episode: Episode, key: str) -> Sequence[Span]:
+        return self._rows[episode.id, key].spans()
 
     def close(self) -> None:
         for rows in self._rows.values():

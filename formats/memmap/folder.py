@@ -7,6 +7,7 @@ import numpy as np
 
 from ...episodes.errors import listing, mismatch
 from ...storage.files import as_spelled, files_in, read_json, refuse_lfs_pointer, unreadable
+from ...storage.rows import mapped
 
 METADATA, VIDEO, SEGMENTS = "metadata.json", "video.bin", "segment_ids.bin"
 _DEFAULT_CHANNELS = 4
@@ -51,10 +52,10 @@ class MemmapFolder:
                 self.path / METADATA, repr(key), "a number", repr(value), "Correct it."
             ) from None
 
-    def array(self, key: str) -> np.ndarray:
+    def array(self, key: str) -> Any:
         if key not in self._mapped:
             path, dtype, shape = self.stored[key]
-            self._mapped[key] = np.asarray(np.memmap(path, dtype, "r", shape=(self.frames, *shape)))
+            self._mapped[key] = mapped(path, dtype, (self.frames, *shape))
         return self._mapped[key]
 
     def episode_bounds(self) -> list[int]:
@@ -66,7 +67,7 @@ class MemmapFolder:
         # A frame that failed to encode leaves a spare id behind.
         if (count := _size(path) // 4) < self.frames:
             raise mismatch(path, "ids", f"{self.frames} int32 values", count, "Copy it again.")
-        ids = np.memmap(path, np.int32, "r", shape=(self.frames,))
+        ids = mapped(path, np.int32, (self.frames,))[:]
         return [0, *(np.flatnonzero(ids[1:] != ids[:-1]) + 1).tolist(), self.frames]
 
     def _required(self, *keys: str) -> int:

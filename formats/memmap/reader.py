@@ -11,8 +11,9 @@ import numpy as np
 from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import ACTION, LATENT, Feature, camera_feature
-from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ...episodes.reader import Episode, KeyMap, Reader, Span, Split, Traits
 from ...storage.files import as_spelled, files_in, read_json
+from ...storage.remote import is_remote
 from ..stored_splits import SPLIT_NAMES
 from .folder import METADATA, SEGMENTS, VIDEO, MemmapFolder
 
@@ -87,18 +88,26 @@ class MemmapReader(Reader):
         return named | ({ACTION: actions} if actions else {}) | chosen
 
     def flat(self, episode: Episode, key: str) -> np.ndarray | None:
-        return None if self.seekable(episode, key) else self._part_of(episode.id).folder.array(key)
+        if is_remote(self.root) or self.seekable(episode, key):
+            return None
+        return self._part_of(episode.id).folder.array(key)
 
     def seekable(self, episode: Episode, key: str) -> bool:
-        return self._pixels_as_latent and key == "video"
+        return key == "video" and (self._pixels_as_latent or is_remote(self.root))
+
+    def spans_of(self, episode: Episode, key: str) -> Sequence[Span]:
+        rows = self._part_of(episode.id).folder.array(key)
+        return [rows.span(episode.start, episode.start + episode.length)]
 
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
         # A mapping of a cut file kills the process.
         self.pins.check(self.files_of(episode, key)[0])
         array, rows = self._part_of(episode.id).folder.array(key), episode.start + steps
-        if not self.seekable(episode, key):
+        if not (self._pixels_as_latent and key == "video"):
             out[...] = array[rows]
             return
+        if is_remote(self.root):
+            array, rows = array[rows], np.arange(len(rows))
         nearest = [
             np.arange(_PIXEL_LATENT_SIDE) * side // _PIXEL_LATENT_SIDE for side in array.shape[1:3]
         ]
@@ -111,7 +120,7 @@ class MemmapReader(Reader):
         paths += [
             as_spelled(folder.path / name) for folder in folders for name in (METADATA, SEGMENTS)
         ]
-        return [self._pixels_as_latent, self.pins.stamps(filter(Path.exists, paths))]
+        return [self._pixels_as_latent, self.pins.stamps(path for path in paths if path.exists())]
 
     def files_of(self, episode: Episode, key: str) -> Sequence[Path]:
         return (self._part_of(episode.id).folder.stored[key].path,)

@@ -12,7 +12,7 @@ import numpy as np
 from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, Feature, camera_feature
-from ...episodes.reader import Encoded, Episode, KeyMap, Reader, Split, Traits
+from ...episodes.reader import Encoded, Episode, KeyMap, Reader, Span, Split, Traits
 from ...storage.cache import Cache, digest
 from ...storage.files import as_spelled, read_spans
 from ...storage.images import decode_steps, peek
@@ -173,6 +173,10 @@ class RldsReader(Reader):
         if not (self.resizes(episode, key) and episode.arrays[key].per_step):
             return None
         return Encoded(read_spans(episode.path, self._spans(episode, key)[steps].tolist()))
+
+    def spans_of(self, episode: Episode, key: str) -> Sequence[Span]:
+        spans = self._spans(episode, key)
+        return [Span(episode.path, int(spans.min()), int(spans.max()))]
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
         declarations = [as_spelled(self._folder / name) for name in (INFO, FEATURES)]

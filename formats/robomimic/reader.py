@@ -13,7 +13,7 @@ from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, check_choice, listing, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Feature, camera_feature
 from ...episodes.progress import with_progress
-from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ...episodes.reader import Episode, KeyMap, Reader, Span, Split, Traits
 from ...episodes.scalars import Columns, of_rows
 from ...storage.cache import Cache
 from ...storage.files import find_files
@@ -27,6 +27,7 @@ from ...storage.hdf5 import (
     scalars_of,
 )
 from ...storage.notes import Notes
+from ...storage.remote import is_remote
 from ..conventions import first_stored, robots_own, with_fallbacks
 from ..stored_splits import SPLIT_NAMES
 from .layout import demos_of, survey_demo, survey_file
@@ -147,7 +148,7 @@ class RobomimicReader(Reader):
         # A mapping holds a descriptor, so a suite of many files is read by offset instead.
         rows, feature = self._rows.get((episode.id, key)), episode.arrays[key]
         offset = rows.plain_offset if rows and feature.is_image else None
-        if offset is None or len(self._files) > MOST_OPEN_FILES // 2:
+        if offset is None or is_remote(self.root) or len(self._files) > MOST_OPEN_FILES // 2:
             return None
         if episode.path not in self._mapped:
             self._mapped[episode.path] = np.asarray(np.memmap(episode.path, np.uint8, "r"))
@@ -169,6 +170,9 @@ class RobomimicReader(Reader):
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
         return self.pins.stamps(sorted({episode.path for episode in episodes}))
+
+    def spans_of(self, episode: Episode, key: str) -> Sequence[Span]:
+        return self._rows[episode.id, key].spans()
 
     def close(self) -> None:
         for rows in self._rows.values():

@@ -45,11 +45,19 @@ class StitchedFile:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_loaded": {}}
 
+    def whole(self, key: str) -> Any:
+        """The stored array that a key is, or is a camera of. From a store, it may be `FetchedRows`."""
+        return self.array(IMAGES if key.startswith(f"{IMAGES}/") else key)
+
+    def rows(self, key: str, rows: np.ndarray) -> np.ndarray:
+        if isinstance(whole := self.whole(key), np.ndarray):
+            return self.array(key)[rows]
+        return _camera(whole[rows], key) if key.startswith(f"{IMAGES}/") else whole[rows]
+
     def array(self, key: str) -> np.ndarray:
         if key not in self._loaded:
             if key.startswith(f"{IMAGES}/"):
-                first = 3 * int(key.partition("/")[2])
-                self._loaded[key] = np.moveaxis(self.array(IMAGES)[:, first : first + 3], 1, -1)
+                self._loaded[key] = _camera(self.array(IMAGES), key)
             elif self._npz:
                 self._loaded[key] = self._npz.load(key)
             else:
@@ -99,6 +107,11 @@ class StitchedFile:
             name = "states" if key == "observations" else key
             arrays[name] = np.moveaxis(joined, -1, 1) if is_frames else joined
         return arrays
+
+
+def _camera(images: np.ndarray, key: str) -> np.ndarray:
+    first = 3 * int(key.partition("/")[2])
+    return np.moveaxis(images[:, first : first + 3], 1, -1)
 
 
 def _numbers(value: Any) -> np.ndarray | None:

@@ -10,10 +10,11 @@ import numpy as np
 from ...episodes.cached import cached
 from ...episodes.errors import listing, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, Feature, camera_feature
-from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ...episodes.reader import Episode, KeyMap, Reader, Span, Split, Traits
 from ...storage.cache import Cache
-from ...storage.files import as_spelled
+from ...storage.files import as_spelled, for_library
 from ...storage.npz import Npz
+from ...storage.rows import FetchedRows
 from ..float_images import to_uint8, white_level
 from ..stored_splits import SPLIT_NAMES
 from .file import IMAGES, LENGTHS, StitchedFile
@@ -37,8 +38,8 @@ class StitchedReader(Reader):
     @classmethod
     def recognizes(cls, root: Path) -> bool:
         for path in _find_files(root).values():
-            if zipfile.is_zipfile(path):
-                with zipfile.ZipFile(path) as archive:
+            if zipfile.is_zipfile(for_library(path)):
+                with zipfile.ZipFile(for_library(path)) as archive:
                     return f"{LENGTHS}.npy" in archive.namelist()
             return path == root or path.stem.lower() in SPLIT_NAMES
         return False
@@ -79,13 +80,22 @@ class StitchedReader(Reader):
         return {name: [key] for key, name in _NAMES.items() if key in stored} | cameras | chosen
 
     def flat(self, episode: Episode, key: str) -> np.ndarray | None:
+        if self.seekable(episode, key):
+            return None
         array = self._file_of(episode.id)[0].array(key)
         return None if array.dtype != np.uint8 and episode.arrays[key].is_image else array
+
+    def seekable(self, episode: Episode, key: str) -> bool:
+        return isinstance(self._file_of(episode.id)[0].whole(key), FetchedRows)
+
+    def spans_of(self, episode: Episode, key: str) -> Sequence[Span]:
+        rows = self._file_of(episode.id)[0].whole(key)
+        return [rows.span(episode.start, episode.start + episode.length)]
 
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
         file = self._file_of(episode.id)[0]
         self.pins.check(file.path)  # A mapping of a cut file kills the process.
-        values = file.array(key)[episode.start + steps]
+        values = file.rows(key, episode.start + steps)
         if episode.arrays[key].is_image and values.dtype != np.uint8:
             if file.path not in self._white_levels:
                 self._white_levels[file.path] = white_level(file.array(IMAGES))

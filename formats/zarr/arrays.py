@@ -7,13 +7,13 @@ import os
 import re
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, import_extra, mismatch
+from ...episodes.reader import Span
 from ...storage.files import refuse_lfs_pointer
 from ...storage.notes import Notes
 from .shards import sharding_of
@@ -103,8 +103,7 @@ class ZarrArray:
 
     def decode(self, rows: slice) -> np.ndarray:
         first, stop, _ = rows.indices(self.shape[0])
-        blocks = range(first // self.chunks[0], -(-stop // self.chunks[0]))
-        names = [f"{self.key}/{name}" for block in blocks for name in self._chunks_of(block)]
+        names = self._files_of(first, stop)
         metadata = (f"{self.key}/{name}" for name in METADATA_NAMES)
         # zarr would give zeros for a chunk that has gone, and decode by metadata that has changed.
         present = filter(self.store.names.__contains__, [*names, *metadata])
@@ -119,6 +118,14 @@ class ZarrArray:
                     refuse_lfs_pointer(self.store.root / name, "a chunk")
                 what, fix = f"rows from {first}", "Copy the store again."
                 raise mismatch(self.where, what, "chunks that decode", repr(error), fix) from error
+
+    def spans(self, first: int, stop: int) -> list[Span]:
+        names = self._files_of(first, stop)
+        return [self.store.span(name) for name in names if name in self.store.names]
+
+    def _files_of(self, first: int, stop: int) -> list[str]:
+        blocks = range(first // self.chunks[0], -(-stop // self.chunks[0]))
+        return [f"{self.key}/{name}" for block in blocks for name in self._chunks_of(block)]
 
     def _chunks_of(self, block: int) -> Iterator[str]:
         """The names of the files that hold a block of rows."""
@@ -156,7 +163,7 @@ class ZarrArray:
                     self._sharding.holes, self.store, f"{self.key}/{name}", corner, self.shape
                 )
                 (file,) = self.store.files([f"{self.key}/{name}"])
-                holes += self._notes.about(Path(file), [self.key, name, self._metadata], find)
+                holes += self._notes.about(file, [self.key, name, self._metadata], find)
             self._holes[block] = holes
         return self._holes.get(block, [])
 

@@ -12,7 +12,7 @@ from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, Feature
 from ...episodes.pins import Pins
-from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ...episodes.reader import Episode, KeyMap, Reader, Span, Split, Traits
 from ...episodes.scalars import Columns
 from ...storage.cache import Cache, digest
 from ...storage.notes import Notes
@@ -159,6 +159,11 @@ class ZarrReader(Reader):
     def files_of(self, episode: Episode, key: str) -> Sequence[Path]:
         """An array checks its chunks as it decodes them."""
         return (videos.video(episode, key).path,) if (videos := self._videos_of(key)) else ()
+
+    def spans_of(self, episode: Episode, key: str) -> Sequence[Span]:
+        if self._videos_of(key):
+            return super().spans_of(episode, key)
+        return self._arrays[key].spans(episode.start, episode.start + episode.length)
 
     def close(self) -> None:
         if self._videos:

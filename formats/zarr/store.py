@@ -4,17 +4,22 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections import UserDict
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any
 
 from ...episodes.cached import cached
 from ...episodes.errors import import_extra
 from ...episodes.pins import Pins
-from ...storage.files import check_text_size, files_in, find_files, unreadable
+from ...episodes.reader import Span
+from ...storage.files import check_text_size, files_in, find_files, for_library, unreadable
+from ...storage.remote import is_remote
 
 ENDS = "meta/episode_ends"
 METADATA_NAMES = (".zarray", "zarr.json")
+# Of a zip member, beside its name, as the usual writers make it.
+_MOST_HEADER_BYTES = 128
 
 
 class FolderStore:
@@ -58,12 +63,40 @@ class FolderStore:
     def fingerprint(self) -> object:
         return self.pins.stamps(self.files(sorted(self.names)))
 
-    def files(self, names: Iterable[str]) -> list[str]:
-        """The files on disk that hold these."""
+    def files(self, names: Iterable[str]) -> list[Any]:
+        """The files that hold these. On a disk they are text, which is much faster to make."""
+        if is_remote(self.root):
+            return [self.root / name for name in names]
         return [f"{self.root}{os.sep}{name}" for name in names]
 
+    def span(self, name: str) -> Span:
+        return Span(self.root / name, 0, self.size(name))
+
     def open(self, key: str) -> Any:
-        return import_extra("zarr", "zarr").open_array(str(self.root), path=key, mode="r")
+        zarr = import_extra("zarr", "zarr")
+        if not is_remote(self.root):
+            return self._open_on_disk(zarr, key)
+        if zarr.__version__.startswith("2."):
+            return zarr.open_array(_Contents(self, bytes), path=key, mode="r")
+        contents = _Contents(self, zarr.core.buffer.cpu.Buffer.from_bytes)
+        return zarr.open_array(
+            zarr.storage.MemoryStore(contents, read_only=True), path=key, mode="r"
+        )
+
+    def _open_on_disk(self, zarr: Any, key: str) -> Any:
+        return zarr.open_array(str(self.root), path=key, mode="r")
+
+
+class _Contents(UserDict[str, Any]):
+    """A store as the dict that zarr takes. A file is read when it is asked for."""
+
+    def __init__(self, store: FolderStore, wrap: Callable[[bytes], Any]) -> None:
+        self.data, self._store, self._wrap = dict.fromkeys(store.names), store, wrap
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.data:
+            raise KeyError(name)
+        return self._wrap(self._store.read(name))
 
 
 class ZipStore(FolderStore):
@@ -78,7 +111,7 @@ class ZipStore(FolderStore):
 
     @property
     def is_replay_buffer(self) -> bool:
-        return zipfile.is_zipfile(self.root) and self._prefix is not None
+        return zipfile.is_zipfile(for_library(self.root)) and self._prefix is not None
 
     @cached
     def names(self) -> set[str]:
@@ -95,11 +128,15 @@ class ZipStore(FolderStore):
     def size(self, name: str) -> int:
         return self._archive.getinfo(f"{self._prefix}{name}").file_size
 
-    def files(self, names: Iterable[str]) -> list[str]:
-        return [str(self.root)]
+    def files(self, names: Iterable[str]) -> list[Any]:
+        return [self.root]
 
-    def open(self, key: str) -> Any:
-        zarr = import_extra("zarr", "zarr")
+    def span(self, name: str) -> Span:
+        info = self._archive.getinfo(f"{self._prefix}{name}")
+        stop = info.header_offset + _MOST_HEADER_BYTES + len(info.filename) + info.compress_size
+        return Span(self.root, info.header_offset, min(stop, self.root.stat().st_size))
+
+    def _open_on_disk(self, zarr: Any, key: str) -> Any:
         store = zarr.storage.ZipStore(str(self.root), mode="r")
         return zarr.open_array(store, path=f"{self._prefix}{key}", mode="r")
 
@@ -114,7 +151,7 @@ class ZipStore(FolderStore):
     def _archive(self) -> zipfile.ZipFile:
         if os.getpid() not in self._archives:
             try:
-                self._archives[os.getpid()] = zipfile.ZipFile(self.root)
+                self._archives[os.getpid()] = zipfile.ZipFile(for_library(self.root))
             except (OSError, zipfile.BadZipFile) as error:
                 raise unreadable(self.root, "a whole zip archive", error) from error
         return self._archives[os.getpid()]
