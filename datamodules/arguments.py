@@ -6,20 +6,37 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import yaml
+from jsonargparse.typing import register_type
 
 from ..episodes.errors import mismatch
 from ..pipeline.choices import CHOICES
+from ..storage.remote import harmless
 from ..transforms.storing import from_stored, to_stored
 
 _OBJECT = "robofeed_object"
 # The first release did not have these, so a subclass may use such a name for something else.
 _NEWER = {"shift", "resize", "eval_transforms", "pad_to", "camera_slots", "default_task", *CHOICES}
-_NEWER |= {"shuffle_window"}
+_NEWER |= {"shuffle_window", "cache_limit", "storage_options"}
 _LIBRARY = re.compile(r"(lightning|pytorch_lightning|abc|builtins)\b")
 _STORABLE = (f"{__name__.partition('.')[0]}.", "torchvision.transforms.")
+
+if TYPE_CHECKING:
+    StorageOptions = dict[str, Any]
+else:
+
+    class StorageOptions(dict):
+        """A type of its own, so that any LightningCLI saves a config without the secrets."""
+
+    register_type(
+        StorageOptions,
+        harmless,
+        type_check=lambda value, _: isinstance(value, dict),
+        deserializer=lambda text: dict(yaml.safe_load(text)),
+    )
 
 
 @cache
@@ -70,6 +87,18 @@ def of_subclass(module: object) -> dict[str, Any] | None:
     return {name: values[name] for name in names if name in values} | values.get(keywords or "", {})
 
 
+def without_secrets(value: Any) -> Any:
+    """Arguments with only the harmless part of any `storage_options` in them."""
+    if not isinstance(value, Mapping):
+        return value
+    return {
+        name: harmless(own)
+        if name == "storage_options" and isinstance(own, Mapping)
+        else without_secrets(own)
+        for name, own in value.items()
+    }
+
+
 def to_plain(value: Any) -> Any:
     """Data that loads under `weights_only=True`. Of an object that is not ours, only its kind."""
     value = value.item() if isinstance(value, np.generic) else value
@@ -78,7 +107,7 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, PurePath):
         return str(value)
     if isinstance(value, Mapping):
-        return {to_plain(key): to_plain(item) for key, item in value.items()}
+        return {to_plain(key): to_plain(item) for key, item in without_secrets(value).items()}
     if type(value) in (list, tuple) or type(value).__name__ == "ListConfig":
         return list(map(to_plain, value))
     if hasattr(value, "_arguments"):

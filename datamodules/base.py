@@ -16,6 +16,7 @@ from ..pipeline.options import Options, copied
 from ..storage import Cache, EpisodeStore
 from ..transforms import Normalizer
 from . import arguments
+from .arguments import StorageOptions
 from .choosing import ChoosingDataModule
 
 
@@ -23,7 +24,7 @@ class FormatDataModule(ChoosingDataModule):
     """Reads one format. The constructor touches no file; attributes work before `setup`.
 
     Args:
-        root: The dataset's path, or a list of them. `~` and `$VARS` are expanded.
+        root: The dataset's path or fsspec URL, or a list of them. `~` and `$VARS` are expanded.
         collate: What a sample is, and how a batch is laid out. Default: `WindowCollator()`.
         cameras: Which cameras, in order. Default: all; `[]` for none.
         keys: For a feature's name, the stored key that holds it, or a list of keys to join.
@@ -38,6 +39,10 @@ class FormatDataModule(ChoosingDataModule):
         max_episodes: Use only the first so many episodes, before the split.
         skip_broken: Leave out episodes that do not open, lack an array or hold NaN, with a warning.
         cache_dir: Where derived files go. Default: $ROBOFEED_CACHE, else the user's cache folder.
+        cache_limit: The most that the cache may hold, in bytes or such as `200GB`. What was used
+            longest ago goes first, and nothing that is in use.
+        storage_options: For a `root` that is a URL, fsspec's options: an endpoint, a key or a token.
+            Secrets are left out of whatever is saved.
     """
 
     reader_class: ClassVar[type[Reader]] = Reader
@@ -60,12 +65,16 @@ class FormatDataModule(ChoosingDataModule):
         max_episodes: int | None = None,
         skip_broken: bool = False,
         cache_dir: str | Path | None = None,
+        cache_limit: int | str | None = None,
+        storage_options: StorageOptions | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.root, self.cameras, self.keys = root, cameras, keys
         self.collate: Collator = collate  # pyright: ignore[reportAttributeAccessIssue]
-        self._set_newer_options(shift=shift)
+        self._set_newer_options(
+            shift=shift, cache_limit=cache_limit, storage_options=storage_options
+        )
         self.val_fraction, self.test_fraction = val_fraction, test_fraction
         self.split_seed, self.include, self.exclude = split_seed, include, exclude
         self.max_episodes, self.skip_broken, self.cache_dir = max_episodes, skip_broken, cache_dir
@@ -78,7 +87,9 @@ class FormatDataModule(ChoosingDataModule):
 
     def open_reader(self, root: Path) -> Reader:
         """The format's reader for one root. It gets the options that its constructor names."""
-        return self._source().reader(root, Cache(self.cache_dir))
+        return self._source().reader(
+            root, Cache(self.cache_dir, self._values_of(["cache_limit"]).get("cache_limit"))
+        )
 
     @property
     def data(self) -> EpisodeStore:

@@ -146,9 +146,14 @@ class RobotDataModule(_EitherLightning, ABC):
         """The options as plain data, unless a subclass saves hyperparameters of its own."""
         hparams = super().hparams
         if hasattr(self, "_hparams_name"):
-            return hparams
+            return _without_secrets(hparams)
         hparams.update(arguments.to_plain(self._arguments()))
         return _Hyperparameters(hparams, self)
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What loggers get."""
+        return _without_secrets(super().hparams_initial)
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *given: Any, **options: Any) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -258,6 +263,13 @@ class RobotDataModule(_EitherLightning, ABC):
         if self._subclass_arguments is not None:
             return self._subclass_arguments
         return self._values_of(arguments.our_names(type(self)))
+
+
+def _without_secrets(hparams: Any) -> Any:
+    """Those that a subclass has saved. They stay the same object, unless they hold a secret."""
+    if "storage_options" not in repr(hparams):
+        return hparams
+    return AttributeDict(arguments.without_secrets(hparams))
 
 
 class _Hyperparameters(AttributeDict):

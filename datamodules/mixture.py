@@ -16,12 +16,14 @@ from ..transforms.image_steps import ImageDtype
 from ..transforms.scaling import Entry
 from ..transforms.statistics import Statistics
 from . import arguments
+from .arguments import StorageOptions
 from .base import FormatDataModule
 from .choosing import ChoosingDataModule
 
 _SHARED = ["collate", "normalize", "val_fraction", "test_fraction", "split_seed", "cameras", "seed"]
 _SHARED += ["image_size", "image_dtype", "transforms", "augment", "shift"]
 _SHARED += ["resize", "eval_transforms", "pad_to", "camera_slots", "default_task"]
+_SHARED += ["cache_limit", "storage_options"]
 _HOLDING_OUT = ["val_where", "test_where", "fold", "stratify_by"]
 
 
@@ -57,6 +59,8 @@ class MixtureDataModule(ChoosingDataModule):
         pad_to: For a feature, its padded width.
         camera_slots: For each of a model's slots, its camera.
         default_task: The instruction wherever the data has none.
+        cache_limit: The most that a dataset's cache may hold.
+        storage_options: fsspec's, for datasets at a URL.
     """
 
     _feed: MixedFeed | None = None
@@ -88,6 +92,8 @@ class MixtureDataModule(ChoosingDataModule):
         pad_to: dict[str, int] | None = None,
         camera_slots: dict[str, str | int | None] | None = None,
         default_task: str | None = None,
+        cache_limit: int | str | None = None,
+        storage_options: StorageOptions | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -102,6 +108,7 @@ class MixtureDataModule(ChoosingDataModule):
         self._set_newer_options(shift=shift)
         self._set_newer_options(resize=resize, eval_transforms=eval_transforms, pad_to=pad_to)
         self._set_newer_options(camera_slots=camera_slots, default_task=default_task)
+        self._set_newer_options(cache_limit=cache_limit, storage_options=storage_options)
         self._members: dict[str, _Member] = {}
         _ = self.feed
 

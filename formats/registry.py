@@ -1,13 +1,14 @@
 """Readers by name, and the name for a path."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
 from ..episodes import Reader
 from ..episodes.errors import check_choice, listing, mismatch
-from ..storage.files import existing
+from ..storage import Cache
+from ..storage.remote import check_store, located
 from . import unknown
 from .aloha import AlohaReader
 from .lerobot import LeRobotReader
@@ -60,11 +61,15 @@ def reader_class(name: str) -> type[Reader]:
     return getattr(found, "reader_class", found)
 
 
-def detect(root: str | Path) -> str:
+def detect(
+    root: str | Path, storage_options: Mapping[str, Any] | None = None, cache: Cache | None = None
+) -> str:
     """The name of the format that `root` holds."""
-    path = existing(root, "root")
+    path = located(root, "root", storage_options, cache)
     # Listing other packages' formats takes longer than a small dataset's whole start.
-    if name := _recognize(path, BUILT_IN) or _recognize(path, _plugins()):
+    name = _recognize(path, BUILT_IN) or _recognize(path, _plugins())
+    check_store(path)
+    if name:
         return name
     found, names = unknown.survey(path)
     fix = "Point at the dataset's own folder, or name its format (`--format`) to learn what is missing."

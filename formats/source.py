@@ -10,8 +10,8 @@ from typing import Any, Literal, get_args, get_origin
 from ..episodes import DatasetError, Reader
 from ..episodes.errors import check_choice
 from ..storage import Cache
-from ..storage.files import existing
 from ..storage.identity import identity
+from ..storage.remote import located, refuse_secrets_in
 
 Roots = str | Path | list[str | Path]
 
@@ -31,6 +31,7 @@ class Source:
     open_root: Callable[[Path], Reader] | None = None
 
     def __post_init__(self) -> None:
+        refuse_secrets_in(self.root, "root")
         for name, parameter in options_of(self.reader_class).items():
             if name in self.options and get_origin(parameter.annotation) is Literal:
                 check_choice(name, self.options[name], get_args(parameter.annotation))
@@ -51,9 +52,11 @@ class Source:
     def cache(self, folder: str | Path | None, limit: int | str | None = None) -> Cache:
         """Another package's reader may change, and its fingerprint may leave out an option."""
         if self.reader_class.__module__.startswith(f"{__package__}.") and not self.open_root:
-            return Cache(folder)
+            return Cache(folder, limit)
         opens = getattr(self.open_root, "__func__", self.open_root)
-        return Cache(folder).for_code(identity([self.reader_class, opens, dict(self.options)]))
+        return Cache(folder, limit).for_code(
+            identity([self.reader_class, opens, dict(self.options)])
+        )
 
     def readers(
         self, cache: Cache, option: str = "root", storage_options: Mapping[str, Any] | None = None
@@ -66,7 +69,7 @@ class Source:
         paths = [root] if isinstance(root, str | Path) else list(root or [])
         if not paths or "" in paths:
             raise DatasetError(f"{option}: expected a path or a list of paths, found {root!r}.")
-        roots = [existing(path, option) for path in paths]
+        roots = [located(path, option, storage_options, cache) for path in paths]
         return [self.open_root(r) if self.open_root else self.reader(r, cache) for r in roots]
 
     def reader(self, root: Path, cache: Cache) -> Reader:

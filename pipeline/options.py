@@ -17,6 +17,8 @@ from ..episodes.naming import Cameras, Keys
 from ..episodes.selection import Patterns, Selection
 from ..episodes.splits import Splitter
 from ..formats.source import Roots
+from ..storage.eviction import bytes_in
+from ..storage.remote import refuse_secrets_in
 from ..storage.sizing import ResizeMode
 from ..storage.trimmed import steps_lost_to
 from ..transforms import DropIdle, FeatureTransform, StateNoise, TrimIdle
@@ -201,6 +203,12 @@ def accepted(name: str, value: Any) -> Any:
         check_at_least(_LEAST[name], **{name: value})
     if name in _KINDS and not isinstance(value, _KINDS[name][0]):
         raise DatasetError(f"{name}: expected {_KINDS[name][1]}, found {value!r}.")
+    if name == "storage_options" and type(value) is not dict:
+        raise DatasetError(f"{name}: expected a dict, found a {type(value).__name__}.")
+    if name == "cache_limit":
+        bytes_in(value)
+    if name in ("root", "stats_dir"):
+        refuse_secrets_in(value, name)
     if name == "normalize":
         check_modes(value)
     if name == "shift":

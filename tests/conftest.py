@@ -1,14 +1,16 @@
 import os
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
+import stores
 import torch
 from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
-pytest.register_assert_rewrite("contract", "choosing_contract")
+pytest.register_assert_rewrite("contract", "choosing_contract", "remote_contract")
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +45,24 @@ def originals(reference):
 @pytest.fixture(scope="session")
 def pusht(reference):
     return reference / "samples/zarr-pusht-cchi/pusht_cchi_v7_replay.zarr"
+
+
+@pytest.fixture(scope="session")
+def moto_port():
+    with stores.moto() as port:
+        yield port
+
+
+@pytest.fixture
+def s3(moto_port):
+    stores.reach_nothing_else()
+    with stores.S3(moto_port) as bucket:
+        yield bucket
+
+
+@pytest.fixture
+def empty_fetched():
+    return lambda: shutil.rmtree(Path(os.environ["ROBOFEED_CACHE"], "v1/fetched"))
 
 
 @pytest.fixture

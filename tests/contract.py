@@ -12,6 +12,7 @@ import torch
 from choosing_contract import ChoosingContract
 from fakes import ALL_ANCHORS
 from helpers import Recorder, anchors, assert_same, everything, pixels, trainer
+from remote_contract import RemoteContract
 from torch.utils.data import DataLoader
 
 from robofeed.collate import WindowCollator
@@ -32,7 +33,7 @@ def copy_files(source, target, copy):
         shutil.copytree(source, target, copy_function=copy, dirs_exist_ok=True)
 
 
-class FormatContract(ChoosingContract):
+class FormatContract(ChoosingContract, RemoteContract):
     name: str
     has_state = True
     cameras = ("0", "1")
