@@ -24,12 +24,13 @@ from ..transforms.statistics import first_difference
 from .batches import BatchDataset
 from .host import Host, Stage, calling_trainer
 from .lane import Lane, Road
+from .lazy_order import LazyOrder
 from .loader import BatchLoader, Route, TrainLoader
 from .options import Loading
 from .preparation import prepare
 from .samplers import EvalSampler, ShardingSampler, TrainSampler
 from .split_and_stats import SplitAndStats
-from .stream import Mark, Order, Progress
+from .stream import Layout, Mark, Order, Progress
 from .table import Table
 from .workers import ImageWork, crew_for, warn_if_shared_memory_is_short
 
@@ -116,8 +117,8 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         """Shuffled, augmented batches. Every iteration goes on where the last one stopped."""
         host, options = Host(trainer), self.options
         batches = self.batches("train", self._threads("train", host), host)
-        order, length = self._order(batches), options.batches_per_epoch
-        sampler = TrainSampler(order, options.batch_size, host.placement, length)
+        (order, lazy), length = self._orders(batches), options.batches_per_epoch
+        sampler = TrainSampler(order, options.batch_size, host.placement, length, lazy)
         # A DataModule's own state holds the position.
         stateful = {} if host.trainer else {"save": self.state_dict, "load": self.load_state_dict}
         return TrainLoader(batches, self._route("train", batches, sampler, host, **stateful))
@@ -140,12 +141,14 @@ class BaseFeed(ABC, Generic[OwnOptions]):
     def state_dict(self) -> dict[str, Any]:
         """Plain, versioned data, which loads under `weights_only=True`."""
         stream = {name: int(value) for name, value in self.progress.now._asdict().items()}
-        return {STATE_MARKER: STATE_VERSION, "stream": stream, "settings": self._stream_settings()}
+        order = {"layout": self.progress.layout._asdict(), "settings": self._stream_settings()}
+        return {STATE_MARKER: STATE_VERSION, "stream": stream} | order
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         check_version(state_dict)
         self.restored = state_dict
-        self.progress.restore(Mark(**state_dict["stream"]))
+        layout = Layout(**state_dict.get("layout", {"is_lazy": False}))
+        self.progress.restore(Mark(**state_dict["stream"]), layout)
 
     def adopt_checkpoint(self, path: str | Path) -> None:
         """Take a checkpoint's robofeed state, whichever class saved it. Warns if it has none."""
@@ -159,7 +162,8 @@ class BaseFeed(ABC, Generic[OwnOptions]):
 
     def changes(self, beside_additions: bool = False) -> list[str]:
         """How the stream differs from the one that the restored state was saved with."""
-        then, now = self.restored["settings"] if self.restored else {}, self._stream_settings()
+        then = {"shuffle_window": None, **self.restored["settings"]} if self.restored else {}
+        now = self._stream_settings()
         then = {k: v for k, v in then.items() if not (beside_additions and k == SAMPLE_COUNT)}
         return [f"{k} was {v} and is {now.get(k)}" for k, v in then.items() if now.get(k) != v]
 
@@ -168,10 +172,11 @@ class BaseFeed(ABC, Generic[OwnOptions]):
 
     def _stream_settings(self) -> dict[str, Any]:
         """What the order of samples depends on, beside the data."""
-        return {"seed": int(self.options.seed)}
+        return {"seed": int(self.options.seed), "shuffle_window": self.options.shuffle_window}
 
     @abstractmethod
-    def _order(self, batches: Any) -> Order: ...
+    def _orders(self, batches: Any) -> tuple[Order, LazyOrder]:
+        """The same draws in two ways: laid out whole, and worked out as they are read."""
 
     def _segments(self, batches: Any) -> list[int]:
         return [len(batches)]
@@ -228,7 +233,17 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         self._check_loader(stage, host, built_on)
         self.progress.counter = trainer and trainer.fit_loop.epoch_loop.batch_progress
         self._check_resuming()
-        start = self.progress.begin(sampler.pace)
+        nodes = None
+        if self.options.shuffle_window:
+            nodes = min(sampler.nodes or host.nodes, sampler.placement()[1])
+        start, sampler.layout = self.progress.begin(sampler.pace, nodes), self.progress.layout
+        if nodes and (lanes := sampler.layout.lanes or 1) % nodes:
+            warnings.warn(
+                f"This run began on {lanes} node(s) and keeps that order, so some of these {nodes} "
+                "fetch the same episodes. To deal them anew, resume with another `shuffle_window` "
+                "and allow_data_change=True.",
+                stacklevel=2,
+            )
         sampler.start = Mark() if trainer and trainer.overfit_batches else start
         return self.progress
 
@@ -241,6 +256,8 @@ class BaseFeed(ABC, Generic[OwnOptions]):
                 "allow_data_change=True to go on anyway. To fine-tune, load only the model."
             )
         warnings.warn(f"Going on from a checkpoint with changes: {changes}.", stacklevel=2)
+        # The run is not exact anyway, so its lanes may as well suit the nodes that it has now.
+        self.progress.layout = self.progress.layout._replace(lanes=None)
 
     def _resuming_or_overfitting_caller(self) -> Any:
         trainer = calling_trainer()

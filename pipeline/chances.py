@@ -25,6 +25,10 @@ class Chances:
     classes: np.ndarray
 
     @classmethod
+    def even(cls, counts: np.ndarray) -> "Chances":
+        return cls(counts, np.ones(len(counts)), np.zeros(len(counts), np.uint8))
+
+    @classmethod
     def weighted(cls, table: Table, counts: np.ndarray, weight_by: str | None) -> "Chances":
         rates = np.ones(len(counts))
         if weight_by is not None:
@@ -61,6 +65,22 @@ class Chances:
         marks = (np.arange(count) + generator.random()) * (edges[-1] / max(1, count))
         places = edges[:-1].searchsorted(marks, side="right")
         return generator.permutation(samples[places])
+
+    def of_episodes(self, count: int, generator: np.random.Generator) -> np.ndarray:
+        """How many of `count` draws each episode gets, as near to its due as in `draw`."""
+        episodes, draws = generator.permutation(len(self.counts)), np.zeros_like(self.counts)
+        episodes = episodes[self.classes[episodes].argsort(kind="stable")]
+        if count:
+            draws[episodes] = apportioned(count, (self.rates * self.counts)[episodes], generator)
+        return draws
+
+
+def apportioned(count: int, weights: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """Whole parts of `count`. One shared random offset rounds each up or down without bias."""
+    edges = weights.cumsum(dtype=float)
+    # Away from 0 and 1, so that an error of rounding cannot move an edge that is whole.
+    offset = np.clip(generator.random(), 1e-4, 1 - 1e-4)
+    return np.diff((edges / edges[-1] * count + offset).astype(np.int64), prepend=0)
 
 
 @dataclass(frozen=True)

@@ -26,13 +26,14 @@ from ..transforms.value_steps import Fill, Normalize
 from . import differences
 from .base_feed import SAMPLE_COUNT, BaseFeed
 from .batches import Batches
-from .chances import Weighted
+from .chances import Chances, Weighted
 from .choice_records import SPLIT_OPTIONS
 from .choices import DRAWING, Lent
 from .division import Division
 from .host import Host, Stage
 from .image_batches import ImageBatcher
 from .lane import Road
+from .lazy_order import LazyOrder
 from .opened_data import OpenedData
 from .options import Loading, Options, copied, snapshot
 from .pending_batches import PENDING, PendingBatches
@@ -364,9 +365,11 @@ class Feed(BaseFeed[Options]):
         state = self.restored, self._membership, self._carried
         self._fitted = SplitAndStats(opened, self.options, *state)
 
-    def _order(self, batches: Batches) -> Order:
+    def _orders(self, batches: Batches) -> tuple[Order, LazyOrder]:
         chances, seed = self._fitted.chances, self.options.seed
-        return Weighted(chances, seed) if chances else Shuffled(len(batches), seed)
+        whole = Weighted(chances, seed) if chances else Shuffled(len(batches), seed)
+        chances = chances or Chances.even(self._fitted.samples[self.indices("train")])
+        return whole, LazyOrder([chances], [1], seed, self.options.shuffle_window)
 
     def _chain(self, training: bool) -> Chain:
         windows = self._opened.plan.windows.values()

@@ -13,6 +13,8 @@ from ..transforms.encoding import best_device
 
 Stage = Literal["train", "val", "test", "predict"]
 
+_FABRICS = ("lightning.fabric.fabric", "lightning_fabric.fabric")
+
 
 @dataclass(frozen=True)
 class Host:
@@ -53,12 +55,33 @@ class Host:
             return dist.get_rank(), dist.get_world_size()
         return 0, 1
 
+    @property
+    def nodes(self) -> int:
+        """How many machines run. The ranks are not asked, since not all of them may be reading."""
+        if trainer := self.trainer or calling_trainer():
+            return trainer.num_nodes
+        # Accelerate launches through torchrun, which sets the first. The second is srun's.
+        for name in ("GROUP_WORLD_SIZE", "SLURM_STEP_NUM_NODES"):
+            if name in os.environ:
+                return int(os.environ[name])
+        ranks = self.placement()[1]
+        return max(1, ranks // int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
+
 
 def usable_cores(local_ranks: int | None = None) -> int:
     """This rank's share of the cores that the process may run on."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     return max(1, cores // (local_ranks or int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+def nodes_of_calling_fabric() -> int | None:
+    """Of the Fabric that is setting a loader up, if one is. Its own launcher tells nobody."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__") in _FABRICS and "self" in frame.f_locals:
+            return getattr(frame.f_locals["self"].strategy, "num_nodes", None)
+    return None
 
 
 def calling_trainer() -> Any:

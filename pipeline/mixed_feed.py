@@ -24,9 +24,11 @@ from ..transforms.statistics import (
 from ..transforms.storing import spelled
 from .aligner import Aligner
 from .base_feed import BaseFeed
+from .chances import Chances
 from .choices import Choices, Lent
 from .feed import Feed
 from .host import Host, Stage
+from .lazy_order import LazyOrder
 from .mixed_batches import MixedBatches
 from .mixed_choices import check_split, groups_in, joint_chances
 from .mixed_order import MixedOrder
@@ -189,14 +191,20 @@ class MixedFeed(BaseFeed[MixOptions]):
             "the mixture's weight_by": self.options.weight_by,
         }
 
-    def _order(self, batches: MixedBatches) -> MixedOrder:
+    def _orders(self, batches: MixedBatches) -> tuple[MixedOrder, LazyOrder]:
         options = self.options
         shares = [size ** (1 / (options.temperature or 1)) for size in batches.sizes]
         shares = [options.weights[name] for name in self.feeds] if options.weights else shares
         joint = joint_chances(self.parts, options)
         shares = [each.total for each in joint] if joint else shares
         chances = joint or [part.chances for part in self.parts]
-        return MixedOrder(batches.sizes, shares, options.seed, not options.mix_batches, chances)
+        datasets = [
+            own or Chances.even(part.samples[part.indices("train")])
+            for own, part in zip(chances, self.parts, strict=True)
+        ]
+        seed, apart = options.seed, not options.mix_batches
+        lazy = LazyOrder(datasets, shares, seed, options.shuffle_window, apart)
+        return MixedOrder(batches.sizes, shares, seed, apart, chances), lazy
 
     @property
     def _parts_by_name(self) -> dict[str, SplitAndStats]:
@@ -298,6 +306,11 @@ def _check(feeds: Mapping[str, Feed], options: MixOptions) -> None:
             raise DatasetError(
                 f"{name}: a mixture cannot use `images_on_device` or `device` of one dataset. "
                 "Set the mixture's own `device`."
+            )
+        if own.shuffle_window not in (None, options.shuffle_window):
+            raise DatasetError(
+                f"{name}: a mixture cannot use the `shuffle_window` of one dataset. "
+                "Set the mixture's own."
             )
         if source not in ("each", name) and (own.stats_dir or own.stats_file):
             raise DatasetError(

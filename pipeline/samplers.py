@@ -14,12 +14,14 @@ import numpy as np
 from torch.utils.data import DistributedSampler, Sampler
 
 from ..episodes import DatasetError
-from .stream import Mark, Order, Pace, Progress
+from .host import nodes_of_calling_fabric
+from .lazy_order import LazyOrder
+from .stream import Layout, Mark, Order, Pace, Pass, Progress
 
 Placement = Callable[[], tuple[int, int]]
 """Gives (rank, world size). It is asked late, since a loader may be built before DDP starts."""
 
-_BATCHES_AT_ONCE = 64
+_BATCHES_AT_ONCE, _SAMPLES_AT_ONCE = 64, 2**13
 
 
 class Request(NamedTuple):
@@ -36,6 +38,7 @@ class ShardingSampler(Sampler[Request], ABC):
     def __init__(self, batch_size: int, placement: Placement) -> None:
         self.batch_size, self.placement = batch_size, placement
         self.on_begin: Callable[[ShardingSampler], Progress] | None = None
+        self.nodes: int | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -53,6 +56,7 @@ class ShardingSampler(Sampler[Request], ABC):
     def placed(self, rank: int, world_size: int) -> "ShardingSampler":
         sampler = copy(self)
         sampler.placement = partial(tuple, (rank, world_size))  # pyright: ignore
+        sampler.nodes = nodes_of_calling_fabric()
         return sampler
 
     def set_epoch(self, epoch: int) -> None:
@@ -97,15 +101,24 @@ class EveryRank:
 
 
 class TrainSampler(ShardingSampler):
-    """An epoch's worth of the stream from `start`, running on into the next pass if need be."""
+    """An epoch's worth of the stream from `start`, running on into the next pass if need be.
+
+    `lazy` takes the place of `order` where the run's `layout` or a window asks for it. Iterating
+    moves nothing, so a second iterator may look ahead, also from another thread.
+    """
 
     def __init__(
-        self, order: Order, batch_size: int, placement: Placement, batches_per_epoch: int | None
+        self,
+        order: Order,
+        batch_size: int,
+        placement: Placement,
+        batches_per_epoch: int | None,
+        lazy: LazyOrder | None = None,
     ) -> None:
         super().__init__(batch_size, placement)
-        self._order, self._batches_per_epoch = order, batches_per_epoch
-        self._current: tuple[tuple[int, int], np.ndarray] | None = None
-        self.start = Mark()
+        self._order, self._lazy, self._batches_per_epoch = order, lazy, batches_per_epoch
+        self._latest: tuple[tuple[int, int, Layout], Pass] | None = None
+        self.start, self.layout = Mark(), Layout()
 
     @property
     def pace(self) -> Pace:
@@ -122,23 +135,46 @@ class TrainSampler(ShardingSampler):
         return self._batches_per_epoch or self.pace.pass_size // self.pace.batch_size
 
     def of_rank(self, rank: int) -> Iterator[Request]:
-        pace, mark, world_size = self.pace, self.start, self.placement()[1]
-        last = mark.batches + len(self)
+        pace, mark, layout = self.pace, self.start, self.layout
+        last, lanes = mark.batches + len(self), layout.lanes or 1
+        seats = _seats(rank, self.placement()[1], pace.batch_size, lanes)
+        at_once = max(_BATCHES_AT_ONCE, _SAMPLES_AT_ONCE // seats.shape[1])
+        held: dict[int, Pass] = {}
         while mark.batches < last:
             number, offset = divmod(mark.sample, pace.pass_size)
-            in_pass = (pace.pass_size - offset) // pace.batch_size
-            count = min(last - mark.batches, in_pass, _BATCHES_AT_ONCE)
-            own = np.arange(rank, count * pace.batch_size, world_size).reshape(count, -1)
-            indices = self._pass(number, pace)[offset + own].astype(np.int64, copy=False)
+            if number not in held:
+                held.clear()  # Two orders at once would double the index's memory.
+                held[number] = self._pass(number, pace.batch_size, layout)
+            count = min(last - mark.batches, (pace.pass_size - offset) // pace.batch_size, at_once)
+            starts = offset + np.arange(count) * pace.batch_size
+            places = starts[:, None] + seats[starts % lanes]
+            indices = held[number][places].astype(np.int64, copy=False)
             firsts = itertools.count(mark.sample, pace.batch_size)
-            yield from map(Request, indices, own + mark.sample, firsts)
+            yield from map(Request, indices, places + (mark.sample - offset), firsts)
             mark = pace.advance(mark, count)
 
-    def _pass(self, number: int, pace: Pace) -> np.ndarray:
-        if self._current is None or self._current[0] != (number, pace.batch_size):
-            self._current = None  # Two orders at once would double the index's memory.
-            self._current = (number, pace.batch_size), self._order.of_pass(number, pace.batch_size)
-        return self._current[1]
+    def _pass(self, number: int, batch_size: int, layout: Layout) -> Pass:
+        if (latest := self._latest) and latest[0] == (number, batch_size, layout):
+            return latest[1]
+        self._latest = latest = None
+        if self._lazy is not None and self._lazy.is_used(layout):
+            order = self._lazy.of_pass(number, batch_size, layout.lanes or 1)
+        else:
+            order = self._order.of_pass(number, batch_size)
+        self._latest = (number, batch_size, layout), order
+        return order
+
+
+def _seats(rank: int, world_size: int, batch_size: int, lanes: int) -> np.ndarray:
+    """A rank's places in a batch of all ranks, for each lane that the batch may start in.
+
+    A node's ranks are neighbours, so they take their places lane by lane.
+    """
+    if lanes == 1:
+        return np.arange(rank, batch_size, world_size)[None]
+    lane_of_place = (np.arange(lanes)[:, None] + np.arange(batch_size)) % lanes
+    by_lane = lane_of_place.astype(np.min_scalar_type(lanes)).argsort(kind="stable")
+    return np.sort(by_lane.reshape(lanes, world_size, -1)[:, rank])
 
 
 class EvalSampler(ShardingSampler):

@@ -7,7 +7,13 @@ import numpy as np
 
 from ..episodes.draws import seeded, shuffled_in_piles
 
-_MOST_SHUFFLED_WHOLE = 2**21
+MOST_SHUFFLED_WHOLE = 2**21
+
+
+class Pass(Protocol):
+    """The sample at each place of one pass: an array, or something that works it out."""
+
+    def __getitem__(self, places: np.ndarray, /) -> np.ndarray: ...
 
 
 class Order(Protocol):
@@ -38,7 +44,7 @@ class Shuffled:
 
     def of_pass(self, number: int, batch_size: int = 1) -> np.ndarray:
         generator = seeded(self.seed, "order", number)
-        if self.size > _MOST_SHUFFLED_WHOLE:
+        if self.size > MOST_SHUFFLED_WHOLE:
             return shuffled_in_piles(self.size, generator)
         return generator.permutation(self.size)
 
@@ -48,6 +54,18 @@ class Mark(NamedTuple):
 
     batches: int = 0
     sample: int = 0
+
+
+class Layout(NamedTuple):
+    """What a run settles about its order as it starts, and keeps when it is resumed.
+
+    Attributes:
+        is_lazy: Whether a large order is worked out as it is read. The first release's were not.
+        lanes: Under a `shuffle_window`, the number of nodes that the episodes are dealt to.
+    """
+
+    is_lazy: bool = True
+    lanes: int | None = None
 
 
 class Pace(NamedTuple):
@@ -77,10 +95,11 @@ class Progress:
     """
 
     def __init__(self) -> None:
-        self.restore(Mark())
+        self.restore(Mark(), Layout())
 
-    def restore(self, mark: Mark) -> None:
+    def restore(self, mark: Mark, layout: Layout) -> None:
         self._restored = self._start = mark
+        self.layout, self._first_layout = layout, Layout() if mark.batches else layout
         self.batches_delivered = 0
         self.counter: Any = None
         self._pace: Pace | None = None
@@ -92,11 +111,14 @@ class Progress:
             mark = Mark(mark.batches, -(-mark.sample // pass_size) * pass_size)
         self._restored, self._start, self._pace, self.batches_delivered = Mark(), mark, None, 0
 
-    def begin(self, pace: Pace) -> Mark:
-        """Start an iteration."""
+    def begin(self, pace: Pace, lanes: int | None = None) -> Mark:
+        """Start an iteration. `lanes` counts only if the run has none yet."""
         self._pace = self._pace or pace
         self._start = pace.advance(self.now, 0)
         self._pace, self.batches_delivered = pace, 0
+        # A run that starts afresh, as in fine-tuning, owes nothing to the one before.
+        layout = self.layout if self._start.batches else self._first_layout
+        self.layout = layout._replace(lanes=lanes and (layout.lanes or lanes))
         return self._start
 
     @property
