@@ -41,6 +41,7 @@ _KINDS = {
     "keys": (Mapping, "a dict of feature to stored keys"),
     "pad_to": (Mapping, "a dict of feature to width"),
     "camera_slots": (Mapping, "a dict of slot to camera"),
+    "storage_options": (Mapping, "a dict"),
     "default_task": (str, "text"),
     "shift": (Mapping, "a dict of feature to steps"),
     "normalize": (Mapping, "a dict of feature to mode"),
@@ -202,9 +203,8 @@ def accepted(name: str, value: Any) -> Any:
     if name in _LEAST:
         check_at_least(_LEAST[name], **{name: value})
     if name in _KINDS and not isinstance(value, _KINDS[name][0]):
-        raise DatasetError(f"{name}: expected {_KINDS[name][1]}, found {value!r}.")
-    if name == "storage_options" and type(value) is not dict:
-        raise DatasetError(f"{name}: expected a dict, found a {type(value).__name__}.")
+        found = f"a {type(value).__name__}" if name == "storage_options" else repr(value)
+        raise DatasetError(f"{name}: expected {_KINDS[name][1]}, found {found}.")
     if name == "cache_limit":
         bytes_in(value)
     if name in ("root", "stats_dir"):
