@@ -74,11 +74,8 @@ def _lasting(error: Exception, is_listed: bool, said: str) -> tuple[str, str, st
     if isinstance(error, Replaced) or statuses & {412, 416} or (is_absent and is_listed):
         fix = "Start again to use the data as it is now."
         return "the object that this run started with", "that it was replaced or removed since", fix
-    if (
-        isinstance(error, PermissionError)
-        or statuses & {401, 403}
-        or kinds.intersection(_NO_ACCESS)
-    ):
+    is_refused = isinstance(error, PermissionError) or "Forbidden: " in said  # As gcsfs has it.
+    if is_refused or statuses & {401, 403} or kinds.intersection(_NO_ACCESS):
         return (
             "access",
             f"that the credentials are wrong, absent or not enough ({said})",
@@ -107,9 +104,6 @@ def _status(error: BaseException) -> int:
     """The HTTP status, wherever botocore, aiohttp, gcsfs or the Hub's client keeps it."""
     if isinstance(reply := getattr(error, "response", None), dict):
         return reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-    places = (
-        getattr(reply, "status_code", 0),
-        getattr(error, "status", 0),
-        getattr(error, "code", 0),
-    )
-    return next((status for status in places if isinstance(status, int) and status), 0)
+    # aiohttp's `code` is 400 for a cut body too.
+    own = getattr(error, "code" if type(error).__name__ == "HttpError" else "status", 0)
+    return getattr(reply, "status_code", 0) or (own if isinstance(own, int) else 0)
