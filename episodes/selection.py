@@ -10,13 +10,11 @@ from fnmatch import fnmatchcase
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-
+from .entries import Entry
 from .errors import DatasetError, check_at_least, listing, mismatch, suggestion
 from .progress import with_progress
-from .reader import Encoded, Episode, Reader, Split
+from .reader import Episode, Reader, Split
 
 log = logging.getLogger(__name__)
 
@@ -24,26 +22,6 @@ MOST_STEPS = 10**9
 
 Patterns = str | int | Sequence[str | int]
 _NUMBER = re.compile(r"[0-9]+")
-
-
-class Entry(NamedTuple):
-    """A chosen episode, under the id that it has in the whole dataset."""
-
-    id: str
-    split: Split | None
-    reader: Reader
-    episode: Episode
-
-    def read(self, key: str, steps: np.ndarray, out: np.ndarray) -> None:
-        try:
-            self.reader.read(self.episode, key, steps, out)
-        finally:
-            for path in self.reader.files_of(self.episode, key):
-                self.reader.pins.check(path)
-
-    def read_encoded(self, key: str, steps: np.ndarray) -> Encoded | None:
-        with self.reader.pins.unchanged(*self.reader.files_of(self.episode, key)):
-            return self.reader.read_encoded(self.episode, key, steps)
 
 
 def natural_key(name: str) -> str:
