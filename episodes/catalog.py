@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from .bulk import Bulk
 from .cached import cached
 from .column_order import ColumnOrder
+from .entries import Entries, Entry
 from .errors import DatasetError, listing, mismatch, suggestion
 from .features import CAMERA_PREFIX, Feature
 from .naming import (
@@ -21,7 +23,7 @@ from .naming import (
 from .pictures import to_rgb
 from .progress import with_progress
 from .reader import Episode, Reader, Traits
-from .selection import Entry, Opened, Selection
+from .selection import Opened, Selection
 from .selectors import Part, names_of
 
 MOST_STEP_BYTES = 2**28
@@ -55,9 +57,8 @@ class Catalog:
         self.readers = list(readers)
         self.where = ", ".join(str(reader.root) for reader in readers)
         self.entries, self.skipped = (selection or Selection()).choose(readers)
-        self.ids = [entry.id for entry in self.entries]
-        self.lengths = np.array([entry.episode.length for entry in self.entries], np.int64)
-        used = list({id(entry.reader): entry.reader for entry in self.entries}.values())
+        self.ids, self.lengths = self.entries.ids, self.entries.lengths
+        used = list({id(e.reader): e.reader for _, e, _ in self.entries.kinds}.values())
         self.traits = _shared_traits(used)
         self.name = self.traits.name or used[0].root.stem
 
@@ -90,15 +91,14 @@ class Catalog:
     @cached
     def real_robot(self) -> np.ndarray:
         """For each episode, whether its format marks it as a real robot's."""
-        return np.array([entry.episode.real_robot for entry in self.entries])
+        marked = np.zeros(len(self.entries), bool)
+        marked[[place for place, entry, _ in self.entries.kinds if entry.episode.real_robot]] = True
+        return marked
 
     @cached
-    def by_reader(self) -> list[tuple[Reader, list[Episode]]]:
+    def by_reader(self) -> list[tuple[Reader, Sequence[Episode]]]:
         """Each reader that has chosen episodes, with them."""
-        own: dict[int, list[Episode]] = {id(reader): [] for reader in self.readers}
-        for entry in self.entries:
-            own[id(entry.reader)].append(entry.episode)
-        return [(reader, own[id(reader)]) for reader in self.readers if own[id(reader)]]
+        return [(r, own) for r in self.readers if (own := self.entries.episodes_of(r))]
 
     @cached
     def stored_ranges(self) -> dict[str, tuple[list[float], list[float]]]:
@@ -119,7 +119,7 @@ class Catalog:
     def _representatives(self) -> list[Entry]:
         """The first episode of each kind: the others hold the same arrays."""
         kinds: dict[int, Entry] = {}
-        for entry in self.entries:
+        for _, entry, _ in self.entries.kinds:
             episode = entry.episode
             kinds.setdefault(id(episode if episode.unreadable else episode.arrays), entry)
         return list(kinds.values())
@@ -149,7 +149,8 @@ class Catalog:
             if fault := self.fault(name, entry):
                 raise fault
         for key in self.keys[name]:
-            for _, _, reader, episode in with_progress(self.entries, f"Checking {name}"):
+            for place in with_progress(self.entries.unchecked(key).tolist(), f"Checking {name}"):
+                _, _, reader, episode = self.entries[place]
                 reader.check_array(episode, key)
 
     def fault(self, name: str, entry: Entry) -> DatasetError | None:
@@ -200,14 +201,33 @@ class Catalog:
         if steps is None:
             steps = np.arange(entry.episode.length)
         parts = []
-        for key, columns in self.parts[name]:
+        for key, _ in self.parts[name]:
             part = entry.episode.arrays[key]
             parts.append(np.empty((len(steps), *part.shape), part.dtype))
             entry.read(key, steps, parts[-1])
-            if order := self.column_order.of(key)[self.readers.index(entry.reader)]:
-                parts[-1] = parts[-1][:, order]
+        return self._joined(name, entry.reader, parts)
+
+    def read_in_bulk(self, name: str, bulk: Bulk, episodes: range) -> np.ndarray | None:
+        """What `read` gives for one of `entries.runs`, end to end. None if `bulk` has a doubt."""
+        rows, parts = self.entries.rows[episodes.start : episodes.stop], []
+        for key, _ in self.parts[name]:
+            if (part := bulk.read(rows, key)) is None:
+                return None
+            parts.append(part)
+        return self._joined(name, self.entries[episodes.start].reader, parts)
+
+    def close(self) -> None:
+        for reader in self.readers:
+            reader.close()
+
+    def _joined(self, name: str, reader: Reader, parts: list[np.ndarray]) -> np.ndarray:
+        """A feature's steps, from those of each of its stored keys."""
+        count = len(parts[0])
+        for place, (key, columns) in enumerate(self.parts[name]):
+            if order := self.column_order.of(key)[self.readers.index(reader)]:
+                parts[place] = parts[place][:, order]
             if columns:
-                parts[-1] = parts[-1].reshape(len(steps), -1)[:, columns]
+                parts[place] = parts[place].reshape(count, -1)[:, columns]
         feature = self.features[name]
         if not feature.is_numeric:
             return (
@@ -215,19 +235,18 @@ class Catalog:
             )
         # A value too large for float32 becomes infinite, and is reported as such.
         with np.errstate(over="ignore"):
-            flat = [part.reshape(len(steps), -1).astype(feature.dtype) for part in parts]
-        return np.hstack(flat).reshape(len(steps), *feature.shape)
-
-    def close(self) -> None:
-        for reader in self.readers:
-            reader.close()
+            flat = [part.reshape(count, -1).astype(feature.dtype, copy=False) for part in parts]
+        return (np.hstack(flat) if len(flat) > 1 else flat[0]).reshape(count, *feature.shape)
 
 
-def _layouts(entries: Sequence[Entry]) -> list[tuple[Mapping[str, Feature], int]]:
+def _layouts(entries: Entries) -> list[tuple[Mapping[str, Feature], int]]:
     """Each mapping of arrays that episodes share, with their number."""
-    arrays = [entry.episode.arrays for entry in entries]
-    by_identity = dict(zip(map(id, arrays), arrays, strict=True))
-    return [(by_identity[own], count) for own, count in Counter(map(id, arrays)).items()]
+    by_identity, counts = {}, Counter[int]()
+    for _, entry, count in entries.kinds:
+        arrays = entry.episode.arrays
+        by_identity[id(arrays)] = arrays
+        counts[id(arrays)] += count
+    return [(by_identity[own], count) for own, count in counts.items()]
 
 
 def _usual_arrays(layouts: Sequence[tuple[Mapping[str, Feature], int]]) -> dict[str, Feature]:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
+from .bulk import Bulk
 from .cached import cached
 from .features import Feature
 from .pins import Pins
@@ -168,6 +169,10 @@ class Reader(ABC):
     def spans_of(self, episode: Episode, key: str) -> Sequence[Span]:
         """The bytes that `read` needs of a seekable array. From a store, they are fetched ahead."""
         return [Span(path, 0, path.stat().st_size) for path in self.files_of(episode, key)]
+
+    def in_bulk(self) -> Bulk | None:
+        """A quicker way to list, describe and read very many episodes, if it has one."""
+        return None
 
     def prepare_episodes(self, episode_ids: Sequence[str]) -> None:  # noqa: B027
         """Told which episodes it is about to `describe`."""

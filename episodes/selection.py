@@ -1,33 +1,27 @@
 """Which episodes of which roots make up a dataset, and their order."""
 
 import logging
-import re
 import warnings
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from itertools import groupby
-from operator import itemgetter
-from pathlib import Path
+from itertools import pairwise
 
-from .entries import Entry
+import numpy as np
+
+from .entries import Entries, Entry
 from .errors import DatasetError, check_at_least, listing, mismatch, suggestion
+from .listed import listed_by, natural_key, prefixes_of
 from .progress import with_progress
-from .reader import Episode, Reader, Split
+from .reader import Episode, Reader
+
+__all__ = ["Entry", "Opened", "Patterns", "Selection", "all_ids", "natural_key"]
 
 log = logging.getLogger(__name__)
 
 MOST_STEPS = 10**9
 
 Patterns = str | int | Sequence[str | int]
-_NUMBER = re.compile(r"[0-9]+")
-
-
-def natural_key(name: str) -> str:
-    """Sort key that puts `episode_2` before `episode_10`."""
-    padded = name.zfill(20) if name.isdigit() else _NUMBER.sub(lambda n: n[0].zfill(20), name)
-    return f"{padded}\0{name}"
 
 
 @dataclass(frozen=True)
@@ -48,32 +42,74 @@ class Selection:
     broken: Mapping[str, str] = field(default_factory=dict)
     steps_lost: int = 0
     among: Collection[str] | None = None
-    sieve: Callable[[list[Entry], bool], list[Entry]] | None = None
+    sieve: Callable[[Entries, bool], Entries] | None = None
 
     def __post_init__(self) -> None:
         check_at_least(1, max_episodes=self.max_episodes)
 
-    def choose(self, readers: Sequence[Reader]) -> tuple[list[Entry], dict[str, str]]:
+    def choose(self, readers: Sequence[Reader]) -> tuple[Entries, dict[str, str]]:
         """The chosen episodes in natural order, and the broken ones that were skipped, with why."""
-        prefixes = list(zip(readers, _prefixes([r.root for r in readers]), strict=True))
-        listed: dict[str, tuple[Split | None, Reader, str]] = {
-            prefix + local_id: (split, reader, local_id)
-            for reader, prefix in prefixes
-            for local_id, split in reader.list_episodes().items()
-        }
-        ids = self._filter(sorted(listed, key=natural_key))
+        listed, broken = listed_by(readers), dict(self.broken)
+        wanted = listed
+        if len(ids := self._filter(listed.ids)) < len(listed):
+            wanted = listed.take(np.flatnonzero(_are_among(listed.ids, set(ids))))
         most = None if self.sieve else self.max_episodes
-        queue = _interleave(ids, [listed[i][0] for i in ids]) if most else ids
-        for reader, own in groupby((listed[i] for i in queue[:most]), itemgetter(1)):
-            reader.prepare_episodes(list(map(itemgetter(2), own)))
-        chosen: dict[str, Entry] = {}
-        skipped, broken = [], dict(self.broken)
-        for episode_id in with_progress(queue, "Opening"):
-            split, reader, local_id = listed[episode_id]
-            if episode_id in broken:
-                continue
+        entries, skipped = self._open(wanted, most, broken)
+        # Whoever asks for certain episodes does not miss the others.
+        wants_all = self.include is None and len(entries) != most
+        unlisted = {
+            prefix + name: why
+            for reader, prefix, _ in listed.origins * wants_all
+            for name, why in reader.unlisted_episodes().items()
+        }
+        for name in self._filter(list(unlisted)):
+            if not self.skip_broken:
+                raise DatasetError(f"{unlisted[name]} Or set skip_broken, or exclude {name!r}.")
+            broken[name] = unlisted[name]
+        if self.include is not None or self.exclude is not None:
+            self._warn_of_idle_patterns([*listed.ids, *unlisted])
+        steps = "steps" + " after `shift`" * bool(self.steps_lost)
+        if skipped:
+            log.warning("Skipped %d that hold no %s: %s", len(skipped), steps, listing(skipped))
+        if not entries:
+            raise DatasetError(
+                f"{', '.join(str(reader.root) for reader in readers)}: expected at least one "
+                f"episode with {steps}, found none among {listing(listed.ids)} with "
+                f"include={self.include!r} and exclude={self.exclude!r}. Check those and the root."
+                + "".join(f" The first is broken: {why}" for why in list(broken.values())[:1])
+            )
+        if self.sieve:
+            entries = self.sieve(entries, self.skip_broken)
+            if self.max_episodes is not None:
+                entries = entries.take(np.sort(_interleaved(entries.splits)[: self.max_episodes]))
+        return entries, broken
+
+    def _open(
+        self, wanted: Entries, most: int | None, broken: dict[str, str]
+    ) -> tuple[Entries, list[str]]:
+        """Those that hold steps, and the ids of the others. It adds to `broken`."""
+        queue = _interleaved(wanted.splits) if most else np.arange(len(wanted))
+        first = queue[:most]
+        cuts = (np.flatnonzero(np.diff(wanted.owners[first])) + 1).tolist()
+        for start, stop in pairwise([0, *cuts, len(first)] if len(first) else []):
+            reader = wanted.origins[wanted.owners[first[start]]].reader
+            reader.prepare_episodes(wanted.local_ids(first[start:stop]))
+        if broken:
+            is_broken = _are_among(wanted.ids, broken)
+            queue, first = queue[~is_broken[queue]], first[~is_broken[first]]
+        for owner, (_, _, bulk) in enumerate(wanted.origins):
+            if bulk and len(own := first[wanted.owners[first] == owner]):
+                wanted.lengths[own] = bulk.describe(wanted.rows[own])
+        is_chosen = (wanted.lengths > self.steps_lost) & (wanted.lengths <= MOST_STEPS)
+        count, skipped = int(is_chosen.sum()), []
+        others = queue[~is_chosen[queue]]
+        pairs = zip(others.tolist(), wanted.owners[others].tolist(), strict=True)
+        for place, owner in with_progress(pairs, "Opening", total=len(others)):
+            if count == most:
+                break
+            episode_id, (reader, prefix, _) = wanted.ids[place], wanted.origins[owner]
             try:
-                episode = _within_limits(reader.describe(local_id))
+                episode = _within_limits(reader.describe(episode_id[len(prefix) :]))
             except DatasetError as error:
                 if not self.skip_broken:
                     raise
@@ -83,35 +119,9 @@ class Selection:
                 skipped.append(episode_id)
                 continue
             reader.pins.stamp(episode.path)
-            chosen[episode_id] = Entry(episode_id, split, reader, episode)
-            if len(chosen) == most:
-                break
-        # Whoever asks for certain episodes does not miss the others.
-        wants_all = self.include is None and len(chosen) != most
-        unlisted = {
-            prefix + name: why
-            for reader, prefix in prefixes * wants_all
-            for name, why in reader.unlisted_episodes().items()
-        }
-        for name in self._filter(list(unlisted)):
-            if not self.skip_broken:
-                raise DatasetError(f"{unlisted[name]} Or set skip_broken, or exclude {name!r}.")
-            broken[name] = unlisted[name]
-        self._warn_of_idle_patterns([*listed, *unlisted])
-        steps = "steps" + " after `shift`" * bool(self.steps_lost)
-        if skipped:
-            log.warning("Skipped %d that hold no %s: %s", len(skipped), steps, listing(skipped))
-        if not chosen:
-            raise DatasetError(
-                f"{', '.join(str(reader.root) for reader in readers)}: expected at least one "
-                f"episode with {steps}, found none among {listing(listed)} with "
-                f"include={self.include!r} and exclude={self.exclude!r}. Check those and the root."
-                + "".join(f" The first is broken: {why}" for why in list(broken.values())[:1])
-            )
-        entries = [chosen[episode_id] for episode_id in ids if episode_id in chosen]
-        if self.sieve:
-            entries = _first(self.sieve(entries, self.skip_broken), self.max_episodes)
-        return entries, broken
+            wanted.described[place] = Entry(episode_id, wanted.splits.item(place), reader, episode)
+            wanted.lengths[place], is_chosen[place], count = episode.length, True, count + 1
+        return wanted.take(np.flatnonzero(is_chosen)), skipped
 
     def _filter(self, ids: list[str]) -> list[str]:
         ids = ids if self.among is None else list(filter(self.among.__contains__, ids))
@@ -120,7 +130,7 @@ class Selection:
             ids = list(filter(self.include, ids))
         elif self.include is not None:
             ids = list(filter(_matching(self.include, ids).__contains__, ids))
-        return [episode_id for episode_id in ids if episode_id not in excluded]
+        return [episode_id for episode_id in ids if episode_id not in excluded] if excluded else ids
 
     def _warn_of_idle_patterns(self, ids: list[str]) -> None:
         known = set(ids)
@@ -137,17 +147,17 @@ class Selection:
 class Opened:
     """In place of a `Selection`: episodes that one has opened already."""
 
-    entries: list[Entry]
+    entries: Sequence[Entry]
 
-    def choose(self, readers: Sequence[Reader]) -> tuple[list[Entry], dict[str, str]]:
-        return self.entries, {}
+    def choose(self, readers: Sequence[Reader]) -> tuple[Entries, dict[str, str]]:
+        return Entries.of(self.entries), {}
 
 
 def all_ids(readers: Sequence[Reader]) -> set[str]:
     """Those of all episodes that are there, whichever option leaves them out."""
     return {
         prefix + local_id
-        for reader, prefix in zip(readers, _prefixes([r.root for r in readers]), strict=True)
+        for reader, prefix in zip(readers, prefixes_of([r.root for r in readers]), strict=True)
         for local_id in (
             *reader.list_episodes(),
             *reader.hidden_episodes(),
@@ -156,11 +166,8 @@ def all_ids(readers: Sequence[Reader]) -> set[str]:
     }
 
 
-def _first(entries: list[Entry], count: int | None) -> list[Entry]:
-    if count is None:
-        return entries
-    first = set(_interleave([e.id for e in entries], [e.split for e in entries])[:count])
-    return [entry for entry in entries if entry.id in first]
+def _are_among(ids: list[str], some: Collection[str]) -> np.ndarray:
+    return np.fromiter(map(some.__contains__, ids), bool, len(ids))
 
 
 def _within_limits(episode: Episode | None) -> Episode | None:
@@ -190,28 +197,10 @@ def _matching(patterns: Patterns, ids: list[str]) -> set[str]:
     return matched
 
 
-def _interleave(ids: list[str], splits: list[Split | None]) -> list[str]:
-    """Order ids so that any first few hold each stored split in proportion."""
-    totals, seen, rank = Counter(splits), Counter(), {}
-    for episode_id, split in zip(ids, splits, strict=True):
-        rank[episode_id] = (seen[split] / totals[split], split != "train", split != "val")
-        seen[split] += 1
-    return sorted(ids, key=rank.__getitem__)
-
-
-def _prefixes(roots: list[Path]) -> list[str]:
-    """The shortest ends of the roots' paths that tell them apart."""
-    if len(roots) == 1:
-        return [""]
-    resolved = [root.resolve() for root in roots]
-    for position, root in enumerate(resolved):
-        for other in resolved[:position] + resolved[position + 1 :]:
-            if root.is_relative_to(other):
-                raise DatasetError(
-                    f"root: expected separate datasets, found that {other} already holds {root}. "
-                    "Its episodes would count twice and could leak across splits: list it once."
-                )
-    depth = 1
-    while len({root.parts[-depth:] for root in roots}) < len(roots):
-        depth += 1
-    return ["/".join(root.parts[1:][-depth:]) + "/" for root in roots]
+def _interleaved(splits: np.ndarray) -> np.ndarray:
+    """Places in such an order that any first few hold each stored split in proportion."""
+    shares = np.zeros(len(splits))
+    for split in set(splits.tolist()):
+        own = np.flatnonzero(splits == split)
+        shares[own] = np.arange(len(own)) / len(own)
+    return np.lexsort((splits != "val", splits != "train", shares))

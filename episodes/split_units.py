@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from .entries import Entries, Entry
 from .errors import listing, mismatch
 from .reader import Split
-from .selection import Entry
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,12 @@ class Units:
         sizes: For each unit in order, its number of sources.
     """
 
-    def __init__(
-        self, entries: Sequence[Entry], sources: list[int], marks: Marks, where: str
-    ) -> None:
+    def __init__(self, entries: Entries, sources: list[int], marks: Marks, where: str) -> None:
         self._entries, self._marks, self.where = entries, marks, where
         self._sources, self.of_episode = sorted(set(sources)), sources
         self.are_marked = marks.groups is not None or marks.strata is not None
         for option, values in (("group_by", marks.groups), ("stratify_by", marks.strata)):
-            if empty := values and [entries[i].id for i in self._sources if values[i] is None]:
+            if empty := values and [entries.ids[i] for i in self._sources if values[i] is None]:
                 fix = "Label them, or leave them out with `where`."
                 raise mismatch(where, option, "a value", f"none for {listing(empty)}", fix)
         if (groups := marks.groups) is not None:
@@ -57,7 +55,9 @@ class Units:
         if self._marks.groups is not None:
             value = self._marks.groups[unit]
             return int(value) if isinstance(value, float) and value.is_integer() else value
-        name, _, _, episode = self._entries[unit]
+        if (entry := self._entries.described[unit]) is None:
+            return self._entries.ids[unit]
+        name, _, _, episode = entry
         return name.removesuffix(episode.id) + episode.source if episode.source else name
 
     def sides(self, settled: Mapping[int, Split]) -> dict[int, Split]:
@@ -69,8 +69,8 @@ class Units:
 
     def pinned(self, by_id: Mapping[str, Split]) -> dict[int, Split]:
         sides: dict[int, Split] = {}
-        for entry, unit in zip(self._entries, self.of_episode, strict=True) if by_id else ():
-            if (side := by_id.get(entry.id)) is None:
+        for name, unit in zip(self._entries.ids, self.of_episode, strict=True) if by_id else ():
+            if (side := by_id.get(name)) is None:
                 continue
             if self._marks.groups is not None and sides.get(unit, side) != side:
                 found = f"{self.name(unit)!r} in {sides[unit]} and {side}, where its episodes were"
@@ -97,13 +97,16 @@ class Units:
         return next((unit for unit, index in pairs if value_of(unit) != value_of(index)), None)
 
 
-def sources_of(entries: Sequence[Entry]) -> list[int]:
+def copies_in(entries: Entries) -> list[tuple[int, Entry]]:
+    return [(index, e) for index, e, _ in entries.kinds if e.episode.source is not None]
+
+
+def sources_of(entries: Entries) -> list[int]:
     """For each episode, the index of the one that it is a copy of, or its own."""
     sources = list(range(len(entries)))
-    copies = [(i, entry) for i, entry in enumerate(entries) if entry.episode.source is not None]
-    if not copies:
+    if not (copies := copies_in(entries)):
         return sources
-    by_id = {entry.id: index for index, entry in enumerate(entries)}
+    by_id = {name: index for index, name in enumerate(entries.ids)}
     by_file_name: dict[str, list[int]] = {}
     for episode_id, index in by_id.items():
         by_file_name.setdefault(episode_id.rpartition("/")[2], []).append(index)

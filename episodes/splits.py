@@ -10,14 +10,16 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from .entries import Entries, Entry
 from .errors import DatasetError, listing, mismatch
 from .reader import Split
-from .selection import Entry
-from .split_units import Marks, Units, sources_of
+from .split_units import Marks, Units, copies_in, sources_of
 
 DEFAULT_VAL_FRACTION = 0.05
 
 SplitMethod = Literal["random", "hash"]
+SIDES: tuple[Split, ...] = ("train", "val", "test")
+_FREE, _TRAIN, _VAL, _TEST = range(-1, 3)
 
 
 def deal(sizes: Sequence[int], generator: torch.Generator | None) -> list[list[int]]:
@@ -58,7 +60,49 @@ class Splitter:
         marks: Marks | None = None,
     ) -> dict[Split, np.ndarray]:
         """Sorted episode indices of each split. Copies go with their source; `pinned` ids stay put."""
-        marks, sources = marks or Marks(), sources_of(entries)
+        entries, marks = Entries.of(entries), marks or Marks()
+        if (sides := self._of_singles(entries, pinned or {}, marks)) is None:
+            sides = self._of_units(entries, where, pinned or {}, marks)
+        return {name: np.flatnonzero(sides == number) for number, name in enumerate(SIDES)}
+
+    def _of_singles(
+        self, entries: Entries, pinned: Mapping[str, Split], marks: Marks
+    ) -> np.ndarray | None:
+        """What `_of_units` gives, on arrays. None unless each episode is drawn by itself."""
+        is_marked = marks.groups is not None or marks.strata is not None or marks.known_groups
+        if is_marked or self.method == "hash" or copies_in(entries):
+            return None
+        sides = np.full(len(entries), _FREE, np.int8)
+        for side in self._stored_sides(marks.named):
+            sides[entries.splits == side] = SIDES.index(side)
+        for side, own in marks.named.items():
+            sides[np.flatnonzero(own)] = SIDES.index(side)
+        free = np.flatnonzero(sides == _FREE)
+        is_disputed = len(marks.named) > 1 and np.logical_and(*marks.named.values()).any()
+        if is_disputed or len(free) < (self.fold[1] if self.fold else 2):
+            return None  # There is something to say.
+        has_val = "val" in marks.named or (sides == _VAL).any() or self.fold is not None
+        usual = 0 if has_val else DEFAULT_VAL_FRACTION
+        val = usual if self.val_fraction is None else self.val_fraction
+        generator = torch.Generator().manual_seed(self.seed)
+        pile = free[torch.randperm(len(free), generator=generator, device="cpu").numpy()]
+        for side, fraction in ((_VAL, val), (_TEST, self.test_fraction or 0)):
+            kept = max(0, len(pile) - held_out(len(free), fraction))
+            sides[pile[kept:]], pile = side, pile[:kept]
+        sides[pile] = _TRAIN
+        if self.fold:
+            sides[pile[self.fold[0] :: self.fold[1]]] = _VAL
+        if pinned:
+            known = np.array(list(map(pinned.get, entries.ids)), object)
+            for number, name in enumerate(SIDES):
+                sides[known == name] = number
+        return sides
+
+    def _of_units(
+        self, entries: Entries, where: str, pinned: Mapping[str, Split], marks: Marks
+    ) -> np.ndarray:
+        """Each episode's place in `SIDES`."""
+        sources = sources_of(entries)
         settled = self._settled(entries, sources, marks.named, where)
         units = Units(entries, sources, marks, where)
         sides = units.sides(settled)
@@ -75,24 +119,29 @@ class Splitter:
         sides |= draw(free, units, val, test)
         for unit in free if marks.known_groups else ():
             sides[unit] = marks.known_groups.get(units.name(unit), sides[unit])
-        sides |= units.pinned(pinned or {})
-        names = np.array(list(map(sides.__getitem__, units.of_episode)), object)
-        split = {name: np.flatnonzero(names == name) for name in ("train", "val", "test")}
-        if self.method == "hash" and (val or self.fold) and not len(split["val"]):
-            warnings.warn(f"{where}: by its hash, no episode is for validation.", stacklevel=2)
-        return split  # pyright: ignore[reportReturnType]
+        sides |= units.pinned(pinned)
+        numbers = np.array([SIDES.index(sides[unit]) for unit in units.of_episode], np.int8)
+        if self.method == "hash" and (val or self.fold) and _VAL not in numbers:
+            warnings.warn(f"{where}: by its hash, no episode is for validation.", stacklevel=3)
+        return numbers
+
+    def _stored_sides(self, named: Mapping[Split, Any]) -> list[Split]:
+        """Those that no option takes the place of."""
+        is_chosen: dict[Split, bool] = {
+            "val": self.val_fraction is not None or self.fold is not None,
+            "test": self.test_fraction is not None,
+        }
+        return [side for side, chosen in is_chosen.items() if not chosen and side not in named]
 
     def _settled(
-        self, entries: Sequence[Entry], sources: list[int], named: Mapping[Split, Any], where: str
+        self, entries: Entries, sources: list[int], named: Mapping[Split, Any], where: str
     ) -> dict[int, Split]:
         """The sources that a condition, or else the stored split, holds out."""
-        is_chosen = {"val": self.val_fraction is not None or self.fold is not None}
-        is_chosen["test"] = self.test_fraction is not None
-        kept = {side for side, chosen in is_chosen.items() if not chosen and side not in named}
-        settled = {i: e.split for i, e in enumerate(entries) if e.split in kept and sources[i] == i}
+        kept, stored = self._stored_sides(named), enumerate(entries.splits.tolist())
+        settled = {i: side for i, side in stored if side in kept and sources[i] == i}
         held = {side: {sources[i] for i in np.flatnonzero(own)} for side, own in named.items()}
         if both := sorted(held.get("val", set()) & held.get("test", set())):
-            found, fix = f"both for {listing(entries[i].id for i in both)}", "Narrow one of them."
+            found, fix = f"both for {listing(entries.ids[i] for i in both)}", "Narrow one of them."
             raise mismatch(where, "val_where and test_where", "one to hold", found, fix)
         return settled | {index: side for side, own in held.items() for index in own}  # pyright: ignore
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from ..episodes import Reader
 from ..episodes.cached import cached
+from ..episodes.entries import Entries
 from ..episodes.errors import import_extra, mismatch
-from ..episodes.selection import Entry, Opened, Selection, all_ids
+from ..episodes.selection import Opened, Selection, all_ids
 from ..storage import EpisodeStore
 from ..storage.episode_facts import stored_facts
 from ..storage.labels import Labels
@@ -69,8 +70,8 @@ class Chooser:
         return files
 
     def _sieve(
-        self, store: Callable[[Opened], EpisodeStore], entries: list[Entry], skips_broken: bool
-    ) -> list[Entry]:
+        self, store: Callable[[Opened], EpisodeStore], entries: Entries, skips_broken: bool
+    ) -> Entries:
         data = store(Opened(entries))
         self.check_labels(data.readers, data.ids)
         table, kept = self.table(data, skips_broken), np.ones(len(entries), bool)
@@ -83,4 +84,4 @@ class Chooser:
                 raise mismatch(data.where, "where", expected, f"none of {len(entries)}", fix)
         log.info("%s: `where` keeps %d of %d episodes.", data.where, kept.sum(), len(entries))
         self._filtered = table.rows(places := np.flatnonzero(kept))
-        return [entries[place] for place in places.tolist()]
+        return entries.take(places)

@@ -60,7 +60,7 @@ class SamplePlan:
         self.buffers, self.arrangement = BufferPool(), Arrangement()
         self._asked = windows = collator.windows(data)
         self._derived = {
-            name: (values, TableColumn([values] * len(data.ids), data.starts))
+            name: (values, TableColumn([values], data.starts))
             for name, values in collator.derive(data).items()
         }
         for name, (values, _) in self._derived.items():
@@ -79,7 +79,9 @@ class SamplePlan:
         if not self.anchors.keep_inside(data.lengths, [0]):
             raise DatasetError(f"{collator}: expected anchors inside their episodes, found others.")
         self.windows = {key: self._plan(key, window) for key, window in windows.items()}
-        if unused := sorted(set(range(len(data.ids))) - set(self.anchors.episodes.tolist())):
+        is_used = np.zeros(len(data.lengths), bool)
+        is_used[self.anchors.episodes] = True
+        if unused := np.flatnonzero(~is_used).tolist():
             names = listing(data.ids[index] for index in unused)
             log.warning("%d episodes are too short for %s: %s", len(unused), collator, names)
         for each in filters:

@@ -33,7 +33,7 @@ class Table:
         own: Columns = {"id": data.ids, "length": lengths.tolist()}
         if data.traits.fps:
             own["seconds"] = (lengths / data.traits.fps).tolist()
-        splits = [entry.split for entry in data.entries]
+        splits = data.entries.splits.tolist()
         others = {"stored_split": splits} if {"val", "test"}.intersection(splits) else {}
         others |= {_beside_ours(name, "stored", own): values for name, values in stored.items()}
         for name, by_id in labels.items():

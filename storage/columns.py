@@ -1,7 +1,9 @@
 """One feature of all episodes, gathered a batch at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +55,7 @@ class TableColumn(Column):
     """Episodes that lie end to end in one or more arrays.
 
     Args:
-        tables: For each episode, the array that holds it.
+        tables: For each episode, the array that holds it. One alone may hold them all.
         starts: For each episode, its first row there.
         per_step: False if each episode has one row for all its steps.
         files: Those that the tables lie in, unless they are the cache's.
@@ -190,6 +192,11 @@ class TextColumn(Column):
         out[...] = self._texts[
             self._ends.searchsorted(self._starts[episodes][:, None] + steps, "right")
         ]
+
+
+def merged_runs(runs: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
+    """Neighbours with the same text become one."""
+    return [(text, sum(n for _, n in alike)) for text, alike in groupby(runs, itemgetter(0))]
 
 
 class ReaderColumn(Column):

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, groupby
+from itertools import chain, groupby, starmap
 from typing import Any
 
 import numpy as np
 
+from ..episodes.bulk import Bulk
 from ..episodes.catalog import Catalog
 from ..episodes.errors import mismatch
 from ..episodes.features import TEXT
@@ -15,8 +16,9 @@ from ..episodes.progress import with_progress
 from ..episodes.reader import Reader
 from ..episodes.selection import Opened, Selection
 from .cache import Cache, digest
-from .columns import Column, MappedFiles, ReaderColumn, TableColumn, TextColumn
+from .columns import Column, MappedFiles, ReaderColumn, TableColumn, TextColumn, merged_runs
 from .images import resize
+from .packing import hashed
 
 BLOCK_BYTES = 8 * 2**20
 # Narrower features are searched for NaN once; wider ones would take too long, so each batch is.
@@ -51,7 +53,7 @@ class EpisodeStore(Catalog):
         self._facts: dict[str, list[object]] = {}
         # Taken at once, so that it is of the files that the episodes were found in.
         files = [[type(r).__name__, r.fingerprint(own)] for r, own in self.by_reader]
-        self.fingerprint = digest([files, self.ids, self.lengths.tolist()])
+        self.fingerprint = digest([files, hashed(self.ids, self.lengths)])
 
     def __getstate__(self) -> dict[str, Any]:
         # A mapped array would be pickled in full; the other process maps it again.
@@ -155,9 +157,7 @@ class EpisodeStore(Catalog):
         if column := self._column_in_place(name):
             return column
         episodes = range(len(self.lengths))
-        return self._cached_column(
-            name, lambda: self._unpack(name, with_progress(episodes, f"Unpacking {name}"))
-        )
+        return self._cached_column(name, lambda: self._unpack(name, episodes, f"Unpacking {name}"))
 
     def _column_in_place(self, name: str) -> Column | None:
         if not self.is_as_stored(name):
@@ -165,7 +165,7 @@ class EpisodeStore(Catalog):
         feature, key = self.features[name], self.keys[name][0]
         if column := self._flat_column(key):
             return column
-        seeks = any(entry.reader.seekable(entry.episode, key) for entry in self.entries)
+        seeks = any(entry.reader.seekable(entry.episode, key) for _, entry, _ in self.entries.kinds)
         is_same = replace(self._stored[key], is_image=feature.is_image) == feature
         sizes_differ = feature.is_image and len(self.frame_sizes(name)) > 1
         return ReaderColumn(self.entries, key) if sizes_differ or (seeks and is_same) else None
@@ -186,7 +186,7 @@ class EpisodeStore(Catalog):
 
     def _cached_column(self, name: str, blocks: Callable[[], Iterable[np.ndarray]]) -> Column:
         rows = self._rows_of(name)
-        tables = [self._table(name, blocks)] * len(rows)
+        tables = [self._table(name, blocks)]
         return TableColumn(tables, np.cumsum(rows) - rows, self.features[name].per_step)
 
     def _table(self, name: str, blocks: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
@@ -199,17 +199,46 @@ class EpisodeStore(Catalog):
         return self.lengths if self.features[name].per_step else np.ones_like(self.lengths)
 
     def _text_runs(self, name: str) -> list[tuple[str, int]]:
-        episodes = with_progress(range(len(self.ids)), f"Unpacking {name}")
-        texts = chain.from_iterable(self.read(name, episode) for episode in episodes)
-        return [(text, sum(1 for _ in run)) for text, run in groupby(texts)]
+        def runs_in(bulk: Bulk | None, episodes: range) -> Iterable[tuple[str, int]]:
+            rows = self.entries.rows[episodes.start : episodes.stop]
+            if bulk and (runs := bulk.text_runs(rows, self.keys[name][0])) is not None:
+                return runs
+            texts = chain.from_iterable(self.read(name, episode) for episode in episodes)
+            return [(text, sum(1 for _ in run)) for text, run in groupby(texts)]
 
-    def _unpack(self, name: str, episodes: Iterable[int]) -> Iterator[np.ndarray]:
-        rows = max(1, BLOCK_BYTES // max(1, self.features[name].step_bytes))
-        lengths = self._rows_of(name)
-        for episode in episodes:
-            length = int(lengths[episode])
-            for start in range(0, length, rows):
-                yield self.read(name, episode, np.arange(start, min(start + rows, length)))
+        groups = self._groups(name, range(len(self.lengths)), f"Unpacking {name}")
+        return merged_runs(chain.from_iterable(starmap(runs_in, groups)))
+
+    def _unpack(self, name: str, episodes: range, doing: str = "") -> Iterator[np.ndarray]:
+        rows, lengths = self._rows_in_block(name), self._rows_of(name)
+        for bulk, group in self._groups(name, episodes, doing):
+            if bulk and (block := self.read_in_bulk(name, bulk, group)) is not None:
+                yield block
+                continue
+            for episode in group:
+                length = int(lengths[episode])
+                for start in range(0, length, rows):
+                    yield self.read(name, episode, np.arange(start, min(start + rows, length)))
+
+    def _groups(
+        self, name: str, episodes: range, doing: str = ""
+    ) -> Iterable[tuple[Bulk | None, range]]:
+        """Runs of episodes that fill a block at most and may be read in bulk, and single others."""
+        rows, ends = self._rows_in_block(name), self.starts + self.lengths
+        groups: list[tuple[Bulk | None, range]] = []
+        for bulk, run in self.entries.runs(episodes):
+            first, bulk = run.start, bulk if self.features[name].per_step else None
+            while first < run.stop:
+                stop = int(ends.searchsorted(self.starts[first] + rows, "right")) if bulk else first
+                group = range(first, min(max(stop, first + 1), run.stop))
+                groups.append((bulk if stop > first else None, group))
+                first = group.stop
+        return with_progress(groups, doing, "block") if doing else groups
+
+    def _rows_in_block(self, name: str) -> int:
+        """A few columns may be taken from a wide array, which is read whole."""
+        stored = sum(self._stored[key].step_bytes for key in self.keys[name])
+        return max(1, BLOCK_BYTES // max(1, stored, self.features[name].step_bytes))
 
     def _gather_resized(
         self, name: str, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray
@@ -241,7 +270,7 @@ class EpisodeStore(Catalog):
         if values.dtype.kind != "f" or _all_finite(values):
             return
         sample, position, *column = np.argwhere(~np.isfinite(values))[0].tolist()
-        entry = self.entries[episodes[sample]]
+        entry = self.entries[int(episodes[sample])]
         names = self.features[name].names
         raise mismatch(
             entry.episode.path,

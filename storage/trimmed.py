@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..episodes.reader import Encoded
-from .cache import digest
 from .columns import Column
+from .packing import hashed
 from .store import EpisodeStore
 from .view import StoreView
 
@@ -29,7 +29,7 @@ class TrimmedStore(StoreView):
         self._first, self.lengths = first, stop - first
         self._shifted = {name: first + steps for name, steps in (shift or {}).items()}
         self.starts = np.cumsum(self.lengths) - self.lengths
-        self._shift, self._cuts = dict(shift or {}), digest([first.tolist(), stop.tolist()])
+        self._shift, self._cuts = dict(shift or {}), hashed(first, stop)
 
     def facts(self, name: str) -> list[object]:
         return [*super().facts(name), self._cuts, self._shift.get(name, 0)]

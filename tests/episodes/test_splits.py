@@ -1,4 +1,5 @@
 import fakes
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -13,6 +14,7 @@ from robofeed.episodes import (
     split_traj_datasets,
 )
 from robofeed.episodes.selection import Entry, natural_key
+from robofeed.episodes.split_units import Marks
 from robofeed.episodes.splits import Splitter
 
 
@@ -141,3 +143,33 @@ def test_roots_are_expanded_and_prefixed_only_as_far_as_needed(tmp_path, monkeyp
 def test_bad_options_are_refused_at_once(name, options, message):
     with pytest.raises(DatasetError, match=message):
         create(name, root="data", **options)
+
+
+SIDES = st.sampled_from([None, None, "train", "val", "test"])
+SHARES = st.none() | percent
+
+
+@pytest.mark.filterwarnings("ignore:.*single episode")
+@given(
+    st.lists(st.tuples(SIDES, SIDES, SIDES), min_size=1, max_size=30),
+    st.tuples(SHARES, SHARES, st.integers(0, 99)),
+    st.sampled_from([None, (0, 2), (2, 3)]),
+    st.sets(st.sampled_from(["val", "test"])),
+)
+def test_the_split_on_arrays_is_that_of_episodes_that_may_have_copies(sides, options, fold, named):
+    """An episode that names an absent source is alone too, but takes the road of units."""
+    pinned = {str(i): own[1] for i, own in enumerate(sides) if own[1] and i % 2}
+    marks = Marks({side: np.array([own[2] == side for own in sides]) for side in named})
+
+    def outcome(source):
+        entries = [
+            Entry(str(i), own[0], None, Episode(str(i), None, 1, {}, source=source))
+            for i, own in enumerate(sides)
+        ]
+        try:
+            found = Splitter(*options, fold=fold).split(entries, "data", pinned, marks)
+        except DatasetError as error:
+            return str(error)
+        return {side: own.tolist() for side, own in found.items()}
+
+    assert outcome(None) == outcome("absent")
