@@ -3,10 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from ...episodes.errors import listing, mismatch
 from ...storage.files import as_spelled, inside
 from .metadata import INFO, Metadata
+from .table import EpisodeTable, run_starts
 
 Names = tuple[str, ...]
 """What a file may be called: some datasets declare a template that their files do not follow."""
@@ -32,6 +36,13 @@ _FIELDS = (
 )
 
 
+class Files(NamedTuple):
+    """Different files, and for each row of the episode table its place among them, or -1."""
+
+    names: list[Names]
+    of_row: np.ndarray
+
+
 class Locations:
     """Only `find` looks at the disk."""
 
@@ -39,6 +50,7 @@ class Locations:
         self._meta = meta
         self._found: dict[Names, Path] = {}
         self._templates: dict[str, list[str]] = {}
+        self._of_all: dict[str | None, Files] = {}
 
     def of_data(self, index: int) -> Names:
         """Nothing, if the table does not say."""
@@ -48,6 +60,23 @@ class Locations:
         columns = ["chunk_index", "file_index", "from_timestamp"]
         return self._listed("video_path", index, f"videos/{key}", columns, key)
 
+    def of_all(self, table: EpisodeTable, key: str | None = None) -> Files:
+        """What `of_data` gives, or with a key `of_video`, asked only where it may change."""
+        if key not in self._of_all:
+            kind, prefix = ("data_path", "data") if key is None else ("video_path", f"videos/{key}")
+            is_new = np.full(len(table), "episode_index" in str(self._meta.info.get(kind)))
+            is_new[0] = True
+            for name in ("chunk_index", "file_index", "from_timestamp"):
+                if (column := table.places.get(f"{prefix}/{name}")) is not None:
+                    is_new[run_starts(np.isnan(column) if name == "from_timestamp" else column)] = 1
+            starts, places = np.flatnonzero(is_new), dict[Names, int]()
+            indices = table.indices[starts].tolist()
+            names = (self.of_data(i) if key is None else self.of_video(i, key) for i in indices)
+            codes = [places.setdefault(own, len(places)) if own else -1 for own in names]
+            of_row = np.array(codes, np.int32).repeat(np.diff(starts, append=len(table)))
+            self._of_all[key] = Files(list(places), of_row)
+        return self._of_all[key]
+
     def video_beside(self, data: Path, index: int, key: str) -> Names:
         """Where the table says nothing, each video goes with the data file of the same number."""
         *_, chunk, number = 0, 0, *map(int, re.findall(r"\d+", f"{data.parent.name} {data.stem}"))
@@ -55,6 +84,10 @@ class Locations:
 
     def all_names(self) -> Iterator[str]:
         videos = [key for key, kind in self._meta.kinds.items() if kind in ("video", "depth")]
+        if table := self._meta.table:
+            for key in (None, *videos):
+                yield from (name for names in self.of_all(table, key).names for name in names)
+            return
         for index in self._meta.episodes:
             yield from self.of_data(index)
             for key in videos:

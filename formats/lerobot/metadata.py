@@ -3,25 +3,29 @@
 import json
 import math
 import re
-from collections.abc import Iterator
-from functools import cache, partial
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import ACTION, STATE
 from ...episodes.reader import Split
 from ...episodes.scalars import Columns, of_rows
 from ...storage.files import as_spelled, files_in, read_json
 from ...storage.notes import Notes
+from ...storage.packing import packed, unpacked
 from ...storage.parquet import opened, plain_values, read_table
 from ..stored_splits import SPLIT_NAMES
+from .table import EpisodeTable, is_a_place, kind_of_place
 
 INFO = "meta/info.json"
 
 _CAMERA_KINDS = re.compile(r"video|image|depth\w*|string|bool|(u?int|float)\d+")
 _LAYOUT = re.compile(r"(data|videos|meta|stats)/.*|dataset_(from|to)_index|episode_index|length")
-_PLACES = re.compile(r"(data|videos/.+)/(chunk_index|file_index|from_timestamp|to_timestamp)")
 
 
 class Metadata:
@@ -32,6 +36,7 @@ class Metadata:
         kinds: Each declared feature's dtype, such as `video`.
         totals: The `episodes` and `frames` that info.json counts, if it does.
         episodes: Each episode's row of the episode table, by its index.
+        table: The same in arrays, if it is a tidy one of v3.
         faults: By index, errors about rows that cannot be believed.
         unfinished: By a made-up id, errors about the end of a table whose writer was killed.
         repeats: Episodes whose row stands twice, word for word.
@@ -43,7 +48,7 @@ class Metadata:
             fix = "Point `root` at the folder above meta/."
             raise mismatch(root, "LeRobot dataset", INFO, "none", fix)
         self.info = info = read_json(as_spelled(root / INFO))
-        self.episodes: dict[int, dict[str, Any]] = {}
+        self._rows: dict[int, dict[str, Any]] = {}
         self.faults: dict[int, str] = {}
         self.unfinished: dict[str, str] = {}
         self.repeats: list[int] = []
@@ -60,7 +65,10 @@ class Metadata:
                     "Convert it with lerobot.",
                 )
                 raise mismatch(root / INFO, "version", "v2 or v3, in parquet", found, fix)
-            for row in self._episode_rows():
+            self._paths = files_in(root, "meta/episodes/*/*.parquet") if self.version == 3 else []
+            self.table = EpisodeTable.read(self._paths, notes)
+            self.episodes: Mapping[int, dict[str, Any]] = self.table or self._rows
+            for row in () if self.table else self._episode_rows():
                 self._add(row)
         except DatasetError:
             raise
@@ -69,6 +77,21 @@ class Metadata:
             raise mismatch(
                 root / "meta", "metadata", expected, repr(error), "Correct it."
             ) from error
+
+    def add_found(self, index: int, length: int) -> None:
+        """An episode that the data holds, and an unfinished table lacks."""
+        self._rows[index] = {"length": length}
+
+    def length(self, index: int) -> int:
+        if self.table:
+            return self.table.lengths.item(self.table.row_of(index))
+        return self._rows[index]["length"]
+
+    def tasks(self, index: int) -> Any:
+        """What the table lists: a text, several, or None."""
+        if self.table:
+            return self._listed_tasks[self.table.row_of(index)]
+        return self._rows[index].get("tasks")
 
     def is_depth(self, key: str) -> bool:
         return "depth" in key.lower() or _is_flagged_as_depth(self.info["features"].get(key, {}))
@@ -108,25 +131,30 @@ class Metadata:
 
     def episode_values(self, indices: list[int]) -> Columns:
         """The episode table's own columns. `task` is None where only the steps can tell it."""
-        rows = [self.episodes[index] for index in indices]
-        columns = of_rows(rows) if self.version == 2 else self._other_columns(indices)
+        if self.version == 2:
+            columns = of_rows([self.episodes[index] for index in indices])
+        else:
+            columns = self._other_columns(indices)
         columns = {name: own for name, own in columns.items() if not _LAYOUT.fullmatch(name)}
-        tasks = (row.get("tasks") for row in rows)
+        tasks = map(self.tasks, indices)
         only = [
             own if type(own) is str else own[0] if own and len(own) == 1 else None for own in tasks
         ]
         return {"task": only} | columns
 
     def splits(self) -> dict[int, Split | None]:
-        """Ranges in `splits` may outrun the episodes that are there."""
         found: dict[int, Split | None] = dict.fromkeys(self.episodes)
+        for chosen, split in self.split_ranges():
+            found |= {index: split for index in found if index in chosen}
+        return found
+
+    def split_ranges(self) -> Iterator[tuple[range, Split | None]]:
+        """They may outrun the episodes that are there. Where they overlap, the last counts."""
         if not isinstance(splits := self.info.get("splits") or {}, dict):
             raise mismatch(self.root / INFO, "splits", "ranges by name", splits, "Correct it.")
         for name, text in splits.items():
             if bounds := re.fullmatch(r"(\d+):(\d+)", str(text)):
-                chosen = range(int(bounds[1]), int(bounds[2]))
-                found |= {index: SPLIT_NAMES.get(name) for index in found if index in chosen}
-        return found
+                yield range(int(bounds[1]), int(bounds[2])), SPLIT_NAMES.get(name)
 
     def read_tasks(self) -> dict[int, str]:
         path = as_spelled(
@@ -146,10 +174,18 @@ class Metadata:
                 path, "tasks", "task_index and task", repr(error), "Correct it."
             ) from error
 
+    @cached
+    def _listed_tasks(self) -> list[Any]:
+        tasks = []
+        for path in self._paths:
+            distinct, codes = self._notes.about(path, "tasks", partial(_tasks_in, path))
+            tasks += map(distinct.__getitem__, unpacked(codes).tolist())
+        return tasks
+
     def _other_columns(self, indices: list[int]) -> Columns:
         owners: list[int] = []
         columns: Columns = {}
-        for path in files_in(self.root, "meta/episodes/*/*.parquet"):
+        for path in self._paths:
             if path.relative_to(self.root).as_posix() in self.unfinished:
                 continue
             with self._notes.pins.unchanged(path), opened(path) as file:
@@ -177,9 +213,9 @@ class Metadata:
             return
         index, length = int(row["episode_index"]), row["length"]
         row["length"] = int(length or 0)
-        for key in filter(_is_a_place, row) if self.version == 3 else ():
-            row[key] = _number(row[key], float if key.endswith("timestamp") else int)
-        known = self.episodes.setdefault(index, row)
+        for key in filter(is_a_place, row) if self.version == 3 else ():
+            row[key] = _number(row[key], kind_of_place(key))
+        known = self._rows.setdefault(index, row)
         if known is row and length is not None:
             return
         if known is not row and known == row:
@@ -198,13 +234,13 @@ class Metadata:
         if self.version == 2:
             yield from _json_lines(as_spelled(self.root / "meta/episodes.jsonl"), self.unfinished)
             return
-        if not (paths := files_in(self.root, "meta/episodes/*/*.parquet")):
+        if not self._paths:
             folder = self.root / "meta/episodes"
             fault = mismatch(folder, "episode table", "parquet files", "none", "Copy them.")
             if not self.totals.get("episodes"):
                 raise fault
             self.unfinished["meta/episodes"] = str(fault)
-        for path in paths:
+        for path in self._paths:
             try:
                 columns = self._notes.about(path, "table", partial(_needed_columns, path))
                 yield from (
@@ -219,7 +255,7 @@ def _needed_columns(path: Path) -> dict[str, list[Any]]:
     """As a note, which spares a later start the import of pyarrow."""
     table = read_table(path, skip="stats/")
     names = (
-        n for n in table.column_names if n in ("episode_index", "length", "tasks") or _is_a_place(n)
+        n for n in table.column_names if n in ("episode_index", "length", "tasks") or is_a_place(n)
     )
     columns = {name: table.column(name).to_pylist() for name in names}
     if "episode_index" not in columns:
@@ -227,9 +263,16 @@ def _needed_columns(path: Path) -> dict[str, list[Any]]:
     return json.loads(json.dumps(columns, default=str))
 
 
-@cache
-def _is_a_place(column: str) -> bool:
-    return bool(_PLACES.fullmatch(column))
+def _tasks_in(path: Path) -> list[Any]:
+    """The different values of the column, and each row's place among them."""
+    with opened(path) as file:
+        values = [None] * file.metadata.num_rows
+        if "tasks" in file.schema_arrow.names:
+            values = file.read(["tasks"], use_threads=False).column(0).to_pylist()
+    distinct: dict[str, tuple[int, Any]] = {}
+    codes = [distinct.setdefault(repr(own), (len(distinct), own))[0] for own in values]
+    plain = json.loads(json.dumps([own for _, own in distinct.values()], default=str))
+    return [plain, packed(np.array(codes, np.int64))]
 
 
 def _number(value: Any, kind: type) -> Any:

@@ -3,14 +3,15 @@
 import sys
 from collections.abc import Collection
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from ...episodes.cached import cached
 from ...episodes.errors import listing, mismatch
 from ...storage.notes import Notes
+from ...storage.packing import packed, unpacked
 from ...storage.parquet import opened
 
 _NUMBERS = {"halffloat": "float16", "float": "float32", "double": "float64"}
@@ -53,18 +54,43 @@ def _as_numpy(column: Any) -> np.ndarray:
     return np.frombuffer(column.buffers()[1], dtype, column.offset + len(column))[column.offset :]
 
 
-class Outline(NamedTuple):
+class Outline:
     """A data file.
 
     Attributes:
-        runs: For each episode, the first row and the row after the last of each piece of it.
         disordered: The episodes whose rows repeat or go back.
     """
 
-    rows: int
-    names: list[str]
-    runs: dict[int, list[tuple[int, int]]]
-    disordered: set[int]
+    def __init__(self, rows: int, names: list[str], pieces: Any, disordered: list[int]) -> None:
+        self.rows, self.names, self._pieces = rows, list(map(sys.intern, names)), pieces
+        self.disordered = set(disordered)
+
+    @property
+    def pieces(self) -> list[np.ndarray]:
+        """For each run of one episode's rows: the episode, its first row, the row after its last."""
+        return list(map(unpacked, self._pieces))
+
+    @cached
+    def runs(self) -> dict[int, list[tuple[int, int]]]:
+        """The same by episode."""
+        runs: dict[int, list[tuple[int, int]]] = {}
+        for episode, first, stop in zip(*(own.tolist() for own in self.pieces), strict=True):
+            runs.setdefault(episode, []).append((first, stop))
+        return runs
+
+    def firsts(self, episodes: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """The first row of each episode that lies here in one orderly piece of its length, else -1."""
+        owners, firsts, stops = self.pieces
+        if not len(owners):
+            return np.full(len(episodes), -1)
+        order = owners.argsort(kind="stable")
+        rising = np.append(owners[order], -1)
+        places = rising[:-1].searchsorted(episodes).clip(max=len(owners) - 1)
+        is_sound = (rising[places] == episodes) & (rising[places + 1] != episodes)
+        is_sound &= (stops - firsts)[order[places]] == lengths
+        if self.disordered:
+            is_sound &= ~np.isin(episodes, list(self.disordered))
+        return np.where(is_sound, firsts[order[places]], -1)
 
 
 class ParquetColumns:
@@ -78,7 +104,8 @@ class ParquetColumns:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_last": {}}
 
-    def values(self, path: Path, key: str, first: int, count: int) -> np.ndarray:
+    def whole(self, path: Path, key: str) -> Any:
+        """An array, or pyarrow's column if some of its rows make none."""
         last = self._last.get(key)
         if last is None or last[0] != path:
             check_column(path, self.outline(path).names, key)
@@ -88,7 +115,10 @@ class ParquetColumns:
             with suppress(ValueError, IndexError):
                 column = as_array(column)
             last = self._last[key] = path, column
-        own = last[1][first : first + count]
+        return last[1]
+
+    def values(self, path: Path, key: str, first: int, count: int) -> np.ndarray:
+        own = self.whole(path, key)[first : first + count]
         try:
             return own if isinstance(own, np.ndarray) else as_array(own)
         except (ValueError, IndexError) as found:
@@ -97,14 +127,8 @@ class ParquetColumns:
 
     def outline(self, path: Path) -> Outline:
         if path not in self._outlines:
-            rows, names, pieces, disordered = self._notes.about(
-                path, "outline", lambda: _survey(path)
-            )
-            runs: dict[int, list[tuple[int, int]]] = {}
-            for episode, first, stop in pieces:
-                runs.setdefault(episode, []).append((first, stop))
             self._outlines[path] = Outline(
-                rows, list(map(sys.intern, names)), runs, set(disordered)
+                *self._notes.about(path, "pieces", lambda: _survey(path))
             )
         return self._outlines[path]
 
@@ -130,6 +154,7 @@ def _survey(path: Path) -> list[Any]:
         # Some writers fill frame_index with anything.
         if goes_back.any() and (seconds := numbers("timestamp")) is not None:
             goes_back &= np.diff(seconds) <= 0
-    bounds = [0, *(np.flatnonzero(~goes_on) + 1).tolist(), rows] * bool(rows)
-    pieces = [(int(owners[a]), a, b) for a, b in pairwise(bounds) if owners[a] >= 0]
+    bounds = np.r_[0, np.flatnonzero(~goes_on) + 1, rows][: None if rows else 0]
+    is_owned = owners[bounds[:-1]] >= 0
+    pieces = [packed(own[is_owned]) for own in (owners[bounds[:-1]], bounds[:-1], bounds[1:])]
     return [rows, names, pieces, sorted(set(owners[1:][goes_back].tolist()))]

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ...episodes.bulk import Bulk
 from ...episodes.cached import cached
+from ...episodes.entries import Episodes
 from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import ACTION, CAMERA_PREFIX, DONE, REWARD, STATE, TASK, TEXT, Feature
 from ...episodes.pictures import channels_of
@@ -21,6 +23,7 @@ from ...storage.files import as_spelled, find_files
 from ...storage.images import decode_steps
 from ...storage.notes import Notes
 from ..conventions import cameras_by_name, first_stored, robots_own, with_fallbacks
+from .bulk import LeRobotBulk
 from .columns import UNKNOWN_CAMERA, describe_columns
 from .hub import fetch_metadata, snapshot_at
 from .images import EncodedImages
@@ -28,6 +31,7 @@ from .locations import Locations
 from .metadata import INFO, Metadata
 from .parquet import ParquetColumns, check_column
 from .rows import Rows
+from .table import EpisodeTable, run_starts
 from .videos import VideoCamera
 
 log = logging.getLogger(__name__)
@@ -38,6 +42,7 @@ _CUSTOMARY_KEYS = {
     REWARD: (REWARD, "reward"),
     DONE: (DONE, "done"),
 }
+_PASSED_BY = ("list_episodes", "describe", "check_array", "read", "seekable", "flat", "files_of")
 _CAMERA_PREFIX = re.compile(r"^observation\.(images?\.)?")
 
 
@@ -80,18 +85,29 @@ class LeRobotReader(Reader):
             )
         return {str(index): split for index, split in meta.splits().items()}
 
+    def in_bulk(self) -> Bulk | None:
+        """None for a subclass that has its own idea of what a bulk would pass by."""
+        if any(getattr(type(self), n) is not getattr(LeRobotReader, n) for n in _PASSED_BY):
+            return None
+        table = self._meta.table
+        return LeRobotBulk(self, self._meta, table, self._rows, self._videos) if table else None
+
     def unlisted_episodes(self) -> Mapping[str, str]:
         return self._meta.unfinished | self._rows.unlisted()
 
     def prepare_episodes(self, episode_ids: Sequence[str]) -> None:
         if self._snapshot:
-            files = (self._files.of_data(int(episode_id)) for episode_id in episode_ids)
+            indices = list(map(int, episode_ids))
+            if table := self._meta.table:
+                rows = table.indices.searchsorted(indices)
+                indices = _telling(table, rows, self._files.of_all(table).of_row)
+            files = map(self._files.of_data, indices)
             self._snapshot.fetch(files, self._files.all_names)
 
     def describe(self, episode_id: str) -> Episode | None:
         if (index := int(episode_id)) in self._meta.faults:
             raise DatasetError(self._meta.faults[index])
-        if not (length := self._meta.episodes[index]["length"]) and not self._rows.has_any(index):
+        if not (length := self._meta.length(index)) and not self._rows.has_any(index):
             return None
         path = self._rows.file_of(index)
         if not self._features:
@@ -122,16 +138,21 @@ class LeRobotReader(Reader):
     def prepare_arrays(self, episodes: Sequence[Episode], keys: KeyMap) -> None:
         cameras = {key: camera for key, camera in self._videos.items() if [key] in keys.values()}
         if self._snapshot:
-            files = (camera.names(int(e.id)) for camera in cameras.values() for e in episodes)
+            files = (
+                c.names(index) for c in cameras.values() for index in self._by_video(episodes, c)
+            )
             self._snapshot.fetch(files, self._files.all_names)
         for key, camera in cameras.items():
-            if size := camera.size(episodes):
+            if size := camera.size(self._by_video(episodes, camera)):
                 self._features[key] = Feature((*size, 3), "uint8", is_image=True)
 
     def has_files(self, key: str) -> bool:
         if key not in self._videos or self._features[key] != UNKNOWN_CAMERA:
             return True
-        return self._videos[key].has_files(list(self._meta.episodes))
+        camera, table = self._videos[key], self._meta.table
+        if not table:
+            return camera.has_files(self._meta.episodes)
+        return camera.has_files(_telling(table, np.arange(len(table)), camera.files_by_row(table)))
 
     def check_array(self, episode: Episode, key: str) -> None:
         if key in self._videos:
@@ -139,19 +160,33 @@ class LeRobotReader(Reader):
         elif self._meta.kinds.get(key) == "image":
             first = self._rows.first(episode)
             self._images.check(episode.path, key, range(first, first + episode.length))
-            self._check_image_size(episode, key)
+            self._check_image_size(episode.path, key, repr(episode.id))
         elif key != TASK:
             check_column(episode.path, self._columns.outline(episode.path).names, key)
 
+    def check_file(self, path: Path, key: str) -> None:
+        """Raise if `check_array` would for any episode in a data file. Not for videos."""
+        outline = self._columns.outline(path)
+        if self._meta.kinds.get(key) == "image":
+            self._images.check(path, key, range(outline.rows))
+            self._check_image_size(path, key, "its episodes")
+        elif key != TASK:
+            check_column(path, outline.names, key)
+
+    def task_table(self, key: str) -> Mapping[int, str] | None:
+        """What `task_index` stands for, if that is where this key's texts come from."""
+        if key != TASK or self._has_task_column:
+            return None
+        return self._task_table if "task_index" in self._features else {}
+
     def episode_values(self, episodes: Sequence[Episode]) -> Columns:
-        columns = self._meta.episode_values([int(episode.id) for episode in episodes])
+        columns = self._meta.episode_values(indices := self._indices(episodes))
         if self._has_task_column:
             del columns[TASK]
         elif "task_index" not in self._features or not self._task_table:
-            rows = (self._meta.episodes[int(episode.id)] for episode in episodes)
             columns[TASK] = [
-                (row.get("tasks") or [""])[0] if task is None else task
-                for task, row in zip(columns[TASK], rows, strict=True)
+                (self._meta.tasks(index) or [""])[0] if task is None else task
+                for task, index in zip(columns[TASK], indices, strict=True)
             ]
         return columns
 
@@ -200,16 +235,16 @@ class LeRobotReader(Reader):
         return Encoded(self._images.read(episode.path, key, self._rows.first(episode) + steps))
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
-        return self.pins.stamps([*self._meta_files, *dict.fromkeys(e.path for e in episodes)])
+        return self.pins.stamps([*self._meta_files, *self._data_files(episodes)])
 
     def array_fingerprint(self, episodes: Sequence[Episode], key: str) -> object:
         if key in self._videos:
-            paths = dict.fromkeys(self._videos[key].path(int(episode.id)) for episode in episodes)
+            paths = dict.fromkeys(
+                map(self._videos[key].path, self._by_video(episodes, self._videos[key]))
+            )
             return self.pins.stamps(filter(None, paths))
         if self._meta.kinds.get(key) == "image":
-            return [
-                self._images.fingerprint(p, key) for p in dict.fromkeys(e.path for e in episodes)
-            ]
+            return [self._images.fingerprint(path, key) for path in self._data_files(episodes)]
         return None
 
     def files_of(self, episode: Episode, key: str) -> Sequence[Path]:
@@ -251,6 +286,23 @@ class LeRobotReader(Reader):
             k: VideoCamera(k, *parts) for k, kind in self._meta.kinds.items() if kind == "video"
         }
 
+    def _indices(self, episodes: Sequence[Episode]) -> list[int]:
+        if isinstance(episodes, Episodes) and (table := self._meta.table):
+            return table.indices[episodes.rows].tolist()
+        return [int(episode.id) for episode in episodes]
+
+    def _data_files(self, episodes: Sequence[Episode]) -> list[Path]:
+        if isinstance(episodes, Episodes) and (table := self._meta.table):
+            indices = _telling(table, episodes.rows, self._rows.files)
+            return list(dict.fromkeys(map(self._rows.file_of, indices)))
+        return list(dict.fromkeys(episode.path for episode in episodes))
+
+    def _by_video(self, episodes: Sequence[Episode], camera: VideoCamera) -> list[int]:
+        """The indices of enough of the episodes to name all of their videos, in order."""
+        if isinstance(episodes, Episodes) and (table := self._meta.table):
+            return _telling(table, episodes.rows, camera.files_by_row(table))
+        return self._indices(episodes)
+
     def _columns_in(self, path: Path) -> dict[str, Feature | None]:
         if self._last_described[0] != path:
             meta, names = self._meta, self._columns.outline(path).names
@@ -285,11 +337,11 @@ class LeRobotReader(Reader):
         declared = {key: features[key] for key in meta.kinds if key in features}
         return declared | features | {TASK: Feature((), TEXT)}
 
-    def _check_image_size(self, episode: Episode, key: str) -> None:
-        found, usual = self._columns_in(episode.path).get(key), self._features[key]
+    def _check_image_size(self, path: Path, key: str, whose: str) -> None:
+        found, usual = self._columns_in(path).get(key), self._features[key]
         if found not in (None, usual, UNKNOWN_CAMERA):
-            expected, fix = f"{usual}, as in other files", f"Exclude {episode.id!r}."
-            raise mismatch(episode.path, repr(key), expected, found, fix)
+            expected, fix = f"{usual}, as in other files", f"Exclude {whose}."
+            raise mismatch(path, repr(key), expected, found, fix)
 
     def _is_depth(self, key: str, stored: Feature) -> bool:
         is_grey = channels_of(stored.shape) == 1 and stored.dtype != "uint8"
@@ -297,10 +349,17 @@ class LeRobotReader(Reader):
 
     def _tasks(self, episode: Episode, steps: np.ndarray) -> list[str]:
         if "task_index" not in self._features or not self._task_table:
-            listed = self._meta.episodes[int(episode.id)].get("tasks") or [""]
+            listed = self._meta.tasks(int(episode.id)) or [""]
             return [listed if isinstance(listed, str) else listed[0]] * len(steps)
         indices = self._rows.values(episode, "task_index")[steps].ravel().tolist()
         if unknown := set(indices) - self._task_table.keys():
             fix = "Correct the tasks."
             raise mismatch(episode.path, "'task_index'", "a task of meta/", unknown, fix)
         return [self._task_table[index] for index in indices]
+
+
+def _telling(table: EpisodeTable, rows: np.ndarray, files: np.ndarray) -> list[int]:
+    """The episodes of those rows whose file is not known to be that of the row before."""
+    is_new = (own := files[rows]) < 0
+    is_new[run_starts(own)] = True
+    return table.indices[rows[is_new]].tolist()

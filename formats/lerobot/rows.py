@@ -1,7 +1,7 @@
 """Where each episode's rows lie, by the table and despite its errors."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,9 +15,17 @@ from .hub import Snapshot
 from .locations import Locations
 from .metadata import INFO, Metadata
 from .parquet import ParquetColumns
+from .table import EpisodeTable, grouped
 
 
 class Rows:
+    """An episode is placed either by itself, or with all others of its file.
+
+    Attributes:
+        paths: The data files that `place_all` has found episodes in.
+        files: For each row of a tidy table, its file's place among those, or -1.
+    """
+
     def __init__(
         self,
         meta: Metadata,
@@ -29,13 +37,44 @@ class Rows:
         self._meta, self._files, self._columns = meta, files, columns
         self._snapshot, self._remark = snapshot, remark
         self._places: dict[int, tuple[Path, int]] = {}
+        self.paths: list[Path] = []
+        self.files = np.full(len(meta.table or ()), -1, np.int32)
+        self._firsts = np.zeros(len(self.files), np.int64)
 
     def file_of(self, index: int) -> Path:
         """The data file, which holds as many rows of the episode as the table says."""
-        if index not in self._places:
-            path = self._find(index)
-            self._places[index] = path, self._first_in(path, index)
-        return self._places[index][0]
+        return self._place(index)[0]
+
+    def place_all(self, table: EpisodeTable, rows: np.ndarray) -> np.ndarray:
+        """For these rows of the table, whether the episode lies just as it says."""
+        names, of_row = self._files.of_all(table)
+        for file, places in grouped(of_row[rows]).items():
+            if not len(own := rows[places][self.files[rows[places]] < 0]):
+                continue
+            with suppress(DatasetError):
+                if self._columns.pins.stamp(path := self._files.find(names[file])) is None:
+                    continue
+                firsts = self._columns.outline(path).firsts(table.indices[own], table.lengths[own])
+                if len(sound := own[firsts >= 0]):
+                    self.paths.append(path)
+                    self._firsts[own], self.files[sound] = firsts, len(self.paths) - 1
+        return self.files[rows] >= 0
+
+    def values_in(
+        self, file: int, rows: np.ndarray, lengths: np.ndarray, key: str
+    ) -> np.ndarray | None:
+        """Those of placed episodes of one file, end to end. None if anything is amiss there."""
+        try:
+            column = self._columns.whole(self.paths[file], key)
+            self._columns.pins.check(self.paths[file])
+        except DatasetError:
+            return None
+        if not isinstance(column, np.ndarray):
+            return None
+        shifts, count = self._firsts[rows] - (lengths.cumsum() - lengths), lengths.sum()
+        if (shifts == shifts[0]).all():
+            return column[shifts[0] : shifts[0] + count]
+        return column.take(np.arange(count) + shifts.repeat(lengths), axis=0)
 
     def has_any(self, index: int) -> bool:
         """Whether the file that the table names holds rows of the episode."""
@@ -45,7 +84,7 @@ class Rows:
         return index in outline.runs if self._meta.version == 3 else outline.rows > 0
 
     def first(self, episode: Episode) -> int:
-        return self._places[int(episode.id)][1]
+        return self._place(int(episode.id))[1]
 
     def count(self, path: Path) -> int:
         return self._columns.outline(path).rows
@@ -76,16 +115,18 @@ class Rows:
         for index, (path, *_) in self._by_search.items():
             if index not in self._meta.episodes:
                 (first, stop), *_ = self._columns.outline(path).runs[index]
-                self._meta.episodes[index] = {"length": stop - first}
+                self._meta.add_found(index, stop - first)
 
     def unlisted(self) -> dict[str, str]:
         """Errors about episodes that info.json counts and the data holds, but the table lacks."""
         episodes, counts = self._meta.episodes, self._meta.totals
-        own = {"episodes": len(episodes), "frames": sum(row["length"] for row in episodes.values())}
+        table = self._meta.table
+        frames = int(table.lengths.sum()) if table else sum(map(self._meta.length, episodes))
+        own = {"episodes": len(episodes), "frames": frames}
         claims = " and ".join(f"{n} {kind}" for kind, n in counts.items())
         found = " and ".join(f"{own[kind]} {kind}" for kind in counts)
         lacks_some = any(count > own[kind] for kind, count in counts.items())
-        if lacks_some and (others := sorted(self._by_search.keys() - episodes.keys())):
+        if lacks_some and (others := self._not_listed(self._by_search)):
             fix = "Write the table again."
             return {
                 str(index): str(
@@ -103,19 +144,35 @@ class Rows:
             self._remark(
                 "totals", f"{INFO} counts {claims}, but the table has {found}, which hold."
             )
-        if others := sorted(self._seen() - episodes.keys()):
+        if others := self._not_listed(self._seen()):
             self._remark(
                 "unlisted", f"left out episodes that the table does not list: {listing(others)}"
             )
         return {}
 
-    def _seen(self) -> set[int]:
+    def _not_listed(self, indices: Collection[int] | np.ndarray) -> list[int]:
+        if not (table := self._meta.table):
+            return sorted(set(map(int, indices)) - self._meta.episodes.keys())
+        seen = indices if isinstance(indices, np.ndarray) else np.array(list(indices), np.int64)
+        nearest = table.indices.take(table.indices.searchsorted(seen), mode="clip")
+        return sorted(set(seen[nearest != seen].tolist()))
+
+    def _seen(self) -> Collection[int] | np.ndarray:
         """The episodes in or beside the files that are in use, as far as a glance tells."""
-        paths = {path for path, _ in self._places.values()}
-        if self._meta.version == 3:
-            return {index for path in paths for index in self._columns.outline(path).runs}
+        paths = {*self.paths, *(path for path, _ in self._places.values())}
+        if self._meta.version == 3 and paths:
+            return np.concatenate([self._columns.outline(path).pieces[0] for path in paths])
         names = (file.name for folder in {p.parent for p in paths} for file in folder.iterdir())
         return {index for name in names if (index := _number_in(name)) is not None}
+
+    def _place(self, index: int) -> tuple[Path, int]:
+        if place := self._places.get(index):
+            return place
+        table = self._meta.table
+        if table and (file := self.files.item(row := table.row_of(index))) >= 0:
+            return self.paths[file], self._firsts.item(row)
+        path = self._find(index)
+        return self._places.setdefault(index, (path, self._first_in(path, index)))
 
     def _find(self, index: int) -> Path:
         if names := self._files.of_data(index):
@@ -147,7 +204,7 @@ class Rows:
         return found[0]
 
     def _first_in(self, path: Path, index: int) -> int:
-        outline, length = self._columns.outline(path), self._meta.episodes[index]["length"]
+        outline, length = self._columns.outline(path), self._meta.length(index)
         (first, stop), *others = (
             [(0, outline.rows)] if self._meta.version == 2 else outline.runs[index]
         )

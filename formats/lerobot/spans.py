@@ -78,6 +78,18 @@ def shares_of(video: Video, spans: Sequence[Span], fps: float) -> dict[int, Shar
     return shares
 
 
+def counted_firsts(
+    frames: int, starts: np.ndarray, ends: np.ndarray, lengths: np.ndarray, fps: float
+) -> np.ndarray | None:
+    """Each span's first frame, if `shares_of` would simply count them. An end may be NaN."""
+    order, firsts = starts.argsort(kind="stable"), np.empty_like(lengths)
+    firsts[order] = lengths[order].cumsum() - lengths[order]
+    beyond = ends * fps - firsts - lengths
+    ends_so = np.isnan(ends) | ((beyond > -1.5) & (beyond < 0.5))
+    is_counted = ends_so & (np.abs(starts * fps - firsts) < 0.5)
+    return firsts if lengths.sum() == frames and is_counted.all() else None
+
+
 def _is_counted(span: Span, first: int, fps: float) -> bool:
     """Whether it is just its frames' numbers over the rate."""
     ends_so = span.end is None or -1.5 < span.end * fps - first - span.length < 0.5

@@ -1,19 +1,21 @@
 """A LeRobot dataset's video cameras, and which frame belongs to which row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.reader import Episode
 from ...storage.notes import Notes, from_runs, to_runs
 from ...storage.video import Video
-from .locations import Locations, Names
+from .locations import Files, Locations, Names
 from .metadata import Metadata
 from .rows import Rows
-from .spans import Share, Span, shares_of, tolerance, whole
+from .spans import Share, Span, counted_firsts, shares_of, tolerance, whole
+from .table import EpisodeTable, grouped
 
 
 class VideoCamera:
@@ -27,6 +29,9 @@ class VideoCamera:
         self._spans: dict[Names, list[Span]] | None = None
         self._shares: dict[Path, dict[int, Share | str]] = {}
         self._frames: dict[str, tuple[Video, int | np.ndarray]] = {}
+        # What `match_all` has found: by row of the table the first frame or -1, and the videos.
+        self._firsts = np.full(len(meta.table or ()), -1, np.int64)
+        self._counted: dict[int, Video] = {}
 
     def names(self, index: int) -> Names:
         """What its file may be called. Nothing, if the table has gaps there."""
@@ -38,18 +43,43 @@ class VideoCamera:
     def path(self, index: int) -> Path | None:
         return self._files.find(names) if (names := self.names(index)) else None
 
-    def has_files(self, indices: Sequence[int]) -> bool:
+    def has_files(self, indices: Iterable[int]) -> bool:
         return any(map(self._exists, indices))
 
-    def size(self, episodes: Sequence[Episode]) -> tuple[int, int] | None:
+    def size(self, indices: Iterable[int]) -> tuple[int, int] | None:
         """By the first file that opens."""
-        for episode in episodes:
+        for index in indices:
             with suppress(DatasetError):
-                return self._video_of(int(episode.id)).size
+                return self._video_of(index).size
         return None
+
+    def files_by_row(self, table: EpisodeTable) -> np.ndarray:
+        """Equal numbers for rows of the table that name one file, and -1 where that is unsure."""
+        with suppress(DatasetError):
+            if f"videos/{self._key}/from_timestamp" in table.places:
+                return self._files.of_all(table, self._key).of_row
+        return np.full(len(table), -1)
+
+    def match_all(self, table: EpisodeTable, rows: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+        """For these rows of the table, whether the episode's frames can simply be counted."""
+        unknown = rows[self._firsts[rows] < 0]
+        for file in grouped(self.files_by_row(table)[unknown]):
+            sharing, starts, ends = self._claims(table, file)
+            with suppress(DatasetError):
+                video = self._video_at(self._files.find(self._files_of(table).names[file]))
+                lengths, fps = table.lengths[sharing], self._meta.fps
+                if (firsts := counted_firsts(len(video), starts, ends, lengths, fps)) is not None:
+                    video.check_size(size)
+                    video.check_start(0)
+                    self._counted[file], self._firsts[sharing] = video, firsts
+        return self._firsts[rows] >= 0
 
     def frames(self, episode: Episode) -> tuple[Video, int | np.ndarray]:
         """The episode's video, and in it either its first frame or the frame of each row."""
+        if self._counted and (table := self._meta.table):
+            row = table.row_of(int(episode.id))
+            if (first := self._firsts.item(row)) >= 0:
+                return self._counted[self._files_of(table).of_row.item(row)], first
         if episode.id not in self._frames:
             video = self._video_of(int(episode.id))
             frames = self._match(episode, video)
@@ -78,6 +108,9 @@ class VideoCamera:
             raise mismatch(
                 self._meta.root / "meta/episodes", what, "its place in a video", columns, fix
             )
+        return self._video_at(path)
+
+    def _video_at(self, path: Path) -> Video:
         if path not in self._videos:
             self._videos[path] = Video(path, self._notes)
         return self._videos[path]
@@ -125,7 +158,7 @@ class VideoCamera:
         if f"videos/{self._key}/from_timestamp" not in self._meta.episodes[index]:
             return self._share_by_rows(episode, video)
         if video.path not in self._shares:
-            self._shares[video.path] = shares_of(video, self._spans_in(self.names(index)), fps)
+            self._shares[video.path] = shares_of(video, self._spans_beside(index), fps)
         return self._shares[video.path][index]
 
     def _share_by_rows(self, episode: Episode, video: Video) -> Share | str:
@@ -137,17 +170,41 @@ class VideoCamera:
             return Share(first, first + episode.length, ())
         return f"{len(video)} frames for the {rows} rows of {episode.path.name}, and no spans"
 
-    def _spans_in(self, names: Names) -> list[Span]:
-        """Those of all listed episodes: one that is not chosen still owns its frames."""
+    def _files_of(self, table: EpisodeTable) -> Files:
+        return self._files.of_all(table, self._key)
+
+    @cached
+    def _rows_by_file(self) -> dict[int, np.ndarray]:
+        table = self._meta.table
+        assert table is not None
+        return grouped(np.where(table.lengths > 0, self._files_of(table).of_row, -1))
+
+    def _claims(self, table: EpisodeTable, file: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows of the table that have a span in a file, with their starts and ends."""
+        rows, prefix = self._rows_by_file[file], f"videos/{self._key}"
+        starts, ends = (
+            table.places[f"{prefix}/from_timestamp"],
+            table.places.get(f"{prefix}/to_timestamp"),
+        )
+        return rows, starts[rows], np.full(len(rows), np.nan) if ends is None else ends[rows]
+
+    def _spans_beside(self, index: int) -> list[Span]:
+        """Those of all listed episodes in its file: one that is not chosen still owns its frames."""
+        if table := self._meta.table:
+            file = self._files_of(table).of_row.item(table.row_of(index))
+            rows, starts, ends = self._claims(table, file)
+            ends = np.where(np.isnan(ends), np.array(None), ends)
+            columns = starts, ends, table.lengths[rows], table.indices[rows]
+            return list(map(Span, *(column.tolist() for column in columns)))
         if self._spans is None:
             spans, prefix = {}, f"videos/{self._key}"
-            for index, row in self._meta.episodes.items():
+            for other, row in self._meta.episodes.items():
                 if (
                     f"{prefix}/from_timestamp" in row
                     and row["length"]
-                    and (own := self.names(index))
+                    and (own := self.names(other))
                 ):
                     start, end = row[f"{prefix}/from_timestamp"], row.get(f"{prefix}/to_timestamp")
-                    spans.setdefault(own, []).append(Span(start, end, row["length"], index))
+                    spans.setdefault(own, []).append(Span(start, end, row["length"], other))
             self._spans = spans
-        return self._spans[names]
+        return self._spans[self.names(index)]
