@@ -54,12 +54,12 @@ class LeRobotBulk(Bulk):
         return list(map(str, self._table.indices.tolist()))
 
     def describe(self, rows: np.ndarray) -> np.ndarray:
+        is_sound = self._rows.place_all(self._table, rows)
         # The first episode that opens decides the arrays of all.
         for tried, index in enumerate(self._table.indices[rows[:_MOST_TRIES]].tolist()):
             with suppress(DatasetError):
                 if episode := self._reader.describe(str(index)):
                     self._arrays = episode.arrays
-                    is_sound = self._rows.place_all(self._table, rows)
                     is_sound[:tried] = False
                     return np.where(is_sound, self._table.lengths[rows], DOUBTFUL)
         return np.full(len(rows), DOUBTFUL)
@@ -88,7 +88,7 @@ class LeRobotBulk(Bulk):
             if own.dtype.kind in "iub" and own.dtype != values.dtype and (own != values).any():
                 return None
             parts.append(own.reshape(len(values), *feature.shape))
-        return np.concatenate(parts)
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
     def text_runs(self, rows: np.ndarray, key: str) -> list[tuple[str, int]] | None:
         tasks, runs = self._reader.task_table(key), []
