@@ -10,6 +10,7 @@ from ..storage.cache import digest
 from ..storage.identity import identity
 from .choices import SPLITTING
 from .options import Options
+from .packed_records import split_in
 
 SPLIT_OPTIONS = ("val_fraction", "test_fraction", "split_seed", *SPLITTING)
 _MOST_SHOWN = 6
@@ -26,7 +27,7 @@ def spelled_options(own: Options) -> dict[str, Any]:
 def sides_in(record: Mapping[str, Any]) -> dict[str, Split]:
     """Each episode's split, with those that were known before a refresh left them out."""
     left = record.get("choices", {}).get("left", {})
-    return left | {episode: side for side, ids in record["split"].items() for episode in ids}
+    return left | {episode: side for side, ids in split_in(record).items() for episode in ids}
 
 
 def was_refreshed(record: Mapping[str, Any], options: Options) -> bool:

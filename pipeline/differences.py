@@ -10,27 +10,35 @@ import numpy as np
 from ..episodes import ACTION, LATENT, STATE
 from ..episodes.errors import listing
 from ..storage import EpisodeStore
+from ..storage.packing import hashed
 from ..transforms.storing import lists_differ, spelled
 from .choice_records import of_choices
+from .packed_records import MOST_PLAIN_EPISODES, PACKED, comparable, packed_episodes
 
 
 def content_record(data: EpisodeStore, used: list[str]) -> dict[str, Any]:
     """Facts of content alone, so that a copy on another machine is the same data."""
     names = [name for name in (STATE, ACTION) if name in data.features and name in used]
-    sums = data.cache.json(
-        ["checksums", data.fingerprint, data.lengths.tolist(), list(map(data.facts, names))],
-        lambda: _checksums(data, names),
-    )
+    facts = [data.fingerprint, hashed(data.lengths), list(map(data.facts, names))]
+    if len(data.ids) > MOST_PLAIN_EPISODES:
+
+        def pack() -> dict[str, Any]:
+            return packed_episodes(data.ids, data.lengths, _checksums(data, names))
+
+        record: dict[str, Any] = {PACKED: data.cache.json(["packed episodes", facts], pack)}
+    else:
+        sums = data.cache.json(["checksums", facts], lambda: _checksums(data, names).tolist())
+        pairs = zip(data.ids, data.lengths.tolist(), sums, strict=True)
+        record = {"episodes": {i: [n, c] for i, n, c in pairs}}
     features = data.features | data.recorded.features
-    return {
-        "episodes": {
-            i: [n, c] for i, n, c in zip(data.ids, data.lengths.tolist(), sums, strict=True)
-        },
-        "features": [f"{name}: {features[name]}" for name in used if name in features],
-    }
+    return record | {"features": [f"{n}: {features[n]}" for n in used if n in features]}
 
 
 def of_data(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    return _of_plain_data(*comparable(then, now))
+
+
+def _of_plain_data(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     old, new = then["episodes"], now["episodes"]
     kinds = {
         "episodes added": [i for i in new if i not in old],
@@ -52,13 +60,14 @@ def of_data(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 def of_known_data(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """The same without the episodes that came since, for which a refresh keeps the old split."""
+    then, now = comparable(then, now)
     was, is_now = then.get("choices", {}), now.get("choices", {})
     known = {*then["episodes"], *(i for own in was.get("labels", {}).values() for i in own)}
     labels = {
         n: {i: own[i] for i in known & own.keys()} for n, own in is_now.get("labels", {}).items()
     }
     episodes = {i: own for i, own in now["episodes"].items() if i in then["episodes"]}
-    found = of_data(
+    found = _of_plain_data(
         dict(then, choices={}), dict(now, episodes=episodes, split=then["split"], choices={})
     )
     return (
@@ -67,6 +76,7 @@ def of_known_data(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 
 def warn_of_leak(then: Mapping[str, Any], now: Mapping[str, Any], stage: str) -> None:
+    then, now = comparable(then, now)
     trained = {i for i in then["split"]["train"] if then["episodes"][i] == now["episodes"].get(i)}
     if leaked := [episode for episode in now["split"][stage] if episode in trained]:
         message = f"The checkpoint was trained on these {stage} episodes: {listing(leaked)}."
@@ -129,13 +139,13 @@ def _scalings(settings: Mapping[str, Any]) -> dict[str, str]:
     return {name: f"{mode}{floors}" for name, mode in normalizer["modes"].items()}
 
 
-def _checksums(data: EpisodeStore, names: list[str]) -> list[int]:
-    sums = [0] * len(data.ids)
+def _checksums(data: EpisodeStore, names: list[str]) -> np.ndarray:
+    sums = np.zeros(len(data.ids), np.int64)
     for name in names:
         for owners, _, values in data.blocks(name):
-            starts = np.flatnonzero(np.diff(owners, prepend=-1))
-            for episode, rows in zip(
-                owners[starts].tolist(), np.split(values, starts[1:]), strict=True
-            ):
-                sums[episode] = zlib.crc32(rows.data, sums[episode])
+            starts = np.r_[0, np.flatnonzero(owners[1:] != owners[:-1]) + 1]
+            bounds = (np.append(starts, len(values)) * values[0].nbytes).tolist()
+            content, episodes = values.reshape(-1).view(np.uint8).data, owners[starts]
+            pieces = map(content.__getitem__, map(slice, bounds, bounds[1:]))
+            sums[episodes] = list(map(zlib.crc32, pieces, sums[episodes].tolist()))
     return sums

@@ -10,9 +10,11 @@ import numpy as np
 
 from ..episodes import ACTION, LATENT, STATE
 from ..episodes.cached import cached
+from ..episodes.entries import taken
 from ..episodes.errors import mismatch
 from ..episodes.reader import Split
 from ..transforms import FeatureTransform, Normalizer
+from ..transforms.checkpoints import PACKED_STATE_VERSION, STATE_MARKER
 from ..transforms.foreign_stats import Foreign
 from ..transforms.scaling import OWNERS, Scaling
 from ..transforms.statistics import (
@@ -38,6 +40,7 @@ from .division import Division
 from .host import Stage
 from .opened_data import OpenedData
 from .options import Loading, Options
+from .packed_records import PACKED, packed_split
 from .populations import populations
 from .table import Table
 
@@ -120,17 +123,22 @@ class SplitAndStats:
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint keeps about the data, its split and the choices that led there."""
-        ids, options = self.opened.recorded.ids, self._options
-        split = {name: [ids[index] for index in own.tolist()] for name, own in self.split.items()}
-        choices: dict[str, Any] = {"labels": self.opened.chooser.labels}
-        choices["drawn_by"] = self.division.drawn_by
+        ids, options, content = self.opened.recorded.ids, self._options, self.opened.content
+        choices: dict[str, Any] = {}
+        if PACKED in content:
+            record = content | {PACKED: content[PACKED] | self._packed_split}
+        else:
+            record = content | {
+                "split": {side: taken(ids, own) for side, own in self.split.items()}
+            }
+            choices |= self._choices_by_episode
         then = (self.restored or {}).get("data", {})
         if self.carried or "left" in then.get("choices", {}):
             choices["left"] = {i: self._pinned[i] for i in sorted(self._pinned.keys() - ids)}
         if not (options.given or options.lent or "left" in choices):
-            return self.opened.content | {"split": split}
+            return record
         choices["options"] = choice_records.spelled_options(options)
-        return self.opened.content | {"split": split, "choices": choices}
+        return record | {"choices": choices}
 
     def to_carry(self, is_resuming: bool, keeps_stats: bool) -> Carried:
         """Before a restored run has gone on, only the checkpoint's episodes count as known."""
@@ -238,9 +246,9 @@ class SplitAndStats:
         return Normalizer(stats, dict.fromkeys(stats, "min_max"), "dppo", self._names)
 
     def to_plain(self) -> dict[str, Any]:
-        """The statistics, and the records of what each was fitted after."""
-        known = filter(self.opened.data.features.__contains__, stats := self.stats_in_force)
-        return {"stats": to_plain(stats), "steps": {n: self.opened.steps_of(n) for n in known}}
+        """What a checkpoint keeps beside `record`. A release that cannot read that must say so."""
+        is_packed = PACKED in self.opened.content
+        return self._plain_stats() | ({STATE_MARKER: PACKED_STATE_VERSION} if is_packed else {})
 
     def is_per_step(self, name: str) -> bool:
         return Scaling.of(name, self.modes.get(name, {})).per_step
@@ -255,7 +263,7 @@ class SplitAndStats:
             )
             return
         if not is_act_file(path):
-            content = self.to_plain() | {"after": self._described, "columns": self._columns}
+            content = self._plain_stats() | {"after": self._described, "columns": self._columns}
             formula = (
                 {"floors": self.foreign.owner, "modes": self.normalizer.entries}
                 if self.foreign
@@ -267,6 +275,19 @@ class SplitAndStats:
         for name in (STATE, ACTION):
             data.feature(name, "ACT's statistics file")
         write_act_stats(path, self.stats_in_force, data.read(STATE, last))
+
+    def _plain_stats(self) -> dict[str, Any]:
+        """The statistics, and the records of what each was fitted after."""
+        known = filter(self.opened.data.features.__contains__, stats := self.stats_in_force)
+        return {"stats": to_plain(stats), "steps": {n: self.opened.steps_of(n) for n in known}}
+
+    @property
+    def _choices_by_episode(self) -> dict[str, Any]:
+        return {"labels": self.opened.chooser.labels, "drawn_by": self.division.drawn_by}
+
+    @cached
+    def _packed_split(self) -> dict[str, Any]:
+        return packed_split(self.split, self._choices_by_episode)
 
     @cached
     def _pinned(self) -> Mapping[str, Split]:

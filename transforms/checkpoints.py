@@ -16,16 +16,17 @@ from ..storage.files import PathLike, existing, unreadable
 from ..storage.pickles import skim_pickle
 
 STATE_MARKER, STATE_VERSION = "robofeed_state", 1
+PACKED_STATE_VERSION = 2
+"""That of a state whose episodes are too many for the plain form."""
 
 
 def check_version(state: Mapping[str, Any], where: object = "checkpoint") -> None:
     if STATE_MARKER not in state:
         fix = "Give what a robofeed DataModule's `state_dict` returned."
         raise mismatch(where, "state", f"the key {STATE_MARKER!r}", listing(state), fix)
-    if state[STATE_MARKER] != STATE_VERSION:
-        raise mismatch(
-            where, "state version", STATE_VERSION, state[STATE_MARKER], "Upgrade robofeed."
-        )
+    if (version := state[STATE_MARKER]) not in (STATE_VERSION, PACKED_STATE_VERSION):
+        expected = f"{STATE_VERSION} or {PACKED_STATE_VERSION}"
+        raise mismatch(where, "state version", expected, version, "Upgrade robofeed.")
 
 
 def read_checkpoint(path: PathLike | IO[bytes]) -> dict[str, Any]:

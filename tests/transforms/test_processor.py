@@ -221,7 +221,7 @@ def test_wrong_live_input_is_an_error(root, call, message):
 def test_a_checkpoint_without_our_state_or_from_the_future_is_refused():
     for content, message in [
         ({"state_dict": {}}, "the state of one robofeed DataModule"),
-        ({"robofeed_state": 2}, "Upgrade"),
+        ({"robofeed_state": 3}, "Upgrade"),
     ]:
         torch.save(content, "other.ckpt")
         with pytest.raises(DatasetError, match=message):
