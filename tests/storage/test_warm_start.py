@@ -1,9 +1,6 @@
 """A second start takes from the cache what the first learned by opening files."""
 
-import ctypes
-import io
 import os
-import struct
 import sys
 from functools import partial
 from pathlib import Path
@@ -14,6 +11,7 @@ import pytest
 from helpers import all_samples, assert_same
 from hypothesis import given
 from hypothesis import strategies as st
+from opened_files import OpenedFiles
 
 from robofeed.datamodules import create
 from robofeed.storage.notes import from_runs, to_runs
@@ -29,20 +27,6 @@ def write_real_robot(root, data):
     for number, episode in enumerate(data):
         fakes.write_video(root / f"videos/{number}/0.mp4", episode.frames[0])
     return root
-
-
-class OpenedFiles:
-    """What any code opens, C libraries too, as the kernel reports it."""
-
-    def __init__(self, paths):
-        libc, on_open = ctypes.CDLL(None), 0x20
-        self.events = io.FileIO(libc.inotify_init1(os.O_NONBLOCK))
-        watch = partial(libc.inotify_add_watch, self.events.fileno())
-        self.paths = {watch(bytes(path), on_open): path for path in paths}
-
-    def since(self):
-        events = struct.iter_unpack("i12x", self.events.read() or b"")
-        return {self.paths[number] for (number,) in events}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
