@@ -2,8 +2,9 @@
 
 import json
 import zlib
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,11 @@ from .cache import Cache, digest
 
 _FEATURE = "\0feature"
 
+Line = tuple[Path, bytes]
+"""A note, and the file that it belongs in."""
+
+_collector: ContextVar[list[Line] | None] = ContextVar("collector", default=None)
+
 
 class Notes:
     """One dataset's notes: a file of lines, which any process may append to without a lock.
@@ -25,6 +31,8 @@ class Notes:
 
     def __init__(self, root: Path, cache: Cache | None = None, pins: Pins | None = None) -> None:
         self._root, self._cache, self.pins = root, cache or Cache(), pins or Pins()
+        self._known: dict[bytes, bytes] = {}
+        self._read_up_to = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Notes, (self._root, self._cache, self.pins)
@@ -34,6 +42,8 @@ class Notes:
         if (stamp := self.pins.stamp(path)) is None:
             return find()  # It knows best what to say about a file that is not there.
         if (key := digest([stamp, topic]).encode()) not in self._known:
+            self._read_on()
+        if key not in self._known:
             with self.pins.unchanged(path):
                 found = find()
             self._known[key] = json.dumps(found, default=_plain, separators=(",", ":")).encode()
@@ -44,22 +54,42 @@ class Notes:
     def _path(self) -> Path:
         return self._cache.folder / f"{digest(str(self._root))}.notes"
 
-    @cached
-    def _known(self) -> dict[bytes, bytes]:
-        known = {}
+    def _read_on(self) -> None:
+        """Another process may have found it since."""
         with suppress(OSError), self._path.open("rb") as lines:
+            place = lines.seek(self._read_up_to)
             for line in lines:
                 checksum, _, note = line.rstrip(b"\n").partition(b" ")
                 if checksum == b"%x" % zlib.crc32(note):
-                    key, _, known[key] = note.partition(b" ")
-        return known
+                    key, _, self._known[key] = note.partition(b" ")
+                # The last line may be only half written, so it is read again.
+                self._read_up_to, place = place, place + len(line)
 
     def _append(self, note: bytes) -> None:
+        line = self._path, b"\n%x %b" % (zlib.crc32(note), note)
+        if (collector := _collector.get()) is None:
+            append_lines([line])
+        else:
+            collector.append(line)
+
+
+@contextmanager
+def collecting_lines() -> Iterator[list[Line]]:
+    """New notes go into a list, for one process to append. On NFS, several would overwrite each other."""
+    token = _collector.set(lines := [])
+    try:
+        yield lines
+    finally:
+        _collector.reset(token)
+
+
+def append_lines(lines: Iterable[Line]) -> None:
+    for path, line in lines:
         # A note only saves time, so a full or read-only cache is no error.
         with suppress(OSError):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("ab", buffering=0) as file:
-                file.write(b"\n%x %b" % (zlib.crc32(note), note))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab", buffering=0) as file:
+                file.write(line)
 
 
 def _plain(feature: Feature) -> dict[str, Any]:

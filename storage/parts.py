@@ -54,7 +54,9 @@ class Parts:
         return bool(self._finished())
 
     def write(self, start: int, stop: int) -> None:
-        path = self.folder / f"{start}-{stop}"
+        # An executor may run a task again whose worker was lost just after it had finished.
+        if (path := self.folder / f"{start}-{stop}").exists():
+            return
         try:
             with atomic_write(path) as file:
                 _write_blocks(file, self.compute(start, stop))
@@ -179,11 +181,15 @@ def _read_and_close(file: IO[bytes]) -> Iterator[np.ndarray]:
         yield from _read_blocks(file)
 
 
+def _checksum(kind: bytes, content: Any) -> int:
+    return zlib.crc32(content, zlib.crc32(kind, len(kind)))
+
+
 def _write_blocks(file: IO[bytes], blocks: Iterable[np.ndarray]) -> None:
     for block in blocks:
         kind = json.dumps([block.dtype.str, block.shape]).encode()
         content = block.ravel().view(np.uint8).data
-        file.write(_HEADER.pack(len(kind), len(content), zlib.crc32(content, zlib.crc32(kind))))
+        file.write(_HEADER.pack(len(kind), len(content), _checksum(kind, content)))
         file.write(kind)
         file.write(content)
     file.write(bytes(_HEADER.size))
@@ -197,10 +203,10 @@ def _read_blocks(file: IO[bytes]) -> Iterator[np.ndarray]:
         if not any(header) and file.tell() == size:
             return
         kind_bytes, content_bytes, checksum = _HEADER.unpack(header)
-        if not kind_bytes or kind_bytes + content_bytes > size:
+        if not kind_bytes or file.tell() + kind_bytes + content_bytes > size:
             break
         kind, content = file.read(kind_bytes), file.read(content_bytes)
-        if zlib.crc32(content, zlib.crc32(kind)) != checksum:
+        if _checksum(kind, content) != checksum:
             break
         dtype, shape = json.loads(kind)
         yield np.frombuffer(content, dtype).reshape(shape)
