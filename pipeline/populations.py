@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,13 +21,24 @@ from .sample_plan import SamplePlan
 _MOST_HELD_BYTES = 2**30
 
 
+class Origin(NamedTuple):
+    """The arguments of `populations`, and which of its results is meant."""
+
+    opened: OpenedData
+    episodes: np.ndarray
+    name: str
+    per_step: bool
+    step: int
+
+
 def populations(
     opened: OpenedData, episodes: np.ndarray, name: str, per_step: bool
 ) -> list[Population]:
     """One of all steps, or one of the unpadded values at each step of the feature's window."""
     whole = population(opened, episodes, name)
+    origin = partial(Origin, opened, episodes, name, per_step)
     if not per_step:
-        return [whole]
+        return [whole._replace(origin=origin(0))]
     plan, chain = opened.plan, opened.chain().only([name])
     if len(windows := [w for w in plan.windows.values() if name in w.features]) != 1:
         expected = f"{plan.collator} to read it in one window"
@@ -46,7 +58,10 @@ def populations(
         return itertools.chain([first], filter(len, parts))
 
     facts = whole.facts and code and [whole.facts, code]
-    return [Population(facts and [facts, step], partial(at, step)) for step in range(steps)]
+    return [
+        Population(facts and [facts, step], partial(at, step), origin(step))
+        for step in range(steps)
+    ]
 
 
 def population(opened: OpenedData, episodes: np.ndarray, name: str) -> Population:

@@ -1,6 +1,9 @@
 """Exact statistics over pooled steps, in bounded memory."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -8,6 +11,7 @@ import numpy as np
 
 from ..episodes.progress import with_progress
 from ..storage import Cache
+from ..storage.parts import Blocks, Parts, even_bounds, is_built
 
 Statistics = dict[str, np.ndarray]
 """`mean`, `std`, `min`, `max`, `q01` and `q99` in a step's shape, and `count`; all float64."""
@@ -18,32 +22,99 @@ ACT_RANGE_MARGIN = 1e-4
 _TAIL_SHARE = 0.01
 _MOST_TAIL_VALUES = 2**21
 
+_is_deferred = ContextVar("is_deferred", default=False)
+
 
 class Population(NamedTuple):
-    """Steps to describe: the facts that they follow from, if known, and their (steps, ...) blocks."""
+    """Steps to describe: the facts that they follow from, if known, and their (steps, ...) blocks.
+
+    Attributes:
+        origin: What another process needs to find the same steps.
+    """
 
     facts: object
-    blocks: Callable[[], Iterable[np.ndarray]]
+    blocks: Blocks
+    origin: Any = None
 
 
-def describe(cache: Cache, populations: Sequence[Population]) -> Statistics:
-    """The statistics of all these steps together, from the cache if they are there."""
+class Fit:
+    """The statistics of some populations together: first the moments, and then the extremes.
 
-    def compute() -> dict[str, Any]:
-        stats = compute_statistics(lambda: chain.from_iterable(p.blocks() for p in populations))
-        return to_plain({"": stats})
+    Each part reads all steps, in order. So no bit depends on where the parts are computed.
+    """
 
-    facts = [population.facts for population in populations]
-    return from_plain(compute() if None in facts else cache.json(["statistics", facts], compute))[
-        ""
-    ]
+    def __init__(self, cache: Cache, populations: Sequence[Population]) -> None:
+        self.cache, self.populations = cache, populations
+        self._facts = [population.facts for population in populations]
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the cache could hold them, but does not."""
+        return None not in self._facts and not is_built(self._entry)
+
+    @property
+    def moments(self) -> Parts:
+        bounds = np.arange(2)
+        return Parts(
+            self.cache, ["moments", self._facts], bounds, lambda *_: _moments(self._blocks)
+        )
+
+    def extremes(self, count: int, width: int) -> Parts:
+        """A part for each run of columns that fits into memory."""
+        bounds, find = (
+            even_bounds(width, _columns_per_pass(count)),
+            partial(_extremes, self._blocks),
+        )
+        return Parts(self.cache, ["extremes", self._facts], bounds, partial(find, count))
+
+    def statistics(self) -> Statistics:
+        """From the cache if they are there."""
+        if None in self._facts:
+            return compute_statistics(self._blocks)
+
+        def compute() -> dict[str, Any]:
+            count, mean, std = self.moments.blocks()
+            extremes = self.extremes(int(count), mean.size)
+            stats = _joined(count, mean, std, extremes.blocks())
+            for parts in (self.moments, extremes):
+                parts.discard()
+            return to_plain({"": stats})
+
+        return from_plain(self._entry(compute))[""]
+
+    def _entry(self, compute: Callable[[], Any]) -> Any:
+        return self.cache.json(["statistics", self._facts], compute)
+
+    def _blocks(self) -> Iterator[np.ndarray]:
+        return chain.from_iterable(population.blocks() for population in self.populations)
+
+
+class Deferred(Exception):
+    """Hands fits that are due to whoever is `deferring`."""
+
+    def __init__(self, fits: list[Fit]) -> None:
+        super().__init__()
+        self.fits = fits
+
+
+@contextmanager
+def deferring() -> Iterator[None]:
+    """Statistics that the cache lacks raise `Deferred`, and are not computed."""
+    token = _is_deferred.set(True)
+    try:
+        yield
+    finally:
+        _is_deferred.reset(token)
 
 
 def describe_steps(
     cache: Cache, datasets: Sequence[Sequence[Population]], per_step: bool
 ) -> Statistics:
-    """The same for each step of a window apart, if each dataset has a population for each."""
-    steps = [describe(cache, populations) for populations in zip(*datasets, strict=True)]
+    """Of all datasets together. For each step of a window apart, if each has a population for each."""
+    fits = [Fit(cache, populations) for populations in zip(*datasets, strict=True)]
+    if _is_deferred.get() and (due := [fit for fit in fits if fit.is_due]):
+        raise Deferred(due)
+    steps = [fit.statistics() for fit in fits]
     if not per_step:
         return steps[0]
     return {kind: np.stack([own[kind] for own in steps]) for kind in steps[0]} | {
@@ -51,14 +122,26 @@ def describe_steps(
     }
 
 
-def compute_statistics(blocks: Callable[[], Iterable[np.ndarray]]) -> Statistics:
+def compute_statistics(blocks: Blocks) -> Statistics:
     """Describe the steps that each call of `blocks` gives anew as (steps, ...) arrays.
 
     `std` is the n-1 estimate, and 0 for a single step. Quantiles interpolate linearly.
     """
-    seen, mean, squares, shape = 0, np.zeros(()), np.zeros(()), ()
+    count, mean, std = _moments(blocks)
+    return _joined(count, mean, std, _extremes(blocks, int(count), 0, mean.size))
+
+
+def _joined(
+    count: np.ndarray, mean: np.ndarray, std: np.ndarray, extremes: Iterable[np.ndarray]
+) -> Statistics:
+    rows = zip(("min", "max", "q01", "q99"), np.hstack(list(extremes)), strict=True)
+    return {"mean": mean, "std": std, **{k: v.reshape(mean.shape) for k, v in rows}, "count": count}
+
+
+def _moments(blocks: Blocks) -> list[np.ndarray]:
+    """The count, the mean and the standard deviation."""
+    seen, mean, squares = 0, np.zeros(()), np.zeros(())
     for block in blocks():
-        shape = block.shape[1:]
         values = block.astype(np.float64)
         block_mean = values.mean(axis=0)
         values -= block_mean
@@ -67,18 +150,22 @@ def compute_statistics(blocks: Callable[[], Iterable[np.ndarray]]) -> Statistics
         squares = squares + np.square(values, out=values).sum(axis=0)
         squares = squares + shift**2 * (seen * len(block) / total)
         mean, seen = mean + shift * (len(block) / total), total
-    moments = {"mean": np.asarray(mean), "std": np.asarray(np.sqrt(squares / max(1, seen - 1)))}
-    extremes = {k: v.reshape(shape) for k, v in _extremes(blocks, seen, mean.size).items()}
-    return moments | extremes | {"count": np.array(float(seen))}
+    return list(map(np.asarray, (float(seen), mean, np.sqrt(squares / max(1, seen - 1)))))
 
 
-def _extremes(blocks: Callable[[], Iterable[np.ndarray]], count: int, width: int) -> Statistics:
-    """Only the outer hundredths of a column decide these, so only they are kept."""
+def _tail_length(count: int) -> int:
+    return min(count, int(_TAIL_SHARE * (count - 1)) + 2)
+
+
+def _columns_per_pass(count: int) -> int:
+    return max(1, _MOST_TAIL_VALUES // _tail_length(count))
+
+
+def _extremes(blocks: Blocks, count: int, start: int, stop: int) -> Iterator[np.ndarray]:
+    """Blocks of (4, columns). Only a column's outer hundredths decide these, so only they are kept."""
     below, between = divmod(_TAIL_SHARE * (count - 1), 1)
-    kept = min(count, int(below) + 2)
-    columns_per_pass = max(1, _MOST_TAIL_VALUES // kept)
-    parts = []
-    for first in with_progress(range(0, width, columns_per_pass), "Finding quantiles", "pass"):
+    kept, columns_per_pass = _tail_length(count), _columns_per_pass(count)
+    for first in with_progress(range(start, stop, columns_per_pass), "Finding quantiles", "pass"):
         held, values = [], 0
         for block in blocks():
             held.append(block.reshape(len(block), -1)[:, first : first + columns_per_pass].T.copy())
@@ -89,8 +176,7 @@ def _extremes(blocks: Callable[[], Iterable[np.ndarray]], count: int, width: int
         low, high = ordered[[int(below), -1 - int(below)]].astype(np.float64)
         q01 = low + between * (ordered[kept - 1] - low)
         q99 = high + between * (ordered[-kept] - high)
-        parts.append(np.stack([ordered[0], ordered[-1], q01, q99]))
-    return dict(zip(("min", "max", "q01", "q99"), np.hstack(parts), strict=True))
+        yield np.stack([ordered[0], ordered[-1], q01, q99])
 
 
 def _tails(parts: list[np.ndarray], kept: int) -> np.ndarray:
