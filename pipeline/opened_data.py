@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..episodes import ACTION, LATENT, STATE, DatasetError, Draws, Feature
+from ..episodes import ACTION, LATENT, STATE, DatasetError, Draws, Feature, Reader
 from ..episodes.cached import cached
 from ..episodes.garbage import collection_paused
 from ..episodes.selection import Opened, Selection
@@ -47,6 +48,17 @@ log = logging.getLogger(__name__)
 _MOST_DECODING_THREADS = 16
 
 
+class Recipe(NamedTuple):
+    """All that it takes to open a dataset again, in another process too."""
+
+    source: Source
+    options: Options
+    option: str
+    column_names: Mapping[str, list[str]] | None
+    among: Collection[str] | None
+    cache: Cache
+
+
 class OpenedData:
     """Each part is worked out when it is first asked for. None depends on the split or a checkpoint."""
 
@@ -57,31 +69,53 @@ class OpenedData:
         option: str = "root",
         column_names: Mapping[str, list[str]] | None = None,
         among: Collection[str] | None = None,
+        cache: Cache | None = None,
     ) -> None:
+        self._given_cache = cache
         self._column_names, self._among, self.chooser = column_names, among, Chooser(options)
         self._source, self._options, self._option = source, options, option
         self._embedded_by: tuple[list[int], str] | None = None
         self._on_device: dict[torch.device, dict[str, torch.Tensor]] = {}
 
+    @property
+    def recipe(self) -> Recipe:
+        chosen = self._column_names, self._among
+        return Recipe(self._source, self._options, self._option, *chosen, self._cache)
+
+    @property
+    def is_open(self) -> bool:
+        return "candidates" in vars(self)
+
+    def readers(self) -> list[Reader]:
+        """New ones, which have opened no episode."""
+        return self._source.readers(self._cache, self._option, self._options.storage_options)
+
+    @cached
+    @collection_paused()
+    def candidates(self) -> EpisodeStore:
+        """The chosen episodes, before `skip_broken` has looked at their arrays."""
+        readers = self.readers()
+        with _hinting_at_other_formats(readers):
+            return self._store(readers, self.selection(readers))
+
     @cached
     @collection_paused()
     def recorded(self) -> EpisodeStore:
         """The chosen episodes as they are stored."""
-        readers = self._source.readers(self._cache, self._option, self._options.storage_options)
-        selection = self._selection(readers)
+        data = self.candidates
+        readers, selection = data.readers, self.selection(data.readers)
         try:
-            data = self._store(readers, selection)
-            # Leaving some out may let others in under `max_episodes`.
-            while selection.skip_broken and (
-                broken := broken_episodes(data, self.features_in_use(data))
-            ):
-                selection = replace(selection, broken=data.skipped | broken)
-                data = self._store(readers, selection)
-        except DatasetError as error:
-            if hint := other_format_hint(readers):
-                raise DatasetError(f"{error} {hint}") from error
+            with _hinting_at_other_formats(readers):
+                # Leaving some out may let others in under `max_episodes`.
+                while selection.skip_broken and (
+                    broken := broken_episodes(data, self.features_in_use(data))
+                ):
+                    selection = replace(selection, broken=data.skipped | broken)
+                    data = self._store(readers, selection)
+            self.chooser.check_labels(readers, data.ids)
+        except BaseException:
+            vars(self).pop("candidates", None)  # Another try looks at the files anew.
             raise
-        self.chooser.check_labels(readers, data.ids)
         if data.skipped:
             reasons = "\n".join(data.skipped.values())
             log.warning("Skipped %d broken episodes:\n%s", len(data.skipped), reasons)
@@ -101,8 +135,8 @@ class OpenedData:
         return model_shapes.sizing_of(self._options, self.recorded)
 
     @cached
-    def data(self) -> EpisodeStore:
-        """The same behind the frame cache, the encoder and `TrimIdle`."""
+    def framed(self) -> EpisodeStore:
+        """The same behind the frame cache."""
         data, options = self.shifted, self._options
         check_names(data, self.transforms, options.encoder is not None)
         if self.sizing and self.sizing.how != "stretch":
@@ -110,6 +144,12 @@ class OpenedData:
         if options.cache_frames:
             as_jpeg, threads = options.cache_frames == "jpeg", _threads(options.num_threads)
             data = with_cached_frames(data, self.sizing, as_jpeg, threads)
+        return data
+
+    @cached
+    def embedded(self) -> EpisodeStore:
+        """The same behind the encoder."""
+        data, options = self.framed, self._options
         if options.encoder is not None:
             # A transform of the embedded goal runs on its embedding.
             goal = goal_feature(data) if options.embed_goal else None
@@ -119,6 +159,12 @@ class OpenedData:
             self._embedded_by = _versions(options.encoder), weights_digest(options.encoder)
             embedder = Embedder(data, options.encoder, chain, options.encoder_batch_size)
             data = embedder.embedded(options.embed_goal)
+        return data
+
+    @cached
+    def data(self) -> EpisodeStore:
+        """The same behind `TrimIdle`."""
+        data = self.embedded
         for each in self._idle_filters:
             data = each.trimmed(data)
         return data
@@ -228,8 +274,8 @@ class OpenedData:
         return [name for name in dict.fromkeys([STATE, ACTION, *names]) if name in data.features]
 
     def readable_episodes(self) -> EpisodeStore:
-        readers = self._source.readers(self._cache, self._option, self._options.storage_options)
-        return self._store(readers, replace(self._selection(readers), skip_broken=True))
+        readers = self.readers()
+        return self._store(readers, replace(self.selection(readers), skip_broken=True))
 
     def elsewhere(self, roots: Roots, option: str, with_pictures: bool) -> "OpenedData":
         """All episodes of other roots, read in the same way."""
@@ -253,12 +299,13 @@ class OpenedData:
         return self._on_device[device]
 
     def close(self) -> None:
-        if "recorded" in vars(self):
-            self.recorded.close()
+        if self.is_open:
+            self.candidates.close()
 
     @cached
     def _cache(self) -> Cache:
-        return self._source.cache(self._options.cache_dir, self._options.cache_limit)
+        options = self._options
+        return self._given_cache or self._source.cache(options.cache_dir, options.cache_limit)
 
     @property
     def _idle_filters(self) -> list[Any]:
@@ -268,7 +315,7 @@ class OpenedData:
     def image_dtype(self) -> ImageDtype:
         return self._options.image_dtype or self._options.collate.image_dtype
 
-    def _selection(self, readers: Sequence[Any]) -> Selection:
+    def selection(self, readers: Sequence[Any]) -> Selection:
         # Without cameras, so that no video is looked at or fetched for an episode that then goes.
         to_judge = partial(self._store, readers, has_cameras=False)
         return self.chooser.sieving(replace(self._options.selection, among=self._among), to_judge)
@@ -306,6 +353,16 @@ class OpenedData:
         flow = Flow({0: read(name, offsets)}, {0: name}, draws, lambda _, other: read(other, [0]))
         chain.forward(flow)
         return flow.values[0]
+
+
+@contextmanager
+def _hinting_at_other_formats(readers: Sequence[Reader]) -> Iterator[None]:
+    try:
+        yield
+    except DatasetError as error:
+        if hint := other_format_hint(readers):
+            raise DatasetError(f"{error} {hint}") from error
+        raise
 
 
 def _threads(wanted: int | None) -> Threads | None:
