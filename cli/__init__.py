@@ -15,6 +15,7 @@ COMMANDS = {
     "check": ("check", "read everything, and report what would stop or spoil a run"),
     "preview": ("preview", "draw what the model gets, or play an episode"),
     "stats": ("stats", "compute, print and save statistics"),
+    "prepare": ("prepare", "fill the cache ahead of a run, on local processes or a Dask cluster"),
     "bench": ("bench", "measure a config's loader, and say what would help"),
     "demo": ("demo", "record a simulated task, train on it, and run the policy in closed loop"),
 }
