@@ -325,3 +325,13 @@ def test_a_killed_command_goes_on_where_it_stopped(tmp_path, client, where, caps
     assert calls(tmp_path) == []
     assert_same(found, results(embedding(tmp_path, cache_dir="plain")))
     assert list(Path(os.environ["ROBOFEED_CACHE"]).rglob("*.parcel")) == []
+
+
+def test_a_bucket(tmp_path, s3, caplog):
+    url = s3.upload(WRITERS["lerobot"](tmp_path, DATA))
+    make = partial(Feed, "lerobot", url, cache_frames=True, storage_options=s3.options)
+    with forks() as executor:
+        make().prepare(executor)
+    s3.served.clear()
+    assert_same(results(make()), results(Feed("lerobot", tmp_path, cache_dir="plain")))
+    assert s3.served == [] and "works alone" not in caplog.text
