@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ..episodes import DatasetError, Reader
+from ..episodes.bulk import DOUBTFUL, Bulk
 from ..episodes.cached import cached
 from ..episodes.errors import mismatch
 from ..storage import Cache
@@ -40,6 +41,12 @@ class Job:
     def readers(self) -> list[Reader]:
         """For indexing, which comes before the dataset can be opened quickly."""
         return self.opened.readers()
+
+    @cached
+    def bulks(self) -> list[tuple[Bulk, dict[str, int]] | None]:
+        """For each reader that has one, its bulk and each id's row there."""
+        bulks = (reader.in_bulk() for reader in self.readers)
+        return [bulk and (bulk, {name: row for row, name in enumerate(bulk.ids)}) for bulk in bulks]
 
     def populations(self, episodes: np.ndarray, name: str, per_step: bool) -> list[Population]:
         """The last are kept, since those of a window's steps share what they read."""
@@ -82,6 +89,11 @@ def index(job: Callable[[], Job], root: int, ids: Sequence[str]) -> list[Line]:
     with (own := job()).lock, collecting_lines() as lines:
         reader = own.readers[root]
         reader.prepare_episodes(ids)
+        if in_bulk := own.bulks[root]:
+            bulk, rows = in_bulk
+            ids = [name for name in ids if name in rows]
+            lengths = bulk.describe(np.array([rows[name] for name in ids], np.int64))
+            ids = [ids[place] for place in np.flatnonzero(lengths == DOUBTFUL).tolist()]
         for episode_id in ids:
             with suppress(DatasetError):
                 reader.describe(episode_id)
@@ -92,11 +104,11 @@ def check(job: Callable[[], Job], names: Sequence[str], start: int, stop: int) -
     """The same for their arrays, such as videos."""
     with (own := job()).lock, collecting_lines() as lines:
         data = own.opened.candidates
-        for episode in range(start, min(stop, len(data.lengths))):
-            entry = data.entries[episode]
-            for name in names:
+        entries = data.entries.take(np.arange(start, min(stop, len(data.lengths))))
+        for name in filter(data.features.__contains__, names):
+            for place in {p for key in data.keys[name] for p in entries.unchecked(key).tolist()}:
                 with suppress(DatasetError):
-                    data.fault(name, entry)
+                    data.fault(name, entries[place])
     return lines
 
 
