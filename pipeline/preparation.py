@@ -158,10 +158,13 @@ def _build(workers: Dispatcher, layer: tasks.Layer, features: Features) -> None:
             continue
         seen = _seen(workers, opened) if layer != "embedded" or workers.can_embed(opened) else None
         due[work.parts.folder] = work, seen and tasks.Table(seen, layer, name)
-    sent = [work for work, place in due.values() if place]
-    for work in sent:
+    try:
+        _require_space([work for work, place in due.values() if place])
+    except DatasetError as error:  # The entries alone may still fit.
+        workers.works_alone(_DOING[layer].lower(), f"there is no room for parts. {error}")
+        due = {folder: (work, None) for folder, (work, _) in due.items()}
+    for work in (work for work, place in due.values() if place):
         work.begin()
-    _require_space(sent)
     _write(workers, _DOING[layer], [_Due(w.parts, place, w.built) for w, place in due.values()])
 
 

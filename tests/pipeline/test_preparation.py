@@ -335,3 +335,14 @@ def test_a_bucket(tmp_path, s3, caplog):
     s3.served.clear()
     assert_same(results(make()), results(Feed("lerobot", tmp_path, cache_dir="plain")))
     assert s3.served == [] and "works alone" not in caplog.text
+
+
+def test_without_room_for_parts_the_caller_fills_the_cache(tmp_path, caplog):
+    root = fakes.write_aloha(tmp_path, fakes.episodes([10, 10], cameras=1))
+    make = partial(Feed, "aloha", root, cache_frames=True, image_size=(100, 100))
+    with forks() as executor:
+        make(cache_dir="prepared", cache_limit=900_000).prepare(executor)
+        assert 600_000 in map(len, tables("prepared").values())
+        assert "works alone on caching frames, since there is no room for parts" in caplog.text
+        with pytest.raises(DatasetError, match="cache_limit: expected room for 600 kB"):
+            make(cache_limit=500_000).prepare(executor)
