@@ -10,6 +10,7 @@ from typing import NamedTuple
 import psutil
 
 from .errors import mismatch
+from .outages import outages_raised
 
 Stamp = tuple[str, int, int, int, int]
 """A file's resolved path, size, inode, and modification and change times."""
@@ -84,7 +85,8 @@ class Pins:
         """Around a read. If a file has changed, that is the error, whatever else went wrong."""
         self.stamps(paths)
         try:
-            yield
+            with outages_raised():
+                yield
         finally:
             for path in paths:
                 self.check(path)

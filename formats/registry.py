@@ -7,8 +7,9 @@ from typing import Any
 
 from ..episodes import Reader
 from ..episodes.errors import check_choice, listing, mismatch
+from ..episodes.outages import outages_raised
 from ..storage import Cache
-from ..storage.remote import check_store, located
+from ..storage.remote import located
 from . import unknown
 from .aloha import AlohaReader
 from .lerobot import LeRobotReader
@@ -67,10 +68,9 @@ def detect(
     """The name of the format that `root` holds."""
     path = located(root, "root", storage_options, cache)
     # Listing other packages' formats takes longer than a small dataset's whole start.
-    name = _recognize(path, BUILT_IN) or _recognize(path, _plugins())
-    check_store(path)
-    if name:
-        return name
+    with outages_raised():
+        if name := _recognize(path, BUILT_IN) or _recognize(path, _plugins()):
+            return name
     found, names = unknown.survey(path)
     fix = "Point at the dataset's own folder, or name its format (`--format`) to learn what is missing."
     if near := unknown.nearest(names, BUILT_IN):

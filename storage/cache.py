@@ -20,6 +20,7 @@ from platformdirs import user_cache_path
 
 from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, mismatch
+from ..episodes.outages import outages_raised
 from .eviction import UNFINISHED, Room, bytes_in, spelled, touch
 from .files import PathLike, atomic_write, expand
 from .leases import Lease
@@ -203,10 +204,10 @@ class Cache:
                     pass
                 for left_by_a_kill in self._unfinished.glob(f"{name}.*.partial"):
                     left_by_a_kill.unlink(missing_ok=True)
-                with atomic_write(path, self._unfinished) as file:
+                with atomic_write(path, self._unfinished) as file, outages_raised():
                     write(file)
                 loaded = load(path)
-                self._has_room(path.stat().st_size)
+                self.room.note_written(path.stat().st_size)
                 return loaded
         except OSError as error:
             raise DatasetError(f"{path}: cannot build this cache file ({error}). {_FIX}") from error

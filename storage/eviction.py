@@ -1,7 +1,9 @@
 """What a cache holds, and keeping it under a limit that all its processes share."""
 
+import math
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,17 +13,18 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 
 from ..episodes.errors import DatasetError
-from .leases import names_in_use
+from .leases import is_leased, names_in_use
 
 FETCHED, UNFINISHED = "fetched", "unfinished"
 
 _UNITS = {"": 1} | {u: 1000**n for n, u in enumerate("kmgt", 1)}
 _UNITS |= {f"{u}i": 1024**n for n, u in enumerate("kmgt", 1)}
 _ENTRY = re.compile(r"([0-9a-f]{32})\.(bin|seal|data|notes)(\.[0-9a-f]{32}\.partial)?")
-_PIECE = re.compile(r"(\d+)-(\d+)")
+_PIECE = re.compile(r"\d+-\d+")
 # Looking through the cache is slow, so each look frees some more than is needed.
 _FILLED_AFTER_EVICTION = 0.9
-_RETRY_SECONDS = 1.0
+# While all of it is in use, looks take at most this share of the time.
+_SHARE_OF_TIME = 0.2
 
 
 def bytes_in(size: object, option: str = "cache_limit") -> int:
@@ -40,9 +43,9 @@ def spelled(size: float) -> str:
     return f"{size / _UNITS[unit]:.4g} {unit.upper().replace('K', 'k')}B"
 
 
-def span_name(object_name: str, start: int, stop: int) -> str:
-    """The name to lease for some bytes of a fetched object."""
-    return f"{object_name}_{start}_{stop}"
+def lease_name(piece: Path) -> str:
+    """For a file of fetched bytes."""
+    return f"{piece.parent.name}_{piece.name}"
 
 
 class Item(NamedTuple):
@@ -58,31 +61,26 @@ class Item(NamedTuple):
     size: int
     last_used: float
     is_in_use: bool
+    name: str
+    """That by which a lease would hold it."""
 
 
 def survey(cache: Path) -> list[Item]:
     in_use, items = names_in_use(cache), []
-    spans: dict[str, list[tuple[int, int]]] = {}
-    for name, start, stop in (name.split("_") for name in in_use if name.count("_") == 2):
-        spans.setdefault(name, []).append((int(start), int(stop)))
     for folder, _, names in os.walk(cache):
         inside = Path(folder).relative_to(cache).parts
-        for path in (Path(folder, name) for name in names):
-            if FETCHED in inside and (piece := _PIECE.fullmatch(path.name)):
-                kind, start, stop = "fetched", int(piece[1]), int(piece[2])
-                is_held = any(a < stop and start < b for a, b in spans.get(inside[-1], ()))
+        for path in (Path(folder, name) for name in names if not name.endswith(".lock")):
+            kind, name, is_held = "other", path.name, True
+            if FETCHED in inside and _PIECE.fullmatch(path.name):
+                kind, name, is_held = "fetched", lease_name(path), False
             elif entry := _ENTRY.fullmatch(path.name):
-                kind = "derived" if entry[2] == "bin" else "index"
-                is_held = entry[1] in in_use or (bool(entry[3]) and _is_being_written(path))
-            else:
-                kind, is_held = "other", True
+                kind, name = "derived" if entry[2] == "bin" else "index", entry[1]
+                is_held = bool(entry[3]) and _is_being_written(path)
+            is_held |= not in_use.isdisjoint([name, *inside])
             with suppress(FileNotFoundError):
                 status = path.stat()
-                used, is_held = (
-                    max(status.st_atime, status.st_mtime),
-                    is_held or bool(in_use & {*inside}),
-                )
-                items.append(Item(path, kind, status.st_size, used, is_held))
+                last_used = max(status.st_atime, status.st_mtime)
+                items.append(Item(path, kind, status.st_size, last_used, is_held, name))
     return items
 
 
@@ -97,7 +95,7 @@ class Room:
 
     def __init__(self, cache: Path, limit: int | None) -> None:
         self.cache, self.limit = cache, limit
-        self._has_counted, self._full_at = False, -_RETRY_SECONDS
+        self._has_counted, self._full_until = False, 0.0
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -110,18 +108,28 @@ class Room:
         """Under the lock: whether so many more bytes fit, once what is not in use has gone."""
         if self.limit is None:
             return True
-        # Runs without a limit do not count what they add.
-        used = self._count() if self._has_counted else None
-        if used is None or used + size > self.limit:
-            if size > self.limit or time.monotonic() - self._full_at < _RETRY_SECONDS:
+        if (used := self._count()) + size > self.limit:
+            if size > self.limit or (began := time.monotonic()) < self._full_until:
                 return False
-            items, self._has_counted = survey(self.cache), True
-            if (used := sum(item.size for item in items)) + size > self.limit:
-                used = _evict(items, self.limit * _FILLED_AFTER_EVICTION - size)
-        if not (fits := used + size <= self.limit):
-            self._full_at = time.monotonic()
-        (self.cache / "used").write_text(str(used + size * fits))
+            if (used := self._cleared_for(size, self.limit)) + size > self.limit:
+                self._full_until = began + (time.monotonic() - began) / _SHARE_OF_TIME
+        fits = used + size <= self.limit
+        self._set_count(used + size * fits)
         return fits
+
+    def note_written(self, size: int) -> None:
+        """For a file whose size was not known before."""
+        if self.limit is not None:
+            with self.locked():
+                used = self._count() + size
+                self._set_count(used if used <= self.limit else self._cleared_for(0, self.limit))
+
+    def capacity(self, wanted: float) -> int:
+        """The limit, or else the room on its disk, as far as it takes to tell whether `wanted` fits."""
+        if self.limit is not None:
+            return self.limit
+        free = shutil.disk_usage(self.cache).free
+        return free if wanted <= free else free + sum(item.size for item in survey(self.cache))
 
     def prune(self, keep: int, before: float = float("inf")) -> None:
         """Remove what was last used before a time, the oldest first, until `keep` bytes are left."""
@@ -130,25 +138,34 @@ class Room:
                 i._replace(is_in_use=i.is_in_use or i.last_used >= before)
                 for i in survey(self.cache)
             ]
-            (self.cache / "used").write_text(str(_evict(items, keep)))
+            self._set_count(self._evict(items, keep))
 
-    def _count(self) -> int | None:
+    def _count(self) -> float:
+        """At first it is unknown, since runs without a limit do not count what they add."""
         with suppress(OSError, ValueError):
-            return int((self.cache / "used").read_text())
-        return None
+            return int((self.cache / "used").read_text()) if self._has_counted else math.inf
+        return math.inf
 
+    def _set_count(self, used: float) -> None:
+        (self.cache / "used").write_text(str(int(used)))
 
-def _evict(items: list[Item], keep: float) -> int:
-    """The bytes that are left. Indexes go last, since they are small and slow to make."""
-    used = sum(item.size for item in items)
-    for item in sorted(items, key=lambda item: (item.kind == "index", item.last_used)):
-        if used > keep and not item.is_in_use:
-            with suppress(OSError):
-                item.path.unlink()
-                used -= item.size
-                if item.kind == "fetched":
-                    item.path.parent.rmdir()
-    return used
+    def _cleared_for(self, size: int, limit: int) -> int:
+        items, self._has_counted = survey(self.cache), True
+        fits = sum(item.size for item in items) + size <= limit
+        return self._evict(items, limit if fits else limit * _FILLED_AFTER_EVICTION - size)
+
+    def _evict(self, items: list[Item], keep: float) -> int:
+        """The bytes that are left. Indexes go last, since they are small and slow to make."""
+        used = sum(item.size for item in items)
+        for item in sorted(items, key=lambda item: (item.kind == "index", item.last_used)):
+            # A lease may have been taken since the survey.
+            if used > keep and not (item.is_in_use or is_leased(self.cache, item.name)):
+                with suppress(OSError):
+                    item.path.unlink()
+                    used -= item.size
+                    if item.kind == "fetched":
+                        item.path.parent.rmdir()
+        return used
 
 
 def _is_being_written(partial: Path) -> bool:

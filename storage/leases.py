@@ -86,6 +86,10 @@ def names_in_use(cache: Path) -> set[str]:
     return names
 
 
+def is_leased(cache: Path, name: str) -> bool:
+    return any((cache / LEASES).glob(f"*/{name}"))
+
+
 def _leave(folder: Path, lock: FileLock, process: int) -> None:
     if os.getpid() == process:
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,11 +1,10 @@
 """Datasets in object stores: paths that readers use as local ones, over a cache of fetched bytes."""
 
-from .paths import RemotePath, check_store, is_remote, local_copy, located
+from .paths import RemotePath, is_remote, local_copy, located
 from .secrets import harmless, is_url, refuse_secrets_in
 
 __all__ = [
     "RemotePath",
-    "check_store",
     "harmless",
     "is_remote",
     "is_url",

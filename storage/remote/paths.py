@@ -11,7 +11,7 @@ from pathlib import Path, PurePath, PurePosixPath
 from stat import S_IFDIR, S_IFREG
 from typing import Any, cast
 
-from ...episodes.errors import DatasetError, mismatch
+from ...episodes.errors import mismatch
 from ...episodes.pins import SelfPinned, Stamp
 from ..cache import Cache
 from ..files import existing
@@ -37,12 +37,6 @@ def located(
     return existing(cast(Path, RemotePath(bucket, bucket.root)), option)
 
 
-def check_store(root: Path) -> None:
-    """Raise again what its store has failed with, which a reader may have taken for broken data."""
-    if isinstance(root, RemotePath) and (fault := root.bucket.retrying.fault):
-        raise DatasetError(fault)
-
-
 def is_remote(path: object) -> bool:
     return isinstance(path, RemotePath)
 
@@ -53,9 +47,9 @@ def local_copy(path: Path) -> Iterator[Path]:
     if not (isinstance(path, RemotePath) and path.is_file()):
         yield path
         return
-    lease = path.pieces.lease(0, path.pieces.size)
+    file, lease = path.pieces.whole()
     try:
-        yield path.pieces.whole()
+        yield file
     finally:
         lease.release()
 
@@ -91,9 +85,8 @@ class RemotePath(SelfPinned):
         if self.is_dir():
             fix = "Let the reader use the path's own `glob` and `open`."
             raise mismatch(self, "path", "a file to copy to the disk", "a folder in a store", fix)
-        if self._name not in self.bucket.kept:
-            self.bucket.kept[self._name] = self.pieces.lease(0, self.pieces.size)
-        return str(self.pieces.whole())
+        file, self.bucket.kept[self._name] = self.pieces.whole()
+        return str(file)
 
     @property
     def parts(self) -> tuple[str, ...]:

@@ -4,21 +4,22 @@ import io
 import os
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
 from filelock import FileLock
 
-from ...episodes.errors import DatasetError, mismatch
-from ..eviction import Room, span_name, spelled, touch
+from ...episodes.errors import mismatch
+from ...episodes.outages import outage
+from ..eviction import Room, lease_name, spelled, touch
 from ..leases import Lease, Tenant
 
 BLOCK_BYTES = 2**16
 LABEL = "url"
 _MOST_AHEAD_BYTES = 2**23
-_LOCKS = 4096
+_LOCKS = 1024
 
 
 class Origin(Protocol):
@@ -49,48 +50,34 @@ class Pieces:
             start += len(parts[-1])
         return b"".join(parts)
 
-    def lease(self, start: int, stop: int) -> Lease:
-        return Lease(self._room.cache, [span_name(self._folder.name, start, stop)])
-
-    def fetch(self, start: int, stop: int) -> None:
-        """Have these bytes on the disk, if there is room for them."""
-        if (start, stop) == (0, self.size) or not self._origin.serves_ranges:
-            self._whole()
-            return
+    def fetch(self, start: int, stop: int) -> Lease | None:
+        """Keep these bytes on the disk for as long as the result lives. None if there is no room."""
         self._look()
-        while start < stop:
-            if piece := self._holding(start):
-                touch(Path(piece[2]))
-                start = piece[1]
-                continue
-            with self._turn(start):
-                if not (self._holding(start) or self._keep(start, self._gap_end(start, stop))):
-                    return
+        if not self._origin.serves_ranges:
+            start, stop = 0, self.size
+        around = (piece[:2] for piece in self._known if piece[0] <= start and stop <= piece[1])
+        start, stop = next(around, (start, stop))
+        lease = Lease(self._room.cache, [lease_name(path := self._folder / f"{start}-{stop}")])
+        with self._turn(start):
+            if (start, stop, str(path)) in self._known:
+                touch(path)
+            elif not self._keep(start, stop, self._from_disk_or_origin(start, stop)):
+                return None
+        return lease
 
-    def whole(self) -> Path:
-        """One file with all of it. It needs a lease to stay."""
-        if not self._whole():
+    def whole(self) -> tuple[Path, Lease]:
+        """One file with all of it."""
+        if (lease := self.fetch(0, self.size)) is None:
             expected = f"room for a file of {spelled(self.size)}, beside what is in use"
             found = spelled(self._room.limit or 0)
-            raise mismatch(self._label, "cache_limit", expected, found, "Raise it.")
-        return self._folder / f"0-{self.size}"
+            raise outage(str(mismatch(self._label, "cache_limit", expected, found, "Raise it.")))
+        return self._folder / f"0-{self.size}", lease
 
-    def _whole(self) -> bool:
-        path = self._folder / f"0-{self.size}"
-        with suppress(OSError):
-            if path.stat().st_size == self.size:
-                touch(path)
-                return True
-        with self._turn(0):
-            is_there = (0, self.size, str(path)) in self._known
-            return is_there or self._keep(0, self.size, self._with_what_is_stored())
-
-    def _with_what_is_stored(self) -> Iterator[bytes]:
-        start = 0
-        while start < self.size:
-            stored = self._stored(start, start + _MOST_AHEAD_BYTES)
-            stop = self._gap_end(start, self.size)
-            for chunk in [stored] if stored else self._origin.chunks(start, stop):
+    def _from_disk_or_origin(self, start: int, stop: int) -> Iterator[bytes]:
+        while start < stop:
+            stored = self._stored(start, min(stop, start + _MOST_AHEAD_BYTES))
+            gap = start, self._gap_end(start, stop)
+            for chunk in [stored] if stored else self._origin.chunks(*gap):
                 yield chunk
                 start += len(chunk)
 
@@ -110,8 +97,7 @@ class Pieces:
         self._look()
         if content := self._stored(start, stop):
             return content
-        if not self._origin.serves_ranges and self._whole():
-            self._look()
+        if not self._origin.serves_ranges and self.fetch(0, self.size):
             return self._stored(start, stop) or b"".join(self._origin.chunks(start, stop))
         first = max([start - start % BLOCK_BYTES, *(e for _, e, _ in self._known if e <= start)])
         # Reading on from the last miss doubles what is taken, as a scan of the file wants.
@@ -124,7 +110,7 @@ class Pieces:
             end = self._gap_end(start, min(end, self.size))
             self._last_miss = end, ahead
             content = b"".join(self._origin.chunks(first, end))
-            self._keep(first, end, iter([content]))
+            self._keep(first, end, [content])
         return content[start - first : stop - first]
 
     def _holding(self, start: int) -> tuple[int, int, str] | None:
@@ -155,11 +141,9 @@ class Pieces:
                 yield
         except OSError as error:
             fix = "Free some space, or set `cache_limit` or another `cache_dir`."
-            raise DatasetError(
-                f"{folder.parent}: cannot keep fetched data ({error}). {fix}"
-            ) from error
+            raise outage(f"{folder.parent}: cannot keep fetched data ({error}). {fix}") from error
 
-    def _keep(self, start: int, stop: int, chunks: Iterator[bytes] | None = None) -> bool:
+    def _keep(self, start: int, stop: int, chunks: Iterable[bytes]) -> bool:
         """Whether there was room."""
         tenant = Tenant.of(self._room.cache)
         partial, path = (
@@ -172,7 +156,7 @@ class Pieces:
                     if not self._room.make(stop - start):
                         return False
                     file.truncate(stop - start)  # From now on, it counts in full.
-                file.writelines(chunks or self._origin.chunks(start, stop))
+                file.writelines(chunks)
                 file.flush()
                 os.fsync(file.fileno())
             with self._room.locked():

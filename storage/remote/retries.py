@@ -1,18 +1,18 @@
 """Which faults of a store may pass, and what the others mean."""
 
-import errno
 import random
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from ...episodes.errors import DatasetError, mismatch
+from ...episodes.outages import outage
 from .clients import Client, Replaced, Unsuitable
 from .secrets import scrubbed
 
 WAITS = (0.1, 0.3, 1.0, 3.0, 8.0)
 # After it has given up, other reads fail at once for so long, and do not each wait in turn.
-_DOWN_SECONDS = 2.0
+DOWN_SECONDS = 2.0
 _NO_ACCESS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "GatedRepoError")
 _CHECK_ACCESS = "Check the key and secret or the token, in `storage_options` or the environment."
 
@@ -20,15 +20,11 @@ Result = TypeVar("Result")
 
 
 class Retrying:
-    """Every request to one store. Whatever fails for good becomes a `DatasetError`.
-
-    Attributes:
-        fault: The last such error's message. It says nothing about the data itself.
-    """
+    """Every request to one store. Whatever fails for good becomes a `DatasetError`."""
 
     def __init__(self, client: Client) -> None:
         self._client, self._down_until = client, 0.0
-        self.fault: str | None = None
+        self._fault = ""
 
     def __reduce__(self) -> tuple[type, tuple[Client]]:
         return Retrying, (self._client,)
@@ -52,17 +48,16 @@ class Retrying:
                 time.sleep(wait * random.SystemRandom().uniform(0.5, 1))
                 continue
             if verdict is None:
-                self._down_until = time.monotonic() + _DOWN_SECONDS
+                self._down_until = time.monotonic() + DOWN_SECONDS
                 found = f"none in {len(WAITS) + 1} tries ({said})"
                 verdict = (
                     "an answer",
                     found,
                     "Check the connection and the endpoint, and start again.",
                 )
-            self.fault = str(mismatch(where, "store", *verdict))
+            self._fault = str(mismatch(where, "store", *verdict))
             break
-        # The client's own error may hold a secret. As an I/O error, no verdict on the data is kept.
-        raise DatasetError(self.fault) from OSError(errno.EIO, "The store failed.")
+        raise outage(self._fault)
 
 
 def _lasting(error: Exception, is_listed: bool, said: str) -> tuple[str, str, str] | None:
