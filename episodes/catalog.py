@@ -91,9 +91,7 @@ class Catalog:
     @cached
     def real_robot(self) -> np.ndarray:
         """For each episode, whether its format marks it as a real robot's."""
-        marked = np.zeros(len(self.entries), bool)
-        marked[[place for place, entry, _ in self.entries.kinds if entry.episode.real_robot]] = True
-        return marked
+        return self.entries.holds(lambda entry: entry.episode.real_robot)
 
     @cached
     def by_reader(self) -> list[tuple[Reader, Sequence[Episode]]]:

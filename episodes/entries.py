@@ -1,6 +1,6 @@
 """Episodes in arrays. A Python object for each would take most of a start's time and memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple, overload
@@ -114,6 +114,14 @@ class Entries(Sequence[Entry]):
             if len(alike := np.flatnonzero(self.is_vouched & (self.owners == owner))):
                 counts[int(alike[0])] = len(alike)
         return [(place, self[place], counts[place]) for place in sorted(counts)]
+
+    def holds(self, test: Callable[[Entry], bool]) -> np.ndarray:
+        """For each episode, what `test` says of the one in `kinds` that stands for it."""
+        found = np.zeros(len(self), bool)
+        for place, entry, count in self.kinds:
+            alike = self.is_vouched & (self.owners == self.owners[place]) if count > 1 else place
+            found[alike] = test(entry)
+        return found
 
     def runs(self, places: range | None = None) -> Iterator[tuple[Bulk | None, range]]:
         """The places in runs, each with the `Bulk` that has vouched for all of it, if one has."""

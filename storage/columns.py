@@ -2,9 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -12,6 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from ..episodes.pins import Pins
 from ..episodes.reader import Encoded
 from ..episodes.selection import Entry
+from .packing import packed, unpacked
 
 # From this row size on, a Python loop of plain copies beats an indexing pass and a second copy.
 _COPY_ONE_BY_ONE_BYTES = 8192
@@ -184,9 +184,11 @@ def _take_bytes(table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
 class TextColumn(Column):
     """Strings, kept as runs of equal ones through all episodes."""
 
-    def __init__(self, runs: Sequence[tuple[str, int]], starts: np.ndarray) -> None:
-        self._texts = np.array([text for text, _ in runs], object)
-        self._ends, self._starts = np.cumsum([count for _, count in runs]), starts
+    def __init__(self, runs: Sequence[Any], starts: np.ndarray) -> None:
+        """`runs` is what `packed_runs` gives."""
+        texts, codes, counts = runs
+        self._texts = np.array(texts, object)[unpacked(codes)]
+        self._ends, self._starts = unpacked(counts).cumsum(), starts
 
     def gather(self, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
         out[...] = self._texts[
@@ -194,9 +196,12 @@ class TextColumn(Column):
         ]
 
 
-def merged_runs(runs: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
-    """Neighbours with the same text become one."""
-    return [(text, sum(n for _, n in alike)) for text, alike in groupby(runs, itemgetter(0))]
+def packed_runs(runs: Iterable[tuple[str, int]]) -> list[Any]:
+    """JSON data for texts that each last some steps. It holds each text once."""
+    places: dict[str, int] = {}
+    pairs = ((places.setdefault(text, len(places)), count) for text, count in runs)
+    codes, counts = np.fromiter(pairs, np.dtype((np.int64, 2))).T
+    return [list(places), packed(codes), packed(counts)]
 
 
 class ReaderColumn(Column):

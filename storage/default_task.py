@@ -1,14 +1,14 @@
 """An instruction for the steps that have none."""
 
-from itertools import groupby
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from ..episodes.errors import DatasetError, mismatch
 from ..episodes.features import TASK, TEXT, Feature
-from ..episodes.progress import with_progress
 from ..episodes.selection import Entry
-from .columns import Column, TextColumn
+from .columns import Column, TextColumn, packed_runs
 from .store import EpisodeStore
 from .view import StoreView
 
@@ -42,9 +42,10 @@ class WithDefaultTask(StoreView):
 
     def column(self, name: str) -> Column:
         if name == TASK and name not in self._columns:
-            runs = [(self._text, int(self.lengths.sum()))]
+            runs = packed_runs([(self._text, int(self.lengths.sum()))])
             if self._is_stored:
-                runs = self.cache.json(["default task", self.facts(name)], self._runs)
+                facts = ["default task runs", self.facts(name)]
+                runs = self.cache.json(facts, lambda: packed_runs(self._runs()))
             self._columns[name] = TextColumn(runs, self.starts)
         return self._columns[name] if name == TASK else super().column(name)
 
@@ -67,12 +68,14 @@ class WithDefaultTask(StoreView):
         if fault := self.fault(name, entry):
             raise fault
         texts = super().read(name, episode, steps) if self._has_task(entry) else [""] * count
-        return np.array([text if text and text.strip() else self._text for text in texts], object)
+        return np.array(list(map(self._or_default, texts)), object)
 
     def _has_task(self, entry: Entry) -> bool:
         return self._is_stored and self.keys[TASK][0] in entry.episode.arrays
 
-    def _runs(self) -> list[tuple[str, int]]:
-        episodes = with_progress(range(len(self.ids)), "Unpacking task")
-        texts = (text for episode in episodes for text in self.read(TASK, episode))
-        return [(text, sum(1 for _ in run)) for text, run in groupby(texts)]
+    def _or_default(self, text: str | None) -> str:
+        return text if text and text.strip() else self._text
+
+    def _runs(self) -> Iterator[tuple[str, int]]:
+        runs = self.source.text_runs(TASK, partial(self.read, TASK))
+        return ((self._or_default(text), count) for text, count in runs)

@@ -1,7 +1,7 @@
 """What a dataset stores about each episode as a whole. No image is decoded for it."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -49,9 +49,7 @@ class _Survey:
     def __init__(self, data: EpisodeStore, skips_broken: bool) -> None:
         self._data, self._skips_broken = data, skips_broken
         self.faults: list[str] = []
-        self._places: dict[int, Sequence[int]] = {id(data.readers[0]): range(len(data.ids))}
-        for reader in data.readers if len(data.readers) > 1 else ():
-            self._places[id(reader)] = [i for i, e in enumerate(data.entries) if e.reader is reader]
+        self._places = {id(r): data.entries.places_of(r).tolist() for r in data.readers}
 
     def columns(self) -> Columns:
         data, columns = self._data, _without_case(self._scalars())
@@ -114,12 +112,11 @@ class _Survey:
     def _column(self, key: str, read: Read, known: list[Any] | None = None) -> list[Any]:
         """Episodes that lack the array, or are known to have an unsound one, get None."""
         entries, column = self._data.entries, known or [None] * len(self._data.ids)
-        for reader, episodes in self._data.by_reader:
-            places = [
-                place
-                for place, episode in zip(self._places[id(reader)], episodes, strict=True)
-                if column[place] is None and key in episode.arrays and key not in episode.unreadable
-            ]
+        has_key = entries.holds(
+            lambda e: key in e.episode.arrays and key not in e.episode.unreadable
+        )
+        for reader, _ in self._data.by_reader:
+            places = [p for p in self._places[id(reader)] if column[p] is None and has_key[p]]
             for start in with_progress(range(0, len(places), _AT_ONCE), f"Reading {key}", "block"):
                 block = places[start : start + _AT_ONCE]
                 values = self._tried(read, reader, [entries[place].episode for place in block])

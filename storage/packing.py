@@ -39,8 +39,7 @@ def unpacked(content: Sequence[Any]) -> np.ndarray:
     if not isinstance(numbers, str):
         return np.array(numbers, dtype)
     planes = np.frombuffer(from_text(numbers), np.uint8).reshape(8, -1)
-    words = np.stack(list(planes), axis=1).view("<i8").ravel()
-    return words.cumsum(dtype=np.int64).view(dtype)
+    return planes.T.copy().view("<i8").cumsum(dtype=np.int64).view(dtype)
 
 
 def as_text(content: bytes) -> str:

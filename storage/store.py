@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, groupby, starmap
+from functools import partial
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from ..episodes.progress import with_progress
 from ..episodes.reader import Reader
 from ..episodes.selection import Opened, Selection
 from .cache import Cache, digest
-from .columns import Column, MappedFiles, ReaderColumn, TableColumn, TextColumn, merged_runs
+from .columns import Column, MappedFiles, ReaderColumn, TableColumn, TextColumn, packed_runs
 from .images import resize
 from .packing import hashed
 
@@ -130,9 +131,9 @@ class EpisodeStore(Catalog):
             indices = np.arange(start, min(start + rows, ends[-1]))
             first, last = ends.searchsorted(indices[[0, -1]], side="right")
             counts = np.diff(ends[first:last], prepend=start, append=start + len(indices))
-            positions = np.arange(first, last + 1).repeat(counts)
-            owners = episodes[positions]
-            steps = indices - ends[positions] + self.lengths[owners]
+            own = episodes[first : last + 1]
+            owners = own.repeat(counts)
+            steps = indices - (ends[first : last + 1] - self.lengths[own]).repeat(counts)
             yield owners, steps, self.gather(name, owners, steps[:, None])[:, 0]
 
     def is_unpacked(self, name: str) -> bool:
@@ -148,12 +149,40 @@ class EpisodeStore(Catalog):
         """That table. If the cache lacks it, `blocks` gives the rows of all episodes in order."""
         return self._table(name, blocks)
 
+    def text_runs(
+        self, name: str, read: Callable[[int], Iterable[str]] | None = None
+    ) -> Iterator[tuple[str, int]]:
+        """A stored text through all episodes, as each string with the number of steps it lasts.
+
+        `read` takes the place of the store's own for episodes that are read one by one.
+        """
+        key, read = self.keys[name][0], read or partial(self.read, name)
+        for bulk, group in self._groups(name, range(len(self.lengths)), f"Unpacking {name}"):
+            rows = self.entries.rows[group.start : group.stop]
+            if bulk and (runs := bulk.text_runs(rows, key)) is not None:
+                yield from runs
+                continue
+            texts = chain.from_iterable(map(read, group))
+            yield from ((text, sum(1 for _ in run)) for text, run in groupby(texts))
+
+    def finite_in_bulk(self, name: str, among: np.ndarray) -> np.ndarray:
+        """For each episode, True if a look at many at once finds its stored numbers sound."""
+        found = np.zeros(len(self.lengths), bool)
+        episodes = range(len(found) if self.entries.is_vouched.any() else 0)
+        for bulk, group in self._groups(name, episodes, f"Reading {name}"):
+            if not (bulk and among[group.start : group.stop].all()):
+                continue
+            if (block := self.read_in_bulk(name, bulk, group)) is not None:
+                rows = np.isfinite(block).reshape(len(block), -1).all(axis=1)
+                starts = self.starts[group.start : group.stop] - self.starts[group.start]
+                found[group.start : group.stop] = np.logical_and.reduceat(rows, starts)
+        return found
+
     def _open_column(self, name: str) -> Column:
         if self.features[name].dtype == TEXT:
-            return TextColumn(
-                self.cache.json(["text", self.facts(name)], lambda: self._text_runs(name)),
-                self.starts,
-            )
+            facts = ["text runs", self.facts(name)]
+            runs = self.cache.json(facts, lambda: packed_runs(self.text_runs(name)))
+            return TextColumn(runs, self.starts)
         if column := self._column_in_place(name):
             return column
         episodes = range(len(self.lengths))
@@ -197,17 +226,6 @@ class EpisodeStore(Catalog):
     def _rows_of(self, name: str) -> np.ndarray:
         """How many rows each episode has in a feature's table."""
         return self.lengths if self.features[name].per_step else np.ones_like(self.lengths)
-
-    def _text_runs(self, name: str) -> list[tuple[str, int]]:
-        def runs_in(bulk: Bulk | None, episodes: range) -> Iterable[tuple[str, int]]:
-            rows = self.entries.rows[episodes.start : episodes.stop]
-            if bulk and (runs := bulk.text_runs(rows, self.keys[name][0])) is not None:
-                return runs
-            texts = chain.from_iterable(self.read(name, episode) for episode in episodes)
-            return [(text, sum(1 for _ in run)) for text, run in groupby(texts)]
-
-        groups = self._groups(name, range(len(self.lengths)), f"Unpacking {name}")
-        return merged_runs(chain.from_iterable(starmap(runs_in, groups)))
 
     def _unpack(self, name: str, episodes: range, doing: str = "") -> Iterator[np.ndarray]:
         rows, lengths = self._rows_in_block(name), self._rows_of(name)

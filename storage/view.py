@@ -1,6 +1,8 @@
 """The base of stores that wrap another."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain, groupby
 
 import numpy as np
 
@@ -43,6 +45,17 @@ class StoreView(EpisodeStore):
     def column(self, name: str) -> Column:
         self.feature(name)
         return self.source.column(name)
+
+    def text_runs(
+        self, name: str, read: Callable[[int], Iterable[str]] | None = None
+    ) -> Iterator[tuple[str, int]]:
+        read = read or partial(self.read, name)
+        for text, run in groupby(chain.from_iterable(map(read, range(len(self.lengths))))):
+            yield text, sum(1 for _ in run)
+
+    def finite_in_bulk(self, name: str, among: np.ndarray) -> np.ndarray:
+        """A view's values may differ from the stored ones."""
+        return np.zeros(len(self.lengths), bool)
 
     def is_unpacked(self, name: str) -> bool:
         """A feature that a view adds or replaces is no stored one."""

@@ -32,6 +32,7 @@ class EpisodeTable(Mapping[int, dict[str, Any]]):
     def __init__(self, columns: dict[str, np.ndarray]) -> None:
         self.indices, self.lengths = columns.pop("episode_index"), columns.pop("length")
         self.places = columns
+        self._typed = [(name, kind_of_place(name), own) for name, own in columns.items()]
         self._is_dense = self.indices[-1] == len(self.indices) - 1
 
     @classmethod
@@ -55,9 +56,9 @@ class EpisodeTable(Mapping[int, dict[str, Any]]):
     def __getitem__(self, index: int) -> dict[str, Any]:
         row = self.row_of(index)
         found: dict[str, Any] = {"episode_index": index, "length": self.lengths.item(row)}
-        for name, column in self.places.items():
+        for name, kind, column in self._typed:
             value = column.item(row)
-            found[name] = None if math.isnan(value) else kind_of_place(name)(value)
+            found[name] = None if math.isnan(value) else kind(value)
         return found
 
     def row_of(self, index: int) -> int:

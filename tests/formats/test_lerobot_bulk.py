@@ -79,12 +79,13 @@ FAULTS = {
     "NaN": cell(SECOND, STATE, 6, [float("nan")] * len(fakes.state(0, np.arange(1))[0])),
     "a fraction among whole numbers": cell(SECOND, "index", 6, 0.5),
     "an unknown task": cell(SECOND, "task_index", 6, 7),
+    "a blank task": cell("meta/tasks.parquet", "task", 0, " "),
     "no tasks": lambda root: (root / "meta/tasks.parquet").unlink(),
     "no video": lambda root: (root / VIDEO).unlink(),
     "a short video": lambda root: fakes.write_numbered_video(root / VIDEO, range(15)),
     "a smaller video": lambda root: fakes.write_video(root / VIDEO, np.zeros((16, 8, 8, 3), "u1")),
 }
-OPTIONS = [{}, {"skip_broken": True, "max_episodes": 7}]
+OPTIONS = [{}, {"skip_broken": True, "max_episodes": 7, "default_task": "any"}]
 CHOICES = {"exclude": [1, 4], "keys": {STATE: [f"{ACTION}[1]", STATE]}, "shift": {ACTION: 2}}
 
 
