@@ -1,4 +1,7 @@
-"""The cost of ten times the data, and of a cold page cache. Linux only."""
+"""The cost of ten times the data, and of a cold page cache. Linux only.
+
+`scale.py` goes on to a million episodes, beside another commit.
+"""
 
 import json
 import os
