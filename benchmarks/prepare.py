@@ -50,7 +50,7 @@ def fill(way: str, root: Path, indexed: Path, options: dict[str, Any]) -> tuple[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--episodes", type=int, default=32, help="of 25 steps")
+    parser.add_argument("--episodes", type=int, default=24, help="of 25 steps")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     if len(CORES) < 2:

@@ -1,11 +1,13 @@
 """The caller's side of an executor: datasets sent to its workers, and tasks awaited."""
 
 import logging
-from collections.abc import Callable, Sequence
-from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor, as_completed, wait
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
@@ -19,12 +21,7 @@ from .tasks import Job, job_from
 
 log = logging.getLogger(__name__)
 
-
-class Task(NamedTuple):
-    """A worker calls `function`, and the caller then hands its result to `then`."""
-
-    function: Callable[[], Any]
-    then: Callable[[Any], None] | None = None
+Task = Callable[[], Any]
 
 
 class Dispatcher:
@@ -55,15 +52,20 @@ class Dispatcher:
             self._sent[id(value)] = value, self._post.send(value, folder)
         return self._sent[id(value)][1]
 
-    def run(self, doing: str, tasks: Sequence[Task]) -> None:
-        futures = {}
+    @contextmanager
+    def running(self, doing: str, tasks: Sequence[Task]) -> Iterator[Iterator[Any]]:
+        """Submit all tasks, and give their results in order. Leaving cancels those that are left."""
+        futures = deque()
+
+        def results() -> Iterator[Any]:
+            for _ in with_progress(range(len(tasks)), doing, "task"):
+                result = futures[0].result()
+                futures.popleft()
+                yield result
+
         try:
-            for task in tasks:
-                futures[self._executor.submit(task.function)] = task
-            for future in with_progress(as_completed(futures), doing, "task", len(futures)):
-                result, then = future.result(), futures.pop(future).then
-                if then:
-                    then(result)
+            futures.extend(map(self._executor.submit, tasks))
+            yield results()
         except BrokenExecutor as error:
             raise DatasetError(
                 f"prepare: expected a working executor, found that it broke ({error}). Finished "

@@ -4,7 +4,8 @@ Workers leave notes and parts in the cache. The caller joins them, and ends with
 which finds them there and does whatever is left. So the results are those of one process.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -15,7 +16,7 @@ from ..episodes import DatasetError
 from ..episodes.errors import mismatch
 from ..storage import EpisodeStore
 from ..storage.notes import append_lines
-from ..storage.parts import Parts, Work, part_size
+from ..storage.parts import Bounds, Parts, Work, part_size
 from ..transforms.encoding import encoder_input
 from ..transforms.statistics import Deferred, Fit, deferring
 from . import tasks
@@ -27,6 +28,8 @@ from .split_and_stats import SplitAndStats
 
 _MOST_EPISODES_IN_A_TASK = 1024
 _MOST_THREADS = 16
+# Joining begins this late, so that an entry lies beside its parts only briefly, but no core idles.
+_LEFT_WHEN_JOINING = 0.25
 _DOING: dict[tasks.Layer, str] = {
     "unpacked": "Unpacking",
     "framed": "Caching frames",
@@ -37,11 +40,11 @@ Features = Sequence[tuple[OpenedData, str]]
 
 
 class _Due(NamedTuple):
-    """Parts for workers to write, and what follows once they are all there."""
+    """Parts for workers to write, and the work that they belong to, if they are to be joined."""
 
     parts: Parts
     place: tasks.Place | None
-    then: Callable[[], object] | None = None
+    work: Work | None = None
 
 
 def prepare(datasets: Sequence[SplitAndStats], executor: Executor | None) -> None:
@@ -57,14 +60,20 @@ def prepare(datasets: Sequence[SplitAndStats], executor: Executor | None) -> Non
         raise mismatch("prepare", "executor", expected, f"a {type(executor).__name__}", fix)
     all_opened = list(dict.fromkeys(dataset.opened for dataset in datasets))
     with closing(Dispatcher(executor)) as workers:
-        workers.run("Indexing", [t for o in all_opened for t in _index_tasks(workers, o)])
-        workers.run("Checking", [t for o in all_opened for t in _check_tasks(workers, o)])
+        _note(workers, "Indexing", [t for o in all_opened for t in _index_tasks(workers, o)])
+        _note(workers, "Checking", [t for o in all_opened for t in _check_tasks(workers, o)])
         # An encoder is tried on a first frame before anything is known about its embeddings.
         _fill(workers, [(o, name) for o in all_opened for name in _read_first(o)])
         _fill(workers, [(o, name) for o in all_opened for name in _read_after_embedding(o)], True)
         _fit(workers, datasets)
     for dataset in datasets:
         _ = dataset.opened.plan, dataset.normalizer, dataset.chances, dataset.opened.content
+
+
+def _note(workers: Dispatcher, doing: str, all_tasks: Sequence[Task]) -> None:
+    with workers.running(doing, all_tasks) as results:
+        for lines in results:
+            append_lines(lines)
 
 
 class _AboutToDescribe(Exception):
@@ -78,7 +87,7 @@ def _index_tasks(workers: Dispatcher, opened: OpenedData) -> Iterator[Task]:
     for root, ids in enumerate(_wanted_ids(opened)):
         size = part_size(len(ids), _MOST_EPISODES_IN_A_TASK)
         for start in range(0, len(ids), size):
-            yield Task(partial(tasks.index, job, root, ids[start : start + size]), append_lines)
+            yield partial(tasks.index, job, root, ids[start : start + size])
 
 
 def _wanted_ids(opened: OpenedData) -> list[list[str]]:
@@ -111,7 +120,7 @@ def _check_tasks(workers: Dispatcher, opened: OpenedData) -> Iterator[Task]:
     names = [name for name in opened.features_in_use(seen_as) if name in data.features]
     size = part_size(len(data.lengths), _MOST_EPISODES_IN_A_TASK)
     for start in range(0, len(data.lengths), size):
-        yield Task(partial(tasks.check, job, names, start, start + size), append_lines)
+        yield partial(tasks.check, job, names, start, start + size)
 
 
 def _read_first(opened: OpenedData) -> list[str]:
@@ -139,11 +148,11 @@ def _fill(workers: Dispatcher, features: Features, embeds: bool = False) -> None
     stored = [(o, n) for o, n in features if (o, n) not in embedded and n in o.recorded.features]
     _build(workers, "unpacked", [(o, n) for o, n in stored if o.shifted.is_unpacked(n)])
     scans = [
-        Task(partial(tasks.scan, seen, name))
+        partial(tasks.scan, seen, name)
         for opened, name in stored
         if not opened.recorded.features[name].is_image and (seen := _seen(workers, opened))
     ]
-    workers.run("Scanning", scans)
+    _note(workers, "Scanning", scans)
     _build(workers, "framed", stored)
     _build(workers, "embedded", embedded)
 
@@ -165,7 +174,7 @@ def _build(workers: Dispatcher, layer: tasks.Layer, features: Features) -> None:
         due = {folder: (work, None) for folder, (work, _) in due.items()}
     for work in (work for work, place in due.values() if place):
         work.begin()
-    _write(workers, _DOING[layer], [_Due(w.parts, place, w.built) for w, place in due.values()])
+    _write(workers, _DOING[layer], [_Due(w.parts, place, w) for w, place in due.values()])
 
 
 def _require_space(works: Sequence[Work]) -> None:
@@ -176,28 +185,34 @@ def _require_space(works: Sequence[Work]) -> None:
         cache.require_space(missing + max(work.size for work in own))
 
 
-def _write(workers: Dispatcher, doing: str, all_due: Iterable[_Due]) -> None:
-    """Whatever workers cannot write, `then` computes in this process."""
-    all_tasks, left, at_once = [], {}, []
+def _write(workers: Dispatcher, doing: str, all_due: Sequence[_Due]) -> None:
+    """Whatever workers cannot write is computed in this process, when it is joined."""
+    missing = [due.parts.missing() if due.place else [] for due in all_due]
+    all_tasks = [
+        partial(tasks.write_part, place, parts.folder.name, *part)
+        for (parts, place, _), own in zip(all_due, missing, strict=True)
+        for part in own
+        if place
+    ]
 
-    def finish(due: _Due, is_written: bool) -> None:
-        if not is_written:
-            why = "workers find other code, weights or files under the same options."
-            workers.works_alone(f"some tasks of {doing.lower()}", why)
-        left[id(due)] -= 1
-        if due.then and not left[id(due)]:
-            due.then()
+    def wait_for(waiting: deque[Bounds], part: Bounds) -> None:
+        while waiting and waiting[0] <= part:
+            waiting.popleft()
+            if not next(results):
+                why = "workers find other code, weights or files under the same options."
+                workers.works_alone(f"some tasks of {doing.lower()}", why)
 
-    for due in all_due:
-        parts = due.parts.missing() if (place := due.place) else []
-        left[id(due)] = len(parts)
-        if place:
-            write = partial(tasks.write_part, place, due.parts.folder.name)
-            all_tasks += [Task(partial(write, *part), partial(finish, due)) for part in parts]
-        at_once += [due.then] if due.then and not parts else []
-    for then in at_once:
-        then()
-    workers.run(doing, all_tasks)
+    with workers.running(doing, all_tasks) as results:
+        for (parts, _, work), own in zip(all_due, missing, strict=True):
+            wait = partial(wait_for, deque(own))
+            if own:
+                wait(own[-1 - int(len(own) * _LEFT_WHEN_JOINING)])
+            if work:
+                work.built(wait if own else None)
+            if own:
+                wait(own[-1])
+            if work:  # If another run had joined them first, ours have come since.
+                parts.discard()
 
 
 def _fit(workers: Dispatcher, datasets: Sequence[SplitAndStats]) -> None:

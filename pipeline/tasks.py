@@ -112,10 +112,11 @@ def check(job: Callable[[], Job], names: Sequence[str], start: int, stop: int) -
     return lines
 
 
-def scan(job: Seen, name: str) -> None:
+def scan(job: Seen, name: str) -> list[Line]:
     """Gather a feature's text, or search its numbers for NaN."""
-    with (own := job()).lock:
+    with (own := job()).lock, collecting_lines() as lines:
         own.opened.shifted.column(name)
+    return lines
 
 
 def write_part(place: "Place", name: str, start: int, stop: int) -> bool:

@@ -5,7 +5,6 @@ import re
 import shutil
 import struct
 import tempfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
+import google_crc32c
 import numpy as np
 
 from ..episodes.errors import DatasetError
@@ -20,6 +20,7 @@ from .cache import Cache, digest
 from .files import atomic_write
 
 Blocks = Callable[[], Iterable[np.ndarray]]
+Bounds = tuple[int, int]
 
 # Enough to keep many workers busy to the end. It must not follow from their number, so that
 # another run finds the same parts.
@@ -45,7 +46,7 @@ class Parts:
     def folder(self) -> Path:
         return self.cache.folder / "parts" / digest(self.facts)
 
-    def missing(self) -> list[tuple[int, int]]:
+    def missing(self) -> list[Bounds]:
         finished = self._finished()
         return [part for part in pairwise(self.bounds.tolist()) if part not in finished]
 
@@ -76,10 +77,16 @@ class Parts:
             else:
                 yield from self.compute(run[0][0], run[-1][1])
 
+    def arriving(self, wait_for: Callable[[Bounds], None]) -> Iterator[np.ndarray]:
+        """The same, while others are still writing them."""
+        for part in pairwise(self.bounds.tolist()):
+            wait_for(part)
+            yield from self._read(*part)
+
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _finished(self) -> set[tuple[int, int]]:
+    def _finished(self) -> set[Bounds]:
         with suppress(OSError):
             names = filter(None, (_NAME.fullmatch(path.name) for path in self.folder.iterdir()))
             return {(int(name[1]), int(name[2])) for name in names}
@@ -117,10 +124,10 @@ class Work:
         if self.announce and not self.parts.are_begun:
             self.announce()
 
-    def built(self) -> Any:
+    def built(self, wait_for: Callable[[Bounds], None] | None = None) -> Any:
         def blocks() -> Iterator[np.ndarray]:
             self.begin()
-            return self.parts.blocks()
+            return self.parts.arriving(wait_for) if wait_for else self.parts.blocks()
 
         entry = self.build(blocks)
         # Only now, so that a kill while they are joined loses none.
@@ -182,16 +189,16 @@ def _read_and_close(file: IO[bytes]) -> Iterator[np.ndarray]:
 
 
 def _checksum(kind: bytes, content: Any) -> int:
-    return zlib.crc32(content, zlib.crc32(kind, len(kind)))
+    return google_crc32c.extend(google_crc32c.value(kind), content)
 
 
 def _write_blocks(file: IO[bytes], blocks: Iterable[np.ndarray]) -> None:
     for block in blocks:
         kind = json.dumps([block.dtype.str, block.shape]).encode()
-        content = block.ravel().view(np.uint8).data
+        content = block.ravel().view(np.uint8)
         file.write(_HEADER.pack(len(kind), len(content), _checksum(kind, content)))
         file.write(kind)
-        file.write(content)
+        file.write(content.data)
     file.write(bytes(_HEADER.size))
 
 
