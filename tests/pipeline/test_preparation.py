@@ -346,3 +346,26 @@ def test_without_room_for_parts_the_caller_fills_the_cache(tmp_path, caplog):
         assert "works alone on caching frames, since there is no room for parts" in caplog.text
         with pytest.raises(DatasetError, match="cache_limit: expected room for 600 kB"):
             make(cache_limit=500_000).prepare(executor)
+
+
+class MortalReader(AlohaReader):
+    def read(self, episode, key, steps, out):
+        if "images" in key:
+            with (self.root / "decoded").open("a") as file:
+                file.write(episode.id.removeprefix("episode_")[0])
+            if episode.id == "episode_4.hdf5" and (self.root / "victim").exists():
+                (self.root / "victim").unlink()
+                os.kill(os.getpid(), signal.SIGKILL)
+        super().read(episode, key, steps, out)
+
+
+@pytest.mark.parametrize("cache_frames", [True, "jpeg"])
+def test_a_plain_start_goes_on_with_the_frames_of_a_killed_run(tmp_path, cache_frames):
+    root = fakes.write_aloha(tmp_path, EVEN, storage="padded")
+    (root / "victim").touch()
+    make = partial(Feed, MortalReader, root, cache_frames=cache_frames)
+    with forks(1) as executor, pytest.raises(DatasetError, match="Finished parts are kept"):
+        make().prepare(executor)
+    found = results(make())
+    assert sorted((root / "decoded").read_text()) == list("0123445")
+    assert_same(found, results(make(cache_dir="plain", num_threads=1)))
