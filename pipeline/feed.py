@@ -16,7 +16,7 @@ from ..episodes.errors import check_choice
 from ..episodes.reader import Split
 from ..formats.registry import detect, reader_class
 from ..formats.source import Roots, Source, options_of
-from ..storage import EpisodeStore
+from ..storage import Cache, EpisodeStore
 from ..storage.episode_arrays import EpisodeArrays
 from ..transforms import Normalizer, Processor
 from ..transforms.chain import Chain
@@ -77,9 +77,10 @@ class Feed(BaseFeed[Options]):
             first = root if isinstance(root, str | Path) else next(iter(root or []), None)
             if format is None and first is None:
                 raise DatasetError("Expected a format's name or a `root`, found neither.")
-            kind = (
-                source if isinstance(source, type) else reader_class(source or detect(first or ""))
-            )
+            if source is None:
+                cache = Cache(options.get("cache_dir"), options.get("cache_limit"))
+                source = detect(first or "", options.get("storage_options"), cache)
+            kind = source if isinstance(source, type) else reader_class(source)
             own = {name: options.pop(name) for name in options_of(kind) if name in options}
             source = Source(kind, copied(root), own)
         for name in sorted(options.keys() - Options.names()):

@@ -13,6 +13,7 @@ import torch
 from ..episodes import ACTION, LATENT, STATE, DatasetError, Draws, Feature, Reader
 from ..episodes.cached import cached
 from ..episodes.garbage import collection_paused
+from ..episodes.outages import outages_raised
 from ..episodes.selection import Opened, Selection
 from ..formats.registry import other_format_hint
 from ..formats.source import Roots, Source
@@ -95,7 +96,7 @@ class OpenedData:
     def candidates(self) -> EpisodeStore:
         """The chosen episodes, before `skip_broken` has looked at their arrays."""
         readers = self.readers()
-        with _hinting_at_other_formats(readers):
+        with _with_the_true_cause(readers):
             return self._store(readers, self.selection(readers))
 
     @cached
@@ -105,7 +106,7 @@ class OpenedData:
         data = self.candidates
         readers, selection = data.readers, self.selection(data.readers)
         try:
-            with _hinting_at_other_formats(readers):
+            with _with_the_true_cause(readers):
                 # Leaving some out may let others in under `max_episodes`.
                 while selection.skip_broken and (
                     broken := broken_episodes(data, self.features_in_use(data))
@@ -356,13 +357,15 @@ class OpenedData:
 
 
 @contextmanager
-def _hinting_at_other_formats(readers: Sequence[Reader]) -> Iterator[None]:
-    try:
-        yield
-    except DatasetError as error:
-        if hint := other_format_hint(readers):
-            raise DatasetError(f"{error} {hint}") from error
-        raise
+def _with_the_true_cause(readers: Sequence[Reader]) -> Iterator[None]:
+    """What looks like broken data may be an outage of its store, or another format."""
+    with outages_raised():
+        try:
+            yield
+        except DatasetError as error:
+            if hint := other_format_hint(readers):
+                raise DatasetError(f"{error} {hint}") from error
+            raise
 
 
 def _threads(wanted: int | None) -> Threads | None:
