@@ -19,9 +19,12 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
 from ..datamodules import RobotDataModule, detect
+from ..datamodules.arguments import storage_options_in
 from ..datamodules.registry import datamodule_class, datamodule_names
 from ..demo import Policy
 from ..episodes.errors import check_choice
+from ..pipeline.options import accepted
+from ..storage import Cache
 from ..storage.files import read_metadata
 from .conditions import with_conditions_quoted
 from .errors import UsageError
@@ -123,9 +126,7 @@ def run(command: str, arguments: list[str]) -> int:
 
 def _completed(arguments: list[str]) -> list[str]:
     """Spell out shipped configs and format names, and detect the format if none is named."""
-    words = [w for a in arguments for w in (a.split("=", 1) if a.startswith("--") else [a])]
-    given = dict(pairwise(words))
-    completed = list(arguments)
+    given, completed = _values_in(arguments), list(arguments)
     for position, argument in enumerate(arguments):
         before = arguments[position - 1] if position else ""
         option, value = (
@@ -141,8 +142,22 @@ def _completed(arguments: list[str]) -> list[str]:
         "-c",
         "--data.class_path",
     }:
-        return ["--data", _format_class(detect(given["--data.root"])), *completed]
+        return ["--data", _format_class(detected(given["--data.root"], arguments)), *completed]
     return completed
+
+
+def detected(root: str, arguments: list[str]) -> str:
+    """The format of a path, or of a URL that the `--data` arguments give access to."""
+    given = _values_in(arguments)
+    access = accepted("storage_options", storage_options_in(given.get("--data.storage_options")))
+    return detect(
+        root, access, Cache(given.get("--data.cache_dir"), given.get("--data.cache_limit"))
+    )
+
+
+def _values_in(arguments: list[str]) -> dict[str, str]:
+    words = [w for a in arguments for w in (a.split("=", 1) if a.startswith("--") else [a])]
+    return dict(pairwise(words))
 
 
 def config_path(value: str, may_be_folder: bool = False) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,14 +11,15 @@ from typing import Any
 import jsonargparse
 import yaml
 
-from ..datamodules import MixtureDataModule, NormalizationMixin, RobotDataModule, detect
+from ..datamodules import MixtureDataModule, NormalizationMixin, RobotDataModule
 from ..datamodules.registry import DATAMODULES, datamodule_class
 from ..episodes.errors import check_choice
 from ..formats.registry import format_names
 from ..storage.files import existing, read_metadata
+from ..storage.remote import is_url
 from .conditions import with_conditions_quoted
 from .errors import UsageError, printable
-from .lightning_cli import config_path
+from .lightning_cli import config_path, detected
 from .names import class_path, register_short_names
 from .quiet import quiet_lightning
 
@@ -31,7 +33,7 @@ def tool_parser(
     parser = argparse.ArgumentParser(
         f"robofeed {command}", description=description, epilog=epilog, allow_abbrev=False
     )
-    parser.add_argument("source", help="a dataset's path, or a training config")
+    parser.add_argument("source", help="a dataset's path or URL, or a training config")
     parser.add_argument("--format", metavar="NAME", help="the path's format; default: detected")
     if prints_facts:
         parser.add_argument("--json", action="store_true", help="print JSON")
@@ -49,7 +51,7 @@ def parse(
     logging.getLogger("robofeed").setLevel(logging.INFO)
     data_parser = jsonargparse.ArgumentParser(exit_on_error=False)
     data_parser.add_subclass_arguments(RobotDataModule, "data", required=True)
-    options.sections = _sections(options.source, options.format, defaults)
+    options.sections = _sections(options.source, options.format, defaults, overrides)
     section = json.dumps(options.sections["data"], default=str)
     config = data_parser.parse_args(["--data", section, *with_conditions_quoted(overrides)])
     options.config = yaml.safe_load(data_parser.dump(config))["data"]
@@ -93,14 +95,15 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
         print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _sections(source: str, name: str | None, defaults: dict[str, Any]) -> Any:
-    path = existing(
-        source if source.startswith(("~", "$")) else config_path(source, True), "source"
-    )
-    if not (path.is_file() and path.suffix.lower() in _CONFIG_SUFFIXES):
-        check_choice("--format", name := name or detect(path), format_names())
+def _sections(source: str, name: str | None, defaults: dict[str, Any], overrides: list[str]) -> Any:
+    path = None
+    if not is_url(os.path.expandvars(source)):
+        is_ours = not source.startswith(("~", "$"))
+        source = str(path := existing(config_path(source, True) if is_ours else source, "source"))
+    if not (path and path.is_file() and path.suffix.lower() in _CONFIG_SUFFIXES):
+        check_choice("--format", name := name or detected(source, overrides), format_names())
         kind = class_path(datamodule_class(name))
-        return {"data": {"class_path": kind, "init_args": {"root": str(path), **defaults}}}
+        return {"data": {"class_path": kind, "init_args": {"root": source, **defaults}}}
     if name:
         raise UsageError(
             f"--format: expected a dataset's path, found the config {path}, which names one."

@@ -4,6 +4,7 @@ import dis
 import inspect
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,14 @@ _NEWER |= {"shuffle_window", "cache_limit", "storage_options"}
 _LIBRARY = re.compile(r"(lightning|pytorch_lightning|abc|builtins)\b")
 _STORABLE = (f"{__name__.partition('.')[0]}.", "torchvision.transforms.")
 
+
+def storage_options_in(text: Any) -> Any:
+    """From a command line. It never raises, since the parser's message would quote the text."""
+    with suppress(yaml.YAMLError):
+        return yaml.safe_load(text) if isinstance(text, str) else text
+    return "text that is no YAML"
+
+
 if TYPE_CHECKING:
     StorageOptions = dict[str, Any]
 else:
@@ -32,10 +41,7 @@ else:
         """A type of its own, so that any LightningCLI saves a config without the secrets."""
 
     register_type(
-        StorageOptions,
-        harmless,
-        type_check=lambda value, _: isinstance(value, dict),
-        deserializer=lambda text: dict(yaml.safe_load(text)),
+        StorageOptions, harmless, storage_options_in, type_check=lambda v, _: type(v) is dict
     )
 
 

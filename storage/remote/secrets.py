@@ -29,6 +29,7 @@ def refuse_secrets_in(roots: object, option: str) -> None:
 
 def harmless(options: Mapping[str, Any]) -> dict[str, Any]:
     """The storage options that are known to hold no secret."""
+    options = options if isinstance(options, Mapping) else {}
     nested = {name: harmless(own) for name, own in options.items() if isinstance(own, Mapping)}
     return {name: own for name, own in nested.items() if own} | {
         name: value
