@@ -17,6 +17,7 @@ COMMANDS = {
     "stats": ("stats", "compute, print and save statistics"),
     "prepare": ("prepare", "fill the cache ahead of a run, on local processes or a Dask cluster"),
     "bench": ("bench", "measure a config's loader, and say what would help"),
+    "cache": ("cache", "list what the cache holds, or prune it"),
     "demo": ("demo", "record a simulated task, train on it, and run the policy in closed loop"),
 }
 

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from ..episodes.errors import DatasetError
 from .leases import is_leased, names_in_use
 
-FETCHED, UNFINISHED = "fetched", "unfinished"
+FETCHED, PARTS, UNFINISHED = "fetched", "parts", "unfinished"
 
 _UNITS = {"": 1} | {u: 1000**n for n, u in enumerate("kmgt", 1)}
 _UNITS |= {f"{u}i": 1024**n for n, u in enumerate("kmgt", 1)}
@@ -52,8 +52,8 @@ class Item(NamedTuple):
     """A file of the cache.
 
     Attributes:
-        kind: `fetched` bytes, a `derived` table, an `index` of facts, or `other` for what is ours
-            to count but not to remove.
+        kind: `fetched` bytes, a `derived` table, its `parts`, an `index` of facts, or `other` for
+            what is ours to count but not to remove.
     """
 
     path: Path
@@ -73,6 +73,8 @@ def survey(cache: Path) -> list[Item]:
             kind, name, is_held = "other", path.name, True
             if FETCHED in inside and _PIECE.fullmatch(path.name):
                 kind, name, is_held = "fetched", lease_name(path), False
+            elif PARTS in inside and _PIECE.match(path.name):
+                kind, name, is_held = "parts", inside[-1], False
             elif entry := _ENTRY.fullmatch(path.name):
                 kind, name = "derived" if entry[2] == "bin" else "index", entry[1]
                 is_held = bool(entry[3]) and _is_being_written(path)
@@ -124,12 +126,14 @@ class Room:
                 used = self._count() + size
                 self._set_count(used if used <= self.limit else self._cleared_for(0, self.limit))
 
-    def capacity(self, wanted: float) -> int:
-        """The limit, or else the room on its disk, as far as it takes to tell whether `wanted` fits."""
-        if self.limit is not None:
-            return self.limit
+    def capacity(self, wanted: float) -> float:
+        """The room for fetched bytes. Without a limit, as far as tells whether `wanted` fits the disk."""
         free = shutil.disk_usage(self.cache).free
-        return free if wanted <= free else free + sum(item.size for item in survey(self.cache))
+        if self.limit is None and wanted <= free:
+            return free
+        items = survey(self.cache)
+        taken = sum(item.size for item in items if item.is_in_use and item.kind == "derived")
+        return max(0, min(self.limit or math.inf, free + sum(item.size for item in items)) - taken)
 
     def prune(self, keep: int, before: float = float("inf")) -> None:
         """Remove what was last used before a time, the oldest first, until `keep` bytes are left."""
@@ -163,7 +167,7 @@ class Room:
                 with suppress(OSError):
                     item.path.unlink()
                     used -= item.size
-                    if item.kind == "fetched":
+                    if item.kind in ("fetched", "parts"):
                         item.path.parent.rmdir()
         return used
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from ..episodes.errors import DatasetError
 from .cache import Cache, digest
+from .eviction import PARTS
 from .files import atomic_write
 
 Blocks = Callable[[], Iterable[np.ndarray]]
@@ -44,7 +45,8 @@ class Parts:
 
     @property
     def folder(self) -> Path:
-        return self.cache.folder / "parts" / digest(self.facts)
+        self.cache.hold(name := digest(self.facts))
+        return self.cache.folder / PARTS / name
 
     def missing(self) -> list[Bounds]:
         finished = self._finished()
