@@ -44,3 +44,6 @@ class Bulk(ABC):
     def text_runs(self, rows: np.ndarray, key: str) -> list[tuple[str, int]] | None:
         """The same for text, as each string with the number of steps that it lasts."""
         return None
+
+    def release(self) -> None:  # noqa: B027
+        """Told that a pass of reads is over, so that it can free what it kept for the next one."""

@@ -78,6 +78,11 @@ class TableColumn(Column):
         first = self._tables[0]
         self.channels_first = first.ndim >= 4 and first.strides[-1] > first.strides[-2]
 
+    @property
+    def own_table(self) -> np.ndarray | None:
+        """The one table, if it is the cache's and so holds just these episodes."""
+        return self._tables[0] if len(self._tables) == 1 and not self._files else None
+
     @classmethod
     def stacked(cls, columns: Sequence[Column]) -> "TableColumn | None":
         """One column of (columns, ...) rows, if these are slices of one array."""

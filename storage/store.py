@@ -237,6 +237,9 @@ class EpisodeStore(Catalog):
                 length = int(lengths[episode])
                 for start in range(0, length, rows):
                     yield self.read(name, episode, np.arange(start, min(start + rows, length)))
+        for _, _, bulk in self.entries.origins if episodes.stop == len(lengths) else ():
+            if bulk:
+                bulk.release()
 
     def _groups(
         self, name: str, episodes: range, doing: str = ""
@@ -280,6 +283,11 @@ class EpisodeStore(Catalog):
 
     def _scan(self, name: str) -> int:
         """Read every step, which checks it, and count them."""
+        column, rows = self._columns[name], BLOCK_BYTES // max(1, self.features[name].step_bytes)
+        if isinstance(column, TableColumn) and (table := column.own_table) is not None:
+            blocks = (table[start : start + rows] for start in range(0, len(table), rows))
+            if all(map(_all_finite, with_progress(blocks, f"Reading {name}", "block"))):
+                return int(self.lengths.sum())
         return sum(len(steps) for _, steps, _ in self.blocks(name))
 
     def _check_finite(

@@ -103,6 +103,9 @@ class LeRobotBulk(Bulk):
             runs += zip(texts, np.diff(starts, append=len(values)).tolist(), strict=True)
         return runs
 
+    def release(self) -> None:
+        self._rows.release()
+
     def _stored(self, rows: np.ndarray, key: str) -> Iterator[np.ndarray | None]:
         """A column's values in these episodes, file by file."""
         for file, run in runs_of(self._rows.files[rows]):

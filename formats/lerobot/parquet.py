@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...episodes.cached import cached
-from ...episodes.errors import listing, mismatch
+from ...episodes.errors import import_extra, listing, mismatch
 from ...storage.notes import Notes
 from ...storage.packing import packed, unpacked
 from ...storage.parquet import opened
@@ -133,7 +133,9 @@ class ParquetColumns:
         return self._outlines[path]
 
     def close(self) -> None:
-        self._last.clear()
+        if self._last:
+            self._last.clear()
+            import_extra("pyarrow", "lerobot").default_memory_pool().release_unused()
 
 
 def _survey(path: Path) -> list[Any]:

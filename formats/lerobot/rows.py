@@ -76,6 +76,9 @@ class Rows:
             return column[shifts[0] : shifts[0] + count]
         return column.take(np.arange(count) + shifts.repeat(lengths), axis=0)
 
+    def release(self) -> None:
+        self._columns.close()
+
     def has_any(self, index: int) -> bool:
         """Whether the file that the table names holds rows of the episode."""
         if not (names := self._files.of_data(index)) or not self._files.find(names).exists():
