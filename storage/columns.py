@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ..episodes.pins import Pins
-from ..episodes.reader import Encoded
+from ..episodes.reader import Encoded, Span
 from ..episodes.selection import Entry
 from .packing import packed, unpacked
 
@@ -23,6 +23,9 @@ class Column(ABC):
     channels_first = False
     """Whether frames lie in memory as (3, height, width), and are copied fastest that way."""
 
+    asks_reader = False
+    """Whether each batch reads the dataset's files, and not a table."""
+
     @abstractmethod
     def gather(self, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
         """Fill `out[i, k]` with step `steps[i, k]` of episode `episodes[i]`."""
@@ -30,6 +33,10 @@ class Column(ABC):
     def encoded(self, episodes: np.ndarray, steps: np.ndarray) -> Encoded | None:
         """The same steps, row after row, as image files. None if they are not stored so."""
         return None
+
+    def spans(self, episode: int) -> Sequence[Span]:
+        """The bytes that it would ask a reader for, as a batch needs them."""
+        return ()
 
 
 class MappedFiles:
@@ -212,6 +219,8 @@ def packed_runs(runs: Iterable[tuple[str, int]]) -> list[Any]:
 class ReaderColumn(Column):
     """Steps that the reader fetches from its files as they are needed."""
 
+    asks_reader = True
+
     def __init__(self, entries: Sequence[Entry], key: str) -> None:
         self._entries, self._key = entries, key
 
@@ -234,3 +243,7 @@ class ReaderColumn(Column):
             files += own.files
             is_bgr = own.is_bgr
         return Encoded(files, is_bgr)
+
+    def spans(self, episode: int) -> Sequence[Span]:
+        entry = self._entries[episode]
+        return entry.reader.spans_of(entry.episode, self._key)

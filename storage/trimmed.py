@@ -1,10 +1,10 @@
 """A dataset whose episodes are cut at both ends."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..episodes.reader import Encoded
+from ..episodes.reader import Encoded, Span
 from .columns import Column
 from .packing import hashed
 from .store import EpisodeStore
@@ -69,9 +69,13 @@ def shifted(data: EpisodeStore, shift: Mapping[str, int] | None) -> EpisodeStore
 class _Shifted(Column):
     def __init__(self, column: Column, first: np.ndarray) -> None:
         self._column, self._first, self.channels_first = column, first, column.channels_first
+        self.asks_reader = column.asks_reader
 
     def gather(self, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
         self._column.gather(episodes, steps + self._first[episodes][:, None], out)
 
     def encoded(self, episodes: np.ndarray, steps: np.ndarray) -> Encoded | None:
         return self._column.encoded(episodes, steps + self._first[episodes][:, None])
+
+    def spans(self, episode: int) -> Sequence[Span]:
+        return self._column.spans(episode)

@@ -16,7 +16,7 @@ from ...episodes.entries import Episodes
 from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import ACTION, CAMERA_PREFIX, DONE, REWARD, STATE, TASK, TEXT, Feature
 from ...episodes.pictures import channels_of
-from ...episodes.reader import Encoded, Episode, KeyMap, Reader, Split, Traits
+from ...episodes.reader import Encoded, Episode, KeyMap, Reader, Span, Split, Traits
 from ...episodes.scalars import Columns
 from ...storage.cache import Cache
 from ...storage.files import as_spelled, find_files
@@ -251,6 +251,13 @@ class LeRobotReader(Reader):
         if key in self._videos:
             return (self._videos[key].frames(episode)[0].path,)
         return (episode.path,)
+
+    def spans_of(self, episode: Episode, key: str) -> Sequence[Span]:
+        if key not in self._videos:
+            return ()  # Images are read from the cache's copy.
+        video, frames = self._videos[key].frames(episode)
+        rows = np.array([0, episode.length - 1])
+        return [video.span(*(frames + rows if isinstance(frames, int) else frames[rows]))]
 
     def close(self) -> None:
         self._columns.close()
