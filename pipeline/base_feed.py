@@ -22,6 +22,7 @@ from ..transforms.checkpoints import (
 )
 from ..transforms.statistics import first_difference
 from .batches import BatchDataset
+from .fetching import Fetcher
 from .host import Host, Stage, calling_trainer
 from .lane import Lane, Road
 from .lazy_order import LazyOrder
@@ -211,6 +212,9 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         if workers:
             batch_bytes = batches.sample_bytes * min(len(batches), sampler.batch_size)
             warn_if_shared_memory_is_short(batch_bytes, workers, prefetch)
+        if batches.is_fetched:
+            window = (options.shuffle_window or len(batches)) if stage == "train" else None
+            sampler.fetched = Fetcher(batches, window, lag=ahead + workers * prefetch)
         sampler.on_begin = partial(self._begin, stage, host, self.parts)
         settings = {
             "num_workers": workers,

@@ -13,7 +13,9 @@ from torch.utils.data import Dataset, get_worker_info
 
 from ..collate import Samples
 from ..episodes import AnchorRanges, Anchors, Draws
+from ..episodes.reader import Span
 from ..storage.buffers import BufferPool
+from ..storage.remote import is_remote
 from ..transforms.chain import Chain
 from ..transforms.image_steps import OnFrames, Resize
 from .image_batches import ImageBatcher
@@ -43,6 +45,23 @@ class BatchDataset(Dataset[Any], ABC):
     @abstractmethod
     def stream(self, requests: Iterable[Request], ahead: int) -> Iterator[Any]:
         """The batches of many requests, of which threads read so many ahead."""
+
+    @property
+    @abstractmethod
+    def is_fetched(self) -> bool:
+        """Whether batches read from an object store."""
+
+    @abstractmethod
+    def sample_counts(self) -> np.ndarray:
+        """For each episode, in this split or not."""
+
+    @abstractmethod
+    def owners(self, indices: np.ndarray) -> np.ndarray:
+        """These samples' episodes."""
+
+    @abstractmethod
+    def spans(self, episode: int) -> list[Span]:
+        """The bytes of the dataset's own files that an episode's batches read."""
 
     def delivered(self, batches: Iterator[Any], ahead: int) -> Iterator[Any]:
         if self.lane is None or get_worker_info():
@@ -81,6 +100,10 @@ class Batches(BatchDataset):
         self._images = ImageBatcher(plan, chain, threads, buffers)
         self._pictures = chain.find(OnFrames).touches.union(chain.find(Resize).depths)
         self._chain = self._after_reading(chain).only(plan.features)
+        self._stored = list(filter(plan.data.features.__contains__, plan.features))
+        self._is_fetched = any(is_remote(reader.root) for reader in plan.data.readers) and any(
+            plan.data.column(name).asks_reader for name in self._stored
+        )
         self.sample_bytes = self._images.sample_bytes + sum(
             len(window.offsets) * plan.feature(name).step_bytes
             for window in plan.windows.values()
@@ -95,7 +118,22 @@ class Batches(BatchDataset):
     def can_be_split(self) -> bool:
         """Whether one large batch, cut up, is as good as several small ones."""
         has_pictures = not self._pictures.isdisjoint(self.plan.features)
-        return self.plan.collator.treats_samples_apart and not has_pictures
+        return self.plan.collator.treats_samples_apart and not (has_pictures or self.is_fetched)
+
+    @property
+    def is_fetched(self) -> bool:
+        return self._is_fetched
+
+    def sample_counts(self) -> np.ndarray:
+        anchors, episodes = self._anchors, len(self.plan.data.lengths)
+        return np.bincount(anchors.episodes, anchors.stop - anchors.first, episodes).astype(int)
+
+    def owners(self, indices: np.ndarray) -> np.ndarray:
+        return self._anchors.locate(indices)[0]
+
+    def spans(self, episode: int) -> list[Span]:
+        columns = map(self.plan.data.column, self._stored)
+        return [span for column in columns for span in column.spans(episode)]
 
     def layout(self, samples: Samples) -> Any:
         return self.plan.layout(samples)
@@ -127,7 +165,8 @@ class Batches(BatchDataset):
         """How many batches form a group, and the windows that are read for all of them at once."""
         light, group_bytes = [], 0
         for key, planned in self.plan.windows.items():
-            if planned.window.origin:  # It may draw for the batch as a whole.
+            # An origin may draw for the batch as a whole, and a store's episodes come just in time.
+            if planned.window.origin or self.is_fetched:
                 return 1, []
             steps = batch_size * len(planned.offsets)
             size = steps * sum(self.plan.feature(name).step_bytes for name in planned.features)

@@ -1,5 +1,6 @@
 """Batches whose samples come from several datasets."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
@@ -10,6 +11,7 @@ import torch
 
 from ..collate import Samples
 from ..episodes.devices import sent
+from ..episodes.reader import Span
 from .aligner import Aligner
 from .batches import BatchDataset, Batches
 from .lane import Lane
@@ -70,6 +72,27 @@ class MixedBatches(BatchDataset):
     def __len__(self) -> int:
         return sum(self.sizes)
 
+    @property
+    def is_fetched(self) -> bool:
+        return any(dataset.is_fetched for _, dataset in self._datasets)
+
+    def sample_counts(self) -> np.ndarray:
+        counts = np.zeros(self._first_episodes[-1], int)
+        for number, dataset in self._datasets:
+            counts[slice(*self._first_episodes[number : number + 2])] = dataset.sample_counts()
+        return counts
+
+    def owners(self, indices: np.ndarray) -> np.ndarray:
+        owners = np.empty(len(indices), int)
+        for number, dataset, places, own in self._by_dataset(indices):
+            owners[places] = self._first_episodes[number] + dataset.owners(own)
+        return owners
+
+    def spans(self, episode: int) -> list[Span]:
+        number = bisect_right(self._first_episodes, episode) - 1
+        dataset = dict(self._datasets)[number]
+        return dataset.spans(episode - self._first_episodes[number]) if dataset.is_fetched else []
+
     def stream(self, requests: Iterable[Request], ahead: int) -> Iterator[Any]:
         return in_turn(self._begin_all(requests), ahead)
 
@@ -87,16 +110,23 @@ class MixedBatches(BatchDataset):
                 yield lambda batch=batch: batch
 
     def _begin(self, request: Request) -> Later[Any]:
-        owners, parts, positions = self._ends.searchsorted(request.indices, side="right"), [], []
-        for owner in np.unique(owners).tolist():
-            (number, dataset), own = self._datasets[owner], np.flatnonzero(owners == owner)
-            indices = request.indices[own] - (self._ends[owner] - len(dataset))
+        parts, positions = [], []
+        for number, dataset, own, indices in self._by_dataset(request.indices):
             samples = dataset.begin(Request(indices, request.numbers[own], request.batch_number))
             parts.append(partial(self._part, number, dataset, samples))
             positions.append(own)
         if len(parts) == 1:
             return parts[0]
         return lambda: _interleaved([part() for part in parts], positions)
+
+    def _by_dataset(
+        self, indices: np.ndarray
+    ) -> Iterator[tuple[int, Batches, np.ndarray, np.ndarray]]:
+        """Each dataset's index and samples, with the places and its own numbers of those asked for."""
+        owners = self._ends.searchsorted(indices, side="right")
+        for owner in np.unique(owners).tolist():
+            (number, dataset), places = self._datasets[owner], np.flatnonzero(owners == owner)
+            yield number, dataset, places, indices[places] - (self._ends[owner] - len(dataset))
 
     def _part(self, number: int, dataset: Batches, begun: Later[Samples]) -> Any:
         samples = begun()

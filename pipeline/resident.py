@@ -93,6 +93,10 @@ class ResidentBatches(DeviceBatches):
         super().__init__(plan, anchors, chain, seed, 0, lane)
         self._tables, self.builds_on_device = tables, True
 
+    @property
+    def is_fetched(self) -> bool:
+        return False
+
     def _read(self, name: str, episodes: np.ndarray, steps: np.ndarray) -> Any:
         if name not in self._tables:
             values = super()._read(name, episodes, steps)

@@ -39,6 +39,7 @@ class ShardingSampler(Sampler[Request], ABC):
         self.batch_size, self.placement = batch_size, placement
         self.on_begin: Callable[[ShardingSampler], Progress] | None = None
         self.nodes: int | None = None
+        self.fetched: Callable[[Iterator[Request]], Iterator[Request]] = iter
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -47,7 +48,7 @@ class ShardingSampler(Sampler[Request], ABC):
     def of_rank(self, rank: int) -> Iterator[Request]: ...
 
     def __iter__(self) -> Iterator[Request]:
-        yield from self.of_rank(self.placement()[0])
+        yield from self.fetched(self.of_rank(self.placement()[0]))
 
     def begin(self) -> Progress:
         """Find the place to go on from. Delivered batches are counted in the result."""
@@ -93,7 +94,8 @@ class EveryRank:
 
     def __iter__(self) -> Iterator[Request]:
         sampler, progress = self.sampler, self.sampler.begin()
-        ranks = map(sampler.of_rank, range(sampler.placement()[1]))
+        own, size = sampler.placement()
+        ranks = (sampler if rank == own else sampler.of_rank(rank) for rank in range(size))
         for count, requests in enumerate(zip(*ranks, strict=True)):
             progress.batches_delivered = max(0, count - self.batches_ahead)
             yield from requests
