@@ -2,12 +2,14 @@
 
 import contextlib
 import glob
+import os
 import re
 import shlex
 from pathlib import Path
 
 import fakes
 import pytest
+import stores
 from helpers import TESTS
 
 from robofeed.cli import main
@@ -33,7 +35,18 @@ def run_command(words):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.stem
 )
-def test_examples_run(page, examples):
+def test_examples_run(page, examples, request):
+    if "s3://my-lab" in page.read_text():
+        s3 = request.getfixturevalue("s3")
+        s3.bucket = "my-lab"
+        s3.send("PUT", "")
+        s3.upload(examples / "lerobot")
+        access = {
+            "ENDPOINT_URL": s3.url,
+            "ACCESS_KEY_ID": stores.KEY,
+            "SECRET_ACCESS_KEY": stores.SECRET,
+        }
+        os.environ.update({f"AWS_{name}": value for name, value in access.items()})
     Path("data").symlink_to(examples)
     namespace = {"__name__": "example"}
     for language, code in BLOCK.findall(page.read_text()):
