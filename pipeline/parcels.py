@@ -17,6 +17,7 @@ from typing import Any, Generic, TypeVar
 import psutil
 
 from ..episodes.errors import DatasetError, mismatch
+from ..storage.eviction import FREE_SOME_SPACE, PARTS
 
 Value = TypeVar("Value")
 
@@ -94,7 +95,7 @@ class Post:
             content = pickler.dumps(value)
         except Exception as error:  # An object's own way to pickle may raise anything.
             raise CannotSend(str(error)) from error
-        path = folder / "parts" / f"{self._run}-{len(self._paths)}.parcel"
+        path = folder / PARTS / f"{self._run}-{len(self._paths)}.parcel"
         self._paths.append(path)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -102,8 +103,9 @@ class Post:
             path.touch(0o600)
             path.write_bytes(content)
         except OSError as error:
-            fix = "Free some space, or point `cache_dir` or ROBOFEED_CACHE at another folder."
-            raise mismatch(folder, "cache", "to write to it", error.strerror, fix) from error
+            raise mismatch(
+                folder, "cache", "to write to it", error.strerror, FREE_SOME_SPACE
+            ) from error
         checksum = hashlib.sha256(content).hexdigest()
         return Parcel(self._run, path, checksum, secret, unpack or _as_it_is)
 

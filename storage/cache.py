@@ -21,7 +21,7 @@ from platformdirs import user_cache_path
 from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, mismatch
 from ..episodes.outages import outages_raised
-from .eviction import UNFINISHED, Room, bytes_in, spelled, touch
+from .eviction import FREE_SOME_SPACE, UNFINISHED, Room, bytes_in, touch
 from .files import PathLike, atomic_write, expand
 from .leases import Lease
 
@@ -29,7 +29,6 @@ FORMAT_VERSION = 1
 # A mapping is shared by all processes, but holds a descriptor.
 _IN_MEMORY_BYTES = 2 * 2**20
 _SEALED_BLOCKS, _SEALED_BLOCK_BYTES = 64, 2**20
-_FIX = "Free some space, or point `cache_dir` or ROBOFEED_CACHE at another folder."
 
 Loaded = TypeVar("Loaded")
 
@@ -50,7 +49,7 @@ def _default_folder() -> Path:
     spare = Path(tempfile.gettempdir(), f"robofeed-{user}")
     spare.mkdir(mode=0o700, exist_ok=True)
     if spare.lstat().st_uid != user:
-        raise mismatch(spare, "cache", "a folder of your own", "another user's", _FIX)
+        raise mismatch(spare, "cache", "a folder of your own", "another user's", FREE_SOME_SPACE)
     return spare
 
 
@@ -162,20 +161,16 @@ class Cache:
         return self._inner(f"code-{digest(identity)}") if identity else self.for_this_run()
 
     def require_space(self, size: int) -> None:
-        if not self._has_room(size):
-            expected, fix = f"room for {spelled(size)} beside what is in use", "Raise it."
-            raise mismatch(self.folder, "cache_limit", expected, spelled(self.room.limit or 0), fix)
-        if size > (free := shutil.disk_usage(self.folder).free):
+        with self.room.admit(size):
+            free = shutil.disk_usage(self.folder).free
+        if size > free:
             raise mismatch(
-                self.folder, "cache", f"{size / 1e9:.1f} GB free", f"{free / 1e9:.1f} GB", _FIX
+                self.folder,
+                "cache",
+                f"{size / 1e9:.1f} GB free",
+                f"{free / 1e9:.1f} GB",
+                FREE_SOME_SPACE,
             )
-
-    def _has_room(self, size: int) -> bool:
-        """After evicting, if need be."""
-        if self.room.limit is None:
-            return True
-        with self.room.locked():
-            return self.room.make(size)
 
     def _inner(self, name: str) -> "Cache":
         (inner := Cache(self.folder / name))._outer = self
@@ -204,10 +199,13 @@ class Cache:
                     pass
                 for left_by_a_kill in self._unfinished.glob(f"{name}.*.partial"):
                     left_by_a_kill.unlink(missing_ok=True)
-                with atomic_write(path, self._unfinished) as file, outages_raised():
+                with (
+                    atomic_write(path, self._unfinished, self.room.admit) as file,
+                    outages_raised(),
+                ):
                     write(file)
-                loaded = load(path)
-                self.room.note_written(path.stat().st_size)
-                return loaded
+                return load(path)
         except OSError as error:
-            raise DatasetError(f"{path}: cannot build this cache file ({error}). {_FIX}") from error
+            raise DatasetError(
+                f"{path}: cannot build this cache file ({error}). {FREE_SOME_SPACE}"
+            ) from error

@@ -6,16 +6,18 @@ import re
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from ..episodes.errors import DatasetError
+from ..episodes.errors import DatasetError, mismatch
 from .leases import is_leased, names_in_use
 
 FETCHED, PARTS, UNFINISHED = "fetched", "parts", "unfinished"
+
+FREE_SOME_SPACE = "Free some space, or point `cache_dir` or ROBOFEED_CACHE at another folder."
 
 _UNITS = {"": 1} | {u: 1000**n for n, u in enumerate("kmgt", 1)}
 _UNITS |= {f"{u}i": 1024**n for n, u in enumerate("kmgt", 1)}
@@ -119,12 +121,21 @@ class Room:
         self._set_count(used + size * fits)
         return fits
 
-    def note_written(self, size: int) -> None:
-        """For a file whose size was not known before."""
-        if self.limit is not None:
-            with self.locked():
-                used = self._count() + size
-                self._set_count(used if used <= self.limit else self._cleared_for(0, self.limit))
+    def require(self, size: int) -> None:
+        """Under the lock."""
+        self._full_until = 0.0
+        if not self.make(size):
+            expected = f"room for {spelled(size)} more, beside what is in use"
+            raise mismatch(
+                self.cache, "cache_limit", expected, spelled(self.limit or 0), "Raise it."
+            )
+
+    @contextmanager
+    def admit(self, size: int) -> Iterator[None]:
+        """Around a write to a file whose size is not known before."""
+        with nullcontext() if self.limit is None else self.locked():
+            self.require(size)
+            yield
 
     def capacity(self, wanted: float) -> float:
         """The room for fetched bytes. Without a limit, as far as tells whether `wanted` fits the disk."""

@@ -5,8 +5,8 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO, cast
 
@@ -14,6 +14,8 @@ from ..episodes.errors import DatasetError, mismatch, suggestion
 from ..episodes.pins import Pins, SelfPinned, Stamp
 
 PathLike = str | Path
+Admit = Callable[[int], AbstractContextManager[Any]]
+"""Stands around each write of so many bytes, and may refuse it."""
 MOST_TEXT_BYTES = 2**29
 _WRITE_BUFFER_BYTES = 2**23
 _LFS_HEADER = b"version https://git-lfs"
@@ -30,6 +32,8 @@ def existing(path: PathLike, option: str) -> Path:
     expanded = expand(path) if is_local else cast(Path, path)
     if expanded.exists():
         return expanded
+    if is_local and "://" in str(path):
+        raise mismatch(option, "path", "a file on a disk", "a URL", "Copy the file here.")
     if variable := re.search(r"\$\{?(\w+)", str(expanded)):
         fix = f"Set the environment variable {variable[1]}."
     else:
@@ -161,14 +165,26 @@ def read_json(path: Path, decoder: type[json.JSONDecoder] = json.JSONDecoder) ->
         raise unreadable(path, "JSON", error) from error
 
 
+class _Admitted(io.FileIO):
+    def __init__(self, path: Path, admit: Admit) -> None:
+        super().__init__(path, "wb")
+        self._admit = admit
+
+    def write(self, content: Any) -> int:
+        with self._admit(memoryview(content).nbytes):
+            return super().write(content)
+
+
 @contextmanager
-def atomic_write(path: Path, meanwhile: Path | None = None) -> Iterator[BinaryIO]:
+def atomic_write(
+    path: Path, meanwhile: Path | None = None, admit: Admit = nullcontext
+) -> Iterator[BinaryIO]:
     """Write a file that appears whole or not at all. Until then it is in the folder `meanwhile`."""
     partial = (meanwhile or path.parent) / f"{path.name}.{uuid.uuid4().hex}.partial"
     partial.parent.mkdir(parents=True, exist_ok=True)
     try:
         # Large writes let the kernel cache the file in huge pages, which map and gather faster.
-        with partial.open("wb", buffering=_WRITE_BUFFER_BYTES) as file:
+        with io.BufferedWriter(_Admitted(partial, admit), _WRITE_BUFFER_BYTES) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -17,7 +17,7 @@ import numpy as np
 
 from ..episodes.errors import DatasetError
 from .cache import Cache, digest
-from .eviction import PARTS
+from .eviction import FREE_SOME_SPACE, PARTS
 from .files import atomic_write
 
 Blocks = Callable[[], Iterable[np.ndarray]]
@@ -61,13 +61,14 @@ class Parts:
         if (path := self.folder / f"{start}-{stop}").exists():
             return
         try:
-            with atomic_write(path) as file:
+            with atomic_write(path, admit=self.cache.room.admit) as file:
                 _write_blocks(file, self.compute(start, stop))
         except OSError as error:
             # Another run may have joined the parts, and taken their folder away.
             if not isinstance(error, FileNotFoundError):
-                fix = "Free some space, or point `cache_dir` or ROBOFEED_CACHE at another folder."
-                raise DatasetError(f"{path}: cannot write this part ({error}). {fix}") from error
+                raise DatasetError(
+                    f"{path}: cannot write this part ({error}). {FREE_SOME_SPACE}"
+                ) from error
 
     def blocks(self) -> Iterator[np.ndarray]:
         """All in order: those of finished parts from their files, and the others computed now."""

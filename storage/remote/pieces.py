@@ -3,6 +3,7 @@
 import io
 import os
 import uuid
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -110,7 +111,9 @@ class Pieces:
             end = self._gap_end(start, min(end, self.size))
             self._last_miss = end, ahead
             content = b"".join(self._origin.chunks(first, end))
-            self._keep(first, end, [content])
+            if not self._keep(first, end, [content]):
+                found = "All of the cache is in use, so what is fetched cannot be kept."
+                warnings.warn(f"{found} Raise cache_limit, or lower shuffle_window.", stacklevel=1)
         return content[start - first : stop - first]
 
     def _holding(self, start: int) -> tuple[int, int, str] | None:

@@ -76,7 +76,9 @@ def test_what_was_used_longest_ago_goes_first():
 
 def test_what_is_in_use_stays_and_an_entry_that_cannot_fit_is_refused():
     held = [add(name, 2500) for name in "ab"]
-    with pytest.raises(DatasetError, match="cache_limit: expected room for 1 kB .* found 2.5 kB"):
+    with pytest.raises(
+        DatasetError, match="cache_limit: expected room for 1 kB more, .* found 2.5 kB"
+    ):
         add("c", 2500)
     assert kept() == "ab"
     del held[1]
