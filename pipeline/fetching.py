@@ -4,7 +4,7 @@ import os
 import warnings
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
 from typing import Any, cast
@@ -15,7 +15,7 @@ from ..episodes import DatasetError
 from ..episodes.reader import Span
 from ..storage.eviction import Room, spelled
 from ..storage.leases import Lease
-from ..storage.remote import is_remote
+from ..storage.remote import RemotePath, is_remote
 from ..storage.remote.pieces import BLOCK_BYTES
 from .batches import BatchDataset
 from .samplers import Request
@@ -48,8 +48,13 @@ class Fetcher:
         if not spans:
             return
         size = sum(stop - start for _, start, stop in spans) / counts[some].sum() * counts.sum()
-        room: Room = cast(Any, spans[0].path).bucket.cache.room
-        self._most = _episodes_to_hold(len(owners), size, window, room)
+        paths = [cast(RemotePath, span.path) for span in spans]
+        # Episodes that can only be had with their whole file would count it many times.
+        whole = min(size, sum(bucket.size for bucket in {path.bucket for path in paths}))
+        self._least = min(window or 1, len(owners))
+        self._most = _episodes_to_hold(
+            len(owners), size / len(owners), whole, window, paths[0].room
+        )
 
     def __call__(self, requests: Iterable[Request]) -> Iterator[Request]:
         """The same requests, each once its episodes are on the disk."""
@@ -57,7 +62,11 @@ class Fetcher:
             yield from requests
             return
         wanted = ((each, self._samples.owners(each.indices).tolist()) for each in requests)
-        held, samples_ahead, following = _Held(self._most, self._fetch), 0, next(wanted, None)
+        held, samples_ahead, following = (
+            _Held(self._least, self._most, self._fetch),
+            0,
+            next(wanted, None),
+        )
         coming: deque[tuple[Request, list[int]]] = deque()
         behind: deque[list[int]] = deque()
         try:
@@ -95,8 +104,8 @@ class Fetcher:
 class _Held:
     """The episodes that are fetched or on their way. Dropping one lets it be evicted."""
 
-    def __init__(self, most: int, fetch: Callable[[int], list[Lease | None]]) -> None:
-        self._most, self._fetch = most, fetch
+    def __init__(self, least: int, most: int, fetch: Callable[[int], list[Lease | None]]) -> None:
+        self._least, self._most, self._fetch = least, most, fetch
         self._early: set[int] = set()
         self._needed: Counter[int] = Counter()
         self._fetches: dict[int, Future[list[Lease | None]]] = {}
@@ -118,8 +127,11 @@ class _Held:
         """One that found no room when it was early gets another try."""
         due = self._early.intersection(owners)
         self._early -= due
-        for again in [self._begin(owner) for owner in due if None in self._fetches[owner].result()]:
-            again.result()
+        if crowded_out := [owner for owner in due if None in self._fetches[owner].result()]:
+            # Another loader shares the cache, and does the same when it finds no room.
+            self._most = max(self._least, self._most * 2 // 3)
+            self._drop_idle(0)
+            wait(list(map(self._begin, crowded_out)))
 
     def done_with(self, owners: list[int]) -> None:
         for owner in owners:
@@ -127,6 +139,7 @@ class _Held:
             if not self._needed[owner]:
                 del self._needed[owner]
                 self._idle[owner] = None
+        self._drop_idle(self._most)
 
     def _begin(self, owner: int) -> Future[list[Lease | None]]:
         self._fetches[owner] = _pool(os.getpid()).submit(self._fetch, owner)
@@ -157,15 +170,19 @@ def _merged(spans: Sequence[Span]) -> list[Span]:
     return merged
 
 
-def _episodes_to_hold(episodes: int, size: float, window: int | None, room: Room) -> int:
+def _episodes_to_hold(
+    episodes: int, each: float, size: float, window: int | None, room: Room
+) -> int:
     """0 if those that are shuffled together do not fit: each would be fetched for one sample."""
     capacity = room.capacity(size / _SHARE_OF_CACHE)
-    fitting = int(_SHARE_OF_CACHE * capacity / size * episodes)
+    usable = _SHARE_OF_CACHE * capacity
+    fitting = episodes if size <= usable else int(usable / each)
     at_once, advice = min(window or 1, episodes), f"shuffle_window={max(1, fitting // 2)}"
     found = f"The data is about {spelled(size)}, and the cache has room for {spelled(capacity)}."
     if window and fitting < episodes and room.limit is None:
-        limit = spelled(_SHARE_OF_CACHE * capacity)
-        message = f"{found} Set cache_limit={limit!r} and {advice}, or it will fill the disk."
+        message = (
+            f"{found} Set cache_limit={spelled(usable)!r} and {advice}, or it will fill the disk."
+        )
         warnings.warn(message, stacklevel=2)
     elif window and fitting < at_once:
         slow = f"Shuffled among {at_once:,} episodes, it is fetched many times in a pass."

@@ -34,7 +34,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, wants_bytes = self.server, self.headers["Range"] not in (None, "bytes=0-0")
         time.sleep(server.delay)
-        fault = next(server.faults, None) if wants_bytes else None
+        with server.choosing:
+            fault = next(server.faults, None) if wants_bytes else None
+        time.sleep(2 * (fault == "silent"))
         status, headers, body = (fault, {}, b"") if isinstance(fault, int) else self.answer()
         if wants_bytes and status < 300:
             server.served.append((unquote(urlsplit(self.path).path), len(body)))
@@ -129,7 +131,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self, handler, **settings):
         super().__init__(("127.0.0.1", 0), handler)
         self.url, self.faults, self.served = f"http://127.0.0.1:{self.server_port}", iter(()), []
-        vars(self).update(settings)
+        vars(self).update(settings, choosing=threading.Lock())
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *_):

@@ -35,6 +35,11 @@ class Bucket:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pieces": {}, "kept": {}}
 
+    @property
+    def size(self) -> int:
+        """Of all that has been listed."""
+        return sum(version.size for version in self._objects.values())
+
     def version(self, name: str) -> Version | None:
         """None unless it is a file."""
         if name not in self._objects and name not in self._folders:

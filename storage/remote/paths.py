@@ -14,6 +14,7 @@ from typing import Any, cast
 from ...episodes.errors import mismatch
 from ...episodes.pins import SelfPinned, Stamp
 from ..cache import Cache
+from ..eviction import Room
 from ..files import existing
 from .bucket import Bucket
 from .pieces import Pieces
@@ -180,6 +181,10 @@ class RemotePath(SelfPinned):
 
     def read_text(self, encoding: str = "utf-8") -> str:
         return self.read_bytes().decode(encoding)
+
+    @property
+    def room(self) -> Room:
+        return self.bucket.cache.room
 
     @property
     def pieces(self) -> Pieces:

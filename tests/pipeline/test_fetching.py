@@ -3,7 +3,8 @@
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import islice, repeat
+from pathlib import Path
 
 import fakes
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import stores
 from helpers import assert_same, python
 
+from robofeed.episodes import DatasetError
 from robofeed.pipeline import Feed, MixedFeed
 from robofeed.storage import Cache
 from robofeed.storage.eviction import survey
@@ -122,6 +124,36 @@ def test_data_beyond_the_cache_without_a_window_warns_and_is_still_right(web, vi
         feed(f"{web.url}/cups", cache_limit=limit, shuffle_window=2).train_dataloader()
         feed(f"{web.url}/cups", cache_limit=limit).predict_dataloader()
         feed(f"{web.url}/cups", cache_limit=16 * limit).train_dataloader()
+
+
+def test_two_loaders_that_share_a_limit_make_room_for_each_other(web, videos):
+    options = {"shuffle_window": 3, "cache_limit": size_of(videos) // 6}
+    loaders = [feed(f"{web.url}/cups", cameras=[c], **options).train_dataloader() for c in "01"]
+    web.served.clear()
+    assert len(list(zip(*loaders, strict=True))) == EPISODES * STEPS // 8
+    assert web.bytes_of() < 1.6 * size_of(videos)
+
+
+@pytest.mark.parametrize("kind", [True, "jpeg"])
+def test_a_frame_cache_keeps_to_the_limit_while_it_is_built(web, videos, kind):
+    options, peaks = {"cache_frames": kind, "cameras": ["0"]}, []
+    feed(videos, cache_dir="local", **options).check()
+    needed = size_of(Path("local"), "*.bin")
+    with pytest.raises(DatasetError, match="cache_limit: expected room for"):
+        feed(f"{web.url}/cups", cache_limit=needed * 3 // 4, **options).check()
+    web.faults = (peaks.append(cached_bytes()) for _ in repeat(0))
+    feed(f"{web.url}/cups", cache_limit=needed * 5 // 4, **options).check()
+    assert max(*peaks, cached_bytes()) <= needed * 5 // 4
+
+
+def test_videos_that_are_fetched_whole_count_once(tmp_path):
+    stores.reach_nothing_else()
+    matroska = LOSSLESS | {"muxer": {"format": "matroska"}}
+    root = fakes.write_lerobot(tmp_path / "served/cups", noisy(16, 1), video=matroska, per_file=8)
+    with stores.Server(stores.Web, folder=root.parent) as web, warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        loader = feed(f"{web.url}/cups", cache_limit=3 * size_of(root)).train_dataloader()
+        assert_same(list(loader), list(feed(root).train_dataloader()))
 
 
 RANK = """
