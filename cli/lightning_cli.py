@@ -14,7 +14,7 @@ import jsonargparse
 import torch
 import yaml
 from lightning.pytorch import LightningModule
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
@@ -26,6 +26,7 @@ from ..episodes.errors import check_choice
 from ..pipeline.options import accepted
 from ..storage import Cache
 from ..storage.files import read_metadata
+from ..storage.remote import harmless
 from .conditions import with_conditions_quoted
 from .errors import UsageError
 from .final_checkpoint import FinalCheckpoint
@@ -46,6 +47,16 @@ class _Parser(LightningArgumentParser):
         text = yaml.serialize(document) if document else ""
         with file.relative_path_context():
             return self.parse_string(text, Path(path).name, *arguments, **options)
+
+
+class _ConfigWithoutSecrets(SaveConfigCallback):
+    """A user's DataModule may take `storage_options` as a plain dict, which the parser would save."""
+
+    def __init__(self, parser: Any, config: Any, **options: Any) -> None:
+        config = config.clone()
+        for key in [key for key in config.keys() if key.endswith(".storage_options")]:  # noqa: SIM118
+            config[key] = config[key] and harmless(config[key])
+        super().__init__(parser, config, **options)
 
 
 class RobofeedCLI(LightningCLI):
@@ -110,6 +121,7 @@ def run(command: str, arguments: list[str]) -> int:
             subclass_mode_model=True,
             subclass_mode_data=True,
             seed_everything_default=42,
+            save_config_callback=_ConfigWithoutSecrets,
             save_config_kwargs={"overwrite": True},
             trainer_defaults={"callbacks": [FinalCheckpoint()]},
             parser_class=_Parser,

@@ -16,6 +16,7 @@ from ...episodes.errors import import_extra
 
 _TAGS = ("ETag", "etag", "generation", "blob_id", "md5Hash", "CRC", "Last-Modified")
 _TAGS += ("LastModified", "last_modified", "mtime", "created")
+SILENT_SECONDS = 20
 _AT_ONCE = 16
 _DEEPEST_PAGE = 12
 
@@ -78,10 +79,8 @@ class Client:
             raise Replaced
         return content
 
-    def _connect(self, **defaults: Any) -> Any:
-        return fsspec.url_to_fs(
-            self.url, **defaults | {**self.options, "skip_instance_cache": True}
-        )[0]
+    def _connect(self) -> Any:
+        return fsspec.url_to_fs(self.url, **{**self.options, "skip_instance_cache": True})[0]
 
 
 class GcsClient(Client):
@@ -115,7 +114,7 @@ class S3Client(Client):
 
         return sync(fs.loop, get)  # pyright: ignore[reportReturnType]
 
-    def _connect(self, **defaults: Any) -> Any:
+    def _connect(self) -> Any:
         fs = super()._connect()
         # Three layers would each repeat the repeats of the one below.
         ours = {"retries": {"total_max_attempts": 2, "mode": "standard"}}
@@ -221,7 +220,12 @@ class HttpClient(Client):
     ) -> tuple[Version, bool, bytes]:
         """The version, whether it is a web page, and the body if it is wanted."""
         fs, headers = self.fs, headers | {"Accept-Encoding": "identity"}
-        settings = fs.kwargs | {"headers": fs.kwargs.get("headers", {}) | headers}
+        waits = import_extra("aiohttp", "http").ClientTimeout(
+            None, None, SILENT_SECONDS, SILENT_SECONDS
+        )
+        settings = (
+            {"timeout": waits} | fs.kwargs | {"headers": fs.kwargs.get("headers", {}) | headers}
+        )
 
         async def request() -> tuple[Version, bool, bytes]:
             session = await fs.set_session()

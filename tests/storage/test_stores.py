@@ -19,13 +19,13 @@ import fsspec
 import pytest
 import stores
 import torch
-from helpers import Recorder, all_samples, assert_same, everything, python, trainer
+from helpers import Recorder, all_samples, assert_same, everything, trainer
 from lightning.pytorch.loggers import CSVLogger
 
 from robofeed.cli import main
 from robofeed.datamodules import AlohaDataModule, MixtureDataModule, create, detect
 from robofeed.episodes import DatasetError
-from robofeed.storage.remote import located, pieces, retries
+from robofeed.storage.remote import clients, located, pieces, retries
 
 
 @pytest.fixture(autouse=True)
@@ -153,6 +153,18 @@ def test_a_wrong_secret_a_missing_bucket_and_a_wrong_path_are_told_apart(s3, roo
             create("aloha", root=wrong, storage_options=options).setup()
 
 
+def test_a_server_that_falls_silent_is_asked_again(web, root, monkeypatch):
+    monkeypatch.setattr(clients, "SILENT_SECONDS", 0.5)
+    web.faults = iter(["silent"] * 4)
+    with pytest.raises(DatasetError, match=r"none in 4 tries \(\w*Timeout"):
+        samples(web)
+
+
+def test_labels_at_a_url_are_refused_for_that_reason(web):
+    with pytest.raises(DatasetError, match="labels: path: expected a file on a disk, found a URL"):
+        samples(web, labels=f"{web.url}/labels.csv")
+
+
 def test_a_server_without_ranges_sends_each_file_once(web, root):
     web.serves_ranges = False
     assert_same(samples(web), all_samples("aloha", root))
@@ -272,21 +284,17 @@ def test_no_secret_reaches_a_checkpoint_a_logger_or_the_cache(s3, root, kind, ca
     assert again.train_episodes == data.train_episodes
 
 
-def test_no_secret_reaches_a_saved_config(s3, root):
+class OwnArguments(AlohaDataModule):
+    def __init__(self, root: str, storage_options: dict | None = None):
+        super().__init__(root, storage_options=storage_options)
+
+
+@pytest.mark.parametrize("kind", [[], ["--data", f"{__name__}.OwnArguments"]])
+def test_no_secret_reaches_a_saved_config(s3, root, kind, capsys):
     given = ["--data.root", s3.upload(root), "--data.storage_options", json.dumps(s3.options)]
-    result = python(
-        "-m",
-        "robofeed.cli",
-        "fit",
-        *given,
-        "--trainer.max_steps",
-        1,
-        "--trainer.accelerator",
-        "cpu",
-    )
-    assert result.returncode == 0, result.stderr
+    assert main(["fit", *kind, *given, "--trainer.max_steps=1", "--trainer.accelerator=cpu"]) == 0
     assert holds_secret(".") == []
-    assert stores.SECRET not in result.stdout + result.stderr
+    assert stores.SECRET not in "".join(capsys.readouterr())
     assert f"endpoint_url: {s3.url}" in next(Path().rglob("config.yaml")).read_text()
 
 
