@@ -23,6 +23,7 @@ from .video_index import VideoIndex, frame_size, open_video
 MOST_IDLE_DECODERS = 24
 _LIMITED_RANGE, _FULL_RANGE = 1, 2
 _RESTING = 6
+_REOPENED = -1
 # A decoder gives a frame only once it has been fed a few more.
 _PACKETS_OF_DELAY = 4
 _MOST_PACKET_BYTES, _MOST_PACKETS_AT_ONCE = 2**27, 16
@@ -90,6 +91,8 @@ class Decoder:
         # A frame at the head of an open group needs the group before it. A seek to a time that
         # several frames have may land on any of them.
         seeks = [index.keyframes[key], index.keyframes[max(0, key - 1)], 0]
+        # Among fragments, a seek to the first frame may land after it.
+        seeks += [] if track.tables else [_REOPENED]
         self._wanted[0] = label = number if index.frame_at else int(index.times[number])
         self.track = track
         for start in [None, *seeks] if goes_on else seeks:
@@ -108,7 +111,7 @@ class Decoder:
         if self.track.tables:
             self._stream.codec_context.flush_buffers()
             return self.track.packets_from(keyframe)
-        if keyframe == 0 and self.track.index.frame_at:
+        if keyframe == _REOPENED or (keyframe == 0 and self.track.index.frame_at):
             self._container.close()
             self._open()
         else:

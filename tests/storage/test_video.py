@@ -37,6 +37,7 @@ IN_TABLES = {
 }
 OTHERS = {
     "fragments.mp4": B_FRAMES | muxed(movflags="frag_keyframe+empty_moov"),
+    "short fragments.mp4": muxed(movflags="frag_keyframe+empty_moov"),
     "uneven.mkv": B_FRAMES | {"times": UNEVEN},
     "repeated.mkv": {"gop": 12, "bf": "0", "times": REPEATED},
     "repeated among b-frames.mkv": B_FRAMES
