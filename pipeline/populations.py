@@ -10,8 +10,8 @@ import numpy as np
 from ..episodes import Draws
 from ..episodes.errors import mismatch
 from ..episodes.progress import with_progress
-from ..storage.cache import digest
 from ..storage.identity import identity
+from ..storage.packing import hashed
 from ..storage.store import BLOCK_BYTES
 from ..transforms.chain import Chain
 from ..transforms.statistics import Population
@@ -70,7 +70,7 @@ def population(opened: OpenedData, episodes: np.ndarray, name: str) -> Populatio
     if not data.feature(name, "`stats`").is_numeric:
         fix = "Statistics describe other features only."
         raise mismatch(data.where, repr(name), "numbers", "images or text", fix)
-    facts = [data.facts(name), episodes.tolist()]
+    facts = [data.facts(name), hashed(episodes)]
     if not (chain.steps and name in opened.plan.features):
         return Population(facts, lambda: (values for *_, values in data.blocks(name, episodes)))
     read, code = partial(_windows, opened.plan, chain, episodes, name), _code(opened, chain, name)
@@ -85,7 +85,7 @@ def _code(opened: OpenedData, chain: Chain, name: str) -> object:
         identity([opened.plan.collator, chain.runs, opened.steps_of(name)]),
         opened.plan.anchors,
     )
-    places = digest([anchors.first.tolist(), anchors.stop.tolist(), anchors.episodes.tolist()])
+    places = hashed(anchors.first, anchors.stop, anchors.episodes)
     return code and [code, places, [opened.data.facts(other) for other in chain.needs]]
 
 

@@ -166,12 +166,16 @@ def _extremes(blocks: Blocks, count: int, start: int, stop: int) -> Iterator[np.
     below, between = divmod(_TAIL_SHARE * (count - 1), 1)
     kept, columns_per_pass = _tail_length(count), _columns_per_pass(count)
     for first in with_progress(range(start, stop, columns_per_pass), "Finding quantiles", "pass"):
-        held, values = [], 0
+        held, values, inner = [], 0, None
         for block in blocks():
-            held.append(block.reshape(len(block), -1)[:, first : first + columns_per_pass].T.copy())
+            own = block.reshape(len(block), -1)[:, first : first + columns_per_pass].T.copy()
+            if inner is not None:  # A step between the tails in every column changes neither.
+                own = own.compress(((own < inner[0]) | (own > inner[1])).any(axis=0), axis=1)
+            held.append(own)
             # Thinning only once the held values have doubled keeps the time linear.
-            if (values := values + len(block)) > 4 * kept:
-                held, values = [_tails(held, kept)], 2 * kept
+            if (values := values + own.shape[1]) > 4 * kept:
+                held, values = [tails := _tails(held, kept)], 2 * kept
+                inner = tails[:, :kept].max(1, keepdims=True), tails[:, kept:].min(1, keepdims=True)
         ordered = np.sort(np.hstack(held), axis=1).T
         low, high = ordered[[int(below), -1 - int(below)]].astype(np.float64)
         q01 = low + between * (ordered[kept - 1] - low)
