@@ -36,7 +36,7 @@ class Track:
         self.path, self.index = path, index
         self.tables = tables if tables and tables.setup and not index.places else None
         self.setup: object = self.tables.setup if self.tables else self
-        self._stored_as = self.tables and self.tables.times.argsort().astype(np.int32)
+        self._stored_as = self.tables and self.tables.times.argsort(kind="stable").astype(np.int32)
 
     def span(self, first: int, last: int) -> Span:
         """The bytes that these frames and those between them are decoded from."""

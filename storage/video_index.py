@@ -64,7 +64,7 @@ def survey(path: Path) -> list[Any]:
         tables = read_tables(path)
     except (OSError, EOFError) as error:
         raise unreadable(path, "a whole video", error) from error
-    if tables is not None and np.diff(times := np.sort(tables.times)).all():
+    if tables is not None and np.diff(times := np.sort(tables.times, kind="stable")).all():
         return _fields(times, times.searchsorted(tables.key_times), tables.size, tables.tick)
     with video_errors(path), open_video(path) as container:
         return _from_packets(path, container)
@@ -99,10 +99,14 @@ def video_errors(path: Path) -> Iterator[None]:
 def _fields(times: np.ndarray, keyframes: Any, size: tuple[int, int], tick: float) -> list[Any]:
     return [
         to_runs(times),
-        to_runs(np.array(sorted(set(keyframes.tolist())), np.int64)),
+        to_runs(_distinct(np.sort(keyframes, kind="stable").astype(np.int64))),
         size,
         tick,
     ]
+
+
+def _distinct(rising: np.ndarray) -> np.ndarray:
+    return rising[np.diff(rising, prepend=-1) > 0]
 
 
 def _from_packets(path: Path, container: Any) -> list[Any]:
