@@ -19,7 +19,7 @@ from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, mismatch
 from ..episodes.reader import Span
 from .files import for_library, open_plainly, unreadable
-from .notes import from_runs, to_runs
+from .runs import from_runs, to_runs
 
 HDF5_SUFFIXES = (".hdf5", ".h5")
 

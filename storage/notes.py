@@ -2,13 +2,11 @@
 
 import json
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from ..episodes.cached import cached
 from ..episodes.features import Feature
@@ -104,15 +102,3 @@ def _revived(content: dict[str, Any]) -> Any:
 
 
 _DECODER = json.JSONDecoder(object_hook=_revived)
-
-
-def to_runs(numbers: np.ndarray) -> list[list[int]]:
-    """Evenly spaced numbers in short: the gaps between them, and how often each repeats."""
-    gaps = np.diff(numbers, prepend=0)
-    starts = np.flatnonzero(np.diff(gaps, prepend=gaps[:1] - 1))
-    return [gaps[starts].tolist(), np.diff(starts, append=len(gaps)).tolist()]
-
-
-def from_runs(runs: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray:
-    gaps, counts = np.array(runs, np.int64)
-    return gaps.repeat(counts).cumsum()

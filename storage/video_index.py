@@ -12,7 +12,7 @@ from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, import_extra, mismatch
 from .files import for_library, unreadable
 from .mp4 import read_tables
-from .notes import from_runs, to_runs
+from .runs import from_runs, to_runs
 
 # FFmpeg would otherwise follow a playlist, whatever its file is called, to other files or hosts.
 _OPEN_OPTIONS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}

@@ -9,7 +9,8 @@ import numpy as np
 from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.reader import Episode
-from ...storage.notes import Notes, from_runs, to_runs
+from ...storage.notes import Notes
+from ...storage.runs import from_runs, to_runs
 from ...storage.video import Video
 from .locations import Files, Locations, Names
 from .metadata import Metadata

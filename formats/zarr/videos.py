@@ -10,7 +10,8 @@ from ...episodes.errors import DatasetError, mismatch
 from ...episodes.reader import Episode
 from ...episodes.selection import natural_key
 from ...storage.files import files_in
-from ...storage.notes import Notes, from_runs, to_runs
+from ...storage.notes import Notes
+from ...storage.runs import from_runs, to_runs
 from ...storage.video import Video
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from opened_files import OpenedFiles
 
 from robofeed.datamodules import create
-from robofeed.storage.notes import from_runs, to_runs
+from robofeed.storage.runs import from_runs, to_runs
 
 DATA = fakes.episodes([3, 2, 4, 5])
 
