@@ -30,41 +30,51 @@ _MOST_PACKET_BYTES, _MOST_PACKETS_AT_ONCE = 2**27, 16
 
 
 class Track:
-    """One file's frames, as a decoder needs them."""
+    """One file's frames, as a decoder needs them. A dataset may have thousands, so it keeps little."""
 
     def __init__(self, path: Path, index: VideoIndex, tables: Tables | None) -> None:
         self.path, self.index = path, index
-        self.tables = tables if tables and tables.setup and not index.places else None
-        self.setup: object = self.tables.setup if self.tables else self
-        self._stored_as = self.tables and self.tables.times.argsort(kind="stable").astype(np.int32)
+        self.has_tables = bool(tables and tables.setup and not index.places)
+        self.setup: object = self
+        if not (tables and self.has_tables):
+            return
+        self.setup = tables.setup
+        self._starts, self._lengths = _narrowed(tables.starts), _narrowed(tables.lengths)
+        self._times: Any = index.times
+        self._stored_as: Any = range(len(tables.times))
+        if (tables.times[1:] < tables.times[:-1]).any():
+            self._times = _narrowed(tables.times)
+            self._stored_as = _narrowed(tables.times.argsort(kind="stable"))
 
     def span(self, first: int, last: int) -> Span:
         """The bytes that these frames and those between them are decoded from."""
-        if self.tables is None or self._stored_as is None:
+        if not self.has_tables:
             return Span(self.path, 0, self.path.stat().st_size)
-        keyframes = self.index.keyframes
-        places = self._stored_as[keyframes[keyframes.searchsorted(first, "right") - 1] : last + 1]
-        needed = slice(places.min(), places.max() + 1 + _PACKETS_OF_DELAY)
-        starts = self.tables.starts[needed]
-        return Span(self.path, int(starts.min()), int((starts + self.tables.lengths[needed]).max()))
+        places = self._stored_as[self.index.keyframe_for(first) : last + 1]
+        needed = slice(int(min(places)), int(max(places)) + 1 + _PACKETS_OF_DELAY)
+        starts = self._starts[needed].astype(np.int64)
+        return Span(self.path, int(starts.min()), int((starts + self._lengths[needed]).max()))
 
     def packets_from(self, keyframe: int) -> Iterator[Any]:
-        assert self.tables is not None and self._stored_as is not None
-        packet_of, tables = import_extra("av", "video").Packet, self.tables
+        packet_of, starts, lengths = import_extra("av", "video").Packet, self._starts, self._lengths
         first, count = int(self._stored_as[keyframe]) if keyframe else 0, 1
         # No descriptor stays open, since there may be more files than those. The further a frame
         # lies from its keyframe, the more packets each opening reads.
-        while places := range(first, min(first + count, len(tables.times))):
+        while places := range(first, min(first + count, len(starts))):
             with open_plainly(self.path) as file:
-                contents = [_read(file, tables.starts[p], tables.lengths[p]) for p in places]
+                contents = [_read(file, starts.item(p), lengths.item(p)) for p in places]
             for place, content in zip(places, contents, strict=True):
-                if len(content) != tables.lengths[place] or not content:
+                if len(content) != lengths.item(place) or not content:
                     raise LookupError(f"it ends inside packet {place}")
                 packet = packet_of(content)
-                packet.pts = int(tables.times[place])
+                packet.pts = int(self._times[place])
                 yield packet
             first, count = places.stop, min(2 * count, _MOST_PACKETS_AT_ONCE)
         yield None
+
+
+def _narrowed(numbers: np.ndarray) -> np.ndarray:
+    return numbers.astype(np.min_scalar_type(numbers.max()) if numbers.min() >= 0 else np.int64)
 
 
 def _read(file: io.RawIOBase, start: int, length: int) -> bytes:
@@ -86,14 +96,14 @@ class Decoder:
 
     def frame(self, track: Track, number: int) -> np.ndarray:
         index, position = track.index, self._next if track is self.track else None
-        key = int(index.keyframes.searchsorted(number, side="right")) - 1
-        goes_on = position is not None and index.keyframes[key] <= position <= number
+        keyframe = index.keyframe_for(number)
+        goes_on = position is not None and keyframe <= position <= number
         # A frame at the head of an open group needs the group before it. A seek to a time that
         # several frames have may land on any of them.
-        seeks = [index.keyframes[key], index.keyframes[max(0, key - 1)], 0]
+        seeks = [keyframe, index.keyframe_for(keyframe - 1), 0]
         # Among fragments, a seek to the first frame may land after it.
-        seeks += [] if track.tables else [_REOPENED]
-        self._wanted[0] = label = number if index.frame_at else int(index.times[number])
+        seeks += [] if track.has_tables else [_REOPENED]
+        self._wanted[0] = label = number if index.frame_at else index.times[number]
         self.track = track
         for start in [None, *seeks] if goes_on else seeks:
             if start is not None:
@@ -108,14 +118,14 @@ class Decoder:
         raise LookupError(f"frame {number} does not decode")
 
     def _packets_from(self, keyframe: int) -> Iterator[Any]:
-        if self.track.tables:
+        if self.track.has_tables:
             self._stream.codec_context.flush_buffers()
             return self.track.packets_from(keyframe)
         if keyframe == _REOPENED or (keyframe == 0 and self.track.index.frame_at):
             self._container.close()
             self._open()
         else:
-            self._container.seek(int(self.track.index.times[keyframe]), stream=self._stream)
+            self._container.seek(self.track.index.times[keyframe], stream=self._stream)
         return self._container.demux(self._stream)
 
     def _open(self) -> None:

@@ -13,6 +13,7 @@ from ..episodes.reader import Span
 from .decoders import Track, borrowed, close_decoders
 from .mp4 import read_tables
 from .notes import Notes
+from .runs import from_runs
 from .video_index import VideoIndex, survey, video_errors
 
 
@@ -52,7 +53,7 @@ class Video:
     @cached
     def seconds(self) -> np.ndarray:
         """When each frame is shown."""
-        return self._index.times * self._index.tick
+        return from_runs(self._index.time_runs) * self._index.tick
 
     @cached
     def period(self) -> float:

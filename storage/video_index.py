@@ -12,7 +12,7 @@ from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, import_extra, mismatch
 from .files import for_library, unreadable
 from .mp4 import read_tables
-from .runs import from_runs, to_runs
+from .runs import Runs, from_runs, to_runs
 
 # FFmpeg would otherwise follow a playlist, whatever its file is called, to other files or hosts.
 _OPEN_OPTIONS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
@@ -36,14 +36,16 @@ class VideoIndex:
         return sum(self.time_runs[1])
 
     @cached
-    def times(self) -> np.ndarray:
-        return from_runs(self.time_runs)
+    def times(self) -> Runs:
+        return Runs(self.time_runs)
+
+    def keyframe_for(self, number: int) -> int:
+        """The last one up to this frame, or else frame 0, from where anything decodes that can."""
+        return self._keyframes.floor(number) or 0
 
     @cached
-    def keyframes(self) -> np.ndarray:
-        """With frame 0, from where anything decodes that can."""
-        stored = from_runs(self.keyframe_runs)
-        return np.r_[0, stored[stored > 0]]
+    def _keyframes(self) -> Runs:
+        return Runs(self.keyframe_runs)
 
     @property
     def first_keyframe(self) -> int:

@@ -5,10 +5,13 @@ import fakes
 import numpy as np
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from robofeed.episodes import DatasetError
 from robofeed.storage import mp4
 from robofeed.storage.notes import Notes
+from robofeed.storage.runs import Runs, to_runs
 from robofeed.storage.video import Video
 
 COUNT = 40
@@ -79,6 +82,15 @@ def test_an_mp4s_tables_say_what_its_packets_do_without_them(tmp_path, name):
     )
     assert tables.key_times.tolist() == [packet.pts for packet in packets if packet.is_keyframe]
     assert (tables.size, tables.tick, len(Video(path, Notes(tmp_path)))) == ((32, 64), tick, COUNT)
+
+
+@given(st.lists(st.sampled_from([1, 1, 1, 2, 7])), st.integers(0, 3))
+def test_runs_give_the_numbers_that_they_stand_for(gaps, first):
+    numbers = (first + np.cumsum([0, *gaps])).tolist()[: len(gaps)]
+    runs = Runs(to_runs(np.array(numbers, np.int64)))
+    assert [runs[place] for place in range(len(numbers))] == numbers
+    for number in range(-1, first + sum(gaps) + 2):
+        assert runs.floor(number) == max((n for n in numbers if n <= number), default=None)
 
 
 def test_frames_that_an_edit_list_hides_do_not_count(tmp_path):
