@@ -27,7 +27,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import fakes
 import stores
 
-CAMERA, STEPS, EPISODES_IN_FILE, DELAY = "observation.images.top", 50, 32, 0.03
+CAMERA, STEPS, EPISODES_IN_FILE, DELAY = "observation.images.top", 300, 32, 0.03
 
 
 class Bucket(stores.Handler):
@@ -134,7 +134,7 @@ def compare(folder: Path, episodes: int, rounds: int, bucket: Any) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--episodes", type=int, default=256)
+    parser.add_argument("--episodes", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     stores.reach_nothing_else()
