@@ -74,10 +74,13 @@ class Side:
         return float(self._process.stdout.readline())
 
 
-def compare(title: str, subject: Subject, sides: list[Side], rounds: int) -> None:
+def compare(title: str, subject: Subject, sides: list[Side], options: Any) -> None:
     """Prints the checkout's time as a multiple of the other commit's."""
-    cells = [title]
+    cells, rounds = [title], options.rounds
     for request in (("rate", 1), ("rate", len(CORES)), ("start", True), ("start", False)):
+        if options.starts and request[0] == "rate":
+            cells.append("")
+            continue
         count = max(1, rounds // 3) if request[0] == "rate" and request[1] > 1 else rounds
         then, now = interleaved(
             {s: partial(s.ask, subject, *request) for s in sides}, count
@@ -92,6 +95,7 @@ def main() -> None:
     arguments.add_argument("--commit", required=True)
     arguments.add_argument("--roots", nargs="+", default=[], help="datasets in place of the suites")
     arguments.add_argument("--options", default="{}", help="for the roots' DataModules, as JSON")
+    arguments.add_argument("--starts", action="store_true", help="time no batches")
     options = arguments.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (old := Path(scratch, "then", "robofeed")).mkdir(parents=True)
@@ -101,9 +105,9 @@ def main() -> None:
         sides = [Side(old.parent), Side(Path(scratch, "now"))]
         print(HEADER)
         for root in options.roots:
-            compare(Path(root).name, (root, options.options), sides, options.rounds)
+            compare(Path(root).name, (root, options.options), sides, options)
         for suite, folder, workload in () if options.roots else chosen(options):
-            compare(workload.name, (suite, str(folder), workload.name), sides, options.rounds)
+            compare(workload.name, (suite, str(folder), workload.name), sides, options)
 
 
 if __name__ == "__main__":
