@@ -284,6 +284,8 @@ class Feed(BaseFeed[Options]):
         self._opened.check_used([*options.augment, *options.eval_transforms])
         self.check_restored(stage, host)
         anchors = plan.anchors_of(self.indices(stage), must_exist=trains)
+        if trains:
+            self._opened.record_content_if_large()
         road = road or self._road(stage, host)
         return self._roads.batches(stage, anchors, self._chain(trains), threads, road)
 

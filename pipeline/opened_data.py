@@ -39,6 +39,7 @@ from .embedding import Embedder, goal_feature
 from .host import usable_cores
 from .idle_options import check_keys, check_names, check_shift, check_used
 from .options import Options
+from .packed_records import MOST_PLAIN_EPISODES
 from .resident import copy_to_device
 from .sample_plan import SamplePlan
 from .table import Table
@@ -215,6 +216,11 @@ class OpenedData:
     @cached
     def content(self) -> dict[str, Any]:
         return content_record(self.data, self.plan.features)
+
+    def record_content_if_large(self) -> None:
+        """Its checksums take seconds, which would otherwise hold up the first checkpoint."""
+        if len(self.data.ids) > MOST_PLAIN_EPISODES:
+            _ = self.content
 
     @cached
     def records(self) -> list[dict[str, Any]]:
