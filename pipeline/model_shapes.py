@@ -26,7 +26,7 @@ def cameras_to_read(options: Options) -> Sequence[str | int] | None:
 def sizing_of(options: Options, data: EpisodeStore) -> Sizing:
     defaults = options.collate.defaults()
     sizes = options.image_size or defaults.get("image_size")
-    if isinstance(sizes, Mapping):
+    if sizes and isinstance(sizes, Mapping):
         images = [name for name, feature in data.features.items() if feature.is_image]
         named = {n if n in images else camera_feature(n): size for n, size in sizes.items()}
         sizes = {c: size for name, size in named.items() for c in _cameras_for([name], options)}

@@ -124,14 +124,22 @@ class Cache:
             for block in blocks():
                 file.write(np.ascontiguousarray(block, dtype).data)
 
-        path = self.file([facts, shape, dtype], write)
+        path = self.file([facts, shape, dtype], write, is_read_once=size <= _IN_MEMORY_BYTES)
         if size <= _IN_MEMORY_BYTES:
             return np.fromfile(path, dtype).reshape(shape)
         return np.asarray(np.memmap(path, dtype, "r", shape=shape))
 
-    def file(self, facts: object, write: Callable[[BinaryIO], None]) -> Path:
-        """A file in any format. A seal is kept beside it, so that a damaged one is rebuilt."""
-        self.hold(name := digest(facts))
+    def file(
+        self, facts: object, write: Callable[[BinaryIO], None], is_read_once: bool = False
+    ) -> Path:
+        """A file in any format. A seal is kept beside it, so that a damaged one is rebuilt.
+
+        It counts as in use from now on, unless the caller takes it into memory.
+        """
+        name = digest(facts)
+        # A small start notices the cost of a lease. Under a limit, the next write may evict it.
+        if not is_read_once or self.room.limit is not None:
+            self.hold(name)
         seal_path = self.folder / f"{name}.seal"
 
         def write_sealed(file: BinaryIO) -> None:

@@ -24,6 +24,8 @@ class Leaf(NamedTuple):
 
 def find_folder(root: Path) -> Path | None:
     """The folder with the shards: `root`, or the newest version of the only dataset under it."""
+    if (root / INFO).exists() and (root / FEATURES).exists():
+        return root
     for pattern in (INFO, f"*/{INFO}", f"*/*/{INFO}"):
         folders = [path.parent for path in files_in(root, pattern)]
         folders = [folder for folder in folders if as_spelled(folder / FEATURES).exists()]

@@ -77,7 +77,8 @@ class Shard:
     def __init__(self, path: Path, keys: list[str], cache: Cache, pins: Pins) -> None:
         self.path, self._columns = path, {key: column for column, key in enumerate(keys)}
         write = pins.unchanged(path)(self._write_index)
-        with cache.file(["tfrecord index", pins.stamp(path), keys], write).open("rb") as index:
+        facts = ["tfrecord index", pins.stamp(path), keys]
+        with cache.file(facts, write, is_read_once=True).open("rb") as index:
             self._offsets, self._faults, count = json.loads(index.readline())
             numbers = np.frombuffer(index.read(), "<i8")
         self._values = numbers[2 * count :].reshape(len(self._offsets), len(keys), 3)

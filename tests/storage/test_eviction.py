@@ -30,7 +30,7 @@ cache.file("begun", lambda file: (file.write(b"b" * 1000), file.flush(), print(f
 """
 
 
-def add(name, limit=None):
+def add(name, limit=10**9):
     """A table of 1,000 bytes that says its name. The cache that holds it is given back."""
     cache = Cache(limit=limit)
     cache.array(name, (1000,), "uint8", lambda: [np.full(1000, ord(name), np.uint8)])
