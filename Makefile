@@ -22,6 +22,9 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.[all]'
+	# s3fs pins botocore. Left to find moto a boto3 that fits, pip searches for very long.
+	$(BIN)/python -m pip install boto3==$$($(BIN)/python -c 'import botocore; print(botocore.__version__)')
 	$(BIN)/python -m pip install --editable '.[all,dev]'
 	# Tests compare with its resizing. Its own pins would hold NumPy at version 1.
 	$(BIN)/python -m pip install --no-deps openpi-client
