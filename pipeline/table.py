@@ -28,7 +28,6 @@ class Table:
         stored: Columns,
         labels: Mapping[str, Mapping[str, Any]],
     ) -> "Table":
-        """A label takes the place of a stored value, but never of one of our own."""
         lengths = data.lengths - steps_lost
         own: Columns = {"id": data.ids, "length": lengths.tolist()}
         if data.traits.fps:
@@ -36,18 +35,22 @@ class Table:
         splits = data.entries.splits.tolist()
         others = {"stored_split": splits} if {"val", "test"}.intersection(splits) else {}
         others |= {_beside_ours(name, "stored", own): values for name, values in stored.items()}
+        return cls(data.where, own | others).labelled(labels, list(own))
+
+    def labelled(self, labels: Mapping[str, Mapping[str, Any]], ours: Sequence[str]) -> "Table":
+        """A label takes the place of a stored value, but never of one of our own columns."""
+        own = {name: self.columns[name] for name in ours if name in self.columns}
+        others = {name: values for name, values in self.columns.items() if name not in own}
         for name, by_id in labels.items():
-            values = list(map(by_id.get, data.ids))
-            if name in own and all(
-                v in (None, ours) for v, ours in zip(values, own[name], strict=True)
-            ):
+            values = list(map(by_id.get, self.ids))
+            if name in own and all(v in (None, w) for v, w in zip(values, own[name], strict=True)):
                 continue
             values = as_truths(values) if name == "success" else values
             name = _beside_ours(name, "label", own)
             name = _spelled_as(name, others) or name
             both = zip(values, others.get(name, values), strict=True)
             others[name] = of_one_kind([old if new is None else new for new, old in both])
-        return cls(data.where, own | others)
+        return Table(self.where, own | others)
 
     @classmethod
     def joined(cls, tables: Sequence["Table"]) -> "Table":
