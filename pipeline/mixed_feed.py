@@ -24,10 +24,12 @@ from ..transforms.statistics import (
 from ..transforms.storing import spelled
 from .aligner import Aligner
 from .base_feed import BaseFeed
+from .batches import Batches
 from .chances import Chances
 from .choices import Choices, Lent
 from .feed import Feed
 from .host import Host, Stage
+from .lane import Lane
 from .lazy_order import LazyOrder
 from .mixed_batches import MixedBatches
 from .mixed_choices import check_split, groups_in, joint_chances
@@ -132,9 +134,12 @@ class MixedFeed(BaseFeed[MixOptions]):
             name: feed.batches(stage, threads, host, road) for name, feed in self.feeds.items()
         }
         chosen = {i: parts[n] for i, n in enumerate(parts) if len(parts[n]) and only in (None, n)}
-        first_episodes = [0, *accumulate(len(feed.data.ids) for feed in self.feeds.values())]
-        aligner = self._aligner(stage == "train") if self.options.mix_batches else None
-        return MixedBatches(chosen, first_episodes, aligner, road and road.lane)
+        return self._mixed(chosen, stage == "train", road and road.lane)
+
+    def examples(self, dataset: str, training: bool) -> MixedBatches:
+        """The samples of all episodes of one dataset, with the mixture's padding."""
+        own = self.feeds[dataset].examples(training)
+        return self._mixed({list(self.feeds).index(dataset): own}, training)
 
     def val_dataloader(self, trainer: Any = None) -> Any:
         """One loader or, with `val_per_dataset`, a dict of one for each that has validation samples."""
@@ -220,6 +225,13 @@ class MixedFeed(BaseFeed[MixOptions]):
 
     def _segments(self, batches: MixedBatches) -> list[int]:
         return [len(batches)] if self.options.mix_batches else batches.sizes
+
+    def _mixed(
+        self, parts: Mapping[int, Batches], training: bool, lane: Lane | None = None
+    ) -> MixedBatches:
+        first_episodes = [0, *accumulate(len(feed.data.ids) for feed in self.feeds.values())]
+        aligner = self._aligner(training) if self.options.mix_batches else None
+        return MixedBatches(parts, first_episodes, aligner, lane)
 
     def _aligner(self, training: bool) -> Aligner:
         """A dataset that is absent from a split still has a say in the shape of its batches."""
