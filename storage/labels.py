@@ -11,11 +11,13 @@ from typing import Any
 
 from ..episodes.errors import listing, mismatch, suggestion
 from ..episodes.scalars import Columns, of_one_kind
-from .files import PathLike, existing
+from .files import PathLike, existing, read_metadata
 from .parquet import opened, plain_values
-from .spreadsheets import read_csv
+from .spreadsheets import parsed_csv
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
+NOTE = "note"
+"""The column of free text, in which a number or a `yes` is text too."""
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+ ?%?")
 _LOCAL_DATE = re.compile(r"\d{1,2}[./ -](\d{1,2}|[A-Za-z]{3,9})[./ -](19|20)\d\d\b")
 
@@ -35,14 +37,22 @@ class Labels:
             raise mismatch(
                 path, "labels", "CSV or parquet", "a workbook", "Save it as 'CSV UTF-8'."
             )
-        is_parquet = path.suffix.lower() in PARQUET_SUFFIXES
-        columns = _read_parquet(path) if is_parquet else read_csv(path, "id")
-        ids = [_as_id(value) for value in columns.pop("id")]
+        if path.suffix.lower() in PARQUET_SUFFIXES:
+            return cls._of(path, _read_parquet(path))
+        return cls.of_csv(path, read_metadata(path))
+
+    @classmethod
+    def of_csv(cls, path: Path, content: bytes) -> "Labels":
+        return cls._of(path, parsed_csv(path, content, "id", prose=[NOTE]))
+
+    @classmethod
+    def _of(cls, path: Path, columns: Columns) -> "Labels":
+        ids = [as_id(value) for value in columns.pop("id")]
         if len(set(ids)) < len(ids):
             repeated = listing(name for name, count in Counter(ids).items() if count > 1)
             raise mismatch(path, "id", "each once", f"{repeated} repeated", "Keep one row of each.")
-        for name, values in columns.items():
-            _warn_of_odd_text(f"{path}: {name!r}", values)
+        for name in (name for name in columns if name != NOTE):
+            _warn_of_odd_text(f"{path}: {name!r}", columns[name])
         return cls(path, ids, {name: _by_id(ids, values) for name, values in columns.items()})
 
     def under(self, prefix: str) -> "Labels":
@@ -100,7 +110,7 @@ def _bare(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
 
 
-def _as_id(value: Any) -> str:
+def as_id(value: Any) -> str:
     """pandas makes 7.0 of a number beside an empty cell, and Windows turns a path's slashes."""
     text = str(value).strip().replace("\\", "/")
     return text[:-2] if text.endswith(".0") and text[:-2].isdigit() else text

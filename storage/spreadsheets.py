@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -31,15 +31,16 @@ _NUMBERS = {
 
 
 def read_csv(path: Path, key: str) -> Columns:
-    """The columns under the first row that has a cell `key`. That one stays text."""
-    content = read_metadata(path)
+    return parsed_csv(path, read_metadata(path), key)
+
+
+def parsed_csv(path: Path, content: bytes, key: str, prose: Collection[str] = ()) -> Columns:
+    """The columns under the first row that has a cell `key`. That one and `prose` stay text."""
     try:
         text = content.decode(json.detect_encoding(content))
         separator, above = _find_header(path, text, key)
         rows = islice(_rows(text, separator, is_strict=True), above, None)
-        names = [_unescaped(cell).lower() for cell in next(rows)]
-        while not names[-1]:
-            names.pop()
+        names = _names(next(rows))
         cells, lines = _body(path, rows, names, above + 2)
     except (UnicodeDecodeError, csv.Error) as error:
         raise unreadable(path, "CSV in UTF-8", error, "Save it as 'CSV UTF-8'.") from error
@@ -59,16 +60,66 @@ def read_csv(path: Path, key: str) -> Columns:
         row = f"row {lines[ids.index('')]}"
         raise mismatch(path, row, f"a value for {key!r}", "none", "Add it, or remove the row.")
     texts = {name: _plainly_typed(column) for name, column in texts.items()}
-    mark = _decimal_mark(path, separator, texts, lines)
-    return {key: ids} | {name: _typed(column, mark) for name, column in texts.items()}
+    mark = _decimal_mark(path, separator, {n: c for n, c in texts.items() if n not in prose}, lines)
+    typed = {n: _as_text(c) if n in prose else _typed(c, mark) for n, c in texts.items()}
+    return {key: ids} | typed
+
+
+def edited_csv(
+    path: Path,
+    content: bytes,
+    key: str,
+    cells: Mapping[str, str | None],
+    as_key: Callable[[str], str],
+) -> bytes:
+    """Content that `parsed_csv` accepts, with `cells` in the row whose key is theirs by `as_key`.
+
+    A row or column that is absent is added, and None leaves a cell as it is. All other cells keep
+    their text, and the file its encoding, separator, line ends and title.
+    """
+    encoding = json.detect_encoding(content)
+    separator, above = _find_header(path, text := content.decode(encoding), key)
+    rows = list(_rows(text, separator, is_strict=True))
+    names = _names(header := rows[above])
+    headers = [row for row in rows[above:] if len(row) >= len(names) and _is_header(row, names)]
+    for name in (name for name in cells if name not in names):
+        for row in headers:
+            row[len(names) : len(names) + 1] = [name]
+        names.append(name)
+    body, place = [row for row in rows[above + 1 :] if row], names.index(key)
+    for row in body:
+        row += [""] * (len(header) - len(row))
+    matching = (row for row in body if as_key(_unescaped(row[place])) == cells[key])
+    if (own := next(matching, None)) is None:
+        rows.append(own := [""] * len(header))
+    for name, cell in cells.items():
+        if cell is not None and not (name == key and own[place]):
+            own[names.index(name)] = _escaped(cell)
+    return _written(rows, separator, "\r\n" if "\r" in text else "\n").encode(encoding)
 
 
 def write_csv(path: Path, columns: Mapping[str, Sequence[Any]]) -> None:
     """Text that would be taken for a formula gets an apostrophe, which `read_csv` takes off."""
     rows = [list(columns), *zip(*columns.values(), strict=True)]
-    csv.writer(text := io.StringIO()).writerows([_escaped(cell) for cell in row] for row in rows)
     with atomic_write(path) as file:
-        file.write(text.getvalue().encode("utf-8-sig"))
+        file.write(_written(map(_escaped, row) for row in rows).encode("utf-8-sig"))
+
+
+def _written(rows: Iterable[Iterable[Any]], separator: str = ",", line_end: str = "\r\n") -> str:
+    csv.writer(text := io.StringIO(), delimiter=separator, lineterminator=line_end).writerows(rows)
+    return text.getvalue()
+
+
+def _names(header: list[str]) -> list[str]:
+    names = [_unescaped(cell).lower() for cell in header]
+    while not names[-1]:
+        names.pop()
+    return names
+
+
+def _is_header(row: list[str], names: list[str]) -> bool:
+    """Files that were joined have theirs more than once."""
+    return _unescaped(row[len(names) - 1]).lower() == names[-1] and _names(row) == names
 
 
 def _escaped(cell: Any) -> Any:
@@ -111,10 +162,7 @@ def _body(
             for place in (place for place in range(width, len(row)) if row[place].strip()):
                 raise _stray(path, line, place, row[place])
             row = (row + [""] * width)[:width]
-        is_header = (
-            row[-1].strip().lower() == names[-1] and [c.strip().lower() for c in row] == names
-        )
-        if "".join(row).strip() and not is_header:
+        if "".join(row).strip() and not _is_header(row, names):
             cells += row
             lines.append(line)
     return cells, lines
@@ -178,5 +226,9 @@ def _typed(column: Sequence[str], mark: str) -> list[Any]:
         is_whole = all(len(text) < 19 and text.lstrip("+-").isdigit() for text in plain.values())
         meanings = {value: (int if is_whole else _number)(text) for value, text in plain.items()}
     else:
-        meanings = {cell.strip(): _unescaped(cell) or None for cell in set(column)}
+        return _as_text(column)
     return list(map(meanings.get, map(str.strip, column)))
+
+
+def _as_text(column: Sequence[str]) -> list[str | None]:
+    return list(map({cell: _unescaped(cell) or None for cell in set(column)}.get, column))

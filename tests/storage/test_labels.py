@@ -4,8 +4,8 @@ import pytest
 
 from robofeed.datamodules import create
 from robofeed.episodes import DatasetError
-from robofeed.storage.labels import Labels
-from robofeed.storage.spreadsheets import read_csv, write_csv
+from robofeed.storage.labels import Labels, as_id
+from robofeed.storage.spreadsheets import edited_csv, read_csv, write_csv
 
 CLEAN = 'id,success,score,note\n0,true,0.5,café\n1,false,1250,\n2,,-2,"a, b; c"\n'
 EXPECTED = {
@@ -121,3 +121,22 @@ def test_days_and_durations_in_parquet_compare_as_expected(tmp_path):
     times = {"day": pd.to_datetime(["2026-01-02"]), "took": pd.to_timedelta(["90s"])}
     pd.DataFrame({"id": [0], **times}).to_parquet(path := tmp_path / "labels.parquet")
     assert Labels.read(path).columns == {"day": {"0": "2026-01-02"}, "took": {"0": 90.0}}
+
+
+def test_a_note_stays_text_and_has_no_say_in_the_decimal_mark(tmp_path):
+    labels = read(tmp_path, 'id,weight,note\n0,1.250,"0,5"\n1,2,yes\n2,,7\n')
+    assert labels.columns["note"] == {"0": "0,5", "1": "yes", "2": "7"}
+    assert labels.columns["weight"] == {"0": 1.25, "1": 2}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_an_edit_leaves_all_else_in_a_file_as_it_was(tmp_path, encoding, end):
+    def encoded(*lines):
+        return "".join(line + end for line in lines).encode(encoding)
+
+    content = encoded("May", "", "ID;Mass;Note;", '1.0;0,50;"a;b";', "2;N/A", "id;mass;note")
+    for cells in ({"id": "1", "keep": "true", "note": None}, {"id": "=3", "note": "@é"}):
+        content = edited_csv(tmp_path, content, "id", cells, as_id)
+    rows = ['1.0;0,50;"a;b";true', "2;N/A;;", "id;mass;note;keep", "'=3;;'@é;"]
+    assert content == encoded("May", "", "ID;Mass;Note;keep", *rows)
