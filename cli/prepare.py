@@ -3,37 +3,16 @@
 A run that was stopped goes on where it was.
 """
 
-import logging
-import multiprocessing
-import os
-import signal
-import sys
-import threading
-from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import contextmanager
-from typing import Any
-
-import torch
-
-from ..episodes.errors import check_at_least, import_extra
-from ..pipeline.host import usable_cores
-from .errors import UsageError, printable
+from .errors import printable
+from .executors import add_executor_options, executor_of
 from .tools import datasets_of, parse, print_json, tool_parser
 
 
 def run(command: str, arguments: list[str]) -> None:
     parser = tool_parser(command, __doc__)
-    where = parser.add_mutually_exclusive_group()
-    where.add_argument(
-        "--workers", type=int, metavar="N", help="local processes; default: one for each core"
-    )
-    where.add_argument(
-        "--dask", metavar="ADDRESS", help="a Dask scheduler, whose workers share the cache folder"
-    )
+    add_executor_options(parser)
     options, module = parse(parser, arguments)
-    check_at_least(1, **{"--workers": options.workers})
-    with _dask(options.dask) if options.dask else _local(options.workers) as executor:
+    with executor_of(options) as executor:
         module.prepare(executor)
     reports = {}
     for name, dataset in datasets_of(module).items():
@@ -45,44 +24,3 @@ def run(command: str, arguments: list[str]) -> None:
             print(printable(f"{name}: {line}" if name else line))
     if options.json:
         print_json(reports)
-
-
-@contextmanager
-def _dask(address: str) -> Iterator[Executor]:
-    try:
-        client = import_extra("distributed", "dask").Client(address, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise UsageError(
-            f"--dask: expected a scheduler's address, found {address!r} ({error}). "
-            "Start one with `dask scheduler`, or use --workers."
-        ) from error
-    with client:
-        if not client.nthreads():
-            print("The cluster has no workers yet. Waiting for them.", file=sys.stderr)
-        yield client.get_executor(pure=False)
-
-
-def _local(count: int | None) -> Executor:
-    count = count or usable_cores()
-    # A fork spares each worker seconds of imports, but could not use a GPU.
-    forks = sys.platform == "linux" and not torch.cuda.is_available()
-    context = multiprocessing.get_context("fork" if forks else "spawn")
-    return ProcessPoolExecutor(count, context, _become_worker, (context.Value("i"), count))
-
-
-def _become_worker(started: Any, count: int) -> None:
-    with started.get_lock():
-        number, started.value = started.value, started.value + 1
-    # As a launcher's ranks, they share out the GPUs and the cores. None is the first, with its bars.
-    os.environ.update(RANK=str(number + 1), LOCAL_RANK=str(number), LOCAL_WORLD_SIZE=str(count))
-    torch.set_num_threads(usable_cores())
-    logging.getLogger("robofeed").setLevel(logging.ERROR)  # The caller says it all once.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    """A pool's workers would otherwise wait for ever for a caller that was killed."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
