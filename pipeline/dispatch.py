@@ -4,17 +4,18 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from ..episodes.errors import DatasetError
+from ..episodes.errors import DatasetError, mismatch
 from ..episodes.progress import with_progress
 from ..storage.files import expand
 from ..storage.identity import identity
+from .host import usable_cores
 from .opened_data import OpenedData, Recipe
 from .parcels import CannotSend, Post
 from .tasks import Job, job_from
@@ -23,12 +24,14 @@ log = logging.getLogger(__name__)
 
 Task = Callable[[], Any]
 
+_MOST_THREADS = 16
+
 
 class Dispatcher:
     """One run. The executor decides what runs where and when, and what is tried again."""
 
-    def __init__(self, executor: Executor) -> None:
-        self._executor, self._post = executor, Post()
+    def __init__(self, command: str, executor: Executor) -> None:
+        self._command, self._executor, self._post = command, executor, Post()
         self._shares_memory = isinstance(executor, ThreadPoolExecutor)
         # By id, each with the object, so that the id stays its own.
         self._sent: dict[int, tuple[Any, Any]] = {}
@@ -68,15 +71,15 @@ class Dispatcher:
             yield results()
         except BrokenExecutor as error:
             raise DatasetError(
-                f"prepare: expected a working executor, found that it broke ({error}). Finished "
-                "parts are kept, so prepare again; with fewer workers, if memory ran out."
+                f"{self._command}: expected a working executor, found that it broke ({error}). Finished "
+                f"parts are kept, so {self._command} again; with fewer workers, if memory ran out."
             ) from error
         finally:
             wait([future for future in futures if not future.cancel()])
 
     def works_alone(self, what: str, why: str) -> None:
         if (
-            message := f"prepare: this process works alone on {what}, since {why}"
+            message := f"{self._command}: this process works alone on {what}, since {why}"
         ) not in self._said:
             self._said.add(message)
             log.warning("%s", message)
@@ -108,6 +111,23 @@ class Dispatcher:
             except CannotSend as error:
                 self.works_alone("embeddings", f"the encoder does not pickle ({error}).")
         return self._sent[key][1]
+
+
+@contextmanager
+def dispatching(
+    command: str, executor: Executor | None, datasets: Sequence[OpenedData]
+) -> Iterator[Dispatcher]:
+    """Without an executor, on as many threads as the datasets ask for."""
+    with ExitStack() as stack:
+        if executor is None:
+            wanted = max(opened.recipe.options.num_threads or 0 for opened in datasets)
+            count = wanted or min(_MOST_THREADS, usable_cores())
+            executor = stack.enter_context(ThreadPoolExecutor(count, f"robofeed-{command}"))
+        if not isinstance(executor, Executor):
+            expected = "a concurrent.futures.Executor"
+            fix = "Of a Dask client, pass `client.get_executor(pure=False)`."
+            raise mismatch(command, "executor", expected, f"a {type(executor).__name__}", fix)
+        yield stack.enter_context(closing(Dispatcher(command, executor)))
 
 
 def _portable(recipe: Recipe) -> Recipe:

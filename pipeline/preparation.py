@@ -6,28 +6,25 @@ which finds them there and does whatever is left. So the results are those of on
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import closing, suppress
+from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, NoReturn
 
 from ..episodes import DatasetError
-from ..episodes.errors import mismatch
 from ..storage import EpisodeStore
 from ..storage.notes import append_lines
 from ..storage.parts import Bounds, Parts, Work, part_size
 from ..transforms.encoding import encoder_input
 from ..transforms.statistics import Deferred, Fit, deferring
 from . import tasks
-from .dispatch import Dispatcher, Task
+from .dispatch import Dispatcher, Task, dispatching
 from .embedding import goal_feature
-from .host import usable_cores
 from .opened_data import OpenedData
 from .split_and_stats import SplitAndStats
 
 _MOST_EPISODES_IN_A_TASK = 1024
-_MOST_THREADS = 16
 # Joining begins this late, so that an entry lies beside its parts only briefly, but no core idles.
 _LEFT_WHEN_JOINING = 0.25
 _DOING: dict[tasks.Layer, str] = {
@@ -48,23 +45,13 @@ class _Due(NamedTuple):
 
 
 def prepare(datasets: Sequence[SplitAndStats], executor: Executor | None) -> None:
-    if executor is None:
-        wanted = [dataset.opened.recipe.options.num_threads or 0 for dataset in datasets]
-        count = max(wanted) or min(_MOST_THREADS, usable_cores())
-        with ThreadPoolExecutor(count, "robofeed-prepare") as threads:
-            prepare(datasets, threads)
-        return
-    if not isinstance(executor, Executor):
-        expected = "a concurrent.futures.Executor"
-        fix = "Of a Dask client, pass `client.get_executor(pure=False)`."
-        raise mismatch("prepare", "executor", expected, f"a {type(executor).__name__}", fix)
     all_opened = list(dict.fromkeys(dataset.opened for dataset in datasets))
-    with closing(Dispatcher(executor)) as workers:
+    with dispatching("prepare", executor, all_opened) as workers:
         _note(workers, "Indexing", [t for o in all_opened for t in _index_tasks(workers, o)])
         _note(workers, "Checking", [t for o in all_opened for t in _check_tasks(workers, o)])
         # An encoder is tried on a first frame before anything is known about its embeddings.
-        _fill(workers, [(o, name) for o in all_opened for name in _read_first(o)])
-        _fill(workers, [(o, name) for o in all_opened for name in _read_after_embedding(o)], True)
+        fill(workers, [(o, name) for o in all_opened for name in _read_first(o)])
+        fill(workers, [(o, name) for o in all_opened for name in _read_after_embedding(o)], True)
         _fit(workers, datasets)
     for dataset in datasets:
         _ = dataset.opened.plan, dataset.normalizer, dataset.chances, dataset.opened.content
@@ -142,7 +129,7 @@ def _in_windows(opened: OpenedData, data: EpisodeStore) -> list[str]:
     return [name for name in names if name in data.features]
 
 
-def _fill(workers: Dispatcher, features: Features, embeds: bool = False) -> None:
+def fill(workers: Dispatcher, features: Features, embeds: bool = False) -> None:
     """Get these features into the cache. With `embeds`, their names are those behind the encoder."""
     embedded = [(o, n) for o, n in features if embeds and tasks.work_of(o, "embedded", n)]
     stored = [(o, n) for o, n in features if (o, n) not in embedded and n in o.recorded.features]
@@ -236,7 +223,7 @@ def _fit(workers: Dispatcher, datasets: Sequence[SplitAndStats]) -> None:
 
 def _fit_all(workers: Dispatcher, fits: Sequence[Fit]) -> None:
     origins = [population.origin for fit in fits for population in fit.populations]
-    _fill(workers, list(dict.fromkeys((o.opened, o.name) for o in origins)), embeds=True)
+    fill(workers, list(dict.fromkeys((o.opened, o.name) for o in origins)), embeds=True)
     sent = [(fit, place) for fit in fits if (place := _place_of(workers, fit))]
     _write(workers, "Finding means", [_Due(fit.moments, place) for fit, place in sent])
     extremes = []
