@@ -16,6 +16,7 @@ COMMANDS = {
     "preview": ("preview", "draw what the model gets, or play an episode"),
     "stats": ("stats", "compute, print and save statistics"),
     "prepare": ("prepare", "fill the cache ahead of a run, on local processes or a Dask cluster"),
+    "export": ("export", "write the chosen episodes as a LeRobot dataset"),
     "bench": ("bench", "measure a config's loader, and say what would help"),
     "cache": ("cache", "list what the cache holds, or prune it"),
     "demo": ("demo", "record a simulated task, train on it, and run the policy in closed loop"),

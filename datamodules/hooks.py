@@ -179,6 +179,12 @@ class RobotDataModule(_EitherLightning, ABC):
         """Do all that a first start would, as tasks on `executor`, or else in this process."""
         self.feed.prepare(executor)
 
+    def export(
+        self, path: str | Path, version: str = "v3.0", fps: float | None = None, **options: Any
+    ) -> Path:
+        """Write the chosen episodes as a LeRobot dataset. The options are those of `Feed.export`."""
+        return self.feed.export(path, version, fps, **options)
+
     def teardown(self, stage: str | None = None) -> None:
         self._restored_from = None  # The next run may find another checkpoint at that path.
 

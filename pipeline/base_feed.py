@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,8 @@ from ..transforms.checkpoints import (
 )
 from ..transforms.statistics import first_difference
 from .batches import BatchDataset
+from .export import export
+from .export_options import ExportOptions
 from .fetching import Fetcher
 from .host import Host, Stage, calling_trainer
 from .lane import Lane, Road
@@ -113,6 +115,35 @@ class BaseFeed(ABC, Generic[OwnOptions]):
     def prepare(self, executor: Executor | None = None) -> None:
         """Do all that a first start would, as tasks on `executor`, or else in this process."""
         prepare(self.parts, executor)
+
+    def export(
+        self,
+        path: str | Path,
+        version: str = "v3.0",
+        fps: float | None = None,
+        *,
+        features: Sequence[str] | None = None,
+        split: str | None = None,
+        codec: str = "h264",
+        crf: int | None = None,
+        executor: Executor | None = None,
+    ) -> Path:
+        """Write the chosen episodes as a LeRobot dataset, unnormalized, and give its folder.
+
+        Args:
+            path: A new or empty folder, or one in which the same export was stopped.
+            version: `v3.0` or `v2.1`.
+            fps: Steps per second, as a label. Default: the dataset's own.
+            features: What to write beside the cameras and the task. Default: all that fits.
+            split: Only the episodes of `train`, `val` or `test`.
+            codec: `h264`, `av1`, or `png` for frames that come back exactly.
+            crf: The video's quality: lower is better and larger.
+            executor: Takes the work. Default: threads of this process.
+        """
+        options = ExportOptions(version, fps, features, split, codec, crf)
+        return export(
+            [part.opened for part in self.parts], self.plain_table, path, options, executor
+        )
 
     def train_dataloader(self, trainer: Any = None) -> TrainLoader:
         """Shuffled, augmented batches. Every iteration goes on where the last one stopped."""

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from choosing_contract import ChoosingContract
+from export_contract import ExportContract
 from fakes import ALL_ANCHORS
 from helpers import Recorder, anchors, assert_same, everything, pixels, trainer
 from remote_contract import RemoteContract
@@ -33,7 +34,7 @@ def copy_files(source, target, copy):
         shutil.copytree(source, target, copy_function=copy, dirs_exist_ok=True)
 
 
-class FormatContract(ChoosingContract, RemoteContract):
+class FormatContract(ChoosingContract, ExportContract, RemoteContract):
     name: str
     has_state = True
     cameras = ("0", "1")

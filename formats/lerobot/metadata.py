@@ -25,7 +25,9 @@ from .table import EpisodeTable, is_a_place, kind_of_place
 INFO = "meta/info.json"
 
 _CAMERA_KINDS = re.compile(r"video|image|depth\w*|string|bool|(u?int|float)\d+")
-_LAYOUT = re.compile(r"(data|videos|meta|stats)/.*|dataset_(from|to)_index|episode_index|length")
+LAYOUT_COLUMNS = re.compile(
+    r"(data|videos|meta|stats)/.*|dataset_(from|to)_index|episode_index|length"
+)
 
 
 class Metadata:
@@ -135,7 +137,7 @@ class Metadata:
             columns = of_rows([self.episodes[index] for index in indices])
         else:
             columns = self._other_columns(indices)
-        columns = {name: own for name, own in columns.items() if not _LAYOUT.fullmatch(name)}
+        columns = {name: own for name, own in columns.items() if not LAYOUT_COLUMNS.fullmatch(name)}
         tasks = map(self.tasks, indices)
         only = [
             own if type(own) is str else own[0] if own and len(own) == 1 else None for own in tasks
@@ -190,7 +192,7 @@ class Metadata:
                 continue
             with self._notes.pins.unchanged(path), opened(path) as file:
                 names = [f.name for f in file.schema_arrow if not f.type.num_fields]
-                names = [name for name in names if not _LAYOUT.fullmatch(name)]
+                names = [name for name in names if not LAYOUT_COLUMNS.fullmatch(name)]
                 table = file.read(["episode_index", *names], use_threads=False)
             for name in names:
                 own = columns.setdefault(name, [])
