@@ -4,6 +4,7 @@ import json
 import pickle
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import cv2
 import h5py
@@ -11,8 +12,8 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ..episodes import ACTION, STATE, camera_feature
 from ..episodes.errors import import_extra
+from ..pipeline import Feed
 from ..storage.images import swap_red_and_blue
 from .rlds_writer import write_shards
 from .task import IMAGE_SIZE, Demonstration
@@ -105,28 +106,12 @@ def write_robomimic(folder: Path, episodes: Demonstrations) -> None:
 
 
 def write_lerobot(folder: Path, episodes: Demonstrations) -> None:
-    arrow, parquet = import_extra("pyarrow", "lerobot"), import_extra("pyarrow.parquet", "lerobot")
-    (folder / "data/chunk-000").mkdir(parents=True)
-    for number, episode in enumerate(episodes):
-        columns = {STATE: list(episode.states), ACTION: list(episode.actions)}
-        columns[camera_feature("top")] = [{"bytes": png, "path": None} for png in _pngs(episode)]
-        parquet.write_table(
-            arrow.table(columns), folder / f"data/chunk-000/episode_{number:06d}.parquet"
-        )
-    features = {
-        STATE: {"dtype": "float32"},
-        ACTION: {"dtype": "float32"},
-        camera_feature("top"): {"dtype": "image"},
-    }
-    rows = [
-        {"episode_index": i, "length": n, "tasks": [_TASK]}
-        for i, n in enumerate(_lengths(episodes))
-    ]
-    (folder / "meta").mkdir()
-    (folder / "meta/info.json").write_text(
-        json.dumps({"codebase_version": "v2.1", "fps": 10, "features": features})
-    )
-    (folder / "meta/episodes.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with TemporaryDirectory() as temporary:
+        (source := Path(temporary, "aloha")).mkdir()
+        write_aloha(source, episodes)
+        feed = Feed("aloha", source, default_task=_TASK, cache_dir=Path(temporary, "cache"))
+        feed.export(folder, fps=10, codec="png")
+        feed.close()
 
 
 def write_rlds(folder: Path, episodes: Demonstrations) -> None:
