@@ -157,7 +157,7 @@ class Examiner:
         self, name: str, episode: int, failures: dict[int, str]
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         feature = self._data.features[name]
-        steps = np.arange(self._data.lengths[episode] if feature.per_step else 1)
+        steps = np.arange(feature.rows(self._data.lengths[episode]))
         rows = max(1, BLOCK_BYTES // max(1, feature.step_bytes))
         for block in np.split(steps, range(rows, len(steps), rows)):
             try:

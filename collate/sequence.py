@@ -77,10 +77,12 @@ class SequenceCollator(Collator):
         return Batch(samples["actions"], self._conditions(samples, ""))
 
     def _observed(self, data: EpisodeStore, prefix: str, ahead: int) -> dict[str, Window]:
-        windows = {f"{prefix}state": Window(STATE, [ahead + o for o in history(self.cond_steps)])}
+        def window(feature: str | list[str], steps: int) -> Window:
+            return Window(feature, [ahead + o for o in history(steps)], reaches_final=ahead > 0)
+
+        windows = {f"{prefix}state": window(STATE, self.cond_steps)}
         if self.use_img:
-            offsets = [ahead + offset for offset in history(self.img_cond_steps)]
-            windows[f"{prefix}rgb"] = Window(required_cameras(data, self), offsets)
+            windows[f"{prefix}rgb"] = window(required_cameras(data, self), self.img_cond_steps)
         return windows
 
     def _conditions(self, samples: Samples, prefix: str) -> dict[str, torch.Tensor]:
@@ -96,8 +98,8 @@ class TransitionCollator(SequenceCollator):
 
     `conditions` also has `next_state` and `next_rgb`: the histories one chunk later, held to the
     episode. `rewards` and `dones` are (batch, 1) float32, and a chunk is done if any of its steps
-    is. An episode whose last step is not done was cut off, and loses its last chunk, which has no
-    next state.
+    is. A timeout is not done. Where the observation after the last action is stored, it is the
+    last chunk's next state. Elsewhere, an episode whose last step is not done loses that chunk.
 
     Args:
         horizon_steps: How many actions.
@@ -148,7 +150,8 @@ class TransitionCollator(SequenceCollator):
             )
         else:
             log.warning("%s has no %r, so every episode counts as cut off.", data.where, DONE)
-        return AnchorRanges(0, data.lengths - self.horizon_steps + terminal)
+        has_next = data.have_final([STATE, *data.cameras * self.use_img])
+        return AnchorRanges(0, data.lengths - self.horizon_steps + (terminal | has_next))
 
     def derive(self, data: EpisodeStore) -> dict[str, np.ndarray]:
         if not self.get_mc_return:

@@ -3,7 +3,18 @@
 from .catalog import Catalog
 from .draws import Draws
 from .errors import DatasetError
-from .features import ACTION, DONE, GOAL, LATENT, REWARD, STATE, TASK, Feature, camera_feature
+from .features import (
+    ACTION,
+    DONE,
+    GOAL,
+    LATENT,
+    REWARD,
+    STATE,
+    TASK,
+    TRUNCATED,
+    Feature,
+    camera_feature,
+)
 from .reader import Episode, Reader
 from .trajectories import (
     TrajectoryDataset,
@@ -21,6 +32,7 @@ __all__ = [
     "REWARD",
     "STATE",
     "TASK",
+    "TRUNCATED",
     "AnchorRanges",
     "Anchors",
     "Catalog",

@@ -1,7 +1,7 @@
 """A dataset as every layer above the readers sees it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from .cached import cached
 from .column_order import ColumnOrder
 from .entries import Entries, Entry
 from .errors import DatasetError, listing, mismatch, suggestion
-from .features import CAMERA_PREFIX, Feature
+from .features import CAMERA_PREFIX, TEXT, Feature
 from .naming import (
     Cameras,
     Keys,
@@ -81,6 +81,7 @@ class Catalog:
             name: replace(
                 joined_feature(self.where, name, parts, stored, name in given),
                 names=names_of(parts, stored, self.column_order),
+                has_final=all(_serves_final(stored[part.key]) for part in parts),
             )
             for name, parts in self.parts.items()
         }
@@ -132,6 +133,14 @@ class Catalog:
             )
         return self.features[name]
 
+    def rows_of(self, name: str) -> np.ndarray:
+        """How many rows each episode has in a table of all of a feature's values."""
+        return self.features[name].rows(self.lengths)
+
+    def have_final(self, names: Iterable[str]) -> bool:
+        """Whether these features can all be read one step past each episode's last."""
+        return all(name in self.features and self.features[name].has_final for name in names)
+
     def columns(self, name: str) -> list[tuple[str, int, int]]:
         """For each column of a feature: its stored key, its place there, and that array's width."""
         return [
@@ -172,7 +181,10 @@ class Catalog:
         if feature is None:
             expected, found = "an array, as in other episodes", listing(episode.arrays)
             return mismatch(episode.path, repr(key), expected, f"only {found}", fix)
-        if not _alike(usual := self._stored[key], feature):
+        if (usual := self._stored[key]).has_final and not feature.has_final:
+            expected = "the observation after the last action, as in most episodes"
+            return mismatch(episode.path, repr(key), expected, "none", fix)
+        if not _alike(usual, feature):
             return mismatch(episode.path, repr(key), f"{usual}, as in most episodes", feature, fix)
         try:
             entry.reader.check_array(episode, key)
@@ -271,10 +283,15 @@ def _shared_traits(readers: Sequence[Reader]) -> Traits:
     return first
 
 
+def _serves_final(stored: Feature) -> bool:
+    return stored.has_final and stored.per_step and stored.dtype != TEXT
+
+
 def _alike(first: Feature, other: Feature) -> bool:
     if first is other or first == other:
         return True
     if first.is_image or other.is_image:
-        return replace(first, shape=first.shape[:-3]) == replace(other, shape=other.shape[:-3])
+        first, other = (replace(f, shape=f.shape[:-3], has_final=False) for f in (first, other))
+        return first == other
     both_floats = np.dtype(first.dtype).kind == np.dtype(other.dtype).kind == "f"
     return first.shape == other.shape and (both_floats or np.can_cast(other.dtype, first.dtype))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ LATENT = "observation.latent"
 ACTION = "action"
 REWARD = "next.reward"
 DONE = "next.done"
+TRUNCATED = "next.truncated"
 TASK = "task"
 GOAL = "goal"
 EXTRA_PREFIX = "extra."
@@ -29,6 +31,8 @@ class Feature:
         is_image: Whether it holds RGB frames.
         per_step: False for one value that holds for the whole episode.
         names: A vector's column names, if the format stores them.
+        has_final: Whether it has one more row, at step `length`: what was observed after the last
+            action. Only a window that `reaches_final` reads it.
     """
 
     shape: tuple[int, ...]
@@ -36,6 +40,7 @@ class Feature:
     is_image: bool = False
     per_step: bool = True
     names: tuple[str, ...] | None = field(default=None, compare=False)
+    has_final: bool = False
 
     @property
     def size(self) -> int:
@@ -49,6 +54,10 @@ class Feature:
     def is_numeric(self) -> bool:
         """Whether it holds numbers that statistics can describe."""
         return not self.is_image and self.dtype != TEXT
+
+    def rows(self, lengths: Any) -> Any:
+        """How many rows it has in an episode of that length, or in each of several."""
+        return lengths + self.has_final if self.per_step else np.ones_like(lengths)
 
     def label(self, column: int) -> str:
         """A column for a message: its name, else its number."""

@@ -43,7 +43,7 @@ class Episode:
     Attributes:
         id: Its path under the root, with its name or number inside a shared file.
         path: The file or folder that holds it, for messages.
-        length: Its number of steps.
+        length: Its number of steps, which is that of its actions.
         arrays: What it holds, by stored key. Episodes that are alike should share one mapping.
         start: Its first row, where episodes lie end to end in shared arrays.
         source: The id of the episode that it is a copy of, whose split it must share.
@@ -152,7 +152,10 @@ class Reader(ABC):
 
     @abstractmethod
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
-        """Fill `out[i]` with step `steps[i]`. Steps lie inside the episode, and may repeat."""
+        """Fill `out[i]` with step `steps[i]`. Steps may repeat.
+
+        They lie inside the episode, or at `episode.length` if the array `has_final`.
+        """
 
     @abstractmethod
     def fingerprint(self, episodes: Sequence[Episode]) -> object:

@@ -36,12 +36,15 @@ class Window:
         offsets: Steps to read, counted from the anchor.
         origin: Gives the (batch,) steps to count from, in place of the anchors' own.
         fill: A raw value for steps outside the episode, set before normalization.
+        reaches_final: Whether the edge is the observation after the last action, where the data
+            stores one.
     """
 
     feature: str | Sequence[str]
     offsets: Sequence[int] = (0,)
     origin: Callable[[Anchors], np.ndarray] | None = None
     fill: float | None = None
+    reaches_final: bool = False
 
     @property
     def features(self) -> list[str]:

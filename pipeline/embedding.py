@@ -17,6 +17,7 @@ from ..storage import EpisodeStore
 from ..storage.derived import Derived, DerivedStore
 from ..storage.identity import identity, in_use
 from ..storage.parts import even_bounds, part_size
+from ..storage.trimmed import with_final_step
 from ..transforms.chain import Chain
 from ..transforms.encoding import best_device, encode, encoder_input, evaluating
 from ..transforms.image_steps import OnFrames, Resize
@@ -90,23 +91,25 @@ class Embedder:
     def _derived(self, window: Window) -> Derived:
         data = self._data
         per_step = data.feature(window.features[0], "`encoder`").per_step
+        read = window.features + self._needs
         code = self._identity or str(self._cache.folder)
-        facts = ["embedding", code, [data.facts(name) for name in window.features + self._needs]]
+        facts = ["embedding", code, [data.facts(name) for name in read]]
 
         def probe() -> list[object]:
             (first,) = self._embed(window, per_step, 0, 1)
             return [first.shape[1:], first.dtype.name]
 
         shape, dtype = self._cache.json(facts, probe)
-        feature = Feature(tuple(shape), dtype, per_step=per_step)
-        rows, size = int(data.lengths.sum()) if per_step else len(data.lengths), self._batch_size
+        feature = Feature(tuple(shape), dtype, per_step=per_step, has_final=data.have_final(read))
+        rows, size = int(feature.rows(data.lengths).sum()), self._batch_size
         # Whole batches, since an encoder's last bits may depend on what else is in one.
         size *= part_size(rows // size, _MOST_PART_BATCHES, _LEAST_PART_BATCHES)
         embed = partial(self._embed, window, per_step)
         return Derived(feature, facts, even_bounds(rows, size), embed)
 
     def _embed(self, window: Window, per_step: bool, start: int, stop: int) -> Iterator[np.ndarray]:
-        plan = SamplePlan(self._data, _EveryStep(window, per_step))
+        data = with_final_step(self._data, window.features + self._needs)
+        plan = SamplePlan(data, _EveryStep(window, per_step))
         batches = Batches(plan, plan.anchors, self._chain, 0, min(8, max(1, usable_cores() - 1)))
         firsts = range(start, stop, self._batch_size)
         rows = (np.arange(first, min(first + firsts.step, stop)) for first in firsts)

@@ -42,7 +42,7 @@ def copy_to_device(
         for name, f in features.items()
         if f.dtype != TEXT
     }
-    needed = sum(int(_rows(data, f).sum()) * f.step_bytes for f in features.values())
+    needed = sum(int(f.rows(data.lengths).sum()) * f.step_bytes for f in features.values())
     log.warning("Keeping %.2f GB of %s on %s.", needed / 1e9, data.where, device)
     if needed > (free := _free_bytes(device)):
         expected, fix = (
@@ -53,10 +53,6 @@ def copy_to_device(
     return {name: _table(data, name, feature, device) for name, feature in features.items()}
 
 
-def _rows(data: EpisodeStore, feature: Feature) -> np.ndarray:
-    return data.lengths if feature.per_step else np.ones_like(data.lengths)
-
-
 def _free_bytes(device: torch.device) -> float:
     if device.type != "cuda":
         return math.inf if device.type == "meta" else psutil.virtual_memory().available
@@ -65,7 +61,7 @@ def _free_bytes(device: torch.device) -> float:
 
 
 def _table(data: EpisodeStore, name: str, feature: Feature, device: torch.device) -> torch.Tensor:
-    counts = _rows(data, feature)
+    counts = data.rows_of(name)
     ends, per_block = np.cumsum(counts), max(1, BLOCK_BYTES // max(1, feature.step_bytes))
     dtype = torch.from_numpy(np.empty(0, feature.dtype)).dtype
     table = torch.empty((int(ends[-1]), *feature.shape), dtype=dtype, device=device)
@@ -102,13 +98,13 @@ class ResidentBatches(DeviceBatches):
             values = super()._read(name, episodes, steps)
             return self.lane.send(values) if isinstance(values, torch.Tensor) else values
         data, table = self.plan.data, self._tables[name]
-        if data.features[name].per_step:
-            rows = data.starts[episodes][:, None] + steps
+        if (feature := data.features[name]).per_step:
+            rows = (data.starts[episodes] + episodes * feature.has_final)[:, None] + steps
         else:
             rows = episodes[:, None] + 0 * steps
         signed = table.view(_SIGNED.get(table.dtype, table.dtype))
         values = signed[self.lane.send(torch.from_numpy(rows))].view(table.dtype)
-        return values.movedim(-1, -3) if data.features[name].is_image else values
+        return values.movedim(-1, -3) if feature.is_image else values
 
     def _begin_images(
         self, anchors: Anchors, steps: dict[str, np.ndarray]

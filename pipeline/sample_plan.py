@@ -33,6 +33,7 @@ class PlannedWindow:
     is_image: bool
     is_stacked: bool
     stays_inside: bool
+    reads_final: bool
 
     def steps(self, anchors: Anchors) -> np.ndarray:
         origin = self.window.origin(anchors) if self.window.origin else anchors.steps
@@ -44,7 +45,7 @@ class PlannedWindow:
     def held_to_episode(self, steps: np.ndarray, anchors: Anchors) -> np.ndarray:
         if self.stays_inside:
             return steps
-        held = np.minimum(steps, anchors.lengths[:, None] - 1)
+        held = np.minimum(steps, anchors.lengths[:, None] - (0 if self.reads_final else 1))
         return (
             np.maximum(held, 0, out=held) if self.window.origin or self.offsets.min() < 0 else held
         )
@@ -131,7 +132,9 @@ class SamplePlan:
         held, known = {}, {}
         for key, planned in self.windows.items():
             # Windows with the same offsets share the arithmetic.
-            alike = key if planned.window.origin else planned.offsets.tobytes()
+            alike = (
+                key if planned.window.origin else (planned.offsets.tobytes(), planned.reads_final)
+            )
             if alike not in known:
                 asked = planned.steps(anchors)
                 known[alike] = asked, planned.held_to_episode(asked, anchors)
@@ -191,7 +194,9 @@ class SamplePlan:
             found = f"{listing(window.features)} at {list(window.offsets)}"
             expected = "features of one shape and at least one offset"
             raise mismatch(self.collator, f"window {key!r}", expected, found, "Correct `windows`.")
-        inside = not window.origin and self.anchors.keep_inside(self.data.lengths, window.offsets)
+        final = window.reaches_final and all(feature.has_final for feature in features)
+        rows = self.data.lengths + final
+        inside = not window.origin and self.anchors.keep_inside(rows, window.offsets)
         offsets = np.array(window.offsets, np.int64)
         is_image, is_stacked = features[0].is_image, not isinstance(window.feature, str)
-        return PlannedWindow(window, window.features, offsets, is_image, is_stacked, inside)
+        return PlannedWindow(window, window.features, offsets, is_image, is_stacked, inside, final)

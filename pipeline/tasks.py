@@ -132,10 +132,10 @@ def work_of(opened: OpenedData, layer: Layer, name: str) -> Work | None:
     """What it takes to get a feature into the cache, if this layer puts it there."""
     if layer == "unpacked":
         data, feature = opened.recorded, opened.recorded.features[name]
-        rows = data.lengths if feature.per_step else np.ones_like(data.lengths)
+        rows = data.rows_of(name)
         most = min(_MOST_UNPACKED_ROWS, _MOST_UNPACKED_BYTES // max(1, feature.step_bytes))
         ends = episode_bounds(rows, part_size(total := int(rows.sum()), most))
-        bounds = np.append(data.starts if feature.per_step else rows.cumsum() - 1, total)
+        bounds = np.append(0, rows.cumsum())
 
         def unpack(start: int, stop: int) -> Any:
             return data.unpacked_rows(name, range(start, stop))

@@ -47,8 +47,9 @@ def _doubtful(data: EpisodeStore, names: list[str]) -> list[int]:
 
 def _first_fault(data: EpisodeStore, names: list[str], episode: int) -> str | None:
     for name in names:
+        steps = np.arange(data.features[name].rows(data.lengths[episode]))
         try:
-            if not np.isfinite(data.read(name, episode)).all():
+            if not np.isfinite(data.read(name, episode, steps)).all():
                 return f"{data.entries[episode].episode.path}: {name!r} holds NaN or infinity."
         except DatasetError as error:
             return str(error)

@@ -70,7 +70,7 @@ class DerivedStore(StoreView):
             return None
         build = partial(self._cached_column, name)
         if item.as_jpeg:
-            build = partial(JpegColumn.cached, self.cache, item.facts, self.lengths)
+            build = partial(JpegColumn.cached, self.cache, item.facts, self.rows_of(name))
         parts = Parts(self.cache, item.facts, item.bounds, item.rows)
         return Work(parts, build, item.size, item.announce)
 

@@ -18,6 +18,7 @@ from .jpeg_column import to_jpeg
 from .parts import episode_bounds, held, part_size
 from .sizing import Sizing
 from .store import BLOCK_BYTES, EpisodeStore
+from .trimmed import with_final_step
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +53,10 @@ def with_cached_frames(
             raise mismatch(data.where, repr(camera), "uint8 frames, to store as JPEG", feature, fix)
         facts = ["frames", data.facts(camera), feature.shape, as_jpeg]
         most = min(_MOST_PART_ROWS, _MOST_PART_BYTES // feature.step_bytes)
-        size = part_size(int(data.lengths.sum()), most)
-        bounds = episode_bounds(data.lengths, size, _LONGEST_UNCUT)
-        decode = partial(_decode, data, camera, feature, as_jpeg)
+        whole = with_final_step(data, [camera])
+        size = part_size(int(whole.lengths.sum()), most)
+        bounds = episode_bounds(whole.lengths, size, _LONGEST_UNCUT)
+        decode = partial(_decode, whole, camera, feature, as_jpeg)
         rows = partial(_in_parts, data, camera, decode, bounds, threads)
         announce = partial(_announce, data.cache, camera, sizes_in_cache, as_jpeg)
         derived[camera] = Derived(feature, facts, bounds, rows, as_jpeg, announce)

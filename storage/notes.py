@@ -91,14 +91,15 @@ def append_lines(lines: Iterable[Line]) -> None:
 
 
 def _plain(feature: Feature) -> dict[str, Any]:
-    return {_FEATURE: [feature.shape, feature.dtype, feature.is_image, feature.per_step]}
+    own = [feature.shape, feature.dtype, feature.is_image, feature.per_step]
+    return {_FEATURE: own} | ({"has_final": True} if feature.has_final else {})
 
 
 def _revived(content: dict[str, Any]) -> Any:
     if _FEATURE not in content:
         return content
     shape, *others = content[_FEATURE]
-    return Feature(tuple(shape), *others)
+    return Feature(tuple(shape), *others, has_final="has_final" in content)
 
 
 _DECODER = json.JSONDecoder(object_hook=_revived)

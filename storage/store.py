@@ -214,21 +214,17 @@ class EpisodeStore(Catalog):
         return TableColumn(tables, starts, files=MappedFiles(self.entries, key))
 
     def _cached_column(self, name: str, blocks: Callable[[], Iterable[np.ndarray]]) -> Column:
-        rows = self._rows_of(name)
+        rows = self.rows_of(name)
         tables = [self._table(name, blocks)]
         return TableColumn(tables, np.cumsum(rows) - rows, self.features[name].per_step)
 
     def _table(self, name: str, blocks: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
         feature = self.features[name]
-        shape = (int(self._rows_of(name).sum()), *feature.shape)
+        shape = (int(self.rows_of(name).sum()), *feature.shape)
         return self.cache.array(self.facts(name), shape, feature.dtype, blocks)
 
-    def _rows_of(self, name: str) -> np.ndarray:
-        """How many rows each episode has in a feature's table."""
-        return self.lengths if self.features[name].per_step else np.ones_like(self.lengths)
-
     def _unpack(self, name: str, episodes: range, doing: str = "") -> Iterator[np.ndarray]:
-        rows, lengths = self._rows_in_block(name), self._rows_of(name)
+        rows, lengths = self._rows_in_block(name), self.rows_of(name)
         for bulk, group in self._groups(name, episodes, doing):
             if bulk and (block := self.read_in_bulk(name, bulk, group)) is not None:
                 yield block
@@ -247,8 +243,9 @@ class EpisodeStore(Catalog):
         """Runs of episodes that fill a block at most and may be read in bulk, and single others."""
         rows, ends = self._rows_in_block(name), self.starts + self.lengths
         groups: list[tuple[Bulk | None, range]] = []
+        has_step_rows = self.features[name].per_step and not self.features[name].has_final
         for bulk, run in self.entries.runs(episodes):
-            first, bulk = run.start, bulk if self.features[name].per_step else None
+            first, bulk = run.start, bulk if has_step_rows else None
             while first < run.stop:
                 stop = int(ends.searchsorted(self.starts[first] + rows, "right")) if bulk else first
                 group = range(first, min(max(stop, first + 1), run.stop))
@@ -288,6 +285,8 @@ class EpisodeStore(Catalog):
             blocks = (table[start : start + rows] for start in range(0, len(table), rows))
             if all(map(_all_finite, with_progress(blocks, f"Reading {name}", "block"))):
                 return int(self.lengths.sum())
+        if self.features[name].has_final:
+            self.gather(name, np.arange(len(self.lengths)), self.lengths[:, None])
         return sum(len(steps) for _, steps, _ in self.blocks(name))
 
     def _check_finite(

@@ -1,6 +1,6 @@
 """A dataset whose episodes are cut at both ends."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -64,6 +64,13 @@ def shifted(data: EpisodeStore, shift: Mapping[str, int] | None) -> EpisodeStore
     if not (before or after):
         return data
     return TrimmedStore(data, np.full_like(data.lengths, before), data.lengths - after, shift)
+
+
+def with_final_step(data: EpisodeStore, names: Iterable[str]) -> EpisodeStore:
+    """For work on every row of some features: their final observation is a step, if they have one."""
+    if not data.have_final(names):
+        return data
+    return TrimmedStore(data, np.zeros_like(data.lengths), data.lengths + 1)
 
 
 class _Shifted(Column):
