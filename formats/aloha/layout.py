@@ -22,6 +22,8 @@ from ...storage.hdf5 import (
     with_filters,
 )
 from ...storage.images import peek
+from ..frame_rows import IMAGE_STARTS, MOST_ENCODED_BYTES, has_byte_rows, missing_last_image
+from ..texts import not_utf8, text_of
 
 ACTION_KEY, STATE_KEY, BASE_KEY = "action", "observations/qpos", "base_action"
 LANGUAGE_KEYS = ("language_raw", "language_instruction", "instruction", "task")
@@ -29,7 +31,6 @@ LANGUAGE_FILES = ("instructions.json", "expanded_instruction_gpt-4-turbo.json")
 
 _LEADING = (ACTION_KEY, STATE_KEY)
 _UNKNOWN_CAMERA = Feature((0, 0, 3), "uint8", is_image=True)
-_MOST_ENCODED_BYTES = 2**28
 _CAMERA_GROUPS = ("observations/images", "observations/rgb_images")
 _DEPTH_GROUPS = ("observations/images_depth", "observations/depth_images", "observations/depth")
 
@@ -73,9 +74,8 @@ def survey(path: Path) -> dict[str, Any] | None:
             key: _UNKNOWN_CAMERA if is_camera(key) else Feature((0,), "float32") for key in links
         }
         language = _stored_language(file, datasets)
-        if language and any("\udc80" <= letter <= "\udcff" for letter in language):
-            found = language.encode(errors="surrogateescape")
-            faults[TASK] = str(mismatch(path, "instruction", "UTF-8", found, "Store it as UTF-8."))
+        if language and (fault := not_utf8(path, "instruction", language)):
+            faults[TASK] = str(fault)
         return {
             "length": length,
             "arrays": arrays,
@@ -100,10 +100,10 @@ def _describe_arrays(
         is_frames = name is not None and ("." not in name or _holds_pictures(dataset, length))
         is_elsewhere = has_own_names or dataset.dtype.kind in "SO"
         if is_frames or (
-            is_elsewhere and _is_encoded(dataset) and _holds_pictures(dataset, length)
+            is_elsewhere and has_byte_rows(dataset) and _holds_pictures(dataset, length)
         ):
             first = (
-                bytes(with_filters(dataset)[0]) if _is_encoded(dataset) and len(dataset) else None
+                bytes(with_filters(dataset)[0]) if has_byte_rows(dataset) and len(dataset) else None
             )
             try:
                 arrays[key] = _describe_frames(key, dataset, first)
@@ -113,9 +113,9 @@ def _describe_arrays(
                 faults[key] = str(
                     mismatch(path, repr(key), expected, found, "Leave this camera out.")
                 )
-            if first and key not in faults and not bytes(dataset[-1]).strip(b"\0"):
-                expected, fix = "an image in its last row", "The recording stopped early."
-                faults[key] = str(mismatch(path, repr(key), expected, "none", fix))
+            is_sound = first and key not in faults
+            if is_sound and (missing := missing_last_image(path, key, bytes(dataset[-1]))):
+                faults[key] = missing
         elif dataset.dtype.kind in "fiub":
             per_step = len(dataset) != 1 or length == 1 or key in (STATE_KEY, BASE_KEY)
             arrays[key] = Feature(dataset.shape[1:], dataset.dtype.name, per_step=per_step)
@@ -131,10 +131,10 @@ def _stored_language(file: h5py.File, datasets: Mapping[str, h5py.Dataset]) -> s
     for key in LANGUAGE_KEYS:
         if key in datasets and datasets[key].size and h5py.check_string_dtype(datasets[key].dtype):
             dataset = datasets[key]
-            return _text(with_filters(dataset)[(0,) * dataset.ndim])
+            return text_of(with_filters(dataset)[(0,) * dataset.ndim])
     for key in LANGUAGE_KEYS:
         if isinstance(value := file.attrs.get(key), str | bytes):
-            return _text(value)
+            return text_of(value)
     return None
 
 
@@ -158,22 +158,12 @@ def read_instruction(path: Path) -> str:
     return found
 
 
-def _text(value: str | bytes) -> str:
-    """Bytes that are not UTF-8 become surrogates, as in h5py's own attributes."""
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
-
-
-def _is_encoded(dataset: h5py.Dataset) -> bool:
-    is_bytes = (dataset.ndim, dataset.dtype.name) == (2, "uint8")
-    return dataset.dtype.kind in "SO" if dataset.ndim == 1 else is_bytes
-
-
 def _holds_pictures(dataset: h5py.Dataset, length: int) -> bool:
-    if not _is_encoded(dataset):
+    if not has_byte_rows(dataset):
         return picture_size(dataset.shape[1:]) is not None
-    if len(dataset) != length or dataset.shape[1:] > (_MOST_ENCODED_BYTES,):
+    if len(dataset) != length or dataset.shape[1:] > (MOST_ENCODED_BYTES,):
         return False
-    return bytes(with_filters(dataset)[0]).startswith((b"\xff\xd8\xff", b"\x89PNG"))
+    return bytes(with_filters(dataset)[0]).startswith(IMAGE_STARTS)
 
 
 def _describe_frames(key: str, dataset: h5py.Dataset, first: bytes | None) -> Feature:

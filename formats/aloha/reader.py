@@ -11,17 +11,18 @@ import numpy as np
 
 from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import ACTION, CAMERA_PREFIX, STATE, TASK, TEXT, Feature
-from ...episodes.pictures import as_camera, colours_of
+from ...episodes.pictures import as_camera
 from ...episodes.progress import with_progress
 from ...episodes.reader import Encoded, Episode, KeyMap, Reader, Span, Split
 from ...episodes.scalars import Columns, of_rows
 from ...storage.cache import Cache
 from ...storage.files import find_files
 from ...storage.hdf5 import HDF5_SUFFIXES, Hdf5Rows, load_filters, open_hdf5, own_item, scalars_of
-from ...storage.images import decode_steps, swap_red_and_blue
+from ...storage.images import decode_steps
 from ...storage.notes import Notes
 from ..base_action import Smoothing, preprocess_base_action
 from ..conventions import cameras_by_name
+from ..frame_rows import swap_colours
 from ..stored_splits import splits_by_folder
 from . import layout
 from .layout import ACTION_KEY, BASE_KEY, STATE_KEY
@@ -225,7 +226,7 @@ class AlohaReader(Reader):
         swaps = self._is_bgr and (episode.arrays[key].is_image or key in self._cameras)
         if len(rows.row_shape) > 1:
             rows.read_into(steps, out)
-            for frame in colours_of(out) if swaps else ():
-                frame[...] = swap_red_and_blue(frame) if frame.shape[-1] == 3 else frame
+            if swaps:
+                swap_colours(out)
             return
         decode_steps(rows.read_bytes(steps), out, swaps, episode, key, steps)
