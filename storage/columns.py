@@ -31,7 +31,7 @@ class Column(ABC):
         """Fill `out[i, k]` with step `steps[i, k]` of episode `episodes[i]`."""
 
     def encoded(self, episodes: np.ndarray, steps: np.ndarray) -> Encoded | None:
-        """The same steps, row after row, as image files. None if they are not stored so."""
+        """The same steps, row after row, as image files. None unless all are stored alike so."""
         return None
 
     def spans(self, episode: int) -> Sequence[Span]:
@@ -239,6 +239,8 @@ class ReaderColumn(Column):
         files, is_bgr = [], False
         for sample, index in enumerate(episodes.tolist()):
             if (own := self._entries[index].read_encoded(self._key, steps[sample])) is None:
+                return None
+            if files and own.is_bgr != is_bgr:
                 return None
             files += own.files
             is_bgr = own.is_bgr
