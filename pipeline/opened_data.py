@@ -90,7 +90,10 @@ class OpenedData:
 
     def readers(self) -> list[Reader]:
         """New ones, which have opened no episode."""
-        return self._source.readers(self._cache, self._option, self._options.storage_options)
+        readers = self._source.readers(self._cache, self._option, self._options.storage_options)
+        for reader in readers:
+            reader.prepare_keys(self._options.keys or {})
+        return readers
 
     @cached
     @collection_paused()
