@@ -1,6 +1,7 @@
 """One LightningDataModule per format. Importing this makes them known to any LightningCLI."""
 
 from .aloha import AlohaDataModule
+from .arrays import ArraysDataModule
 from .base import FormatDataModule
 from .hooks import RobotDataModule
 from .lerobot import LeRobotDataModule
@@ -17,6 +18,7 @@ from .zarr import ZarrDataModule
 
 __all__ = [
     "AlohaDataModule",
+    "ArraysDataModule",
     "FormatDataModule",
     "LeRobotDataModule",
     "MemmapDataModule",

@@ -9,6 +9,7 @@ from ..episodes.errors import check_choice
 from ..formats.registry import detect, format_names, registered_class
 from ..formats.source import Roots, options_of
 from .aloha import AlohaDataModule
+from .arrays import ArraysDataModule
 from .base import FormatDataModule
 from .lerobot import LeRobotDataModule
 from .memmap import MemmapDataModule
@@ -32,6 +33,7 @@ FORMATS: dict[str, type[FormatDataModule]] = {
     "stitched": StitchedDataModule,
     "robomimic": RobomimicDataModule,
     "aloha": AlohaDataModule,
+    "arrays": ArraysDataModule,
 }
 DATAMODULES: dict[str, Any] = {**FORMATS, "mixture": MixtureDataModule}
 

@@ -12,6 +12,8 @@ from ..storage import Cache
 from ..storage.remote import located
 from . import unknown
 from .aloha import AlohaReader
+from .arrays import SUFFIXES as EPISODE_SUFFIXES
+from .arrays import ArraysReader
 from .lerobot import LeRobotReader
 from .memmap import MemmapReader
 from .rlds import RldsReader
@@ -32,7 +34,10 @@ BUILT_IN: dict[str, type[Reader]] = {
     "stitched": StitchedReader,
     "robomimic": RobomimicReader,
     "aloha": AlohaReader,
+    "arrays": ArraysReader,
 }
+# It would take what belongs to another package's format.
+_LAST = "arrays"
 
 
 def format_names() -> list[str]:
@@ -69,10 +74,13 @@ def detect(
     path = located(root, "root", storage_options, cache)
     # Listing other packages' formats takes longer than a small dataset's whole start.
     with outages_raised():
-        if name := _recognize(path, BUILT_IN) or _recognize(path, _plugins()):
+        name = _recognize(path, (name for name in BUILT_IN if name != _LAST))
+        if name := name or _recognize(path, [*_plugins(), _LAST]):
             return name
     found, names = unknown.survey(path)
     fix = "Point at the dataset's own folder, or name its format (`--format`) to learn what is missing."
+    if any(name.lower().endswith(EPISODE_SUFFIXES) for name in [path.name, *names]):
+        fix += f" If each file is one episode, the format is {_LAST!r}."
     if near := unknown.nearest(names, BUILT_IN):
         fix = f"The nearest is {near!r}, which has {listing(BUILT_IN[near].landmarks)}. {fix}"
     raise mismatch(path, "format", f"one of {listing(sorted(format_names()))}", found, fix)

@@ -51,9 +51,9 @@ def member_start(path: Path, info: zipfile.ZipInfo) -> int:
 
 
 class Npz:
-    """An archive's arrays of numbers. Opening it reads their headers only."""
+    """An archive's arrays of some dtype kinds, by default numbers. Opening it reads headers only."""
 
-    def __init__(self, path: Path, cache: Cache, pins: Pins) -> None:
+    def __init__(self, path: Path, cache: Cache, pins: Pins, kinds: str = "fiub") -> None:
         self.path, self._cache, self._pins = path, cache, pins
         self.members: dict[str, Member] = {}
         with pins.unchanged(path), open_zip(path, "a whole .npz archive") as archive:
@@ -61,7 +61,7 @@ class Npz:
                 if info.filename.endswith(".npy"):
                     with archive.open(info) as stream:
                         member = _read_header(stream, info)
-                    if member.dtype.kind in "fiub":
+                    if member.dtype.kind in kinds:
                         self.members[info.filename.removesuffix(".npy")] = member
 
     def load(self, key: str) -> np.ndarray:

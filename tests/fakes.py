@@ -5,6 +5,7 @@ import os
 import pickle
 from dataclasses import dataclass
 from fractions import Fraction
+from importlib import import_module
 
 import av
 import cv2
@@ -356,6 +357,11 @@ def write_lerobot(root, data=None, version="v3.0", video=None, per_file=5, info=
     return root
 
 
+def written_by(module, name):
+    """A writer in a module that builds on this one."""
+    return lambda *given, **options: getattr(import_module(module), name)(*given, **options)
+
+
 WRITERS = {
     "lerobot": write_lerobot,
     "robomimic": write_robomimic,
@@ -365,6 +371,7 @@ WRITERS = {
     "memmap": write_memmap,
     "trajectory": write_trajectory,
     "zarr": write_zarr,
+    "arrays": written_by("arrays_fakes", "write_arrays"),
 }
 
 
@@ -377,6 +384,7 @@ def write_examples(folder):
     write_lerobot(folder / "lerobot")
     write_robomimic(folder / "robomimic")
     write_rlds(folder / "rlds")
+    written_by("arrays_fakes", "write_examples")(folder)
     steps = sum(LENGTHS)
     write_stitched(folder / "dppo", rewards=np.ones(steps), terminals=np.zeros(steps, bool))
     latents = np.random.default_rng(0).normal(size=(300, 4, 4, 4)).astype(np.float16)

@@ -1,0 +1,62 @@
+"""Files that belong to an episode and lie near its own: its JSON, and its videos."""
+
+import glob
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ...episodes.errors import listing, mismatch, suggestion
+from ...storage.files import as_spelled, files_in, read_json
+
+_FIELD = re.compile(r"\{([^{}]*)\}")
+
+
+def find(episode: Path, option: str, template: str, fields: Mapping[str, Any]) -> Path:
+    """Where a template leads from an episode's folder. Nothing need be there."""
+    folder = episode.parent
+    known = {**fields, "stem": episode.stem, "folder": folder.name, "parent": folder.parent.name}
+
+    def value(match: re.Match[str]) -> str:
+        if known.get(name := match[1]) is None:
+            fix = "Correct it, or `metadata`." + suggestion(name, known)
+            raise mismatch(episode, option, f"a value for {match[0]}", listing(known), fix)
+        # What a dataset says must not lead to other folders.
+        if (text := str(known[name])) == ".." or re.search(r"[/\\\0]", text):
+            raise mismatch(episode, option, f"a name for {match[0]}", repr(text), "Use another.")
+        return text
+
+    *folders, name = template.split("/")
+    for part in folders:
+        folder = folder.parent if part == ".." else folder / _FIELD.sub(value, part)
+    path = folder / _FIELD.sub(value, name)
+    if "*" not in name:
+        return as_spelled(path)
+    found = files_in(folder, _FIELD.sub(lambda match: glob.escape(value(match)), name))
+    if len(found) > 1:
+        names = listing(each.name for each in found)
+        raise mismatch(path, option, "one file", names, "Make the pattern narrower.")
+    return found[0] if found else path
+
+
+def read_fields(path: Path) -> dict[str, Any]:
+    """A JSON object's single values. Of a list of texts, the first."""
+    if not isinstance(content := read_json(path), dict):
+        found, fix = repr(content)[:80], "Correct the file, or `metadata`."
+        raise mismatch(path, "metadata", "a JSON object", found, fix)
+    firsts = {name: _first_text(value) for name, value in content.items()}
+    return {name: value for name, value in firsts.items() if not isinstance(value, list | dict)}
+
+
+def instruction_in(text: str) -> str:
+    """RoboTwin stores several wordings in one text, as a JSON list."""
+    if text.startswith("["):
+        with suppress(ValueError, RecursionError):
+            return first if isinstance(first := _first_text(json.loads(text)), str) else text
+    return text
+
+
+def _first_text(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and value and isinstance(value[0], str) else value

@@ -1,0 +1,147 @@
+"""One episode's file, as the options have it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from ...episodes.errors import DatasetError, check_at_least, listing, mismatch, suggestion
+from ...episodes.features import ACTION, STATE, TEXT, Feature
+from ...episodes.naming import Keys
+from ...storage.cache import Cache
+from ...storage.hdf5 import Hdf5Rows
+from ...storage.notes import Notes
+from ...storage.runs import from_runs, to_runs
+from ...storage.video import Video
+from ..texts import not_utf8
+from . import beside, contents, layout, names
+from .names import ATTRIBUTES, ENDED, METADATA, TASK_KEYS, VIDEOS
+from .videos import UNOPENED, SideVideo
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Those of the reader's options that say what a file holds."""
+
+    videos: dict[str, str] = field(default_factory=dict)
+    metadata: str | None = None
+    keep_rows: str | None = None
+    drop_last: int = 0
+    raw_sizes: layout.Sizes = ()
+
+    def __post_init__(self) -> None:
+        check_at_least(0, drop_last=self.drop_last)
+        if not isinstance(self.videos, dict):
+            raise DatasetError(f"videos: expected a dict of camera to path, found {self.videos!r}.")
+        paths = [("videos", path) for path in self.videos.values()]
+        for option, path in paths + [("metadata", self.metadata)] * (self.metadata is not None):
+            if not isinstance(path, str) or not path or path.startswith("/") or "://" in path:
+                expected = "a path from the episode's folder"
+                fix = 'In YAML, quote it: "{stem}.json".'
+                raise DatasetError(f"{option}: expected {expected}, found {path!r}. {fix}")
+        for size in self.raw_sizes:
+            if np.shape(size) != (2,):
+                expected = "a list of (height, width)"
+                raise DatasetError(f"raw_sizes: expected {expected}, found {self.raw_sizes!r}.")
+            check_at_least(1, raw_sizes=min(size))
+
+
+class EpisodeFile:
+    """All that is known without reading a step. Steps are the rows that are kept.
+
+    Attributes:
+        features: Its arrays, its videos, and those of its texts that are asked for.
+        texts: Texts from its attributes or its JSON.
+        rows: The arrays of which single rows can be read.
+        encoded: For each array of image files, whether they say that their colours are standard.
+        flat: The arrays whose rows are the bytes of raw frames.
+    """
+
+    def __init__(
+        self, path: Path, settings: Settings, keys: Keys, notes: Notes, cache: Cache
+    ) -> None:
+        self.path, self._notes, self._cache = path, notes, cache
+        found: contents.Survey = notes.about(
+            path, "arrays episode", lambda: contents.survey(path, cache, notes.pins)
+        )
+        arrays = found["arrays"]
+        sources = names.sources_of(keys, arrays)
+        count = layout.count_rows(arrays, sources[ACTION])
+        self.features, self.faults = layout.describe(
+            path, arrays, count, sources, settings.raw_sizes
+        )
+        wide = {k: arrays[k] for k, f in self.features.items() if f.per_step and len(f.shape) > 1}
+        self.rows = {k: Hdf5Rows(path, k, own["rows"]) for k, own in wide.items() if "rows" in own}
+        self.encoded = {k: own.get("is_standard") for k, own in wide.items() if "image" in own}
+        self.flat = {k for k, own in wide.items() if "row_bytes" in own and "image" not in own}
+        self.filters = {key: own["filters"] for key, own in arrays.items() if "filters" in own}
+
+        self._flags = names.flags_to_part(sources)
+        if self._flags and all(self.features[key].size <= 1 for key in self._flags):
+            self.features[ENDED] = Feature((), "bool")
+            for key in filter(self.faults.__contains__, self._flags):
+                self.faults[ENDED] = self.faults[key]
+
+        self.length, self._kept = max(0, count - settings.drop_last), None
+        if settings.keep_rows is not None and self.length:
+            kept = self._marked_rows(settings.keep_rows.strip("/"))
+            kept = kept[kept < self.length]
+            self.length, self._kept = len(kept), np.append(kept, kept[-1:] + 1)
+
+        template = settings.metadata
+        self.metadata = beside.find(path, "metadata", template, {}) if template else None
+        fields = self.fields()
+        texts = {ATTRIBUTES + name: text for name, text in found["texts"].items()}
+        texts |= {METADATA + name: text for name, text in fields.items() if isinstance(text, str)}
+        wanted = {*TASK_KEYS, *(key for name in keys for key in names.named_in(keys, name))}
+        self.texts = {key: texts[key] for key in texts if key in wanted and key not in arrays}
+        for key, text in self.texts.items():
+            self.features[key] = Feature((), TEXT, per_step=False)
+            if fault := not_utf8(path, repr(key), text):
+                self.faults[key] = str(fault)
+
+        self.videos: dict[str, SideVideo] = {}
+        has_final = any(self.features[key].has_final for key in sources[STATE])
+        for camera, template in settings.videos.items():
+            self.features[key := f"{VIDEOS}{camera}"] = UNOPENED
+            try:
+                video = Video(beside.find(path, "videos", template, fields), notes)
+                self.videos[key] = SideVideo(video, count, settings.drop_last, has_final)
+            except DatasetError as error:
+                self.faults[key] = str(error)
+
+    def fields(self) -> dict[str, object]:
+        """Those of its JSON file, if it has one."""
+        if (path := self.metadata) and path.is_file():
+            return self._notes.about(path, "fields", lambda: beside.read_fields(path))
+        return {}
+
+    def rows_at(self, steps: np.ndarray) -> np.ndarray:
+        return steps if self._kept is None else self._kept[steps]
+
+    def load(self, key: str) -> np.ndarray:
+        if key == ENDED:
+            done, truncated = (self.load(flag).ravel() != 0 for flag in self._flags)
+            return done & ~truncated
+        return contents.load(self.path, key, self._cache, self._notes.pins)
+
+    def close(self) -> None:
+        for own in (*self.rows.values(), *(side.video for side in self.videos.values())):
+            own.close()
+
+    def _marked_rows(self, key: str) -> np.ndarray:
+        if key in self.faults:
+            raise DatasetError(self.faults[key])
+        flag = self.features.get(key)
+        if flag is None or not (flag.per_step and flag.is_numeric and flag.size == 1):
+            expected = f"{key!r} with one truth value for each row"
+            fix = "Correct it." + suggestion(key, self.features)
+            raise mismatch(self.path, "keep_rows", expected, flag or listing(self.features), fix)
+
+        def find() -> list[list[int]]:
+            flags = self.load(key).ravel()
+            if len(others := flags[(flags != 0) & (flags != 1)]):
+                raise mismatch(self.path, repr(key), "0 or 1", others[0], "Correct `keep_rows`.")
+            return to_runs(np.flatnonzero(flags))
+
+        return from_runs(self._notes.about(self.path, ["marked rows", key], find))

@@ -1,0 +1,51 @@
+"""Cameras that are videos beside the episode files, with a frame for each row."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ...episodes.errors import DatasetError, mismatch
+from ...episodes.features import Feature
+from ...storage.video import Video
+
+UNOPENED = Feature((0, 0, 3), "uint8", is_image=True)
+
+
+@dataclass(slots=True)
+class SideVideo:
+    """One episode's. Frame `n` belongs to row `n`.
+
+    Attributes:
+        rows: How many rows the episode's file has.
+        spare_rows: How many of the last of those are not served, and so need no frame.
+        may_have_final: Whether the file stores the observation after the last action.
+    """
+
+    video: Video
+    rows: int
+    spare_rows: int
+    may_have_final: bool
+
+    def feature(self) -> Feature:
+        has_final = self.may_have_final and len(self.video) == self.rows + 1
+        return Feature((*self.video.size, 3), "uint8", is_image=True, has_final=has_final)
+
+    def check(self, usual: Feature, first_row: int) -> None:
+        least = self.rows + 1 if usual.has_final else self.rows - self.spare_rows
+        most = self.rows + (usual.has_final or self.may_have_final)
+        if not least <= (count := len(self.video)) <= most:
+            expected = f"{self.rows + usual.has_final} frames, one for each row"
+            fix = "Leave the camera out of `cameras`, or set skip_broken."
+            if count < least and not usual.has_final:
+                fix += f" If only the last ones are missing, set drop_last={self.rows - count}."
+            raise mismatch(self.video.path, "video", expected, count, fix)
+        self.video.check_size(usual.shape[:2])
+        self.video.check_start(first_row)
+
+
+def usual_feature(videos: Iterable[SideVideo]) -> Feature:
+    """By the first file that opens."""
+    for video in videos:
+        with suppress(DatasetError):
+            return video.feature()
+    return UNOPENED

@@ -1,0 +1,373 @@
+import json
+from pathlib import Path
+
+import fakes
+import h5py
+import numpy as np
+import pytest
+import yaml
+from arrays_fakes import (
+    joints,
+    write_arrays,
+    write_droid,
+    write_file,
+    write_robotwin,
+    write_robotwin_xpolicy,
+)
+from contract import FormatContract
+from helpers import CAMERA, TESTS, all_samples, anchors, assert_same, everything, pixels
+from opened_files import OpenedFiles
+
+from robofeed.cli import main
+from robofeed.collate import TransitionCollator, WindowCollator
+from robofeed.datamodules import create, detect
+from robofeed.episodes import ACTION, STATE, DatasetError
+from robofeed.formats import registry
+from robofeed.formats.aloha import AlohaReader
+
+DATA = fakes.episodes([4, 6], cameras=1)
+FRAMES = np.concatenate([episode.frames[0] for episode in DATA])
+KEYS = {STATE: "x", ACTION: "u"}
+WITH_TASK = WindowCollator(features=["task"])
+SAVES = {"h5": None, "npz": np.savez, "zipped.npz": np.savez_compressed}
+
+
+class TestArrays(FormatContract):
+    name = "arrays"
+
+
+def write(root, more=lambda episode: {}, suffix="h5", **options):
+    for number, episode in enumerate(DATA):
+        arrays = {"x": episode.states, "u": episode.actions} | more(episode)
+        write_file(root / f"{number}.{suffix}", arrays, save=SAVES[suffix], **options)
+    return root
+
+
+def samples(root, keys=(), **options):
+    return all_samples("arrays", root, keys=KEYS | dict(keys), **options)
+
+
+def shipped(config, root, **options):
+    """A shipped config's options, with single steps and the task."""
+    given = yaml.safe_load((TESTS.parent / f"configs/{config}.yaml").read_text())
+    ours = {"root": root, "collate": WITH_TASK, "normalize": {}, "val_fraction": 0}
+    return create("arrays", **given["data"]["init_args"] | ours | options)
+
+
+def served(module):
+    return everything(module.predict_dataloader())
+
+
+def assert_colours(images, expected):
+    """JPEG blurs the white corner, so the far one is compared."""
+    found = pixels(images)[:, 0, -1, -1].astype(int)
+    np.testing.assert_allclose(found, np.asarray(expected)[:, -1, -1], atol=3)
+
+
+class TestDetection:
+    @pytest.mark.parametrize("suffix", SAVES)
+    def test_files_with_any_names(self, tmp_path, suffix):
+        assert detect(write(tmp_path, suffix=suffix)) == "arrays"
+
+    @pytest.mark.parametrize("suffix", ["h5", "npz"])
+    def test_episodes_with_the_names_of_offline_rl(self, tmp_path, suffix):
+        for number, episode in enumerate(DATA):
+            arrays = {"observations": episode.states, "actions": episode.actions}
+            arrays |= {"rewards": np.ones(len(episode)), "terminals": np.zeros(len(episode), bool)}
+            write_file(tmp_path / f"episode_{number}.{suffix}", arrays)
+        assert detect(tmp_path) == "arrays"
+
+    def test_other_formats_keep_theirs(self, tmp_path):
+        assert detect(fakes.write_aloha(tmp_path / "aloha", DATA)) == "aloha"
+        fakes.write_stitched(tmp_path / "dppo", DATA, name="val.npz")
+        assert detect(fakes.write_stitched(tmp_path / "dppo", DATA)) == "stitched"
+
+    def test_another_packages_format_comes_first(self, tmp_path, monkeypatch):
+        class Theirs(AlohaReader):
+            recognizes = classmethod(lambda cls, root: True)
+
+        entry = type("Entry", (), {"value": "theirs", "load": lambda self: Theirs})()
+        monkeypatch.setattr(registry, "_plugins", lambda: {"theirs": entry})
+        assert detect(write(tmp_path, suffix="npz")) == "theirs"
+
+    @pytest.mark.parametrize(
+        ("names", "shapes"),
+        [
+            (["all.npz"], [(9, 3), (9, 2)]),
+            (["train.npz", "val.npz"], [(9, 3), (9, 2)]),
+            (["step_0.npz", "step_1.npz"], [(20, 20, 3), (7,), (7,), (15,), (24,)]),
+        ],
+    )
+    def test_what_need_not_be_one_episode_a_file_is_not_guessed_at(self, tmp_path, names, shapes):
+        for name in names:
+            np.savez(tmp_path / name, *map(np.ones, shapes))
+        with pytest.raises(DatasetError, match="If each file is one episode, the format is 'arr"):
+            detect(tmp_path)
+
+    def test_inspect_lists_the_arrays_before_there_are_keys(self, tmp_path, capsys):
+        assert (
+            main(["inspect", str(write(tmp_path, lambda e: {"a/b": e.frames[0]})), "--json"]) == 0
+        )
+        features = json.loads(capsys.readouterr().out)["features"]
+        shapes = {name: feature["shape"] for name, feature in features.items()}
+        assert shapes == {"observation.images.a.b": [12, 16, 3], "u": [2], "x": [3]}
+
+
+class TestCameras:
+    @pytest.mark.parametrize("storage", ["raw", "gzip", "padded", "bytes", "variable"])
+    @pytest.mark.parametrize("order", ["standard", "rgb", "bgr"])
+    def test_frames_in_hdf5(self, tmp_path, storage, order):
+        is_swapped = order == "bgr" or (order == "standard" and storage not in ("raw", "gzip"))
+        for path, episode in zip(sorted(write(tmp_path).iterdir()), DATA, strict=True):
+            with h5py.File(path, "r+") as file:
+                frames = episode.frames[0][..., :: -1 if is_swapped else 1]
+                fakes.write_frames(file, "obs/0/rgb", frames, storage)
+        assert_colours(samples(tmp_path, channel_order=order)[CAMERA], FRAMES)
+
+    @pytest.mark.parametrize("suffix", SAVES)
+    @pytest.mark.parametrize(
+        "store",
+        [
+            lambda frames: np.array(list(map(fakes.png, frames))),
+            lambda frames: np.asfortranarray(frames),
+            lambda frames: np.moveaxis(frames, -1, 1).copy(),
+            lambda frames: frames.reshape(len(frames), -1),
+        ],
+        ids=["png", "fortran", "channels first", "flat"],
+    )
+    def test_exact_frames(self, tmp_path, suffix, store):
+        write(tmp_path, lambda e: {"0": store(e.frames[0])}, suffix)
+        batch = samples(tmp_path, raw_sizes=[(8, 8), fakes.SIZE])
+        assert (pixels(batch[CAMERA][:, 0]) == FRAMES).all()
+
+    @pytest.mark.parametrize("dtype", [h5py.vlen_dtype(np.uint8), "S576"])
+    def test_flat_rows_of_bytes_need_their_size(self, tmp_path, dtype):
+        expected = FRAMES * (np.arange(12) < 9)[:, None, None].astype(np.uint8)
+        rows = iter(expected[..., ::-1].reshape(10, -1))
+        for path, episode in zip(sorted(write(tmp_path).iterdir()), DATA, strict=True):
+            with h5py.File(path, "r+") as file:
+                dataset = file.create_dataset("0", (len(episode),), dtype, compression="gzip")
+                for step in range(len(episode)):
+                    dataset[step] = next(rows).tobytes() if dtype == "S576" else next(rows)
+        with pytest.raises(DatasetError, match="'0': expected JPEG.*`raw_sizes`"):
+            samples(tmp_path, {CAMERA: "0"})
+        batch = samples(tmp_path, raw_sizes=[fakes.SIZE], channel_order="bgr")
+        assert (pixels(batch[CAMERA][:, 0]) == expected).all()
+
+    def test_depth_masks_and_other_steps_are_no_cameras(self, tmp_path):
+        def more(episode):
+            depth = np.array([fakes.png(np.full((6, 8, 1), 1000 + t, np.uint16)) for t in range(9)])
+            frames = dict.fromkeys(["0", "next_image", "seg"], episode.frames[0])
+            return frames | {"depth": depth[: len(episode)], "goal": episode.frames[0][-1]}
+
+        module = create("arrays", root=write(tmp_path, more), keys=KEYS)
+        assert module.data.cameras == [CAMERA]
+        assert module.episode("0.h5")["depth"][:, 0, 0].tolist() == [1000, 1001, 1002, 1003]
+
+    @pytest.mark.parametrize("frames", [5, 7])
+    def test_a_video_must_have_a_frame_for_each_row(self, tmp_path, frames):
+        write(tmp_path / "rows/pick [1]")
+        fakes.write_numbered_video(tmp_path / "clips/rows/pick [1]/0_a.mp4", range(4))
+        fakes.write_numbered_video(tmp_path / "clips/rows/pick [1]/1_b.mp4", range(frames))
+        options = {"videos": {"0": "../../clips/{parent}/{folder}/{stem}_*.mp4"}}
+        with pytest.raises(DatasetError, match=f"1_b.mp4: .*6 frames.*found {frames}"):
+            samples(tmp_path / "rows", **options)
+        batch = samples(tmp_path / "rows", skip_broken=True, **options)
+        assert fakes.frame_numbers(pixels(batch[CAMERA][:, 0])).tolist() == [0, 1, 2, 3]
+        assert len(samples(tmp_path / "rows", cameras=[], **options)[ACTION]) == 10
+
+
+class TestRows:
+    @pytest.mark.parametrize("suffix", SAVES)
+    def test_the_final_observation_is_the_last_transitions_next(self, tmp_path, suffix):
+        """Episode 0 ends by itself, and episode 1 by a timeout."""
+        for number, length in enumerate([3, 4]):
+            rows, is_last = np.arange(length + 1), np.arange(length) == length - 1
+            arrays = {"x": fakes.state(number, rows), "u": fakes.action(number, rows[:-1])}
+            arrays |= {"x2": rows, "x3": rows, "x4": rows, "rewards": rows[:-1] / 2}
+            arrays |= {"terminated": is_last & (number == 0), "truncated": is_last & (number == 1)}
+            arrays["eye"] = np.stack([fakes.numbered_frame(10 * number + row) for row in rows])
+            path = write_file(tmp_path / f"{number}.{suffix}", arrays, save=SAVES[suffix])
+            fakes.write_numbered_video(path.with_suffix(".mp4"), 100 + 10 * number + rows)
+        options = {"videos": {"side": "{stem}.mp4"}, "image_dtype": "uint8"}
+        batch = samples(tmp_path, collate=TransitionCollator(1, use_img=True), **options)
+        steps = [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (1, 3)]
+        following = [fakes.state(e, t + 1).tolist() for e, t in steps]
+        assert batch.conditions["next_state"][:, 0].tolist() == following
+        seen = pixels(batch.conditions["next_rgb"][:, 0].unflatten(1, (2, 3)))
+        numbers = [[10 * e + t + 1, 100 + 10 * e + t + 1] for e, t in steps]
+        assert fakes.frame_numbers(seen).tolist() == numbers
+        assert batch.dones[:, 0].tolist() == [0, 0, 1, 0, 0, 0, 0]
+        batch = samples(tmp_path, collate=WindowCollator(features=["next.truncated"]))
+        assert anchors(batch) == steps
+        assert batch["next.truncated"].flatten().tolist() == [0, 0, 0, 0, 0, 0, 1]
+
+    @pytest.mark.parametrize(
+        ("key", "change", "name"),
+        [("x", -1, STATE), ("x", 2, STATE), ("0", -1, CAMERA), ("rewards", 1, "next.reward")],
+    )
+    def test_another_length_is_an_error(self, tmp_path, key, change, name):
+        shape = {"x": (3,), "0": (*fakes.SIZE, 3), "rewards": ()}[key]
+        write(tmp_path, lambda e: {key: np.ones((len(e) + change, *shape), np.uint8)})
+        message = f"0.h5: '{key}': expected 4 rows, one per action, found {4 + change}"
+        with pytest.raises(DatasetError, match=message):
+            samples(tmp_path, collate=WindowCollator(features=[name] * (key == "rewards")))
+
+    @pytest.mark.parametrize("suffix", SAVES)
+    def test_arrays_without_a_time_axis_or_empty(self, tmp_path, suffix):
+        more = {"K": np.arange(9.0).reshape(3, 3), "seed": 7, "force": np.zeros(0), "site": "lab"}
+        write(tmp_path, lambda e: more | {"cloud": np.zeros((len(e), 0))}, suffix)
+        batch = samples(tmp_path, collate=WindowCollator(features=["K", "seed"]))
+        assert batch["K"].reshape(10, 9).tolist() == [list(range(9))] * 10
+        table = create("arrays", root=tmp_path, keys=KEYS).table
+        assert (table.seed.tolist(), table.site.tolist()) == ([7, 7], ["lab", "lab"])
+        with pytest.raises(DatasetError, match=r"'force': expected values, found the shape \(0,\)"):
+            samples(tmp_path, {ACTION: ["u", "force"]})
+        with pytest.raises(DatasetError, match="'K': expected 4 rows, one per action, found 3"):
+            samples(tmp_path, {STATE: ["x", "K"]})
+
+    def test_a_timeout_is_not_done_although_both_flags_are_set(self, tmp_path):
+        def flags(episode):
+            is_last = np.arange(len(episode)) == len(episode) - 1
+            return {"dones": is_last[:, None] * 1.0, "timeouts": is_last & (len(episode) == 6)}
+
+        def done_at(keys):
+            batch = samples(tmp_path, keys, collate=WindowCollator(features=["next.done"]))
+            return np.flatnonzero(batch["next.done"]).tolist()
+
+        write(tmp_path, flags)
+        assert (done_at({}), done_at({"next.done": "dones"})) == ([3], [3, 9])
+
+    def test_other_keys_give_other_lengths(self, tmp_path):
+        write(tmp_path, lambda e: {"v": e.actions[1:]})
+        module = create("arrays", root=tmp_path, keys=KEYS)
+        assert module.table.length.tolist() == [4, 6]
+        module.keys = KEYS | {ACTION: "/v[0]"}
+        assert module.table.length.tolist() == [3, 5]
+
+    def test_a_pickle_is_never_loaded(self, tmp_path):
+        write(tmp_path, lambda e: {"info": np.array([fakes.MakesAFolder()] * len(e))}, "npz")
+        assert len(samples(tmp_path)[ACTION]) == 10
+        with pytest.raises(DatasetError, match="'info'.*a pickle, which could run code"):
+            samples(tmp_path, {STATE: "info"})
+        assert not Path("made").exists()
+
+    @pytest.mark.parametrize(
+        ("options", "message"),
+        [
+            ({"keep_rows": "movin"}, "keep_rows: expected 'movin'.*Did you mean 'moving'"),
+            ({"keep_rows": "x"}, r"one truth value for each row, found float32 \(3,\)"),
+            ({"keep_rows": "moving"}, "expected 0 or 1, found 2"),
+            ({"drop_last": -1}, "drop_last: expected a whole number"),
+            ({"raw_sizes": [480, 640]}, r"raw_sizes: expected a list of \(height, width\)"),
+            ({"videos": {"a": {"stem": None}}}, "videos: expected a path.*quote it"),
+            ({"videos": {"a": "{stme}.mp4"}}, "a value for {stme}.*Did you mean 'stem'"),
+            ({"videos": {"a": "{stem}.mp4"}}, "0.mp4.*no such file"),
+            ({"metadata": "*.h5"}, "metadata: expected one file, found '0.h5', '1.h5'"),
+            ({"fps": 0}, "fps: expected a rate"),
+        ],
+    )
+    def test_wrong_options_are_named(self, tmp_path, options, message):
+        with pytest.raises(DatasetError, match=message):
+            samples(write(tmp_path, lambda e: {"moving": np.arange(len(e))}), **options)
+
+
+class TestTask:
+    @pytest.mark.parametrize("suffix", SAVES)
+    @pytest.mark.parametrize(
+        "stored", [np.array("café".encode()), np.array(["café".encode(), b"tea"]), '["café", "b"]']
+    )
+    def test_one_for_the_episode(self, tmp_path, suffix, stored):
+        write(tmp_path, lambda e: {"instruction": stored}, suffix)
+        assert samples(tmp_path, collate=WITH_TASK)["task"] == ["café"] * 10
+
+    def test_one_for_each_step_or_in_an_attribute(self, tmp_path):
+        write(tmp_path, lambda e: {"said": list("abcdef")[: len(e)]}, attrs={"goal": "[x] go"})
+        assert samples(tmp_path, {"task": "said"}, collate=WITH_TASK)["task"] == list("abcdabcdef")
+        assert (
+            samples(tmp_path, {"task": "attrs/goal"}, collate=WITH_TASK)["task"] == ["[x] go"] * 10
+        )
+
+    def test_another_encoding_is_an_error_only_if_it_is_used(self, tmp_path):
+        write(tmp_path, lambda e: {"task": np.array([b"ok"] + [b"caf\xe9"] * (len(e) - 1))})
+        assert len(samples(tmp_path)[ACTION]) == 10
+        with pytest.raises(DatasetError, match=r"0.h5: 'task': expected UTF-8, found b'caf\\xe9'"):
+            samples(tmp_path, collate=WITH_TASK)
+
+
+class TestShippedConfigs:
+    @pytest.mark.parametrize(
+        ("config", "write"),
+        [("robotwin", write_robotwin), ("robotwin_xpolicy", write_robotwin_xpolicy)],
+    )
+    def test_robotwin(self, tmp_path, config, write, caplog):
+        assert detect(write(tmp_path, [4, 3])) == "arrays"
+        module = shipped(config, tmp_path)
+        batch, steps = served(module), [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1)]
+        assert batch[STATE][:, 0].tolist() == [joints(e, t).tolist() for e, t in steps]
+        assert batch[ACTION][:, 0].tolist() == [joints(e, t + 1).tolist() for e, t in steps]
+        assert batch["task"] == [f"lift pot {e}" for e, _ in steps]
+        assert len(module.data.cameras) == 3
+        for number, camera in enumerate(module.data.cameras):
+            assert_colours(batch[camera], [fakes.frame(e, t, number) for e, t in steps])
+        assert "the config" not in caplog.text
+        assert len(create("arrays", root=tmp_path).episodes) == 2
+        assert f"the config {config!r}" in caplog.text
+
+    def test_marked_and_unmarked_jpegs_in_one_batch_for_a_device(self, tmp_path):
+        options = {"device": "cpu", "decode_on_device": True, "cameras": ["cam_head"]}
+        write_robotwin_xpolicy(tmp_path, [3, 3])
+        for size in (2, 4):
+            batch = served(shipped("robotwin_xpolicy", tmp_path, val_batch_size=size, **options))
+            expected = [fakes.frame(e, t) for e in (0, 1) for t in (0, 1)]
+            assert_colours(batch["observation.images.cam_head"], expected)
+
+    def test_droid(self, tmp_path, s3):
+        root = write_droid(tmp_path / "droid", [7, 6])
+        assert detect(root) == "arrays"
+        module = shipped("droid_raw", root, image_size=None)
+        batch, rows = served(module), [(0, 1), (0, 2), (0, 4), (0, 5), (1, 1), (1, 2), (1, 4)]
+        assert batch[STATE][:, 0].tolist() == [joints(*row)[:8].tolist() for row in rows]
+        assert (batch[ACTION] == -batch[STATE]).all()
+        for number, camera in enumerate(["wrist", "exterior_1", "exterior_2"]):
+            frames = pixels(batch[f"observation.images.{camera}"][:, 0])
+            assert fakes.frame_numbers(frames).tolist() == [
+                80 * number + 10 * e + t for e, t in rows
+            ]
+        assert batch["task"] == [f"Move object {e}" for e, _ in rows]
+        assert module.table[["success", "lab"]].values.tolist() == [[True, "LAB"], [False, "LAB"]]
+        assert module.data.traits.fps == 15
+        remote = shipped("droid_raw", s3.upload(root), image_size=None, storage_options=s3.options)
+        assert_same(served(remote), batch)
+        with pytest.raises(DatasetError, match="expected 7 frames.*found 6.*set drop_last=1"):
+            served(shipped("droid_raw", root, drop_last=0))
+
+    def test_droids_json_may_be_edited_or_absent_but_leads_to_no_other_folder(self, tmp_path):
+        first, second = sorted(write_droid(tmp_path, [7, 6]).rglob("*.json"))
+        options = {"image_size": None, "cameras": ["wrist"], "cache_frames": True}
+
+        def first_frame():
+            batch = served(shipped("droid_raw", tmp_path, **options))
+            return fakes.frame_numbers(pixels(batch["observation.images.wrist"][0, 0]))
+
+        assert first_frame() == 1
+        fakes.edit_json(first, wrist_cam_serial=json.loads(first.read_text())["ext1_cam_serial"])
+        assert first_frame() == 81
+        fakes.edit_json(second, wrist_cam_serial="../other")
+        with pytest.raises(DatasetError, match="a name for {wrist_cam_serial}, found '../other'"):
+            first_frame()
+        second.unlink()
+        assert len(shipped("droid_raw", tmp_path, collate=None, skip_broken=True).episodes) == 1
+
+    @pytest.mark.parametrize("write", [write_arrays, write_droid])
+    def test_a_second_start_opens_no_file(self, tmp_path, write):
+        def start():
+            config = "droid_raw" if write is write_droid else "arrays"
+            shipped(config, tmp_path, collate=None, normalize=None).setup("fit")
+
+        opened = OpenedFiles(write(tmp_path).rglob("*.*"))
+        with opened.events:
+            start()
+            assert opened.since()
+            start()
+            assert opened.since() == set()
