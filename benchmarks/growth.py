@@ -25,9 +25,9 @@ from clocks import CORES, ONE_THREAD, cpu_rate, endless, interleaved, rate, rati
 from harness import footage, warm_page_cache
 from probes import probe
 
-from robofeed.cli.findings import Examiner
 from robofeed.collate import ActCollator, MaskGitCollator, SequenceCollator
 from robofeed.datamodules import create
+from robofeed.pipeline.findings import Examiner
 from robofeed.storage import Cache
 
 STEPS, ROUNDS = 50, 3

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..episodes import DatasetError
+from ..pipeline.findings import Examiner, Finding
 from .errors import printable
-from .findings import Examiner, Finding
 from .tools import datasets_of, parse, print_json, tool_parser
 
 
