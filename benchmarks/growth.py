@@ -119,7 +119,7 @@ def set_up(root: Path, cache: Path, **options: Any) -> None:
 
 
 def check(root: Path, cache: Path) -> None:
-    list(Examiner(create("lerobot", root=root, cache_dir=cache)).findings())
+    list(Examiner(create("lerobot", root=root, cache_dir=cache).feed).findings())
 
 
 def fill_cache(root: Path, cache: Path) -> None:

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..episodes import DatasetError
-from ..pipeline.findings import Examiner, Finding
+from ..pipeline.findings import Examiner
 from .errors import printable
 from .tools import datasets_of, parse, print_json, tool_parser
 
@@ -24,10 +23,8 @@ def run(command: str, arguments: list[str]) -> int:
 
 
 def _report(module: Any) -> dict[str, Any]:
-    examiner = Examiner(module)
-    findings = list(examiner.findings())
-    if not any(finding.severity == "error" for finding in findings):
-        findings += _of_options(module)
+    examiner = Examiner(module.feed)
+    findings = list(examiner.all_findings())
     errors = [finding for finding in findings if finding.severity == "error"]
     options, excluded = examiner.ways_round(errors)
     return {
@@ -37,14 +34,6 @@ def _report(module: Any) -> dict[str, Any]:
         "exclude": excluded,
         "options": options,
     }
-
-
-def _of_options(module: Any) -> list[Finding]:
-    try:
-        module.feed.check()
-    except DatasetError as error:
-        return [Finding("error", "options", str(error))]
-    return []
 
 
 def _print(name: str, report: dict[str, Any]) -> None:

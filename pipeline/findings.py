@@ -1,7 +1,7 @@
 """Reads a whole dataset, and notes everything in it that would spoil a run."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -15,6 +15,7 @@ from ..storage.store import BLOCK_BYTES
 from ..transforms import Normalizer
 from ..transforms.scaling import Scaling
 from ..transforms.statistics import compute_statistics
+from .feed import Feed
 
 _BLACK_LEVEL = 8
 _FROZEN_STEPS, _FEWEST_FROZEN_STEPS = 20, 3
@@ -34,14 +35,29 @@ class Finding:
 
 
 class Examiner:
-    def __init__(self, module: Any) -> None:
-        self._module, self._data = module, module.readable_episodes()
-        self._used = module.features_in_use(self._data)
+    """Calls `before_read` now and then, which may wait or raise, and counts the episodes `done`."""
+
+    def __init__(self, feed: Feed, before_read: Callable[[], None] = lambda: None) -> None:
+        self._feed, self._data = feed, feed.readable_episodes()
+        self._before_read, self.done = before_read, 0
+        self._used = feed.features_in_use(self._data)
         self._split = {
-            i: name for name, part in module.split_of(self._data).items() for i in part.tolist()
+            i: name for name, part in feed.split_of(self._data).items() for i in part.tolist()
         }
         self._vectors = [name for name in (STATE, ACTION) if name in self._data.features]
         self._sound: dict[int, dict[str, np.ndarray]] = {}
+
+    def all_findings(self) -> Iterator[Finding]:
+        """Those in the data and, if none of them is an error, any in the options."""
+        has_errors = False
+        for finding in self.findings():
+            has_errors |= finding.severity == "error"
+            yield finding
+        try:
+            if not has_errors:
+                self._feed.check()
+        except DatasetError as error:
+            yield Finding("error", "options", str(error))
 
     def findings(self) -> Iterator[Finding]:
         data = self._data
@@ -54,10 +70,11 @@ class Examiner:
                 )
         for episode in with_progress(range(len(data.ids)), "Checking"):
             yield from self._episode(episode)
+            self.done += 1
         for name in self._vectors:
             yield from self._columns(name)
         yield from self._duplicates()
-        outcomes = self._module.feed.table_of(data).get("success")
+        outcomes = self._feed.table_of(data).get("success")
         for episode_id, success in zip(data.ids, outcomes, strict=True):
             if success is False:
                 message = 'It is marked as failed. where="success" leaves such episodes out.'
@@ -65,7 +82,7 @@ class Examiner:
         for reader in data.readers:
             yield from (Finding("warning", "remark", remark) for remark in reader.remarks.values())
         with suppress(DatasetError):  # What it trips over has been reported.
-            sampled = set(self._module.collate.anchors(data).episodes.tolist())
+            sampled = set(self._feed.options.collate.anchors(data).episodes.tolist())
             for episode in sorted(set(range(len(data.ids))) - sampled):
                 message = f"Its {data.lengths[episode]} steps give no sample."
                 yield Finding("warning", "too short", message, data.ids[episode])
@@ -83,7 +100,7 @@ class Examiner:
                 options["cameras"] = [camera.removeprefix(CAMERA_PREFIX) for camera in sound]
             parts = {name: self._sound_parts(name) for name in data.keys if name in broken}
             keys = {name: own for name, own in parts.items() if 0 < len(own) < len(data.keys[name])}
-            options |= {"keys": dict(self._module.keys or {}) | keys} if keys else {}
+            options |= {"keys": dict(self._feed.options.keys or {}) | keys} if keys else {}
             errors = [error for error in errors if error.feature not in (*data.cameras, *keys)]
         excluded = list(dict.fromkeys(error.episode for error in errors if error.episode))
         return ({}, []) if set(data.ids) <= set(excluded) else (options, excluded)
@@ -160,6 +177,7 @@ class Examiner:
         steps = np.arange(feature.rows(self._data.lengths[episode]))
         rows = max(1, BLOCK_BYTES // max(1, feature.step_bytes))
         for block in np.split(steps, range(rows, len(steps), rows)):
+            self._before_read()
             try:
                 yield block, self._data.read(name, episode, block)
             except DatasetError as error:
@@ -184,14 +202,10 @@ class Examiner:
                 f"Columns [{', '.join(map(label, constant))}] never change in training.",
                 feature=name,
             )
-        module = self._module
-        modes = (
-            module.collate.normalization(self._data)
-            if module.normalize is None
-            else module.normalize
-        )
+        collator, modes = self._feed.options.collate, self._feed.options.normalize
+        modes = collator.normalization(self._data) if modes is None else modes
         scaling = replace(Scaling.of(name, modes.get(name, "mean_std")), skip=(), per_step=False)
-        normalizer = Normalizer({name: stats}, {name: scaling.plain}, module.collate.floors)
+        normalizer = Normalizer({name: stats}, {name: scaling.plain}, collator.floors)
         for episode, vectors in self._sound.items():
             sizes = normalizer.normalize(name, vectors[name]).abs().numpy()
             if sizes.max() > _EXTREME:
