@@ -73,6 +73,14 @@ def with_final_step(data: EpisodeStore, names: Iterable[str]) -> EpisodeStore:
     return TrimmedStore(data, np.zeros_like(data.lengths), data.lengths + 1)
 
 
+def steps_cut_from(data: EpisodeStore, base: EpisodeStore, episode: int) -> int:
+    """How many steps later an episode begins in `data` than in the store `base` that it wraps."""
+    if data is base or not isinstance(data, StoreView):
+        return 0
+    own = int(data._first[episode]) if isinstance(data, TrimmedStore) else 0
+    return own + steps_cut_from(data.source, base, episode)
+
+
 class _Shifted(Column):
     def __init__(self, column: Column, first: np.ndarray) -> None:
         self._column, self._first, self.channels_first = column, first, column.channels_first
