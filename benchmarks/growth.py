@@ -1,11 +1,13 @@
 """The cost of ten times the data, and of a cold page cache. Linux only.
 
-`scale.py` goes on to a million episodes, beside another commit.
+It goes on to a million episodes and the order of 100 million samples, which `scale.py` and `index.py`
+also measure by themselves. Any arguments, such as `--commit`, are those of `scale.py`.
 """
 
 import json
 import os
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,9 +20,11 @@ import cv2
 import dppo
 import h5py
 import hma
+import index
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import scale
 from clocks import CORES, ONE_THREAD, cpu_rate, endless, interleaved, rate, ratio, use_cores
 from harness import footage, warm_page_cache
 from probes import probe
@@ -195,3 +199,5 @@ def main(folder: Path) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))
+    scale.main(sys.argv[1:])
+    index.print_orders(10**8)

@@ -171,13 +171,13 @@ def compare(root: Path, sides: dict[str, Path], scratch: Path) -> None:
         print(f"| {root.name} | ratio | {ratios} | | | | |", flush=True)
 
 
-def main() -> None:
+def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--commit", help="the code to run beside this checkout")
     parser.add_argument("--data", type=Path, help="a folder that keeps the generated data")
     parser.add_argument("--share", type=float, default=1, help="of the episodes, for a quick run")
     parser.add_argument("--sets", nargs="+", default=list(KINDS), choices=list(KINDS))
-    options, project = parser.parse_args(), Path(__file__).resolve().parents[1]
+    options, project = parser.parse_args(arguments), Path(__file__).resolve().parents[1]
     with tempfile.TemporaryDirectory() as folder:
         scratch, sides = Path(folder), {}
         if options.commit:
@@ -200,4 +200,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[2:]) if sys.argv[1:2] == ["--serve"] else main()
+    serve(*sys.argv[2:]) if sys.argv[1:2] == ["--serve"] else main(sys.argv[1:])
