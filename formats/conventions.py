@@ -47,6 +47,7 @@ def with_fallbacks(where: object, named: KeyMap, fallbacks: KeyMap) -> KeyMap:
     """Add joined keys for the names that have none yet, and log that choice."""
     for name, keys in fallbacks.items():
         if keys and name not in named:
-            log.info("%s: %r is %s, joined. `keys` overrides that.", where, name, listing(keys))
+            chosen = listing(keys) + (", joined" if len(keys) > 1 else "")
+            log.info("%s: %r is %s. `keys` overrides that.", where, name, chosen)
             named = named | {name: keys}
     return named
