@@ -13,7 +13,7 @@ from ..demo import Policy
 from ..demo.examples import inputs_of
 from ..demo.record import WRITERS
 from ..demo.rollouts import Rollout, roll_out, save_picture
-from ..demo.task import demonstrate
+from ..demo.task import demonstrate, demonstrate_untidily
 from ..episodes import STATE
 from ..episodes.errors import check_at_least
 from ..storage.files import expand
@@ -36,6 +36,7 @@ def run(command: str, arguments: list[str]) -> None:
     parser.add_argument("--epochs", type=int, default=10, help="passes over them")
     parser.add_argument("--trials", type=int, default=50, help="closed-loop trials of each policy")
     parser.add_argument("--seed", type=int, default=0, help="for the scenes and the training")
+    parser.add_argument("--untidy", action="store_true", help="only record, with some bad episodes")
     options = parser.parse_args(arguments)
     check_at_least(1, episodes=options.episodes, epochs=options.epochs, trials=options.trials)
     check_at_least(0, seed=options.seed)
@@ -44,9 +45,18 @@ def run(command: str, arguments: list[str]) -> None:
     seed_everything(options.seed, verbose=False)
 
     scenes = np.random.default_rng([options.seed, 0])
-    WRITERS[options.format](
-        out / "data", [demonstrate(scenes) for _ in trange(options.episodes, desc="Recording")]
-    )
+    episodes = [
+        demonstrate_untidily(scenes, number) if options.untidy else demonstrate(scenes)
+        for number in trange(options.episodes, desc="Recording")
+    ]
+    WRITERS[options.format](out / "data", episodes)
+    if options.untidy:
+        print(f"Data: {out / 'data'}")
+    else:
+        _train_and_try(options, out)
+
+
+def _train_and_try(options: argparse.Namespace, out: Path) -> None:
     data = create(options.format, root=out / "data", batch_size=64, cache_dir=out / "cache")
 
     untrained, policy = Policy().size_for(data), Policy(lr=3e-3).size_for(data)

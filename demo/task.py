@@ -84,14 +84,23 @@ class Demonstration:
     actions: np.ndarray
 
 
-def demonstrate(generator: np.random.Generator) -> Demonstration:
+def demonstrate(generator: np.random.Generator, grips: bool = True) -> Demonstration:
     """Record the expert. Its hand is shaken, so that the data shows how to recover."""
     task, steps = PickAndPlace.random(generator), []
     while not task.solved and len(steps) < MOST_STEPS:
         action = task.expert_action()
+        action[2] *= grips
         steps.append((task.render(), task.state, action))
         task.step(action + np.append(generator.normal(0, SPEED / 2, 2), 0))
     return Demonstration(*map(np.stack, zip(*steps, strict=True)))
+
+
+def demonstrate_untidily(generator: np.random.Generator, number: int) -> Demonstration:
+    """In one episode of ten the gripper never closes, and in one of a hundred the lens is covered."""
+    episode = demonstrate(generator, grips=number % 10 != 3)
+    if number % 100 == 17:
+        episode.frames[:] = 0
+    return episode
 
 
 def _at_most(vector: np.ndarray, length: float) -> np.ndarray:

@@ -10,7 +10,7 @@ from helpers import TESTS, python
 from PIL import Image
 
 from robofeed.cli import main
-from robofeed.datamodules import FormatDataModule
+from robofeed.datamodules import FormatDataModule, create
 from robofeed.datamodules.registry import FORMATS
 from robofeed.demo import Policy
 
@@ -202,6 +202,15 @@ def test_real_demonstrations_train_and_the_same_command_takes_aloha(pusht, root)
     assert len(losses) == 3 and losses[-1] < 0.8 * losses[0]
     assert main(["fit", "--data", "aloha", "--data.root", root, *rest]) == 0
     assert [Policy.load_from_checkpoint(path).sizes["inputs"] for path in checkpoints()] == [5, 3]
+
+
+def test_the_untidy_demo_only_records_and_spoils_known_episodes():
+    assert main(["demo", "--untidy", "--episodes=20"]) == 0
+    assert not Path("robofeed-demo/policy.ckpt").exists()
+    data = create("aloha", root="robofeed-demo/data")
+    episodes = [data.episode(name) for name in data.episodes]
+    assert [n for n, own in enumerate(episodes) if not own["action"][:, 2].any()] == [3, 13]
+    assert [n for n, own in enumerate(episodes) if not own["observation.images.top"].any()] == [17]
 
 
 def test_the_demo_learns_the_task(capsys):
