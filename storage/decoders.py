@@ -82,14 +82,31 @@ def _read(file: io.RawIOBase, start: int, length: int) -> bytes:
     return file.read(min(length, _MOST_PACKET_BYTES))
 
 
+class RgbConverter:
+    """Makes pixels of decoded frames, on the caller's thread."""
+
+    def __init__(self) -> None:
+        self._converter = import_extra("av.video.reformatter", "video").VideoReformatter()
+        self._version = int(import_extra("av", "video").__version__.partition(".")[0])
+
+    def __call__(self, frame: Any) -> np.ndarray:
+        if self._version >= 17:
+            settings = {"threads": 1}
+        else:
+            # These heed the frame's matrix and range only if the two ranges differ. RGB has none.
+            is_full = frame.color_range == _FULL_RANGE or frame.format.name.startswith("yuvj")
+            source, other = (_FULL_RANGE, _LIMITED_RANGE)[:: 1 if is_full else -1]
+            settings = {"src_color_range": source, "dst_color_range": other}
+        return self._converter.reformat(frame, format="rgb24", **settings).to_ndarray()
+
+
 class Decoder:
     """It keeps the file open that it was set up from."""
 
     def __init__(self, track: Track) -> None:
         self.origin = self.track = track
         self._open()
-        self._converter = import_extra("av.video.reformatter", "video").VideoReformatter()
-        self._version = int(import_extra("av", "video").__version__.partition(".")[0])
+        self._as_rgb = RgbConverter()
         self._frames: Iterator[Any] = iter(())
         self._next: int | None = None
         self._wanted = [0]
@@ -133,16 +150,6 @@ class Decoder:
         self.size = frame_size(self.origin.path, self._container)
         self._stream = self._container.streams.video[0]
         self._stream.thread_count = 1
-
-    def _as_rgb(self, frame: Any) -> np.ndarray:
-        if self._version >= 17:
-            settings = {"threads": 1}
-        else:
-            # These heed the frame's matrix and range only if the two ranges differ. RGB has none.
-            is_full = frame.color_range == _FULL_RANGE or frame.format.name.startswith("yuvj")
-            source, other = (_FULL_RANGE, _LIMITED_RANGE)[:: 1 if is_full else -1]
-            settings = {"src_color_range": source, "dst_color_range": other}
-        return self._converter.reformat(frame, format="rgb24", **settings).to_ndarray()
 
     def __del__(self) -> None:
         if hasattr(self, "_container"):
