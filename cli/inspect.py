@@ -1,12 +1,16 @@
 """Describe a dataset: its episodes, features and split, and a config to start from."""
 
+from contextlib import suppress
 from inspect import signature
 from typing import Any
 
 import numpy as np
 import yaml
 
+from ..episodes import DatasetError
 from ..episodes.features import CAMERA_PREFIX
+from ..episodes.listed import natural_key
+from ..episodes.wishes import Overview
 from . import episode_table
 from .errors import printable
 from .names import class_path
@@ -24,10 +28,15 @@ def run(command: str, arguments: list[str]) -> None:
         episode_table.show(module, options.out, options.json)
         return
     given = options.config.get("init_args", {})
-    reports = {
-        name: _report(dataset, given["datasets"][name].get("init_args", {}) if name else given)
-        for name, dataset in datasets_of(module).items()
-    }
+    reports = {}
+    for name, dataset in datasets_of(module).items():
+        own = given["datasets"][name].get("init_args", {}) if name else given
+        try:
+            reports[name] = _report(dataset, own)
+        except DatasetError:
+            if not options.json:
+                _print_what_is_there(dataset)
+            raise
     if options.json:
         print_json(reports)
         return
@@ -44,8 +53,14 @@ def _report(module: Any, given: dict[str, Any]) -> dict[str, Any]:
     roots = [str(reader.root) for reader in data.readers]
     cameras = [camera.removeprefix(CAMERA_PREFIX) for camera in data.recorded.cameras]
     root = {"root": roots if len(roots) > 1 else roots[0]} if module.root else {}
-    init_args = root | _unusual(type(module), given) | root | {"cameras": cameras}
-    return {
+    chosen = _unusual(type(module), given)
+    first = data.recorded.entries[0]
+    overview = first.reader.overview(first.episode.id)
+    proposed = dict(overview.options) if overview else {}
+    init_args = root | proposed | chosen | root | {"cameras": cameras}
+    if "keys" in proposed:
+        init_args["keys"] = proposed["keys"] | chosen.get("keys", {})
+    return ({"overview": _facts_of(overview, first.id)} if overview else {}) | {
         "format": format_name(module),
         "episodes": len(data.ids),
         "steps": int(data.lengths.sum()),
@@ -76,6 +91,25 @@ def _report(module: Any, given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _facts_of(overview: Overview, episode_id: str) -> dict[str, Any]:
+    return {"title": overview.title, "episode": episode_id, "rows": overview.rows}
+
+
+def _print_what_is_there(module: Any) -> None:
+    """For a dataset that does not open: it helps to find the options with which it will."""
+    with suppress(DatasetError):
+        reader = module.feed.parts[0].opened.readers()[0]
+        for episode_id in sorted(reader.list_episodes(), key=natural_key)[:1]:
+            if overview := reader.overview(episode_id):
+                _print_overview(_facts_of(overview, episode_id))
+
+
+def _print_overview(facts: dict[str, Any]) -> None:
+    print("\n" + printable(f"{facts['title']} of {facts['episode']}"))
+    rows = [["-" if cell is None else cell for cell in row.values()] for row in facts["rows"]]
+    print_table([*map(list, facts["rows"][:1]), *rows])
+
+
 def _unusual(kind: type, given: dict[str, Any]) -> dict[str, Any]:
     defaults = {}
     for base in reversed(kind.__mro__):
@@ -100,6 +134,8 @@ def _print(name: str, report: dict[str, Any]) -> None:
         )
         for row in report["lengths"]
     )
+    if "overview" in report:
+        _print_overview(report["overview"])
     print("\nFeatures")
     rows = [
         (

@@ -13,6 +13,7 @@ from .bulk import Bulk
 from .cached import cached
 from .features import Feature
 from .pins import Pins
+from .wishes import Overview, Wishes
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +101,9 @@ class Reader(ABC):
 
     landmarks: ClassVar[tuple[str, ...]] = ()
     """Suffixes and names of files and arrays that are typical of it, for an unknown file's error."""
+
+    wishes: Wishes = Wishes()
+    """Set before any episode is listed or described."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -200,6 +204,10 @@ class Reader(ABC):
     def episode_values(self, episodes: Sequence[Episode]) -> Mapping[str, Sequence[Any]]:
         """By name, a number, truth value, text or None for each episode, beside its `arrays`."""
         return {}
+
+    def overview(self, episode_id: str) -> Overview | None:
+        """For `robofeed inspect`, if a listed episode stores more than `describe` gives."""
+        return None
 
     def read_all(self, episodes: Sequence[Episode], key: str) -> np.ndarray:
         """Every step of a narrow array, with the episodes end to end."""

@@ -15,6 +15,7 @@ from ..episodes.cached import cached
 from ..episodes.garbage import collection_paused
 from ..episodes.outages import outages_raised
 from ..episodes.selection import Opened, Selection
+from ..episodes.wishes import Wishes
 from ..formats.registry import other_format_hint
 from ..formats.source import Roots, Source
 from ..storage import Cache, EpisodeStore
@@ -91,8 +92,11 @@ class OpenedData:
     def readers(self) -> list[Reader]:
         """New ones, which have opened no episode."""
         readers = self._source.readers(self._cache, self._option, self._options.storage_options)
+        cameras = model_shapes.cameras_to_read(self._options)
+        wishes = Wishes(self._options.keys or {}, cameras, self._options.skip_broken)
         for reader in readers:
-            reader.prepare_keys(self._options.keys or {})
+            reader.wishes = wishes
+            reader.prepare_keys(wishes.keys)
         return readers
 
     @cached
