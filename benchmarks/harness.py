@@ -20,7 +20,17 @@ from torch.utils.data import DataLoader, default_collate
 
 from robofeed.datamodules import RobotDataModule
 
-SUITES = ["aloha", "dppo", "hma", "dynamo", "lerobot_data", "robomimic_data", "pusht", "rlds"]
+SUITES = [
+    "aloha",
+    "dppo",
+    "hma",
+    "dynamo",
+    "lerobot_data",
+    "robomimic_data",
+    "pusht",
+    "rlds",
+    "mcap_data",
+]
 CHECKED_SAMPLES = 8
 
 

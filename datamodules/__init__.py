@@ -5,6 +5,7 @@ from .arrays import ArraysDataModule
 from .base import FormatDataModule
 from .hooks import RobotDataModule
 from .lerobot import LeRobotDataModule
+from .mcap import McapDataModule
 from .memmap import MemmapDataModule
 from .mixture import MixtureDataModule
 from .normalization_mixin import NormalizationMixin
@@ -21,6 +22,7 @@ __all__ = [
     "ArraysDataModule",
     "FormatDataModule",
     "LeRobotDataModule",
+    "McapDataModule",
     "MemmapDataModule",
     "MixtureDataModule",
     "NormalizationMixin",

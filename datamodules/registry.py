@@ -12,6 +12,7 @@ from .aloha import AlohaDataModule
 from .arrays import ArraysDataModule
 from .base import FormatDataModule
 from .lerobot import LeRobotDataModule
+from .mcap import McapDataModule
 from .memmap import MemmapDataModule
 from .mixture import MixtureDataModule
 from .normalization_mixin import NormalizationMixin
@@ -33,6 +34,7 @@ FORMATS: dict[str, type[FormatDataModule]] = {
     "stitched": StitchedDataModule,
     "robomimic": RobomimicDataModule,
     "aloha": AlohaDataModule,
+    "mcap": McapDataModule,
     "arrays": ArraysDataModule,
 }
 DATAMODULES: dict[str, Any] = {**FORMATS, "mixture": MixtureDataModule}

@@ -15,6 +15,7 @@ from .aloha import AlohaReader
 from .arrays import SUFFIXES as EPISODE_SUFFIXES
 from .arrays import ArraysReader
 from .lerobot import LeRobotReader
+from .mcap import McapReader
 from .memmap import MemmapReader
 from .rlds import RldsReader
 from .robomimic import RobomimicReader
@@ -34,6 +35,7 @@ BUILT_IN: dict[str, type[Reader]] = {
     "stitched": StitchedReader,
     "robomimic": RobomimicReader,
     "aloha": AlohaReader,
+    "mcap": McapReader,
     "arrays": ArraysReader,
 }
 # It would take what belongs to another package's format.

@@ -1,0 +1,90 @@
+"""Which files make an episode: those that a ROS 2 bag's folder lists, or else one alone."""
+
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
+
+import yaml
+
+from ...episodes.errors import DatasetError, mismatch
+from ...storage.files import as_spelled, find_files, read_metadata, unreadable
+from ...storage.notes import Notes
+
+_METADATA, _SECTION = "metadata.yaml", "rosbag2_bagfile_information"
+_BAG_FILES = (".mcap", ".db3", ".mcap.zstd", ".db3.zstd")
+
+
+class Bag(NamedTuple):
+    """`fault` is an error message. `values` are a bag's custom data."""
+
+    path: Path
+    files: list[Path]
+    values: dict[str, str]
+    fault: str = ""
+
+
+def holds_recordings(root: Path) -> bool:
+    paths = find_files(root, _BAG_FILES)
+    return any(_is_mcap(path) or as_spelled(path.parent / _METADATA).exists() for path in paths)
+
+
+def find_bags(root: Path, notes: Notes) -> Iterator[Bag]:
+    folders: dict[Path, list[Path]] = {}
+    for path in find_files(root, _BAG_FILES):
+        folders.setdefault(path.parent, []).append(path)
+    for folder, paths in folders.items():
+        metadata = as_spelled(folder / _METADATA)
+        is_bag = root.is_dir() and metadata.is_file()
+        if bag := _listed_by(metadata, paths, notes) if is_bag else None:
+            yield bag
+        others = (path for path in paths if _is_mcap(path) and not (bag and path in bag.files))
+        yield from (Bag(path, [path], {}) for path in others)
+
+
+def _listed_by(metadata: Path, there: list[Path], notes: Notes) -> Bag | None:
+    folder = metadata.parent
+    try:
+        if (found := notes.about(metadata, "bag", lambda: _read(metadata))) is None:
+            return None
+    except DatasetError as error:
+        if isinstance(error.__cause__, OSError):
+            raise
+        return Bag(folder, there, {}, str(error))
+    names, values, storage = found
+    files = [as_spelled(folder / name) for name in names]
+    if storage != "mcap":
+        fix = "Rewrite the bag as plain MCAP, with `ros2 bag convert` or `rosbags-convert`."
+        return Bag(folder, files, {}, str(mismatch(metadata, "storage", "mcap", storage, fix)))
+    for absent in (path for path in files if path not in there):
+        fix = "Copy it, or run `ros2 bag reindex`."
+        return Bag(
+            folder, files, {}, str(mismatch(metadata, absent.name, "this file", "none", fix))
+        )
+    return Bag(folder, files, values)
+
+
+def _read(metadata: Path) -> list[Any] | None:
+    """None for another program's file of that name."""
+    try:
+        # As text throughout, so that a file named 001 or a date stays what it is.
+        content = yaml.load(read_metadata(metadata), yaml.BaseLoader)
+        if content and _SECTION not in content:
+            return None
+        bag = content[_SECTION]
+        # Early versions put the folder's name in front.
+        names = [PureWindowsPath(name).name for name in bag["relative_file_paths"]]
+        custom = bag.get("custom_data")
+        values = custom.items() if isinstance(custom, dict) else ()
+        storage, mode = bag["storage_identifier"], bag.get("compression_mode") or "none"
+        if not (names and isinstance(storage, str) and isinstance(mode, str)):
+            raise TypeError("it names no files, or no storage")
+    except (yaml.YAMLError, KeyError, TypeError, RecursionError) as error:
+        fix = "Write it anew with `ros2 bag reindex`, or remove it to read each file alone."
+        raise unreadable(metadata, "a bag's metadata", repr(error), fix) from error
+    if mode.lower() != "none":
+        storage += f" with each {mode.lower()} compressed"
+    return [names, {name: text for name, text in values if isinstance(text, str)}, storage]
+
+
+def _is_mcap(path: Path) -> bool:
+    return path.suffix.lower() == ".mcap"

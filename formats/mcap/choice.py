@@ -1,0 +1,95 @@
+"""Which of a recording's fields are read, and what it offers to someone who has yet to choose."""
+
+from pathlib import Path
+
+from ...episodes.errors import DatasetError, listing, mismatch, suggestion
+from ...episodes.features import CAMERA_PREFIX, camera_feature
+from ...episodes.reader import KeyMap
+from ...episodes.selectors import SELECTOR
+from ...episodes.wishes import Overview, Wishes
+from .proposal import proposed, roles_of
+from .recording import Survey
+from .topics import Field
+
+_SEE = "`robofeed inspect` lists the topics and their fields."
+
+
+def fields_in_use(where: Path, survey: Survey, wishes: Wishes) -> dict[str, Field]:
+    """Those that `keys` names, and the proposed ones of the features that it does not name."""
+    usual = _proposed(survey)
+    given = {n: own if isinstance(own, list | tuple) else [own] for n, own in wishes.keys.items()}
+    renamed = {text.strip("/") for own in given.values() for text in own if isinstance(text, str)}
+    named = {
+        name: own
+        for name, own in usual.items()
+        if not (name.startswith(CAMERA_PREFIX) and own[0] in renamed)
+    } | given
+    if (cameras := wishes.cameras) is not None:
+        chosen = set(map(camera_feature, [cameras] if isinstance(cameras, str) else cameras))
+        named = {
+            n: own for n, own in named.items() if n in chosen or not n.startswith(CAMERA_PREFIX)
+        }
+    texts = (text for own in named.values() for text in own if isinstance(text, str))
+    fields = {k: survey.fields[k] for text in texts for k in _keys_of(where, survey, usual, text)}
+    if all(field.is_text for field in fields.values()):
+        fix = f"Name them in `keys`. {_SEE}"
+        raise mismatch(where, "topics", "a state, action or camera", listing(survey.topics), fix)
+    return fields
+
+
+def overview_of(survey: Survey) -> Overview:
+    keys, rows = _proposed(survey), []
+    for name, topic in survey.topics.items():
+        own = [field for field in survey.fields.values() if field.topic == name]
+        # A pose stands for its position and each of its numbers too.
+        wholes = tuple(f"{field.path}." for field in own if field.names)
+        shown = (f for f in own if not f.path.startswith(wholes))
+        fields = ", ".join(f"{field.path} {field.feature}".strip() for field in shown)
+        rows.append(
+            {
+                "topic": name,
+                "type": topic.type,
+                "messages": topic.messages,
+                "Hz": round(1 / topic.mean_gap, 1) if topic.mean_gap else None,
+                "longest gap, s": round(topic.longest_gap, 3),
+                "fields": f"not readable: {topic.fault}" if topic.fault else fields,
+            }
+        )
+    fields = {name: [survey.fields[key] for key in own] for name, own in keys.items()}
+    spelled = {name: [field.topic + field.path for field in own] for name, own in fields.items()}
+    options: dict[str, object] = {
+        "keys": {n: k[0] if len(k) == 1 else k for n, k in spelled.items()}
+    }
+    topics = (field.topic for own in fields.values() for field in own if not field.is_text)
+    if slowest := max((survey.topics[topic].mean_gap for topic in topics), default=0):
+        options["fps"] = max(1, round(1 / slowest))
+    return Overview("Topics", rows, options)
+
+
+def _proposed(survey: Survey) -> KeyMap:
+    cameras = (key for key, field in survey.fields.items() if field.feature.is_image)
+    return proposed(roles_of(survey.fields), cameras)
+
+
+def _keys_of(where: Path, survey: Survey, usual: KeyMap, text: str) -> list[str]:
+    match = None if text.strip("/") in survey.fields else SELECTOR.fullmatch(text)
+    name = match[1] if match else text
+    if name.strip("/") in survey.fields:
+        return [name.strip("/")]
+    if name in usual:
+        return usual[name]
+    raise _absent(where, survey, name)
+
+
+def _absent(where: Path, survey: Survey, name: str) -> DatasetError:
+    spelled = {field.topic + field.path: field.topic for field in survey.fields.values()}
+    for topic, summary in survey.topics.items():
+        if f"{name.strip('/')}.".startswith(f"{topic.strip('/')}."):
+            if summary.fault:
+                expected, fix = "ROS or protobuf messages that decode", "Leave it out of `keys`."
+                return mismatch(where, repr(topic), expected, summary.fault, fix)
+            own = [key for key in spelled if spelled[key] == topic]
+            fix = f"Correct `keys`.{suggestion(name, own)}"
+            return mismatch(where, "keys", f"the field {name!r}", listing(own), fix)
+    fix = f"Correct `keys`, or exclude the episode.{suggestion(name, spelled)} {_SEE}"
+    return mismatch(where, "keys", f"the topic of {name!r}", listing(survey.topics), fix)

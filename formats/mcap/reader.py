@@ -1,0 +1,214 @@
+"""ROS 2 bags and MCAP files: topics, resampled to one rate."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...episodes.cached import cached
+from ...episodes.errors import DatasetError, listing, mismatch
+from ...episodes.features import Feature
+from ...episodes.reader import Encoded, Episode, KeyMap, Reader, Span, Split, Traits
+from ...episodes.scalars import Columns, of_rows
+from ...episodes.wishes import Overview
+from ...storage.cache import Cache
+from ...storage.notes import Notes
+from ..conventions import with_fallbacks
+from ..stored_splits import splits_by_folder
+from .bags import Bag, find_bags, holds_recordings
+from .choice import fields_in_use, overview_of
+from .grid import DEFAULT_FPS, DEFAULT_MAX_AGE, Clock, Grid, MaxAge
+from .proposal import cameras_of, proposed, roles_of
+from .recording import Recording
+from .series import BadStep, Series, rows_needed
+from .topics import Field
+
+
+class _Opened(NamedTuple):
+    recording: Recording
+    grid: Grid
+    fields: dict[str, Field]
+
+
+class McapReader(Reader):
+    """Reads every bag and file under a folder. `McapDataModule` explains the options."""
+
+    landmarks = (".mcap", ".db3", "metadata.yaml")
+
+    def __init__(
+        self,
+        root: Path,
+        fps: float = DEFAULT_FPS,
+        max_age: MaxAge = DEFAULT_MAX_AGE,
+        unpack_images: bool = True,
+        cache: Cache | None = None,
+    ) -> None:
+        super().__init__(root)
+        self._clock, self._unpacks_images = Clock(fps, max_age), unpack_images
+        self._cache, self._notes = cache or Cache(), Notes(root, cache, self.pins)
+        self._opened: dict[str, _Opened] = {}
+        self._roles: dict[str, str] = {}
+        self._layouts: dict[tuple[object, ...], dict[str, Feature]] = {}
+        self._orders: dict[object, tuple[str, ...]] = {}
+        self._votes: dict[str, Counter[tuple[str, ...]]] = {}
+        self._checked: set[tuple[str, str]] = set()
+        self._cameras: dict[tuple[str, str], Series] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_cameras": {}}
+
+    @classmethod
+    def recognizes(cls, root: Path) -> bool:
+        return holds_recordings(root)
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(fps=self._clock.fps)
+
+    def list_episodes(self) -> Mapping[str, Split | None]:
+        return splits_by_folder(self._bags)
+
+    def describe(self, episode_id: str) -> Episode:
+        recording = self._recording(episode_id)
+        where, survey = self._bags[episode_id].path, recording.survey()
+        for file in survey.cut:
+            if not self.wishes.skip_broken:
+                fix = "Set skip_broken to use its whole chunks, or run `mcap recover` on it."
+                raise mismatch(recording.paths[file], "file", "its end", "a cut one", fix)
+            self.remark(f"cut {episode_id}", f"{episode_id!r} is cut. Its whole chunks are used.")
+        for name, topic in survey.topics.items():
+            if topic.is_picture and topic.fault:
+                self.remark(f"topic {name}", f"left out {name!r} of {episode_id!r}: {topic.fault}.")
+        for name in self._clock.ages.keys() - {"", *(t.strip("/") for t in survey.topics)}:
+            self.remark(f"max_age {name}", f"`max_age` names {name!r}, which {episode_id!r} lacks.")
+        used = fields_in_use(where, survey, self.wishes)
+        grid, loss = self._clock.grid(where, [f for f in used.values() if not f.is_text])
+        if loss:
+            self.remark("overlap", f"{episode_id!r}, and perhaps others, keeps only {loss}.")
+        # Cameras that were not chosen are listed too, for the error about a mistyped one.
+        fields = used | {key: f for key, f in survey.fields.items() if f.feature.is_image}
+        if episode_id not in self._opened:
+            for key, field in fields.items():
+                self._votes.setdefault(key, Counter())[self._order(field)] += 1
+        self._roles |= roles_of(survey.fields)
+        self._opened[episode_id] = _Opened(recording, grid, fields)
+        arrays = {key: field.feature for key, field in fields.items()}
+        arrays = self._layouts.setdefault(tuple(arrays.items()), arrays)
+        return Episode(episode_id, where, grid.length, arrays)
+
+    def overview(self, episode_id: str) -> Overview:
+        return overview_of(self._recording(episode_id).survey())
+
+    def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
+        roles = {key: role for key, role in self._roles.items() if key in stored}
+        cameras = cameras_of(key for key, feature in stored.items() if feature.is_image)
+        return with_fallbacks(self.root, chosen, proposed(roles, ())) | cameras | chosen
+
+    def column_names(self, key: str) -> list[str] | None:
+        return list(self._votes[key].most_common(1)[0][0]) or None if key in self._votes else None
+
+    def episode_values(self, episodes: Sequence[Episode]) -> Columns:
+        stored = (self._opened[episode.id].recording.survey().metadata for episode in episodes)
+        return of_rows(
+            [own | self._bags[e.id].values for e, own in zip(episodes, stored, strict=True)]
+        )
+
+    def check_array(self, episode: Episode, key: str) -> None:
+        recording, grid, fields = self._opened[episode.id]
+        field, usual = fields[key], self.column_names(key) or []
+        if list(self._order(field)) != usual:
+            expected, fix = f"{listing(usual)}, as in most episodes", f"Exclude {episode.id!r}."
+            raise mismatch(episode.path, f"columns of {key!r}", expected, listing(field.names), fix)
+        if field.is_text or (episode.id, key) in self._checked:
+            return
+
+        def check() -> None:
+            grid.check(episode.path, recording.topics()[field.topic].table, field, max_age)
+            if field.is_picture and self._unpacks_images:
+                self._series(episode, key)
+
+        max_age = self._clock.max_age(field)
+        recording.noted([key, grid, max_age, self._unpacks_images], check)
+        self._checked.add((episode.id, key))
+
+    def seekable(self, episode: Episode, key: str) -> bool:
+        return self._opened[episode.id].fields[key].is_picture
+
+    def resizes(self, episode: Episode, key: str) -> bool:
+        return episode.arrays[key].is_image
+
+    def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
+        series = self._checked_series(episode, key)
+        try:
+            if series.field.is_picture:
+                series.read_frames(steps, out)
+            else:
+                series.read_values(steps, out, self._order(series.field))
+        except BadStep as bad:
+            step, found = bad.args
+            expected = f"{episode.arrays[key]}, as at the topic's start"
+            fix = f"Repair the file, or exclude {episode.id!r}."
+            raise mismatch(episode.path, f"{key!r}, step {step}", expected, found, fix) from None
+
+    def read_encoded(self, episode: Episode, key: str, steps: np.ndarray) -> Encoded | None:
+        files = self._checked_series(episode, key).image_files(steps)
+        return None if files is None else Encoded(files)
+
+    def fingerprint(self, episodes: Sequence[Episode]) -> object:
+        opened = (self._opened[episode.id] for episode in episodes)
+        return [[self.pins.stamps(recording.paths), grid] for recording, grid, _ in opened]
+
+    def array_fingerprint(self, episodes: Sequence[Episode], key: str) -> object:
+        return [self.column_names(key), self._clock.ages]
+
+    def files_of(self, episode: Episode, key: str) -> Sequence[Path]:
+        return self._opened[episode.id].recording.paths
+
+    def spans_of(self, episode: Episode, key: str) -> Sequence[Span]:
+        return self._checked_series(episode, key).messages.spans()
+
+    @cached
+    def _bags(self) -> dict[str, Bag]:
+        bags = {
+            bag.path.name
+            if bag.path == self.root
+            else bag.path.relative_to(self.root).as_posix(): bag
+            for bag in find_bags(self.root, self._notes)
+        }
+        if not bags:
+            fix = "Point `root` at the folder that holds the bags."
+            raise mismatch(self.root, "recordings", "ROS 2 bags or .mcap files", "none", fix)
+        return bags
+
+    def _recording(self, episode_id: str) -> Recording:
+        if (bag := self._bags[episode_id]).fault:
+            raise DatasetError(bag.fault)
+        return Recording(bag.files, self._cache, self._notes)
+
+    def _order(self, field: Field) -> tuple[str, ...]:
+        """The same joints have one order in all topics and episodes: the first that was seen."""
+        names, scope = tuple(field.names), None if field.holds == "joints" else field.key
+        return self._orders.setdefault((scope, frozenset(names)), names)
+
+    def _checked_series(self, episode: Episode, key: str) -> Series:
+        if (episode.id, key) not in self._checked:
+            self.check_array(episode, key)
+        return self._series(episode, key)
+
+    def _series(self, episode: Episode, key: str) -> Series:
+        if series := self._cameras.get((episode.id, key)):
+            return series
+        recording, grid, fields = self._opened[episode.id]
+        field, topics = fields[key], recording.topics()
+        topic = topics[field.topic]
+        rows, numbers = rows_needed(field, topic.table, grid)
+        if not field.is_picture:
+            # All fields that are no pictures share one copy, so that the chunks are unpacked once.
+            tables = ((f, topics[f.topic].table) for f in fields.values() if not f.is_picture)
+            among = np.concatenate([table[rows_needed(f, table, grid)[0]] for f, table in tables])
+            return Series(field, topic, recording.unpacked(topic.table[rows], among), numbers)
+        place = recording.unpacked if self._unpacks_images else recording.in_place
+        series = Series(field, topic, place(topic.table[rows]), numbers)
+        return self._cameras.setdefault((episode.id, key), series)

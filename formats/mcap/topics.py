@@ -1,0 +1,172 @@
+"""What one pass learns about a topic: its fields, and which of its messages hold each."""
+
+from array import array
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ...episodes.errors import DatasetError
+from ...episodes.features import TEXT, Feature
+from . import h264
+from .container import Place, Schema
+from .pictures import Picture, picture_of
+from .schemas import Members, decoder_for
+from .values import Value, has_joint_list, joints_of, values_of
+
+TIME, KIND, FILE, PLACE, COLUMNS = 0, 1, 2, slice(3, 7), 7
+"""The columns of a topic's table, which has a row for each message."""
+MOST_JOINT_SETS = 256
+
+
+class Lane(NamedTuple):
+    """The kinds of messages that hold some columns of a field, and their first and last time."""
+
+    kinds: list[int]
+    names: list[str]
+    first: int
+    last: int
+
+
+class Field(NamedTuple):
+    """JSON data. Several nodes may each publish their own joints, which makes several lanes."""
+
+    topic: str
+    path: str
+    holds: Literal["values", "joints", "pictures", "video"]
+    shape: list[int]
+    dtype: str
+    lanes: list[Lane]
+
+    @classmethod
+    def from_json(cls, stored: list[Any]) -> "Field":
+        return cls._make([*stored[:-1], [Lane(*lane) for lane in stored[-1]]])
+
+    @property
+    def key(self) -> str:
+        return self.topic.strip("/") + self.path
+
+    @property
+    def is_picture(self) -> bool:
+        return self.holds in ("pictures", "video")
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype == TEXT
+
+    @property
+    def names(self) -> list[str]:
+        return [name for lane in self.lanes for name in lane.names]
+
+    @property
+    def feature(self) -> Feature:
+        return Feature(tuple(self.shape), self.dtype, self.is_picture and len(self.shape) == 3)
+
+
+class Topic:
+    """Decodes as few messages as it can. What is wrong matters only if the topic is used.
+
+    Attributes:
+        fault: What was found that cannot be read.
+    """
+
+    def __init__(self, name: str, schema: Schema) -> None:
+        self.name, self.schema, self.fault = name, schema, ""
+        self.is_picture, self.video = False, h264.Stream()
+        self._rows, self._is_video = array("q"), False
+        self._picture: Feature | None = None
+        self._kinds: dict[object, tuple[int, dict[str, Value]]] = {}
+        self._known: dict[tuple[int, bytes], int] = {}
+        self._is_uniform = False
+
+    def add(self, schema: Schema, time: int, file: int, place: Place, content: bytes) -> None:
+        kind = 0
+        if schema != self.schema:
+            self.fault = f"two schemas, of {self.schema.name!r} and {schema.name!r}"
+        if not (self.fault or self._is_uniform):
+            try:
+                kind = self._kind_of(content)
+            except DatasetError:
+                raise
+            except ValueError as error:
+                self.fault = str(error)
+        self._rows.extend((time, kind, file, *place))
+
+    def table(self) -> np.ndarray:
+        return np.frombuffer(self._rows, np.int64).reshape(-1, COLUMNS)
+
+    def fields(self) -> list[Field]:
+        if self._is_video and not (self._picture or self.fault):
+            self.fault = "H.264 without a keyframe"
+        if self.fault:
+            return []
+        if picture := self._picture:
+            lane = self._lane([h264.KEYFRAME, h264.FRAME], [])
+            holds = "video" if self._is_video else "pictures"
+            return [Field(self.name, "", holds, list(picture.shape), picture.dtype, [lane])]
+        paths: dict[str, dict[int, Value]] = {}
+        for kind, values in self._kinds.values():
+            for path, value in values.items():
+                paths.setdefault(path, {})[kind] = value
+        return [self._field(path, own) for path, own in paths.items()]
+
+    def _field(self, path: str, values: dict[int, Value]) -> Field:
+        first, *_ = values.values()
+        dtype = first.array.dtype.name
+        if not any(value.of_joints for value in values.values()):
+            lane = self._lane(list(values), list(first.names))
+            return Field(self.name, path, "values", list(first.array.shape), dtype, [lane])
+        names = dict.fromkeys(name for value in values.values() for name in value.names)
+        lanes: list[tuple[list[int], list[str]]] = []
+        for name in names:
+            # A vector that does not fit its names could hold any joint. Reading it is an error.
+            kinds = [k for k, value in values.items() if name in value.names or not value.names]
+            if not lanes or lanes[-1][0] != kinds:
+                lanes.append((kinds, []))
+            lanes[-1][1].append(name)
+        return Field(
+            self.name, path, "joints", [len(names)], dtype, [self._lane(*a) for a in lanes]
+        )
+
+    def _lane(self, kinds: list[int], names: list[str]) -> Lane:
+        table = self.table()
+        times = table[np.isin(table[:, KIND], kinds), TIME]
+        return Lane(kinds, names, int(times.min()), int(times.max()))
+
+    def _kind_of(self, content: bytes) -> int:
+        for (size, spelling), kind in self._known.items():
+            if size == len(content) and spelling in content:
+                return kind
+        members = decoder_for(self.schema)(content)
+        if picture := picture_of(members):
+            return self._kind_of_picture(picture)
+        return self._kind_of_values(members, content)
+
+    def _kind_of_picture(self, picture: Picture) -> int:
+        self.is_picture = True
+        if not (picture.is_video or self._is_video):
+            self._picture, self._is_uniform = picture.feature(), True
+            return 0
+        self._is_video, kind = True, self.video.kind_of(picture.content)
+        if kind == h264.KEYFRAME and not self._picture:
+            packet = bytes.fromhex(self.video.settings[0][1]) + picture.content
+            frame = h264.Decoder().frame(self, 0, 0, lambda _: [packet])
+            self._picture = Feature(frame.shape, "uint8", True)
+        return kind
+
+    def _kind_of_values(self, members: Members, content: bytes) -> int:
+        values, joints = values_of(members), joints_of(members)
+        layout = tuple((path, v.array.shape, frozenset(v.names)) for path, v in values.items())
+        kind, _ = self._kinds.setdefault(layout, (len(self._kinds), values))
+        if kind >= MOST_JOINT_SETS:
+            raise ValueError(f"more than {MOST_JOINT_SETS} different sets of joints")
+        self._is_uniform = not has_joint_list(members)
+        if len(self._known) >= MOST_JOINT_SETS:
+            self._known.clear()
+        # Messages of one size that spell the same names are alike, and need no decoding.
+        if joints:
+            first, last = joints[0].encode(), joints[-1].encode()
+            spelling = content[
+                max(0, content.find(first) - 4) : content.rfind(last) + len(last) + 1
+            ]
+            self._known[len(content), spelling] = kind
+        return kind

@@ -1,0 +1,475 @@
+"""ROS 2 bags and MCAP files: containers, schemas, the grid and joints."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import fakes
+import numpy as np
+import pytest
+import yaml
+from contract import FormatContract
+from helpers import all_samples, assert_same, everything
+from hypothesis import given
+from hypothesis import settings as with_settings
+from hypothesis import strategies as st
+from mcap.reader import NonSeekingReader, make_reader
+from mcap.writer import CompressionType
+from mcap_fakes import (
+    COMMANDS,
+    JOINTS,
+    ROS2,
+    START,
+    STATES,
+    encoded,
+    joints,
+    messages_of,
+    numbers,
+    protobuf,
+    raw,
+    ros,
+    timed,
+    write_bag,
+    write_file,
+    write_mcap,
+)
+from mcap_protobuf.decoder import DecoderFactory
+from opened_files import OpenedFiles
+from rosbags.highlevel import AnyReader
+from rosbags.interfaces import Nodetype
+from rosbags.typesys import Stores, get_typestore
+
+from robofeed.cli import main
+from robofeed.datamodules import McapDataModule, detect
+from robofeed.episodes import ACTION, STATE, DatasetError
+from robofeed.formats.mcap.schemas import harmless
+
+DATA = fakes.episodes([3, 2, 4])
+(LONG,) = fakes.episodes([20])
+
+
+class TestContract(FormatContract):
+    name = "mcap"
+
+
+def first_episode(root, **options):
+    module = McapDataModule(root, **options)
+    return module.episode(module.episodes[0])
+
+
+def counting(topic, times):
+    return [(topic, time, numbers([number])) for number, time in enumerate(times)]
+
+
+def commands(count):
+    return counting(COMMANDS, np.arange(count) / 30)
+
+
+def latest(stored, ticks):
+    return [[value for time, value in stored if time <= tick][-1] for tick in ticks]
+
+
+def test_a_bag_gives_what_rosbags_reads_at_each_tick(tmp_path):
+    random = np.random.default_rng(0)
+    messages = [(STATES, t, joints(random.normal(size=3))) for t in random.uniform(0, 1, 200)]
+    messages += [(COMMANDS, t, numbers(random.normal(size=2))) for t in random.uniform(0, 1, 50)]
+    bag = write_bag(tmp_path / "bag", sorted(messages, key=lambda message: message[1]))
+    stored = {STATES: [], COMMANDS: []}
+    with AnyReader([bag]) as reader:
+        for connection, time, content in reader.messages():
+            message = reader.deserialize(content, connection.msgtype)
+            values = message.position if connection.topic == STATES else message.data
+            stored[connection.topic].append((time, values.astype(np.float32).tolist()))
+    first, last = (
+        max(own[0][0] for own in stored.values()),
+        min(own[-1][0] for own in stored.values()),
+    )
+    ticks, episode = range(first, last + 1, 50_000_000), first_episode(bag, fps=20)
+    assert episode[STATE].tolist() == latest(stored[STATES], ticks)
+    assert episode[ACTION].tolist() == latest(stored[COMMANDS], ticks)
+    assert McapDataModule(bag).episodes == ["bag"]
+
+
+def test_protobuf_gives_what_mcap_reads_at_each_tick(tmp_path):
+    messages = []
+    for topic, fps in (
+        ("/left-arm-state", 100),
+        ("/right-arm-state", 70),
+        ("/left-arm-action", 40),
+    ):
+        arms = [protobuf("Arm", position=[n, fps]) for n in range(fps + 1)]
+        messages += timed(topic, arms, fps)
+    with write_file(tmp_path / "episode.mcap", messages).open("rb") as file:
+        stored = {}
+        reader = make_reader(file, decoder_factories=[DecoderFactory()])
+        for _, channel, message, arm in reader.iter_decoded_messages():
+            stored.setdefault(channel.topic, []).append((message.log_time, list(arm.position)))
+    ticks = range(START, START + 10**9 + 1, 40_000_000)
+    left, right, action = (latest(stored[m], ticks) for m in dict.fromkeys(m[0] for m in messages))
+    episode = first_episode(tmp_path / "episode.mcap", fps=25)
+    assert episode[STATE].tolist() == np.hstack([left, right]).tolist()
+    assert episode[ACTION].tolist() == action
+
+
+@with_settings(max_examples=15)
+@given(*[st.lists(st.integers(1, 399), unique=True, max_size=8)] * 2, st.sampled_from([8, 25, 50]))
+def test_messages_may_be_stored_in_any_order(tmp_path_factory, first, second, fps):
+    times = {STATES: [*first, 400, 0], COMMANDS: [500, *second, -30]}
+    messages = [(topic, t / 1000, numbers([t])) for topic, own in times.items() for t in own]
+    episode = first_episode(
+        write_file(tmp_path_factory.mktemp("any") / "a.mcap", messages), fps=fps, max_age=1
+    )
+    for name, own in zip((STATE, ACTION), times.values(), strict=True):
+        expected = [[max(t for t in own if t <= tick)] for tick in range(0, 401, 1000 // fps)]
+        assert episode[name].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"compression": CompressionType.LZ4, "chunk_size": 2000},
+        {"compression": CompressionType.NONE, "chunk_size": 2000},
+        {"chunk_size": 1, "enable_crcs": False},
+        {"use_chunking": False},
+    ],
+)
+def test_every_kind_of_chunk_gives_the_same(tmp_path, options):
+    episode = first_episode(write_file(tmp_path / "a.mcap", messages_of(LONG), **options))
+    assert episode[STATE].tolist() == LONG.states.tolist()
+    assert (episode["observation.images.1"] == LONG.frames[1]).all()
+
+
+def test_ros_1_big_endian_and_idl_messages(tmp_path):
+    ros1, kind = get_typestore(Stores.ROS1_NOETIC), "sensor_msgs/msg/JointState"
+    old = ros(kind, ros1, name=["a"], position=np.array([4.0]))
+    text, content = ros1.generate_msgdef(kind)[0].encode(), bytes(ros1.serialize_ros1(old, kind))
+    big = bytes(ROS2.serialize_cdr(joints([1, 2, 3]), kind, little_endian=False))
+    idl = "module lab { module msg { struct Grip { double data[2]; }; }; };"
+    idl = f"{'=' * 80}\nIDL: lab/msg/Grip\n{idl}\n".encode()
+    messages = {
+        "/old_state": ("sensor_msgs/JointState", "ros1msg", text, "ros1", content),
+        "/state": (*encoded(joints([]))[:4], big),
+        "/cmd": ("lab/msg/Grip", "ros2idl", idl, "cdr", b"\0\1\0\0" + np.array([5.0, 6]).tobytes()),
+    }
+    episode = first_episode(
+        write_file(tmp_path / "a.mcap", [(t, 0, m) for t, m in messages.items()])
+    )
+    assert (episode[STATE].tolist(), episode[ACTION].tolist()) == ([[4, 1, 2, 3]], [[5, 6]])
+
+
+def test_keys_name_topics_and_fields(tmp_path):
+    def pose(n):
+        message = ros("geometry_msgs/msg/PoseStamped")
+        message.pose.position.y, message.pose.orientation.w = n, 1
+        return message
+
+    point = ros("trajectory_msgs/msg/JointTrajectoryPoint", positions=np.array([7.0, 8]))
+    goal = ros("trajectory_msgs/msg/JointTrajectory", joint_names=["a", "b"], points=[point])
+    messages = timed("/ee", map(pose, range(3))) + timed("/arm/joint_trajectory", [goal] * 3)
+    messages += timed("/score", [ros("std_msgs/msg/Float32", data=n / 2) for n in range(3)])
+    messages += timed("/task", [ros("std_msgs/msg/String", data=t) for t in ("é", "b")], start=0.02)
+    messages += counting("/unused_and_late", [9])
+    keys = {STATE: ["/ee.pose.position[y]", "ee.pose.orientation"], "next.reward": "/score.data"}
+    module = McapDataModule(write_file(tmp_path / "a.mcap", messages), keys=keys)
+    episode = module.episode("a.mcap")
+    assert episode[STATE].tolist() == [[n, 0, 0, 0, 1] for n in range(3)]
+    assert (episode[ACTION].tolist(), module.features[ACTION].names) == ([[7, 8]] * 3, ("a", "b"))
+    assert episode["next.reward"].tolist() == [0, 0.5, 1]
+    assert episode["task"].tolist() == ["é", "é", "b"]
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        (
+            "/joint_state.position",
+            "found '/arm_controller/commands'.*mean '/joint_states.position'",
+        ),
+        (
+            "/joint_states.effort",
+            "the field '/joint_states.effort', found '/joint_states.position'",
+        ),
+        ("/notes.text", "'/notes': expected ROS or protobuf .* found messages in 'json'"),
+        ("/mixed.data", "'/mixed': .* found two schemas"),
+        ("/garbled.data", "'/garbled': .* found a message that does not parse"),
+    ],
+)
+def test_a_topic_that_cannot_be_read_matters_only_if_it_is_named(tmp_path, key, message):
+    odd = [("/notes", 0, ("Note", "jsonschema", b"{}", "json", b"{}"))]
+    odd += [("/mixed", 0, numbers([1])), ("/mixed", 1, joints([]))]
+    odd += [("/garbled", 0, (*encoded(numbers([]))[:4], b"\0\1\0\0\xff"))]
+    path = write_file(tmp_path / "a.mcap", messages_of(DATA[0]) + odd)
+    assert first_episode(path).length == 3
+    with pytest.raises(DatasetError, match=f"a.mcap: .*{message}"):
+        first_episode(path, keys={STATE: key})
+
+
+def test_a_message_older_than_max_age_is_an_error(tmp_path):
+    write_file(tmp_path / "a.mcap", commands(31) + counting(STATES, np.arange(31) / 30))
+    write_file(tmp_path / "b.mcap", commands(31) + counting(STATES, [0, 0.1, 0.6, 0.8, 1]))
+    held = first_episode(tmp_path / "b.mcap", fps=10, max_age={STATES: 0.4})
+    assert held[STATE][:, 0].tolist() == [0, 1, 1, 1, 1, 1, 2, 2, 3, 3, 4]
+    message = (
+        "b.mcap: '/joint_states', step 4 at 0.40 s: expected .* 0.25 s old, found one of 0.300 s"
+    )
+    with pytest.raises(DatasetError, match=message):
+        McapDataModule(tmp_path, fps=10).setup("fit")
+    assert McapDataModule(tmp_path, fps=10, skip_broken=True).episodes == ["a.mcap"]
+
+
+def test_a_topic_that_stops_early_ends_the_episode_unless_it_has_no_max_age(tmp_path, caplog):
+    path = write_file(tmp_path / "a.mcap", counting(STATES, range(5)) + counting(COMMANDS, [0, 1]))
+    assert first_episode(path, fps=1).length == 2
+    assert f"keeps only 1.0 s of 4.0 s, from the first message of {STATES!r}" in caplog.text
+    held = first_episode(path, fps=1, max_age={COMMANDS: None, "/gone": 1})
+    assert held[ACTION][:, 0].tolist() == [0, 1, 1, 1, 1]
+    assert "`max_age` names 'gone'" in caplog.text
+
+
+def test_only_chosen_cameras_bound_the_episode(tmp_path):
+    path = write_file(tmp_path / "a.mcap", [*commands(4), ("/side", 5, raw(fakes.frame(0, 0)))])
+    assert first_episode(path, cameras=[]).length == 4
+    with pytest.raises(DatasetError, match="commands' ends 4.900 s before '/side' begins"):
+        first_episode(path)
+
+
+def test_a_clock_that_jumps_by_months_is_refused_quickly(tmp_path):
+    with pytest.raises(DatasetError, match="step 8 at 0.27 s"):
+        first_episode(write_file(tmp_path / "a.mcap", counting(COMMANDS, [0, 3e7])))[ACTION]
+
+
+@pytest.mark.parametrize("option", [{"fps": 0}, {"fps": np.nan}, {"max_age": {"/a": -1}}])
+def test_impossible_options_are_named(tmp_path, option):
+    with pytest.raises(DatasetError, match=f"{next(iter(option))}: expected"):
+        McapDataModule(tmp_path, **option).setup("fit")
+
+
+def test_joints_are_lined_up_across_messages_topics_and_episodes(tmp_path):
+    def shuffled(step, order):
+        return joints(np.array([10, 20, 30])[order] + step, [JOINTS[place] for place in order])
+
+    for name, orders in {"a": [[0, 1, 2], [2, 0, 1], [1, 0, 2]], "b": [[2, 1, 0]] * 3}.items():
+        states = [shuffled(step, order) for step, order in enumerate(orders)]
+        targets = [shuffled(step, [1, 2, 0]) for step in range(3)]
+        write_file(tmp_path / f"{name}.mcap", timed("/cmd", targets) + timed(STATES, states))
+    batch, expected = all_samples("mcap", tmp_path), [[10 + t, 20 + t, 30 + t] for t in range(3)]
+    assert batch[STATE][:, 0].tolist() == batch[ACTION][:, 0].tolist() == expected * 2
+    assert McapDataModule(tmp_path).features[ACTION].names == tuple(JOINTS)
+    both = all_samples("mcap", [tmp_path / "a.mcap", tmp_path / "b.mcap"])
+    assert both[STATE][:, 0].tolist() == expected * 2
+    wrist = all_samples("mcap", tmp_path, keys={STATE: f"{STATES}.position[wrist]"})
+    assert wrist[STATE].flatten().tolist() == [30, 31, 32] * 2
+
+
+def test_each_joint_takes_the_latest_message_that_names_it(tmp_path):
+    left = timed(STATES, [joints([n, -n], ["l1", "l2"]) for n in range(7)])
+    right = timed(STATES, [joints([10 * n, 5], ["r1", "r2"]) for n in range(3)], 10)
+    module = McapDataModule(write_file(tmp_path / "a.mcap", left + right + commands(7)))
+    assert module.features[STATE].names == ("l1", "l2", "r1", "r2")
+    expected = [[n, -n, n // 3 * 10, 5] for n in range(7)]
+    assert module.episode("a.mcap")[STATE].tolist() == expected
+    module.max_age = 0.05
+    with pytest.raises(DatasetError, match=r"'/joint_states' \(r1\), step 2"):
+        module.setup("fit")
+
+
+@pytest.mark.parametrize(
+    ("states", "message"),
+    [
+        ([joints([1, 2, 3], "abc")] * 3, "columns of .*expected 'shoulder'.*found 'a', 'b', 'c'"),
+        (
+            [joints([1, 2, 3]), joints([1, 2]), joints([1, 2, 3])],
+            "step 1: .*2 values, with no name",
+        ),
+    ],
+)
+def test_joints_that_cannot_be_lined_up_are_an_error(tmp_path, states, message):
+    write_mcap(tmp_path, DATA)
+    write_file(tmp_path / "a.mcap", timed(STATES, states) + timed(COMMANDS, [numbers([1, 2])] * 3))
+    with pytest.raises(DatasetError, match=f"a.mcap: .*{message}"):
+        McapDataModule(tmp_path, cameras=[]).setup("fit")
+
+
+def test_a_vector_that_changes_its_length_is_an_error(tmp_path):
+    path = write_file(tmp_path / "a.mcap", timed(COMMANDS, [numbers([1, 2]), numbers([3])]))
+    with pytest.raises(DatasetError, match=r"step 1: expected float64 \(2,\).*found 1 values"):
+        first_episode(path)[ACTION]
+
+
+@pytest.mark.parametrize("tail", [b"", bytes(5000)])
+def test_a_cut_file_gives_its_whole_chunks_under_skip_broken(tmp_path, tail, caplog):
+    path = write_file(tmp_path / "a.mcap", commands(60), chunk_size=300)
+    path.write_bytes((cut := path.read_bytes()[:2000]) + tail)
+    Path("plain.mcap").write_bytes(cut)
+    whole = []
+    with Path("plain.mcap").open("rb") as file, pytest.raises(Exception):  # noqa: B017
+        for *_, message in NonSeekingReader(file).iter_messages(log_time_order=False):
+            whole.append(message)
+    assert 5 < len(whole) < 60
+    episode = first_episode(path, skip_broken=True)
+    assert episode[ACTION][:, 0].tolist() == list(range(len(whole)))
+    assert "'a.mcap' is cut" in caplog.text
+    with pytest.raises(DatasetError, match="a.mcap: file: .* a cut one. Set skip_broken"):
+        first_episode(path)
+
+
+def test_a_damaged_byte_gives_the_same_data_or_an_error(tmp_path):
+    content = write_file(tmp_path / "a.mcap", commands(6), chunk_size=300).read_bytes()
+    errors = 0
+    for place in range(0, len(content), 23):
+        path = tmp_path / f"{place}.mcap"
+        path.write_bytes(content[:place] + bytes([content[place] ^ 0x41]) + content[place + 1 :])
+        try:
+            assert first_episode(path)[ACTION][:, 0].tolist() == list(range(6)), place
+        except DatasetError as error:
+            errors += path.name in str(error)
+    assert errors > 10
+
+
+def test_a_chunk_that_a_damaged_byte_hides_is_missed(tmp_path):
+    path = write_file(tmp_path / "a.mcap", commands(20), chunk_size=300)
+    with path.open("rb") as file:
+        last = make_reader(file).get_summary().chunk_indexes[-1].chunk_start_offset
+    content = bytearray(path.read_bytes())
+    content[last] = 0x86
+    path.write_bytes(content)
+    with pytest.raises(DatasetError, match="counts 20 messages"):
+        first_episode(path)
+
+
+def test_a_split_bag_is_one_episode(tmp_path):
+    bag, messages = write_bag(tmp_path / "train/run", messages_of(LONG)[:30]), messages_of(LONG)
+    write_file(bag / "run_1.mcap", messages[30:], compression=CompressionType.NONE)
+    content = yaml.safe_load((bag / "metadata.yaml").read_text())
+    content["rosbag2_bagfile_information"]["relative_file_paths"].append("run/run_1.mcap")
+    (bag / "metadata.yaml").write_text(yaml.safe_dump(content), "utf-16", newline="\r\n")
+    write_file(tmp_path / "val/b.mcap", messages, {"success": "true"})
+    (tmp_path / "val/metadata.yaml").write_text("robot: not a bag")
+    module = McapDataModule(tmp_path)
+    assert (module.train_episodes, module.val_episodes) == (["train/run"], ["val/b.mcap"])
+    assert module.episode("train/run")[STATE].tolist() == LONG.states.tolist()
+    assert (module.episode("train/run")["observation.images.0"] == LONG.frames[0]).all()
+    assert (module.table.operator[0], module.table.success[1]) == ("left-handed", True)
+    (bag / "run_1.mcap").unlink()
+    with pytest.raises(DatasetError, match="metadata.yaml: run_1.mcap: expected this file"):
+        McapDataModule(tmp_path).setup("fit")
+    (bag / "metadata.yaml").write_text("")
+    with pytest.raises(DatasetError, match="metadata.yaml: .*ros2 bag reindex"):
+        McapDataModule(tmp_path).setup("fit")
+    assert McapDataModule(tmp_path, exclude="train/*").episodes == ["val/b.mcap"]
+
+
+@pytest.mark.parametrize(
+    ("options", "found"),
+    [
+        ({"storage": "SQLITE3", "compression": "NONE"}, "sqlite3"),
+        ({"compression": "FILE"}, "mcap with each file compressed"),
+        ({"compression": "MESSAGE"}, "mcap with each message compressed"),
+    ],
+)
+def test_other_storage_says_how_to_convert_it(tmp_path, options, found):
+    write_bag(tmp_path / "bag", commands(2), **options)
+    assert detect(tmp_path) == "mcap"
+    with pytest.raises(DatasetError, match=f"expected mcap, found {found}. .*ros2 bag convert"):
+        first_episode(tmp_path)
+
+
+def test_a_stray_recording_does_not_hide_another_format(tmp_path):
+    write_file(fakes.write_aloha(tmp_path, DATA) / "a.mcap", commands(2))
+    assert detect(tmp_path) == "aloha"
+
+
+CODE = "open('ran','w')"
+
+
+@pytest.mark.parametrize(
+    ("name", "language", "text"),
+    [
+        (f'a/msg/B"""+{CODE}+"""', "ros2msg", "float64 data"),
+        ("a/msg/B", "ros2msg", f"float64 data={CODE}"),
+        (
+            "a/msg/B",
+            "ros2idl",
+            f'module a {{ module msg {{ struct B {{ double data["{CODE}"]; }}; }}; }};',
+        ),
+        ("a/msg/B", "ros2msg", "string[999999999] data"),
+        ("a/msg/B", "ros2msg", "B data"),
+    ],
+)
+def test_a_schema_runs_no_code(tmp_path, name, language, text):
+    message = name, language, text.encode(), "cdr", b"\0\1\0\0" + bytes(8)
+    with pytest.raises(DatasetError, match="'/a': .* found a schema that does not parse"):
+        first_episode(
+            write_file(tmp_path / "a.mcap", [("/a", 0, message)]), keys={ACTION: "/a.data"}
+        )
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        (f"x: {CODE}", (Nodetype.BASE, ("bool", 0))),
+        ("x", (Nodetype.NAME, f'a/B"+{CODE}+"')),
+        ("x", (Nodetype.BASE, (f"int8({CODE})", 0))),
+        ("x", (Nodetype.ARRAY, ((Nodetype.BASE, ("bool", 0)), CODE))),
+    ],
+)
+def test_whatever_a_parser_lets_through_only_plain_names_reach_the_generated_code(field):
+    with pytest.raises(ValueError, match="is no (plain name|size)"):
+        harmless({"a/msg/B": ([], [field])})
+    assert harmless({"a/msg/B": ([("C", "string", CODE)], [])}) == {"a/msg/B": ([], [])}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
+def test_a_second_start_and_its_batches_open_no_compressed_file(tmp_path):
+    write_mcap(tmp_path, DATA)
+    opened = OpenedFiles(tmp_path.rglob("*.*"))
+    with opened.events:
+        first = all_samples("mcap", tmp_path)
+        assert opened.since()
+        assert_same(all_samples("mcap", tmp_path), first)
+        assert opened.since() == set()
+
+
+def test_a_cache_that_is_damaged_or_partly_gone_is_rebuilt(tmp_path):
+    expected = all_samples("mcap", write_mcap(tmp_path, DATA))
+    cache = Path(os.environ["ROBOFEED_CACHE"])
+    for path in cache.rglob("*.bin"):
+        path.write_bytes(path.read_bytes().replace(b"\0", b"\1"))
+    assert_same(all_samples("mcap", tmp_path), expected)
+    module = McapDataModule(tmp_path, normalize={}, val_fraction=0)
+    module.setup("fit")
+    shutil.rmtree(cache)
+    assert_same(everything(module.predict_dataloader()), expected)
+
+
+def test_inspect_lists_topics_and_rates_and_proposes_keys_that_give_the_same(tmp_path, capsys):
+    messages = timed(STATES, [joints([1, 2, 3])] * 101, 100) + counting("/cmd", np.arange(11) / 10)
+    messages += timed("/ee\x1b", [ros("geometry_msgs/msg/PoseStamped")])
+    path = write_file(tmp_path / "a.mcap", messages)
+    assert main(["inspect", str(path), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    rows = [
+        (row["topic"], row["messages"], row["Hz"], row["fields"])
+        for row in report["overview"]["rows"]
+    ]
+    assert rows == [
+        ("/cmd", 11, 10, ".data float64 (1,)"),
+        ("/ee\x1b", 1, None, "float64 (7,)"),
+        (STATES, 101, 100, ".position float64 (3,)"),
+    ]
+    options = report["config"]["data"]["init_args"]
+    assert options["keys"] == {STATE: "/joint_states.position", ACTION: "/cmd.data"}
+    assert_same(all_samples("mcap", **options), all_samples("mcap", path, fps=10))
+    assert main(["inspect", str(path), "--data.fps=5"]) == 0
+    output = capsys.readouterr().out
+    assert "sensor_msgs/msg/JointState" in output and "fps: 5" in output and "\x1b" not in output
+
+
+def test_inspect_lists_the_topics_also_if_their_names_tell_nothing(tmp_path, capsys):
+    assert main(["inspect", str(write_file(tmp_path / "a.mcap", counting("/x", [0, 0.5])))]) == 2
+    output, error = capsys.readouterr()
+    assert "/x std_msgs/msg/Float64MultiArray 2 2.0" in " ".join(output.split())
+    assert "Name them in `keys`" in error

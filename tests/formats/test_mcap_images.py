@@ -1,0 +1,184 @@
+"""Raw, compressed and H.264 images in MCAP files."""
+
+import os
+from pathlib import Path
+
+import av
+import cv2
+import fakes
+import numpy as np
+import pytest
+from helpers import all_samples, assert_same, everything, pixels
+from mcap_fakes import COMMANDS, compressed, h264, numbers, protobuf, raw, timed, write_file
+
+from robofeed.datamodules import McapDataModule
+from robofeed.episodes import DatasetError
+
+TOP = "observation.images.top"
+RGB = fakes.frame(3, 11)
+FLAT = np.full((12, 16, 3), (200, 100, 30), np.uint8)
+DEPTH = (np.arange(12 * 16).reshape(12, 16) * 300).astype(np.uint16)
+FRAMES = [np.roll(fakes.SCENE[:32, :48], 3 * step, axis=1) for step in range(22)]
+
+
+def write(folder, images, topic="/camera/top/color/image_raw", **options):
+    commands = timed(COMMANDS, [numbers([step]) for step in range(len(images))])
+    return write_file(folder / "a.mcap", commands + timed(topic, images), **options)
+
+
+def episode_of(path, **options):
+    return McapDataModule(path, **options).episode("a.mcap")
+
+
+def png(image):
+    return cv2.imencode(".png", image)[1].tobytes()
+
+
+def mosaic(pattern):
+    return np.tile(FLAT[0, 0, ["rgb".index(c) for c in pattern]].reshape(2, 2), (6, 8))
+
+
+def decoded(packets):
+    """By FFmpeg's own parser, from the packets end to end."""
+    Path("all.h264").write_bytes(b"".join(packets))
+    with av.open("all.h264") as container:
+        return np.array([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def video(packets):
+    return [protobuf("Video", data=packet, format="h264") for packet in packets]
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        (raw(RGB, padding=5), RGB),
+        (raw(RGB[..., ::-1], "bgr8", padding=2), RGB),
+        (raw(np.dstack([RGB, RGB[..., 0]]), "rgba8"), RGB),
+        (raw(np.dstack([RGB[..., ::-1], RGB[..., 0]]), "bgra8"), RGB),
+        (raw(RGB[..., 1], "mono8", padding=1), RGB[..., [1, 1, 1]]),
+        *((raw(mosaic(p), f"bayer_{p}8"), FLAT) for p in ("rggb", "bggr", "gbrg", "grbg")),
+        # In BT.601, Y = 81, U = 90 and V = 240 are red.
+        (raw(np.tile(np.uint8([[90, 81], [240, 81]]), (12, 8, 1)), "yuv422"), [254, 0, 0]),
+        (raw(np.tile(np.uint8([[81, 90], [81, 240]]), (12, 8, 1)), "yuv422_yuy2"), [254, 0, 0]),
+        (compressed(png(RGB[..., ::-1]), "png"), RGB),
+        (compressed(png(RGB[..., ::-1]), "rgb8; png compressed bgr8"), RGB),
+        (compressed(png(RGB), "rgb8; png compressed rgb8"), RGB),
+        (compressed(png(RGB[..., 1]), "mono8; png compressed "), RGB[..., [1, 1, 1]]),
+        (compressed(fakes.jpeg(RGB)), cv2.imdecode(fakes.jpeg(RGB), cv2.IMREAD_COLOR_RGB)),
+    ],
+)
+def test_every_encoding_gives_rgb(tmp_path, message, expected):
+    (frame,) = episode_of(write(tmp_path, [message]))[TOP]
+    assert frame.shape == RGB.shape and (frame == expected).all()
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        (raw(DEPTH, "16UC1", padding=3), DEPTH),
+        (raw(DEPTH.astype(">u2"), "mono16", is_bigendian=1), DEPTH),
+        (raw(DEPTH / np.float32(8), "32FC1"), DEPTH / np.float32(8)),
+        (compressed(bytes(12) + png(DEPTH), "16UC1; compressedDepth png"), DEPTH),
+    ],
+)
+def test_depth_keeps_its_values_and_is_no_camera(tmp_path, message, expected):
+    episode = episode_of(write(tmp_path, [message], "/d"), keys={"observation.depth.top": "/d"})
+    assert set(episode) == {"action", "observation.depth.top"}
+    np.testing.assert_array_equal(episode["observation.depth.top"][0], expected, strict=True)
+
+
+def test_image_files_are_handed_on_only_if_their_colours_are_the_usual(tmp_path):
+    for name, files in {"jpeg": [fakes.jpeg(RGB).tobytes()], "rgb8; jpeg compressed": None}.items():
+        data = McapDataModule(write(tmp_path, [compressed(fakes.jpeg(RGB), name)])).data
+        found = data.column(TOP).encoded(np.zeros(1, int), np.zeros((1, 1), int))
+        assert (found and found.files) == files
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "found"),
+    [
+        (raw(RGB), raw(RGB[:6]), r"an image of uint8 \(6, 16, 3\)"),
+        (raw(RGB), raw(RGB, step=50), "576 bytes for 12 rows of 50"),
+        (raw(RGB), raw(RGB, "nv21"), "the encoding 'nv21'"),
+        (compressed(fakes.jpeg(RGB)), compressed(fakes.jpeg(RGB)[:-9]), "a JPEG that is cut short"),
+    ],
+)
+def test_a_bad_frame_names_its_step(tmp_path, first, second, found):
+    with pytest.raises(DatasetError, match=f"a.mcap: 'camera/top/.*', step 1: .*found {found}"):
+        episode_of(write(tmp_path, [first, second]))[TOP]
+
+
+def test_without_unpack_images_no_frame_is_copied(tmp_path):
+    path, sizes, batches = write(tmp_path, list(map(raw, FRAMES)), chunk_size=20_000), [], []
+    for unpacks in (False, True):
+        batches.append(all_samples("mcap", path, unpack_images=unpacks))
+        sizes.append(
+            sum(p.stat().st_size for p in Path(os.environ["ROBOFEED_CACHE"]).rglob("*.bin"))
+        )
+    assert_same(*batches)
+    assert 5 * sizes[0] < np.size(FRAMES) < sizes[1]
+    (span,) = McapDataModule(path, unpack_images=False).data.column(TOP).spans(0)
+    assert span.path == path and span.stop - span.start > path.stat().st_size / 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "wrap"),
+    [
+        ("keyint=4:bframes=0", video),
+        ("keyint=99:bframes=0:slices=2:cqm=jvt", lambda own: [compressed(p, "h264") for p in own]),
+        ("keyint=5:bframes=0:cabac=0:8x8dct=0:weightp=0", video),
+    ],
+)
+def test_shuffled_h264_gives_each_step_its_own_frame(tmp_path, settings, wrap):
+    packets = h264(FRAMES, settings)
+    module = McapDataModule(write(tmp_path, wrap(packets)), val_fraction=0, batch_size=11)
+    batch, expected = everything(module.train_dataloader()), decoded(packets)
+    assert sorted(steps := batch["frame_index"].tolist()) == list(range(22)) != steps
+    assert (pixels(batch[TOP][:, 0]) == expected[steps]).all()
+    assert (episode_of(tmp_path, fps=10)[TOP] == expected[::3]).all()
+    assert (episode_of(tmp_path, fps=60)[TOP] == expected.repeat(2, 0)[:-1]).all()
+
+
+def test_h264_begins_at_its_first_keyframe_and_its_settings_may_come_once_and_alone(tmp_path):
+    packets = h264(FRAMES)
+    settings = packets[0][: packets[0].index(b"\0\0\1\6")]
+    bare = [p[p.index(b"\0\0\1\x65") :] if n % 4 == 0 else p for n, p in enumerate(packets)]
+    episode = episode_of(write(tmp_path, video([settings, *bare[1:]])))
+    assert episode["action"][:, 0].tolist() == list(range(4, 22))
+    assert (episode[TOP] == decoded(packets)[4:]).all()
+
+
+def test_frames_after_a_lost_one_are_never_served(tmp_path):
+    packets = h264(FRAMES)
+    messages = timed("/top", video(packets)) + timed(COMMANDS, [numbers([0])] * 22)
+    path = write_file(tmp_path / "a.mcap", messages[:5] + messages[6:])
+    assert (episode_of(path)[TOP] == decoded(packets)[[*range(5), 4, 4, 4, *range(8, 22)]]).all()
+    with pytest.raises(DatasetError, match="step 6 .*expected a frame that can be decoded"):
+        episode_of(path, max_age=0.05)[TOP]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "found"),
+    [
+        (lambda _: h264(FRAMES[:1] * 9, "bframes=2:b-adapt=0"), "H.264 with B-frames"),
+        (lambda own: [own[0], own[1] + own[2]], "H.264 with 2 frames in one message"),
+        (lambda own: [own[0], own[1][:9], own[1][9:]], "H.264 with no start code"),
+        (lambda own: own[1:4], "H.264 without a keyframe"),
+    ],
+)
+def test_h264_whose_frames_have_no_times_of_their_own_is_refused(tmp_path, spoil, found, caplog):
+    path = write(tmp_path, video(spoil(h264(FRAMES[:4]))), "/top")
+    assert set(episode_of(path)) == {"action"}
+    assert f"left out '/top' of 'a.mcap': {found}" in caplog.text
+    with pytest.raises(DatasetError, match=f"a.mcap: '/top': .*found {found}"):
+        episode_of(path, keys={TOP: "/top"})
+
+
+def test_a_damaged_h264_frame_is_an_error(tmp_path):
+    packets = h264(FRAMES[:8])
+    packets[4] = packets[4][: len(packets[4]) // 2]
+    episode = episode_of(write(tmp_path, video(packets)))
+    with pytest.raises(DatasetError, match="step 6: .*found H.264 that does not"):
+        episode.read(TOP, [6])
+    assert (episode.read(TOP, [3]) == decoded(packets[:4])[3]).all()
