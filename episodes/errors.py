@@ -41,6 +41,10 @@ def check_choice(option: str, value: object, choices: Iterable[str]) -> None:
         )
 
 
+def both_given(first: str, second: str) -> DatasetError:
+    return DatasetError(f"Expected `{first}` or `{second}`, found both. Drop one.")
+
+
 def check_at_least(minimum: int, **options: int | None) -> None:
     """Refuse options that are set and are not whole numbers from `minimum` up."""
     for option, value in options.items():

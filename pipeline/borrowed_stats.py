@@ -9,12 +9,10 @@ import numpy as np
 
 from ..episodes.errors import mismatch
 from ..transforms.foreign_stats import Columns, Fitted, Foreign, for_feature, foreign_content
-from ..transforms.scaling import Scaling
+from ..transforms.scaling import STILL, Scaling
 from ..transforms.statistics import Statistics
 from ..transforms.stats_files import write_foreign
 from .opened_data import OpenedData
-
-_STILL = 1e-4
 
 
 def borrowed(foreign: Foreign, opened: OpenedData, names: Iterable[str]) -> dict[str, Statistics]:
@@ -39,7 +37,7 @@ def warn_if_far_outside(
         low, high = np.asarray(low), np.asarray(high)
     else:
         low, high = (theirs["mean"] + reach * theirs["std"] for reach in (-2.5, 2.5))
-    room = high - low + _STILL
+    room = high - low + STILL
     is_far = ((ours["q01"] < low - room) | (ours["q99"] > high + room)) & (
         theirs.get("mask", 1) != 0
     )

@@ -6,7 +6,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, get_args
 
-from ..episodes.errors import DatasetError, check_choice
+from ..episodes.errors import DatasetError, both_given, check_choice
 from ..episodes.splits import SplitMethod
 from .conditions import Condition
 
@@ -76,7 +76,7 @@ def accepted_choice(name: str, value: Any) -> Any:
 def check_agreement(options: dict[str, Any]) -> None:
     for first, second in _RIVALS:
         if options.get(first) is not None and options.get(second) is not None:
-            raise DatasetError(f"Expected `{first}` or `{second}`, found both. Drop one.")
+            raise both_given(first, second)
     if (strata := options.get("stratify_by")) is None:
         return
     if options.get("split_method") == "hash":

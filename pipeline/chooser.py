@@ -11,12 +11,12 @@ import numpy as np
 from ..episodes import Reader
 from ..episodes.cached import cached
 from ..episodes.entries import Entries
-from ..episodes.errors import import_extra, mismatch
+from ..episodes.errors import import_extra
 from ..episodes.selection import Opened, Selection, all_ids
 from ..storage import EpisodeStore
 from ..storage.episode_facts import stored_facts
 from ..storage.labels import Labels
-from .conditions import meets
+from .conditions import meets, unmet
 from .options import Options
 from .table import Table
 
@@ -80,8 +80,7 @@ class Chooser:
             conditions.append((table.in_mixture(self._lent.dataset), self._lent.choices.where))
         for seen, condition in conditions:
             if condition is not None and not (kept := kept & meets(seen, "where", condition)).any():
-                expected, fix = f"an episode that meets {condition!r}", "Loosen it."
-                raise mismatch(data.where, "where", expected, f"none of {len(entries)}", fix)
+                raise unmet(data.where, "where", condition, f"none of {len(entries)}")
         log.info("%s: `where` keeps %d of %d episodes.", data.where, kept.sum(), len(entries))
         self._filtered = table.rows(places := np.flatnonzero(kept))
         return entries.take(places)

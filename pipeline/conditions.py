@@ -89,3 +89,7 @@ def _by_function(pandas: Any, frame: Any, function: Any, where: str, columns: st
     return pandas.Series(
         list(result) if np.ndim(result) == 1 else [repr(result)[:80]], dtype=object
     )
+
+
+def unmet(where: object, option: str, condition: object, found: str = "none") -> DatasetError:
+    return mismatch(where, option, f"an episode that meets {condition!r}", found, "Loosen it.")

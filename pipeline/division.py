@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from ..episodes.cached import cached
-from ..episodes.errors import DatasetError, mismatch
 from ..episodes.reader import Split
 from ..episodes.split_units import Marks
 from ..storage import EpisodeStore
 from .chances import Chances
 from .choices import DRAWING
-from .conditions import meets
+from .conditions import meets, unmet
 from .options import Options
 from .table import Table
 
@@ -109,7 +108,3 @@ class Division:
     def _column(self, option: str) -> list[Any] | None:
         name = getattr(self.options, option)
         return None if name is None else self._as_lent.column(option, name)
-
-
-def unmet(where: object, option: str, condition: object) -> DatasetError:
-    return mismatch(where, option, f"an episode that meets {condition!r}", "none", "Loosen it.")

@@ -9,7 +9,8 @@ import numpy as np
 from ..episodes.errors import listing, mismatch
 from ..episodes.reader import Split
 from .chances import Chances
-from .division import HELD_OUT_BY, unmet
+from .conditions import unmet
+from .division import HELD_OUT_BY
 from .options import MixOptions
 from .split_and_stats import SplitAndStats
 

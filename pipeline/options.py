@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..collate import Collator, WindowCollator
-from ..episodes.errors import DatasetError, check_at_least, check_choice
+from ..episodes.errors import DatasetError, both_given, check_at_least, check_choice
 from ..episodes.naming import Cameras, Keys
 from ..episodes.selection import Patterns, Selection
 from ..episodes.splits import Splitter
@@ -138,7 +138,7 @@ class Options(Choices, Loading):
             raise DatasetError("camera_slots: expected a camera in at least one slot, found none.")
         for first, second in _RIVALS:
             if getattr(self, first) and getattr(self, second) is not None:
-                raise DatasetError(f"Expected `{first}` or `{second}`, found both. Drop one.")
+                raise both_given(first, second)
         if self.resize and not (self.image_size or "image_size" in self.collate.defaults()):
             raise DatasetError(f"resize: expected an `image_size` to {self.resize} to, found none.")
         if self.encoder is not None and not all(isinstance(a, StateNoise) for a in self.augment):

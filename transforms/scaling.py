@@ -20,8 +20,9 @@ FLOORS = ("robofeed", "act", "dppo", *OWNERS)
 NEEDS = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantile": ("q01", "q99")}
 # What an owner adds to a deviation or a range, in both directions.
 ADDED = {"openpi": 1e-6, "openvla": 1e-8}
+STILL = 1e-4
+"""A column that moves by less than this counts as still."""
 
-_STILL = 1e-4
 _DPPO_EPSILON, _LEROBOT_EPSILON = 1e-6, 1e-8
 
 
@@ -118,7 +119,7 @@ def formula(name: str, stats: Statistics, scaling: Scaling, floors: str) -> Form
 def _offset_and_scale(stats: Statistics, mode: str, floors: str) -> tuple[np.ndarray, np.ndarray]:
     first, second = (stats[kind] for kind in NEEDS[mode])
     # Far from zero, float32 itself jitters by more than the fixed threshold.
-    still = np.maximum(_STILL, 2 * np.finfo(np.float32).eps * np.abs(first))
+    still = np.maximum(STILL, 2 * np.finfo(np.float32).eps * np.abs(first))
     if mode == "mean_std":
         if floors == "act":
             return first, np.maximum(second, ACT_STD_FLOOR)
