@@ -1,18 +1,26 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint browser
 
 demo: .venv/.core
 	$(BIN)/robofeed demo
 
-test: .venv/.dev
+test: .venv/.dev browser
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/pyright
+
+# The viewer's tests drive Chromium. It is installed where that needs no password, else they skip.
+browser:
+	@{ command -v chromium || command -v chromium-browser || command -v google-chrome; } >/dev/null || { \
+	  sudo=$$([ "$$(id -u)" = 0 ] || echo sudo -n); \
+	  command -v apt-get && $$sudo apt-get -qq update && \
+	  $$sudo env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends chromium; \
+	} >/dev/null 2>&1 || echo "Chromium could not be installed, so the viewer's browser tests will skip."
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -13,6 +13,7 @@ COMMANDS = {
     "predict": ("lightning_cli", "run a model over every episode and save its output"),
     "inspect": ("inspect", "describe a dataset: episodes, features, split and a config"),
     "check": ("check", "read everything, and report what would stop or spoil a run"),
+    "view": ("view", "see and label a dataset in the browser"),
     "preview": ("preview", "draw what the model gets, or play an episode"),
     "stats": ("stats", "compute, print and save statistics"),
     "prepare": ("prepare", "fill the cache ahead of a run, on local processes or a Dask cluster"),

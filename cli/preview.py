@@ -16,6 +16,9 @@ from ..storage.files import expand
 from .errors import UsageError
 from .tools import parse, tool_parser
 
+CHUNKS = {"class_path": "robofeed.collate.WindowCollator", "init_args": {"action_steps": 16}}
+"""The collator for a path that comes without a config."""
+
 _HEIGHT, _PLOT_WIDTH, _MARGIN = 160, 360, 4
 _COLOURS = [
     (31, 119, 180),
@@ -32,8 +35,7 @@ def run(command: str, arguments: list[str]) -> None:
     parser.add_argument("--samples", type=int, default=4, help="how many samples to draw")
     parser.add_argument("--episode", help="the id of an episode to play")
     parser.add_argument("--out", help="default: preview.png, or episode.gif")
-    chunks = {"class_path": "robofeed.collate.WindowCollator", "init_args": {"action_steps": 16}}
-    options, module = parse(parser, arguments, collate=chunks)
+    options, module = parse(parser, arguments, collate=CHUNKS)
     check_at_least(1, samples=options.samples)
     out = expand(options.out or ("preview.png" if options.episode is None else "episode.gif"))
     check_choice(

@@ -6,7 +6,7 @@ from importlib.util import resolve_name
 from helpers import TESTS, python
 
 FLOORS = {"episodes": 0, "storage": 1, "formats": 2, "collate": 2, "transforms": 2}
-FLOORS |= {"pipeline": 3, "datamodules": 4, "demo": 5, "cli": 6}
+FLOORS |= {"pipeline": 3, "datamodules": 4, "demo": 5, "viewer": 5, "cli": 6}
 SOURCES = {
     ".".join(["robofeed", *path.relative_to(TESTS.parent).with_suffix("").parts]): path
     for folder in FLOORS

@@ -1,0 +1,1 @@
+"""The page that shows a dataset. `server` and `app` need the extra `viewer`."""

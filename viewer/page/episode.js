@@ -1,0 +1,157 @@
+// The open episode: its facts, its step, and playing. The recording or the sample follows the step.
+
+import { go, link, note, place } from "./address.js";
+import { newest } from "./api.js";
+import { Cameras } from "./cameras.js";
+import { $, counted, element, grouped, say } from "./dom.js";
+import { opening, splitChip } from "./episodes.js";
+import { labelsReceiver, openLabels } from "./labels.js";
+import { Plots } from "./plots.js";
+import { clearSample, hasSample, showSample } from "./sample.js";
+
+const USUAL_FPS = 20;
+const askEpisode = newest("episode");
+const askRemarks = newest("remarks");
+
+let open = null; // {id, described, controller, recording}
+let loading = Promise.resolve();
+let playing = null;
+
+export function leaveEpisode() {
+  pause();
+  openLabels(null);
+  open?.controller.abort();
+  open = null;
+}
+
+export function enterEpisode() {
+  if (open?.id === place.episode) return open.described && showView();
+  leaveEpisode();
+  open = { id: place.episode, controller: new AbortController() };
+  loading = load(open);
+}
+
+async function load(own) {
+  Object.assign($("#episode-id"), { textContent: own.id, title: own.id });
+  for (const part of ["#recording", "#model", "#instruction"]) $(part).hidden = true;
+  for (const part of ["#facts", "#problems", "#step"]) $(part).replaceChildren();
+  Object.assign($("#no-episode"), { hidden: false, className: "card empty loading", textContent: "Opening the episode…" });
+  clearSample();
+  openLabels(own.id);
+  refreshRemarks();
+  const outcome = await askEpisode({ episode: own.id, where: place.where, sort: place.sort });
+  if (!outcome || own !== open) return;
+  own.described = outcome.answer ?? { error: outcome.error.message };
+  const { row, position, matching, length, previous, next, page, error } = own.described;
+  $("#previous").disabled = !previous;
+  $("#next").disabled = !next;
+  $("#labels").hidden = !row;
+  $("#transport").hidden = !length;
+  $("#no-episode").className = "card empty error";
+  say($("#no-episode"), length ? null : error);
+  if (row) {
+    note({ page });
+    const among = position ? `${grouped(position)} of ${grouped(matching)}` : "outside the filter";
+    const success = typeof row.success === "boolean" && (row.success ? "succeeded" : "failed");
+    const facts = [among, length && counted(length, "step"), success].filter(Boolean).join(" · ");
+    $("#facts").replaceChildren(row.split ? splitChip(row.split) : "", facts);
+  }
+  showView();
+}
+
+/** Labels and findings may change while the episode is open. */
+export async function refreshRemarks() {
+  const own = open;
+  const receive = labelsReceiver();
+  const answer = own && (await askRemarks({ episode: own.id }))?.answer;
+  if (!answer || own !== open) return;
+  receive(answer.labels);
+  await loading;
+  if (own !== open || !own.described?.length) return;
+  const { error } = own.described;
+  const problems = error ? [{ severity: "error", kind: "instruction", message: error }, ...answer.problems] : answer.problems;
+  $("#problems").replaceChildren(...problems.map(problem));
+}
+
+function problem({ severity, kind, feature, message, step, steps }) {
+  const jump = steps > 0 && element("a", link({ step }), steps > 1 ? `${grouped(steps)} steps, from step ${step}` : `step ${step}`);
+  return element(`p.message.${severity}`, {}, element("strong", {}, kind), ` ${feature ?? ""}: `.replace(" :", ":"), message, jump);
+}
+
+function showView() {
+  const { id, described, controller } = open;
+  if (!described.length) return;
+  pause();
+  $("#recording").hidden = place.view !== "episode";
+  $("#model").hidden = place.view !== "model";
+  $("#scrubber").max = described.length - 1;
+  if (place.view === "episode" && !open.recording) {
+    const { signal } = controller;
+    open.recording = { cameras: new Cameras(id, described, signal), plots: new Plots(id, described, signal, seek) };
+  }
+  showStep(place.step);
+}
+
+function showStep(wanted) {
+  const { length, fps, instructions, row } = open.described;
+  const step = Math.max(0, Math.min(wanted, length - 1));
+  note({ step });
+  $("#scrubber").value = step;
+  $("#step").textContent = `step ${step} of ${length - 1}` + (fps ? ` · ${(step / fps).toFixed(2)} s` : "");
+  const instruction = instructions.findLast(([first]) => first <= step)?.[1];
+  const hasAny = instructions.some(([, text]) => text);
+  say($("#instruction"), hasAny ? instruction || "none at this step" : row.task?.toString());
+  if (place.view === "model") return showSample(row.split);
+  open.recording.cameras.show(step, playing !== null);
+  open.recording.plots.show(step);
+}
+
+export function seek(step) {
+  if (!open?.described?.length) return;
+  pause();
+  showStep(step);
+}
+
+export async function turn(direction) {
+  for (let awaited; awaited !== loading; ) await (awaited = loading);
+  const id = open?.described?.[direction];
+  if (id) go({ ...opening(id), view: place.view });
+}
+
+function pause() {
+  cancelAnimationFrame(playing);
+  playing = null;
+  $("#play").textContent = "Play";
+}
+
+/** Time waits for frames that are late, and skips steps only where the screen cannot show all. */
+export function playOrPause() {
+  if (playing !== null || !open?.described?.length) return pause();
+  const last = open.described.length - 1;
+  const isReady = (step) => (place.view === "model" ? hasSample() : open.recording.cameras.have(step));
+  if (place.step === last) showStep(0);
+  let before = null;
+  let owed = 0;
+  const tick = (now) => {
+    const rate = (open.described.fps ?? USUAL_FPS) * Number($("#speed").value);
+    const most = Math.ceil(rate / 50);
+    owed = Math.min(owed + ((now - (before ?? now)) * rate) / 1000, most + 2);
+    before = now;
+    let step = place.step;
+    while (step - place.step < Math.min(most, Math.floor(owed)) && step < last && isReady(step + 1)) step++;
+    owed -= step - place.step;
+    if (step > place.step) showStep(step);
+    if (step === last) pause();
+    else playing = requestAnimationFrame(tick);
+  };
+  playing = requestAnimationFrame(tick);
+  $("#play").textContent = "Pause";
+}
+
+$("#play").onclick = playOrPause;
+$("#back").onclick = () => seek(place.step - 1);
+$("#forward").onclick = () => seek(place.step + 1);
+$("#scrubber").oninput = () => seek($("#scrubber").valueAsNumber);
+$("#speed").onchange = () => $("#speed").blur();
+$("#previous").onclick = () => turn("previous");
+$("#next").onclick = () => turn("next");
