@@ -2,33 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby, islice
-from operator import attrgetter
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, check_choice, listing, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Feature, camera_feature
-from ...episodes.progress import with_progress
-from ...episodes.reader import Episode, KeyMap, Reader, Span, Split, Traits
-from ...episodes.scalars import Columns, of_rows
+from ...episodes.reader import Episode, KeyMap, Split, Traits
 from ...storage.cache import Cache
 from ...storage.files import find_files
 from ...storage.hdf5 import (
     HDF5_SUFFIXES,
-    MOST_OPEN_FILES,
-    Hdf5Rows,
-    load_filters,
     open_hdf5,
-    own_item,
-    scalars_of,
 )
-from ...storage.notes import Notes
-from ...storage.remote import is_remote
 from ..conventions import first_stored, robots_own, with_fallbacks
+from ..groups import GroupReader
 from ..stored_splits import SPLIT_NAMES
 from .layout import demos_of, survey_demo, survey_file
 
@@ -43,9 +33,10 @@ _CUSTOMARY_KEYS = {
 }
 
 
-class RobomimicReader(Reader):
+class RobomimicReader(GroupReader):
     """Reads one file, or every file under a folder. `mask` keeps only the demos that it names."""
 
+    title, parent_group = "robomimic", "data/"
     key_prefixes = ("obs/",)
     landmarks = (".hdf5", "data", "demo", "actions", "obs")
 
@@ -56,18 +47,9 @@ class RobomimicReader(Reader):
         cache: Cache | None = None,
         orientation: Orientation = "none",
     ) -> None:
-        super().__init__(root)
-        self._turn = _TURNS[orientation]
-        self._mask, self._notes = mask, Notes(root, cache, self.pins)
-        self._layouts: dict[tuple[object, ...], dict[str, Feature]] = {}
-        self._mapped: dict[Path, np.ndarray] = {}
-        self._unopened: dict[str, str] = {}
+        super().__init__(root, cache)
+        self._turn, self._mask = _TURNS[orientation], mask
         self._tasks: dict[str, str] = {}
-        self._rows: dict[tuple[str, str], Hdf5Rows] = {}
-        self._filters: dict[tuple[str, str], list[int]] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_mapped": {}}
 
     @classmethod
     def recognizes(cls, root: Path) -> bool:
@@ -90,28 +72,14 @@ class RobomimicReader(Reader):
             for demo, split in self._splits(path).items()
         }
 
-    def unlisted_episodes(self) -> Mapping[str, str]:
-        return self._unopened
-
     def hidden_episodes(self) -> Sequence[str]:
         files, listed = self._sound_files.items(), self.list_episodes()
         ids = (prefix + demo for prefix, path in files for demo in self._contents(path)["demos"])
         return [episode_id for episode_id in ids if episode_id not in listed]
 
-    def episode_values(self, episodes: Sequence[Episode]) -> Columns:
-        rows = []
-        for path, own in groupby(with_progress(episodes, "Reading attributes"), attrgetter("path")):
-            with self.pins.unchanged(path), open_hdf5(path) as file:
-                rows += [scalars_of(own_item(file, self._locate(e.id)[1])) for e in own]
-        return of_rows(rows)
-
     def describe(self, episode_id: str) -> Episode:
         path, group = self._locate(episode_id)
         found = self._notes.about(path, group, lambda: survey_demo(path, group))
-        arrays = found["arrays"]
-        for key, rows in found["rows"].items():
-            self._rows[episode_id, key] = Hdf5Rows(path, f"{group}/{key}", rows)
-        self._filters |= {(episode_id, key): own for key, own in found["filters"].items()}
         if found["declared"] not in (None, found["length"]):
             claims = f"num_samples is {found['declared']}, but there are {found['length']} actions"
             self.remark("num_samples", f"{claims}, first in {episode_id!r}. The actions count.")
@@ -120,10 +88,9 @@ class RobomimicReader(Reader):
                 "unread", f"left out {listing(found['unread'])}, which are no rows of numbers."
             )
         if found["task"]:
-            arrays[TASK] = Feature((), TEXT, per_step=False)
+            found["arrays"][TASK] = Feature((), TEXT, per_step=False)
             self._tasks[episode_id] = found["task"]
-        arrays = self._layouts.setdefault(tuple(arrays.items()), arrays)
-        return Episode(episode_id, path, found["length"], arrays, unreadable=found["faults"])
+        return self._episode(episode_id, found)
 
     def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
         observed = [key for key in stored if key.startswith("obs/")]
@@ -141,74 +108,14 @@ class RobomimicReader(Reader):
         own = [key for key in robots_own(stored, observed) if key not in repeated]
         return with_fallbacks(self.root, named | chosen, {STATE: own})
 
-    def check_array(self, episode: Episode, key: str) -> None:
-        load_filters(episode.path, key, self._filters.get((episode.id, key), ()))
-
-    def flat(self, episode: Episode, key: str) -> np.ndarray | None:
-        # A mapping holds a descriptor, so a suite of many files is read by offset instead.
-        rows, feature = self._rows.get((episode.id, key)), episode.arrays[key]
-        offset = rows.plain_offset if rows and feature.is_image else None
-        if offset is None or is_remote(self.root) or len(self._files) > MOST_OPEN_FILES // 2:
-            return None
-        if episode.path not in self._mapped:
-            self._mapped[episode.path] = np.asarray(np.memmap(episode.path, np.uint8, "r"))
-        stored = self._mapped[episode.path][offset : offset + episode.length * feature.size]
-        return stored.reshape(episode.length, *feature.shape)
-
-    def seekable(self, episode: Episode, key: str) -> bool:
-        return (episode.id, key) in self._rows
-
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
-        if rows := self._rows.get((episode.id, key)):
-            rows.read_into(steps, out)
-        elif key == TASK:
+        if key == TASK and episode.id in self._tasks:
             out[:] = self._tasks[episode.id]
         else:
-            with open_hdf5(episode.path) as file:
-                values = own_item(file, f"{self._locate(episode.id)[1]}/{key}")[()]
-            out[...] = values[steps] if episode.arrays[key].per_step else values
+            super().read(episode, key, steps, out)
 
-    def fingerprint(self, episodes: Sequence[Episode]) -> object:
-        return self.pins.stamps(sorted({episode.path for episode in episodes}))
-
-    def spans_of(self, episode: Episode, key: str) -> Sequence[Span]:
-        return self._rows[episode.id, key].spans()
-
-    def close(self) -> None:
-        for rows in self._rows.values():
-            rows.close()
-
-    @cached
-    def _files(self) -> dict[str, Path]:
-        """Each file by the prefix of its episodes' ids."""
-        if not (paths := list(find_files(self.root, HDF5_SUFFIXES))):
-            fix = "Point `root` at the file, or at a folder of them."
-            raise mismatch(self.root, "robomimic data", ".hdf5 or .h5 files", "none", fix)
-        return {
-            f"{p.relative_to(self.root).as_posix()}/" if self.root.is_dir() else "": p
-            for p in paths
-        }
-
-    @cached
-    def _sound_files(self) -> dict[str, Path]:
-        for prefix, path in self._files.items():
-            try:
-                self._contents(path)
-            except DatasetError as error:
-                self._unopened[f"{prefix}demos"] = str(error)
-        sound = {p: path for p, path in self._files.items() if f"{p}demos" not in self._unopened}
-        if not sound:
-            raise DatasetError(next(iter(self._unopened.values())))
-        if self._unopened:
-            self.remark("unopened", f"cannot list {listing(self._unopened)}.")
-        return sound
-
-    def _locate(self, episode_id: str) -> tuple[Path, str]:
-        prefix, slash, demo = episode_id.rpartition("/")
-        return self._files[prefix + slash], f"data/{demo}"
-
-    def _contents(self, path: Path) -> dict[str, Any]:
-        return self._notes.about(path, "robomimic", lambda: survey_file(path))
+    def _survey_file(self, path: Path) -> dict[str, Any]:
+        return survey_file(path)
 
     def _splits(self, path: Path) -> dict[str, Split | None]:
         contents = self._contents(path)

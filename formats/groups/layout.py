@@ -1,0 +1,110 @@
+"""What one episode's group holds, short of its steps."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from ...episodes.errors import listing, mismatch
+from ...episodes.features import TEXT, Feature
+from ...storage.hdf5 import (
+    Contents,
+    contents_of,
+    foreign_filters,
+    open_hdf5,
+    own_item,
+    row_layout,
+    unwritten,
+)
+
+_SEEKS_FROM_BYTES = 4096
+
+
+def episode_group(path: Path, file: h5py.File, key: str) -> h5py.Group:
+    if not isinstance(group := own_item(file, key), h5py.Group):
+        raise mismatch(path, repr(key), "a group of arrays", "one array", "Exclude it.")
+    return group
+
+
+def feature_of(shape: tuple[int, ...], dtype: str, **flags: Any) -> Feature:
+    """An array whose steps have this shape. RGB bytes are frames."""
+    return Feature(shape, dtype, len(shape) == 3 and shape[2] == 3 and dtype == "uint8", **flags)
+
+
+def survey_arrays(
+    path: Path,
+    group_key: str,
+    contents: Contents,
+    features: Mapping[str, Feature],
+    length: int,
+    can_seek: Callable[[h5py.Dataset], bool] = lambda _: True,
+) -> dict[str, Any]:
+    """The faults of those datasets that have a feature, and where wide rows lie."""
+    arrays = {key: _unknown(key) for key in contents.links} | dict(features)
+    faults, layouts, filters = dict(contents.links), {}, {}
+    for key, feature in features.items():
+        dataset = contents.datasets[key]
+        is_wide = feature.is_image or feature.step_bytes >= _SEEKS_FROM_BYTES
+        if len(dataset) != feature.rows(length):
+            what, expected = f"'{group_key}/{key}'", f"{length} rows, one per action"
+            faults[key] = str(
+                mismatch(path, what, expected, len(dataset), "Do without this array.")
+            )
+        elif fault := unwritten(path, f"{group_key}/{key}", dataset):
+            faults[key] = str(fault)
+        elif feature.per_step and (is_wide or is_encoded(dataset, feature)) and can_seek(dataset):
+            layouts[key] = row_layout(dataset)
+            filters |= {key: numbers} if (numbers := foreign_filters(dataset)) else {}
+    return dict(length=length, arrays=arrays, faults=faults, rows=layouts, filters=filters)  # noqa: C408
+
+
+def survey_transitions(
+    path: Path,
+    group_key: str,
+    observed: tuple[str, ...],
+    pictures: Mapping[str, tuple[int, ...]] | None = None,
+) -> dict[str, Any]:
+    """A group with a row of `actions` for each step. Its `observed` ones may have one more.
+
+    `pictures` are the shapes of the arrays that may hold an image file in each row.
+    """
+    with open_hdf5(path) as file:
+        contents = contents_of(episode_group(path, file, group_key))
+        datasets = {key: dataset for key, dataset in contents.datasets.items() if dataset.shape}
+        if not (actions := [key for key in datasets if key.partition("/")[0] == "actions"]):
+            raise mismatch(path, repr(group_key), "'actions'", listing(datasets), "Exclude it.")
+        length, features = len(datasets[actions[0]]), {}
+        for key, dataset in datasets.items():
+            has_final = key.partition("/")[0] in observed and len(dataset) == length + 1
+            if dataset.ndim < 3 and (shape := (pictures or {}).get(key)):
+                features[key] = feature_of(shape, "uint8", has_final=has_final)
+            elif dataset.dtype.kind in "fiub":
+                dtype = (
+                    "float64"
+                    if key == "rewards" and dataset.dtype.kind != "f"
+                    else dataset.dtype.name
+                )
+                features[key] = feature_of(dataset.shape[1:], dtype, has_final=has_final)
+            elif dataset.ndim == 1 and h5py.check_string_dtype(dataset.dtype):
+                features[key] = Feature((), TEXT, has_final=has_final)
+        return survey_arrays(path, group_key, contents, features, length, _has_rows_apart)
+
+
+def is_encoded(dataset: h5py.Dataset, feature: Feature) -> bool:
+    return dataset.shape[1:] != feature.shape
+
+
+def _has_rows_apart(dataset: h5py.Dataset) -> bool:
+    """h5py's own choice of chunks cuts frames into tiles that span many steps."""
+    chunks = dataset.chunks
+    if chunks is None or chunks[0] == 1 or (dataset.ndim < 3 and dataset.dtype.kind in "Ou"):
+        return True
+    return chunks[1:] == dataset.shape[1:] and not dataset.id.get_create_plist().get_nfilters()
+
+
+def _unknown(key: str) -> Feature:
+    """What a link that is not followed would be, by its name."""
+    is_camera = bool(re.fullmatch(r"obs/.*(image|rgb|cam).*", key))
+    return Feature((0, 0, 3), "uint8", True) if is_camera else Feature((0,), "float32")
