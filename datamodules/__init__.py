@@ -5,6 +5,7 @@ from .arrays import ArraysDataModule
 from .base import FormatDataModule
 from .hooks import RobotDataModule
 from .lerobot import LeRobotDataModule
+from .maniskill import ManiSkillDataModule
 from .mcap import McapDataModule
 from .memmap import MemmapDataModule
 from .mixture import MixtureDataModule
@@ -22,6 +23,7 @@ __all__ = [
     "ArraysDataModule",
     "FormatDataModule",
     "LeRobotDataModule",
+    "ManiSkillDataModule",
     "McapDataModule",
     "MemmapDataModule",
     "MixtureDataModule",

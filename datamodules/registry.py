@@ -12,6 +12,7 @@ from .aloha import AlohaDataModule
 from .arrays import ArraysDataModule
 from .base import FormatDataModule
 from .lerobot import LeRobotDataModule
+from .maniskill import ManiSkillDataModule
 from .mcap import McapDataModule
 from .memmap import MemmapDataModule
 from .mixture import MixtureDataModule
@@ -34,6 +35,7 @@ FORMATS: dict[str, type[FormatDataModule]] = {
     "stitched": StitchedDataModule,
     "robomimic": RobomimicDataModule,
     "aloha": AlohaDataModule,
+    "maniskill": ManiSkillDataModule,
     "mcap": McapDataModule,
     "arrays": ArraysDataModule,
 }

@@ -15,6 +15,7 @@ from .aloha import AlohaReader
 from .arrays import SUFFIXES as EPISODE_SUFFIXES
 from .arrays import ArraysReader
 from .lerobot import LeRobotReader
+from .maniskill import ManiSkillReader
 from .mcap import McapReader
 from .memmap import MemmapReader
 from .rlds import RldsReader
@@ -35,6 +36,7 @@ BUILT_IN: dict[str, type[Reader]] = {
     "stitched": StitchedReader,
     "robomimic": RobomimicReader,
     "aloha": AlohaReader,
+    "maniskill": ManiSkillReader,
     "mcap": McapReader,
     "arrays": ArraysReader,
 }

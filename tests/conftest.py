@@ -11,7 +11,7 @@ from hypothesis import settings
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 pytest.register_assert_rewrite(
-    "contract", "choosing_contract", "export_contract", "remote_contract"
+    "contract", "choosing_contract", "export_contract", "remote_contract", "transitions"
 )
 
 

@@ -17,6 +17,8 @@ from robofeed.episodes import DatasetError
 
 STEPS = sum(fakes.LENGTHS)
 REWARDS = {"rewards": np.arange(STEPS, dtype=np.float32), "terminals": np.arange(STEPS) % 7 == 4}
+# They have more transitions than the others. TransitionContract checks their values.
+WITH_FINAL_OBSERVATIONS = ("d4rl", "maniskill", "minari")
 COLLATORS = {
     "window": collate.WindowCollator(2, 3),
     "act": collate.ActCollator(4),
@@ -46,12 +48,16 @@ def roots(tmp_path_factory):
 def test_a_pair_gives_the_same_batches_or_names_what_it_lacks(roots, name, collator):
     def batches(name, **options):
         module = create(
-            name, root=roots[name], collate=COLLATORS[collator], batch_size=5, **options
+            name, root=roots[name], collate=COLLATORS[collator], **{"batch_size": 5} | options
         )
         module.setup("fit")
         return [*module.train_dataloader(), *module.val_dataloader()]
 
     lacks = None
+    if collator == "transition" and name in WITH_FINAL_OBSERVATIONS:
+        chunks = sum(length - 1 for length in fakes.LENGTHS)
+        assert sum(len(batch.actions) for batch in batches(name, batch_size=1)) == chunks
+        return
     if collator == "maskgit":
         lacks = "observation.latent"
     elif collator == "transition" and name not in ("stitched", "zarr"):

@@ -101,7 +101,9 @@ def test_every_format_is_prepared_by_other_processes(tmp_path, name, caplog):
         calls(tmp_path)
         make(cache_dir="prepared").prepare(executor)
     here = Counter(process == os.getpid() for process, *_ in calls(tmp_path))
-    assert here == {True: 1, False: 17}, "the caller only tries it on a frame"
+    batches = -(-int(make().data.rows_of(LATENT).sum()) // 2)
+    assert batches in (17, 20), "final observations are embedded too"
+    assert here == {True: 1, False: batches}, "the caller only tries it on a frame"
     assert "works alone" not in caplog.text
 
 

@@ -1,0 +1,5 @@
+"""ManiSkill's trajectory files."""
+
+from .reader import ManiSkillReader
+
+__all__ = ["ManiSkillReader"]

@@ -1,0 +1,159 @@
+"""ManiSkill: HDF5 files with a group for each trajectory, and a JSON file beside each."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from ...episodes.cached import cached
+from ...episodes.errors import DatasetError, listing, mismatch
+from ...episodes.features import ACTION, DONE, REWARD, STATE, TRUNCATED, Feature
+from ...episodes.reader import Episode, KeyMap, Split, Traits
+from ...episodes.scalars import Columns, of_rows
+from ...storage.files import as_spelled, find_files
+from ...storage.hdf5 import HDF5_SUFFIXES, contents_of, open_hdf5
+from ..conventions import cameras_by_name, first_stored, with_fallbacks
+from ..groups import GroupReader, survey_transitions
+from ..groups.layout import episode_group
+from .record import Record, read_record
+
+_TRAJECTORY = re.compile(r"traj_\d+")
+_SENSOR = re.compile(r"obs/(?:sensor_data|image)/(.+)/(rgb|depth)")
+_CUSTOMARY_KEYS = {
+    STATE: ("obs", "obs/state"),
+    ACTION: ("actions",),
+    REWARD: ("rewards",),
+    DONE: ("terminated",),
+    TRUNCATED: ("truncated",),
+}
+
+
+class ManiSkillReader(GroupReader):
+    """Reads one file, or every file with observations under a folder."""
+
+    title = "ManiSkill"
+    landmarks = (".hdf5", "traj", "env_states", "terminated")
+
+    @classmethod
+    def recognizes(cls, root: Path) -> bool:
+        for path in islice(find_files(root, HDF5_SUFFIXES), 5):
+            with suppress(DatasetError), open_hdf5(path) as file:
+                return any(f"{name}/actions" in file for name in _trajectories(file)[:5])
+        return False
+
+    @cached
+    def traits(self) -> Traits:  # pyright: ignore[reportIncompatibleMethodOverride]
+        rates = {record.fps for record in self._records.values()}
+        return Traits(fps=rates.pop() if len(rates) == 1 else None)
+
+    def list_episodes(self) -> Mapping[str, Split | None]:
+        ids = []
+        for prefix, record in self._records.items():
+            names = self._contents(path := self._files[prefix])["trajectories"]
+            ids += [prefix + name for name in names]
+            if absent := sorted(record.episodes.keys() - set(names)):
+                self.remark("absent", f"{path.name} lacks {listing(absent)}, which its JSON lists.")
+        return dict.fromkeys(ids)
+
+    def describe(self, episode_id: str) -> Episode:
+        path, group = self._locate(episode_id)
+        found = self._notes.about(
+            path,
+            [self.title, group],
+            lambda: survey_transitions(path, group, ("obs", "env_states")),
+        )
+        if (steps := self._values(episode_id).get("elapsed_steps")) not in (None, found["length"]):
+            claims = f"the JSON gives {episode_id!r} {steps} steps, but it has {found['length']}"
+            self.remark("steps", f"{claims} actions. Is it the JSON of another file?")
+        return self._episode(episode_id, found)
+
+    def episode_values(self, episodes: Sequence[Episode]) -> Columns:
+        columns = of_rows([self._values(episode.id) for episode in episodes])
+        return {name: own for name, own in columns.items() if name != "elapsed_steps"}
+
+    def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
+        first = self._files[next(iter(self._records))]
+        if STATE not in chosen and not any(map(_is_observed, stored)):
+            fix = (
+                "It must be replayed first: python -m mani_skill.trajectory.replay_trajectory "
+                f"--traj-path {first.name} --save-traj --obs-mode rgb (or state). "
+                f"Or name arrays of 'env_states' as {STATE!r} in `keys`."
+            )
+            raise mismatch(first, "observations", "arrays under 'obs'", "none", fix)
+        named, cameras = first_stored(stored, _CUSTOMARY_KEYS), {}
+        for key in filter(_is_observed, stored):
+            sensor = _SENSOR.fullmatch(key)
+            if stored[key].is_image:
+                cameras[key] = sensor[1] if sensor else key.removeprefix("obs/").replace("/", ".")
+            elif sensor and sensor[2] == "depth":
+                named[f"observation.depth.{sensor[1]}"] = [key]
+        named = {name: own for name, own in named.items() if own[0] not in cameras}
+        # In the order of writing, which is the one that ManiSkill flattens them in.
+        written = [key for key in self._contents(first)["order"] if key in stored]
+        parts = {
+            name: [key for key in written if key.startswith(groups) and stored[key].is_numeric]
+            for name, groups in {STATE: ("obs/agent/", "obs/extra/"), ACTION: "actions/"}.items()
+        }
+        return with_fallbacks(self.root, named | cameras_by_name(cameras) | chosen, parts)
+
+    def fingerprint(self, episodes: Sequence[Episode]) -> object:
+        beside = [_json_beside(self._files[prefix]) for prefix in self._records]
+        return [super().fingerprint(episodes), self.pins.stamps(p for p in beside if p.exists())]
+
+    def _survey_file(self, path: Path) -> dict[str, Any]:
+        with open_hdf5(path) as file:
+            if not (names := _trajectories(file)):
+                fix = "Point `root` at ManiSkill's files only."
+                raise mismatch(path, "trajectories", "groups traj_<i>", listing(file), fix)
+            group = episode_group(path, file, names[0])
+            order = sorted(contents_of(group).datasets, key=lambda key: _places(group, key))
+        return {"trajectories": names, "order": order}
+
+    def _values(self, episode_id: str) -> Mapping[str, Any]:
+        prefix, slash, name = episode_id.rpartition("/")
+        return self._records[prefix + slash].episodes.get(name, {})
+
+    @cached
+    def _records(self) -> dict[str, Record]:
+        """What the JSON says of each file in use, by the prefix of its episodes' ids."""
+        files = self._sound_files
+        # A replay is saved beside the download that it was made from.
+        used = [
+            p for p, path in files.items() if any(map(_is_observed, self._contents(path)["order"]))
+        ]
+        if used and (others := [prefix[:-1] for prefix in files if prefix not in used]):
+            self.remark("unreplayed", f"left out {listing(others)}, without observations.")
+        records = {}
+        for prefix in used or files:
+            with self.pins.unchanged(path := _json_beside(files[prefix])):
+                records[prefix] = read_record(path) if path.exists() else Record({}, {})
+            if not path.exists():
+                self.remark("no JSON", f"{path.name} is missing, and with it the episodes' facts.")
+        for option in ("control_mode", "obs_mode"):
+            modes = {r.modes[option]: p[:-1] for p, r in records.items() if option in r.modes}
+            if len(modes) > 1:
+                found = ", ".join(f"{mode!r} in {name}" for mode, name in modes.items())
+                raise mismatch(self.root, option, "one", found, "Point `root` at one of the files.")
+        return records
+
+
+def _trajectories(file: h5py.File) -> list[str]:
+    return list(filter(_TRAJECTORY.fullmatch, map(str, file)))
+
+
+def _is_observed(key: str) -> bool:
+    return key.partition("/")[0] == "obs"
+
+
+def _json_beside(path: Path) -> Path:
+    return as_spelled(path.with_suffix(".json"))
+
+
+def _places(group: Any, key: str) -> list[int]:
+    """Where each name of a path comes in its group."""
+    name, _, rest = key.partition("/")
+    return [list(group).index(name), *(_places(group[name], rest) if rest else ())]

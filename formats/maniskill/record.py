@@ -1,0 +1,34 @@
+"""The JSON file beside a trajectory file."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...episodes.errors import mismatch
+from ...storage.files import read_json
+
+
+class Record(NamedTuple):
+    """Each episode's plain values by its group's name, and how the environment was set up."""
+
+    episodes: dict[str, dict[str, Any]]
+    modes: dict[str, str]
+    fps: float | None = None
+
+
+def read_record(path: Path) -> Record:
+    content = read_json(path)
+    try:
+        environment = content["env_info"]
+        options = environment.get("env_kwargs") or {}
+        shared = {"env_id": environment.get("env_id")}
+        episodes = {
+            f"traj_{own['episode_id']}": shared
+            | {name: v for name, v in own.items() if not isinstance(v, dict | list)}
+            for own in content["episodes"]
+        }
+        modes = {n: str(options[n]) for n in ("control_mode", "obs_mode") if options.get(n)}
+        rate = (options.get("sim_config") or {}).get("control_freq")
+        return Record(episodes, modes, float(rate) if rate else None)
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        expected, fix = "'env_info', and 'episodes' with an 'episode_id' each", "Copy it again."
+        raise mismatch(path, "ManiSkill's JSON", expected, repr(error), fix) from error

@@ -1,0 +1,95 @@
+import json
+
+import fakes
+import h5py
+import numpy as np
+import pytest
+from contract import FormatContract
+from helpers import all_samples, assert_same
+from maniskill_fakes import write_maniskill
+from transitions import TransitionContract, steps_of, transitions
+
+from robofeed.datamodules import create, detect
+from robofeed.episodes import STATE, DatasetError
+
+DATA = fakes.episodes([3, 2])
+STEPS = [(0, 0, 0, 1, 0), (0, 1, 0, 2, 0), (0, 2, 0, 3, 1), (1, 0, 1, 1, 0), (1, 1, 1, 2, 0)]
+
+
+class TestManiSkill(FormatContract, TransitionContract):
+    name = "maniskill"
+
+
+def write_download(root):
+    return write_maniskill(root, DATA, "trajectory", lambda _: {}, obs_mode="none")
+
+
+@pytest.mark.parametrize(
+    "observe", [lambda own: own.states, lambda own: {"state": own.states, "rgb": own.frames[0]}]
+)
+def test_flat_observations_are_the_state(tmp_path, observe):
+    root = write_maniskill(tmp_path, DATA, observe=observe)
+    assert steps_of(transitions("maniskill", root / "trajectory.rgbd.h5")) == STEPS
+
+
+def test_a_download_says_that_it_must_be_replayed_first(tmp_path):
+    assert detect(write_download(tmp_path)) == "maniskill"
+    with pytest.raises(DatasetError, match="must be replayed first.*--traj-path trajectory.h5"):
+        create("maniskill", root=tmp_path).setup("fit")
+    keys = {STATE: "env_states/actors/cube"}
+    assert steps_of(transitions("maniskill", tmp_path, keys=keys)) == STEPS
+
+
+def test_of_a_folder_the_replay_is_read_and_two_modes_are_refused(tmp_path, caplog):
+    write_maniskill(write_download(tmp_path), DATA, control_mode="pd_joint_pos")
+    assert steps_of(transitions("maniskill", tmp_path)) == STEPS
+    assert "left out 'trajectory.h5', without observations" in caplog.text
+    write_maniskill(tmp_path, DATA, "other", control_mode="pd_joint_delta_pos")
+    with pytest.raises(DatasetError, match="control_mode: expected one.*delta_pos' in other.h5"):
+        all_samples("maniskill", tmp_path)
+
+
+def test_flags_inside_a_trajectory_do_not_split_it(tmp_path):
+    with h5py.File(write_maniskill(tmp_path, DATA) / "trajectory.rgbd.h5", "r+") as file:
+        file["traj_0/truncated"][:] = file["traj_1/terminated"][0] = True
+    assert steps_of(transitions("maniskill", tmp_path)) == [*STEPS[:3], (1, 0, 1, 1, 1), STEPS[4]]
+
+
+def test_the_json_gives_the_table_and_the_rate_and_an_edit_is_noticed(tmp_path):
+    write_maniskill(tmp_path, DATA, failed=[1], sim_config={"control_freq": 20})
+    table = create("maniskill", root=tmp_path).table
+    assert table[["success", "episode_seed", "seconds", "env_id"]].to_numpy().tolist() == [
+        [True, 0, 0.15, "PickCube-v1"],
+        [False, 7, 0.1, "PickCube-v1"],
+    ]
+    content = json.loads((path := tmp_path / "trajectory.rgbd.json").read_text())
+    content["episodes"].reverse()
+    content["episodes"][0]["success"] = True
+    path.write_text(json.dumps(content), "utf-16")
+    assert create("maniskill", root=tmp_path).table.success.tolist() == [True, True]
+
+
+def test_a_json_that_is_absent_foreign_or_of_another_file_is_named(tmp_path, caplog):
+    expected = all_samples("maniskill", write_maniskill(tmp_path / "data", DATA))
+    other = write_maniskill(tmp_path / "other", fakes.episodes([3, 4, 5]))
+    path = (other / "trajectory.rgbd.json").replace(tmp_path / "data/trajectory.rgbd.json")
+    assert_same(all_samples("maniskill", path.parent), expected)
+    assert "lacks 'traj_2'" in caplog.text and "4 steps, but it has 2 actions" in caplog.text
+    path.write_text('{"episodes": []}')
+    with pytest.raises(DatasetError, match=r"rgbd\.json.*expected 'env_info'"):
+        all_samples("maniskill", path.parent)
+    path.unlink()
+    assert_same(all_samples("maniskill", path.parent), expected)
+    assert "trajectory.rgbd.json is missing" in caplog.text
+
+
+def test_depth_is_named_after_its_camera_and_an_array_of_other_length_is_refused(tmp_path):
+    with h5py.File(write_maniskill(tmp_path, DATA) / "trajectory.rgbd.h5", "r+") as file:
+        del file["traj_1/obs/agent/qpos"]
+        file["traj_1/obs/agent/qpos"] = np.zeros((5, 1), np.float32)
+    with pytest.raises(DatasetError, match="'traj_1/obs/agent/qpos': expected 2 rows.*found 5"):
+        all_samples("maniskill", tmp_path)
+    module = create("maniskill", root=tmp_path, skip_broken=True)
+    assert module.episodes == ["trajectory.rgbd.h5/traj_0"]
+    depth = module.episode(module.episodes[0])["observation.depth.1"]
+    assert depth[:, -1, -1].tolist() == [[5], [15], [25]]
