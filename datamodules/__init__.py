@@ -3,6 +3,7 @@
 from .aloha import AlohaDataModule
 from .arrays import ArraysDataModule
 from .base import FormatDataModule
+from .d4rl import D4rlDataModule
 from .hooks import RobotDataModule
 from .lerobot import LeRobotDataModule
 from .maniskill import ManiSkillDataModule
@@ -21,6 +22,7 @@ from .zarr import ZarrDataModule
 __all__ = [
     "AlohaDataModule",
     "ArraysDataModule",
+    "D4rlDataModule",
     "FormatDataModule",
     "LeRobotDataModule",
     "ManiSkillDataModule",

@@ -11,6 +11,7 @@ from ..formats.source import Roots, options_of
 from .aloha import AlohaDataModule
 from .arrays import ArraysDataModule
 from .base import FormatDataModule
+from .d4rl import D4rlDataModule
 from .lerobot import LeRobotDataModule
 from .maniskill import ManiSkillDataModule
 from .mcap import McapDataModule
@@ -35,6 +36,7 @@ FORMATS: dict[str, type[FormatDataModule]] = {
     "stitched": StitchedDataModule,
     "robomimic": RobomimicDataModule,
     "aloha": AlohaDataModule,
+    "d4rl": D4rlDataModule,
     "maniskill": ManiSkillDataModule,
     "mcap": McapDataModule,
     "arrays": ArraysDataModule,

@@ -14,6 +14,7 @@ from . import unknown
 from .aloha import AlohaReader
 from .arrays import SUFFIXES as EPISODE_SUFFIXES
 from .arrays import ArraysReader
+from .d4rl import D4rlReader
 from .lerobot import LeRobotReader
 from .maniskill import ManiSkillReader
 from .mcap import McapReader
@@ -36,6 +37,7 @@ BUILT_IN: dict[str, type[Reader]] = {
     "stitched": StitchedReader,
     "robomimic": RobomimicReader,
     "aloha": AlohaReader,
+    "d4rl": D4rlReader,
     "maniskill": ManiSkillReader,
     "mcap": McapReader,
     "arrays": ArraysReader,

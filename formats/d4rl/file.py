@@ -1,0 +1,144 @@
+"""One file of flat arrays, and the episodes that its flags cut it into."""
+
+import math
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from ...episodes.cached import cached
+from ...episodes.errors import listing, mismatch
+from ...episodes.features import Feature
+from ...storage.cache import Cache
+from ...storage.notes import Notes
+from ...storage.npz import Npz
+from ...storage.store import BLOCK_BYTES
+from ..groups import feature_of
+from .arrays import Hdf5Arrays
+
+Layout = Literal["auto", "d4rl", "ogbench"]
+
+OBSERVATIONS, ACTIONS, REWARDS = "observations", "actions", "rewards"
+TERMINALS, TIMEOUTS, NEXT = "terminals", "timeouts", "next_"
+_SAME_WITHIN = 1e-6
+
+
+class FlatFile:
+    """Its `terminals` and `timeouts` are served as they are meant, whatever is stored.
+
+    Attributes:
+        is_ogbench: Whether each episode's last row only holds its final observation.
+        features: What each key holds.
+        faults: For keys that cannot be served, why.
+    """
+
+    def __init__(
+        self, path: Path, layout: Layout, most_steps: int | None, cache: Cache, notes: Notes
+    ) -> None:
+        self.path, self._most_steps, self._notes = path, most_steps, notes
+        is_npz = path.suffix.lower() == ".npz"
+        self._source = Npz(path, cache, notes.pins) if is_npz else Hdf5Arrays(path, cache, notes)
+        self._loaded: dict[str, Any] = {}
+        self.shapes = {
+            key: member.shape
+            for key, member in self._source.members.items()
+            if member.shape and not key.startswith("metadata/")
+        }
+        if not {OBSERVATIONS, ACTIONS} <= self.shapes.keys():
+            expected, fix = f"the arrays {OBSERVATIONS!r} and {ACTIONS!r}", "Name its true format."
+            raise mismatch(path, "D4RL data", expected, listing(self.shapes), fix)
+        is_bare = self.shapes.keys().isdisjoint([REWARDS, TIMEOUTS, NEXT + OBSERVATIONS])
+        self.is_ogbench = is_npz and is_bare if layout == "auto" else layout == "ogbench"
+        self._rows = self.shapes[ACTIONS][0]
+        self.features = {key: self._feature(key) for key in self.shapes if not self._is_next(key)}
+        self.features |= dict.fromkeys([TERMINALS, TIMEOUTS], Feature((), "bool"))
+        self.faults = {key: fault for key in self.features if (fault := self._fault(key))}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_loaded": {}}
+
+    @cached
+    def stops(self) -> np.ndarray:
+        """The row after each episode's last."""
+        is_last = self._flag(TERMINALS) | self._flag(TIMEOUTS)
+        is_last[self.jumps] = is_last[-1:] = True
+        stops = np.flatnonzero(is_last) + 1
+        if not self._most_steps or not len(stops):
+            return stops
+        most = self._most_steps + self.is_ogbench
+        cuts = (np.arange(start + most, stop, most) for start, stop in pairwise([0, *stops]))
+        return np.sort(np.concatenate([stops, *cuts]))
+
+    @cached
+    def jumps(self) -> list[int]:
+        """Rows without a flag whose next observation is not the next row's."""
+        if not self.has_next(OBSERVATIONS) or OBSERVATIONS in self.faults:
+            return []
+        return self._notes.about(self.path, "jumps", self._find_jumps)
+
+    def bounds(self, number: int) -> tuple[int, int]:
+        """An episode's first row, and its number of steps."""
+        start = int(self.stops[number - 1]) if number else 0
+        return start, int(self.stops[number]) - start - self.is_ogbench
+
+    def has_next(self, key: str) -> bool:
+        """Whether its final observations are in an array of their own."""
+        return not self.is_ogbench and self.shapes.get(NEXT + key, ()) == self.shapes.get(key)
+
+    def array(self, key: str) -> Any:
+        """From a store, it may be `FetchedRows`."""
+        if key not in self._loaded:
+            if key in (TERMINALS, TIMEOUTS):
+                self._loaded |= self._flags()
+            else:
+                array = self._source.load(key)
+                self._loaded[key] = array.reshape(-1) if self._is_column(key) else array
+        return self._loaded[key]
+
+    def _flags(self) -> dict[str, np.ndarray]:
+        # OGBench's `terminals` only mark where a trajectory stops. Its loader adds `masks`.
+        done = np.zeros(self._rows, bool) if self.is_ogbench else self._flag(TERMINALS)
+        done = ~self._flag("masks") if "masks" in self.shapes else done
+        timeouts, last = self._flag(TIMEOUTS), self.stops - 1 - self.is_ogbench
+        timeouts[last[last >= 0]] |= ~done[last[last >= 0]]
+        return {TERMINALS: done, TIMEOUTS: timeouts}
+
+    def _flag(self, key: str) -> np.ndarray:
+        if (shape := self.shapes.get(key)) is None:
+            return np.zeros(self._rows, bool)
+        what, fix = repr(key), "Save the file again."
+        if shape not in ((self._rows,), (self._rows, 1)):
+            raise mismatch(self.path, what, f"{self._rows} flags, one per action", shape, fix)
+        values = self._source.load(key).reshape(-1)
+        if len(odd := np.flatnonzero((values != 0) & (values != 1))):
+            raise mismatch(self.path, what, "0 or 1", f"{values[odd[0]]} in row {odd[0]}", fix)
+        return values != 0
+
+    def _find_jumps(self) -> list[int]:
+        now, later = self.array(OBSERVATIONS), self.array(NEXT + OBSERVATIONS)
+        jumps = np.zeros(self._rows, bool)
+        rows = max(1, BLOCK_BYTES // max(1, 8 * math.prod(now.shape[1:])))
+        for start in range(0, self._rows - 1, rows):
+            stop = min(start + rows, self._rows - 1)
+            pair = later[start:stop], now[start + 1 : stop + 1]
+            same = np.isclose(*pair, _SAME_WITHIN, _SAME_WITHIN, equal_nan=True)
+            jumps[start:stop] = ~same.reshape(stop - start, -1).all(axis=1)
+        return np.flatnonzero(jumps & ~self._flag(TERMINALS) & ~self._flag(TIMEOUTS)).tolist()
+
+    def _feature(self, key: str) -> Feature:
+        shape = () if self._is_column(key) else self.shapes[key][1:]
+        has_final = (self.is_ogbench and key not in (ACTIONS, REWARDS)) or self.has_next(key)
+        return feature_of(shape, self._source.members[key].dtype.name, has_final=has_final)
+
+    def _fault(self, key: str) -> str | None:
+        if key in self.shapes and (rows := self.shapes[key][0]) != self._rows:
+            expected = f"{self._rows} rows, one per action"
+            return str(mismatch(self.path, repr(key), expected, rows, "Save the file again."))
+        return getattr(self._source.members.get(key), "fault", None)
+
+    def _is_next(self, key: str) -> bool:
+        return key.startswith(NEXT) and self.has_next(key.removeprefix(NEXT))
+
+    def _is_column(self, key: str) -> bool:
+        return key == REWARDS and self.shapes[key][1:] == (1,)

@@ -1,0 +1,128 @@
+import fakes
+import h5py
+import numpy as np
+import pytest
+from contract import FormatContract
+from d4rl_fakes import flat_arrays, write_d4rl, write_ogbench
+from helpers import CAMERA, all_samples, anchors, assert_same, pixels
+from transitions import TransitionContract, steps_of, transitions
+
+from robofeed.datamodules import create, detect
+from robofeed.episodes import ACTION, DONE, STATE, TRUNCATED, DatasetError
+
+DATA = fakes.episodes([2, 3, 2])
+ARRAYS = flat_arrays(DATA)
+EVERY_STEP = [
+    (e, t, e, t + 1, e != 1 and t == 1) for e, own in enumerate(DATA) for t in range(len(own))
+]
+# Without a final observation, a timeout loses its step, and a terminal step repeats its own.
+WITHOUT_NEXT = [(e, t, e, t + 1 - done, done) for e, t, *_, done in EVERY_STEP if (e, t) != (1, 2)]
+
+
+class TestD4rl(FormatContract, TransitionContract):
+    name = "d4rl"
+
+
+def flags(root, name, **options):
+    module = create("d4rl", root=root, **options)
+    return [module.episode(episode)[name].astype(int).tolist() for episode in module.episodes]
+
+
+@pytest.mark.parametrize("compression", ["gzip", None])
+def test_flags_and_rewards_may_be_columns_of_floats(tmp_path, compression):
+    columns = {
+        key: ARRAYS[key][:, None].astype(">f4") for key in ("rewards", "terminals", "timeouts")
+    }
+    root = write_d4rl(tmp_path, DATA, compression, next_observations=None, **columns)
+    batch = transitions("d4rl", root)
+    assert steps_of(batch) == WITHOUT_NEXT
+    assert batch.rewards.tolist() == [[e + t / 16] for e, t, *_ in WITHOUT_NEXT]
+    assert not [name for name in create("d4rl", root=root).features if "metadata" in name]
+
+
+def test_without_timeouts_a_step_limit_ends_episodes(tmp_path, caplog):
+    root = write_d4rl(tmp_path, DATA, timeouts=None, next_observations=None)
+    assert steps_of(transitions("d4rl", root, max_episode_steps=3)) == WITHOUT_NEXT
+    assert flags(root, TRUNCATED, max_episode_steps=3) == [[0, 0], [0, 0, 1], [0, 0]]
+    assert "max_episode_steps" not in caplog.text
+    assert flags(root, DONE) == [[0, 1], [0, 0, 0, 0, 1]]
+    assert "give that as `max_episode_steps`" in caplog.text
+
+
+def test_without_timeouts_a_jump_of_the_observations_ends_an_episode(tmp_path, caplog):
+    assert steps_of(transitions("d4rl", write_d4rl(tmp_path, DATA, timeouts=None))) == EVERY_STEP
+    assert "1 rows without a flag, first at row 4" in caplog.text
+
+
+def test_without_terminals_nothing_is_done_and_trailing_steps_are_an_episode(tmp_path):
+    timeouts = np.arange(7) == 1
+    root = write_d4rl(tmp_path, DATA[:2], terminals=None, timeouts=timeouts[:5])
+    assert detect(root) == "d4rl"
+    assert steps_of(transitions("d4rl", root)) == [(*own[:4], 0) for own in EVERY_STEP[:5]]
+    assert flags(root, TRUNCATED) == [[0, 1], [0, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        ({"terminals": np.zeros(6)}, "'terminals': expected 7 flags, one per action, found .6,."),
+        ({"timeouts": np.full(7, np.nan)}, "'timeouts': expected 0 or 1, found nan in row 0"),
+        ({"observations": np.zeros((8, 3))}, "'observations': expected 7 rows.*found 8"),
+        ({"actions": None}, "expected the arrays 'observations' and 'actions', found 'images/0'"),
+    ],
+)
+def test_arrays_that_do_not_fit_are_named(tmp_path, changed, message):
+    with pytest.raises(DatasetError, match=f"hopper.hdf5: .*{message}"):
+        transitions("d4rl", write_d4rl(tmp_path, DATA, **changed))
+
+
+def test_rows_that_were_never_written_are_no_zeros(tmp_path):
+    with h5py.File(write_d4rl(tmp_path, DATA, rewards=None) / "hopper.hdf5", "r+") as file:
+        file.create_dataset("rewards", (7,), "f4", chunks=(2,))[:2] = 1
+    with pytest.raises(DatasetError, match="'rewards': expected 4 written chunks, found 1"):
+        transitions("d4rl", tmp_path)
+
+
+def test_a_folder_of_several_files_is_neither_detected_nor_joined(tmp_path):
+    for name in ("a", "b"):
+        write_ogbench(tmp_path / f"{name}.npz", DATA)
+    assert not create("d4rl", root=tmp_path).reader_class.recognizes(tmp_path)
+    with pytest.raises(DatasetError, match="found 'a.npz', 'b.npz'. Point `root` at the file"):
+        all_samples("d4rl", tmp_path)
+
+
+def test_ogbenchs_last_row_is_no_step_and_no_success(tmp_path):
+    path = write_ogbench(tmp_path / "cube-v0.npz", DATA)
+    assert detect(path) == "d4rl"
+    batch = transitions("d4rl", path, keys={"next.reward": TRUNCATED})
+    assert steps_of(batch) == [(*own[:4], 0) for own in EVERY_STEP]
+    assert batch.rewards.ravel().tolist() == [0, 1, 0, 0, 1, 0, 1]
+    assert batch.actions[:, 0].tolist() == ARRAYS["actions"].tolist()
+    assert flags(path, DONE, layout="d4rl") == [[0, 0, 1], [0, 0, 0, 1], [0, 0, 1]]
+
+
+@pytest.mark.parametrize("root", ["cube-v0.npz", ""])
+def test_ogbenchs_val_file_is_the_stored_split_and_its_frames_are_a_camera(tmp_path, root):
+    write_ogbench(tmp_path / "cube-v0.npz", DATA, visual=True)
+    write_ogbench(tmp_path / "cube-v0-val.npz", DATA[:1], visual=True)
+    module = create("d4rl", root=tmp_path / root, keys={STATE: "qpos"}, normalize={})
+    assert (module.val_episodes, len(module.train_episodes)) == (["val/0"], 3)
+    batch = next(iter(module.val_dataloader()))
+    assert anchors(batch) == [(3, 0), (3, 1)]
+    assert (pixels(batch[CAMERA][:, 0]) == DATA[0].frames[0]).all()
+    assert batch[ACTION][:, 0].tolist() == DATA[0].actions.tolist()
+
+
+def test_an_archive_with_rewards_has_d4rls_rows_and_its_masks_say_what_is_done(tmp_path):
+    arrays = {key: values for key, values in ARRAYS.items() if "images" not in key}
+    np.savez(tmp_path / "plain.npz", **arrays)
+    ends = arrays.pop("timeouts") | arrays["terminals"]
+    np.savez(tmp_path / "masked.npz", **arrays | {"terminals": ends, "masks": ~arrays["terminals"]})
+    for name in ("plain.npz", "masked.npz"):
+        assert steps_of(transitions("d4rl", tmp_path / name)) == EVERY_STEP
+
+
+def test_plain_frames_in_a_bucket_are_fetched_by_rows(tmp_path, s3):
+    root = write_d4rl(tmp_path, DATA, None, **{"next_images/0": None})
+    remote = {"root": s3.upload(root), "storage_options": s3.options}
+    assert_same(transitions("d4rl", use_img=True, **remote), transitions("d4rl", root, True))
