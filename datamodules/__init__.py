@@ -9,6 +9,7 @@ from .lerobot import LeRobotDataModule
 from .maniskill import ManiSkillDataModule
 from .mcap import McapDataModule
 from .memmap import MemmapDataModule
+from .minari import MinariDataModule
 from .mixture import MixtureDataModule
 from .normalization_mixin import NormalizationMixin
 from .registry import create, detect
@@ -28,6 +29,7 @@ __all__ = [
     "ManiSkillDataModule",
     "McapDataModule",
     "MemmapDataModule",
+    "MinariDataModule",
     "MixtureDataModule",
     "NormalizationMixin",
     "RldsDataModule",

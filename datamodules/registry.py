@@ -16,6 +16,7 @@ from .lerobot import LeRobotDataModule
 from .maniskill import ManiSkillDataModule
 from .mcap import McapDataModule
 from .memmap import MemmapDataModule
+from .minari import MinariDataModule
 from .mixture import MixtureDataModule
 from .normalization_mixin import NormalizationMixin
 from .rlds import RldsDataModule
@@ -36,6 +37,7 @@ FORMATS: dict[str, type[FormatDataModule]] = {
     "stitched": StitchedDataModule,
     "robomimic": RobomimicDataModule,
     "aloha": AlohaDataModule,
+    "minari": MinariDataModule,
     "d4rl": D4rlDataModule,
     "maniskill": ManiSkillDataModule,
     "mcap": McapDataModule,

@@ -19,6 +19,7 @@ from .lerobot import LeRobotReader
 from .maniskill import ManiSkillReader
 from .mcap import McapReader
 from .memmap import MemmapReader
+from .minari import MinariReader
 from .rlds import RldsReader
 from .robomimic import RobomimicReader
 from .stitched import StitchedReader
@@ -37,6 +38,7 @@ BUILT_IN: dict[str, type[Reader]] = {
     "stitched": StitchedReader,
     "robomimic": RobomimicReader,
     "aloha": AlohaReader,
+    "minari": MinariReader,
     "d4rl": D4rlReader,
     "maniskill": ManiSkillReader,
     "mcap": McapReader,

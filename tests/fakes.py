@@ -371,6 +371,7 @@ WRITERS = {
     "memmap": write_memmap,
     "trajectory": write_trajectory,
     "zarr": write_zarr,
+    "minari": written_by("minari_fakes", "write_minari"),
     "d4rl": written_by("d4rl_fakes", "write_d4rl"),
     "maniskill": written_by("maniskill_fakes", "write_maniskill"),
     "mcap": written_by("mcap_fakes", "write_mcap"),
@@ -387,6 +388,7 @@ def write_examples(folder):
     write_lerobot(folder / "lerobot")
     write_robomimic(folder / "robomimic")
     write_rlds(folder / "rlds")
+    written_by("minari_fakes", "write_examples")(folder)
     written_by("d4rl_fakes", "write_examples")(folder)
     written_by("maniskill_fakes", "write_examples")(folder)
     written_by("mcap_fakes", "write_examples")(folder)

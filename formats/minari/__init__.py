@@ -1,0 +1,5 @@
+"""Minari's datasets."""
+
+from .reader import MinariReader
+
+__all__ = ["MinariReader"]

@@ -1,0 +1,75 @@
+"""Where a Minari dataset lies, and what it says about itself."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...episodes.errors import DatasetError, check_choice, mismatch
+from ...storage.files import as_spelled, read_json
+from ...storage.hdf5 import open_hdf5
+
+METADATA, MAIN_FILE = "metadata.json", "main_data.hdf5"
+
+
+def find_folder(root: Path) -> Path | None:
+    """The `data` folder, from the dataset's own, from itself, or from the HDF5 file in it."""
+    if root.is_file():
+        return root.parent if root.name.lower() == MAIN_FILE else None
+    for folder in (root / "data", root):
+        if as_spelled(folder / MAIN_FILE).is_file():
+            return folder
+        with suppress(DatasetError, TypeError):
+            path = as_spelled(folder / METADATA)
+            if path.is_file() and {"data_format", "total_episodes"} <= set(read_json(path)):
+                return folder
+    return None
+
+
+def metadata_file(folder: Path) -> Path:
+    """Before version 0.5, the HDF5 file's attributes were the metadata."""
+    path = as_spelled(folder / METADATA)
+    return path if path.exists() else as_spelled(folder / MAIN_FILE)
+
+
+def read_metadata(path: Path) -> dict[str, Any]:
+    """Its storage, its number of episodes, and each leaf of its spaces by stored key."""
+    if path.name.lower() == METADATA:
+        content: Any = read_json(path)
+    else:
+        with open_hdf5(path) as file:
+            content = dict(file.attrs)
+    try:
+        spaces = {
+            key: leaf
+            for name in ("observation", "action")
+            if (space := content.get(f"{name}_space"))
+            for key, leaf in _leaves(f"{name}s", json.loads(space))
+        }
+        storage, total = content.get("data_format", "hdf5"), int(content["total_episodes"])
+    except (KeyError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        expected, fix = "'total_episodes', and spaces as Minari writes them", "Copy it again."
+        raise mismatch(path, "metadata", expected, repr(error), fix) from error
+    check_choice(f"{path}: data_format", storage, ("hdf5", "arrow", "parquet"))
+    return {"storage": storage, "total": total, "spaces": spaces}
+
+
+def _leaves(key: str, space: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """In the order that Gymnasium flattens them in."""
+    if space["type"] in ("Dict", "Tuple"):
+        members = space["subspaces"]
+        if space["type"] == "Tuple":
+            members = {f"_index_{place}": member for place, member in enumerate(members)}
+        for name, member in members.items():
+            yield from _leaves(f"{key}/{name}", member)
+        return
+    shape = {
+        "Box": lambda: space["shape"],
+        "MultiBinary": lambda: np.ravel(space["n"]),
+        "MultiDiscrete": lambda: np.shape(space["nvec"]),
+    }.get(space["type"], list)()
+    is_picture = space["type"] == "Box" and space["dtype"] == "uint8" and len(shape) in (2, 3)
+    yield key, {"shape": list(map(int, shape)), "is_picture": is_picture}

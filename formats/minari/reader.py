@@ -1,0 +1,209 @@
+"""Minari: a group for each episode in one HDF5 file, or a folder with a table for each."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...episodes.cached import cached
+from ...episodes.errors import listing, mismatch
+from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, TRUNCATED, Feature
+from ...episodes.pictures import as_camera
+from ...episodes.reader import Encoded, Episode, KeyMap, Span, Split
+from ...episodes.scalars import Columns, of_rows
+from ...storage.cache import Cache, digest
+from ...storage.files import as_spelled, files_in, read_json
+from ...storage.hdf5 import Hdf5Rows, open_hdf5
+from ...storage.images import decode_steps
+from ..conventions import cameras_by_name, first_stored, with_fallbacks
+from ..groups import GroupReader, survey_transitions
+from .metadata import MAIN_FILE, METADATA, find_folder, metadata_file, read_metadata
+from .tables import OBSERVED, CachedFiles, read_run, survey_table
+
+_EPISODE = re.compile(r"episode_\d+")
+_CUSTOMARY_KEYS = {REWARD: ("rewards",), DONE: ("terminations",), TRUNCATED: ("truncations",)}
+# Minari's own rule. Smaller grids of bytes are usually symbols.
+_SMALLEST_GREY_CAMERA = 32
+
+
+class MinariReader(GroupReader):
+    """Reads one dataset. Its ids are `episode_<i>` in every storage."""
+
+    title = "Minari"
+    landmarks = ("main_data.hdf5", "part-0.arrow", "part-0.parquet")
+
+    def __init__(self, root: Path, cache: Cache | None = None) -> None:
+        super().__init__(root, cache)
+        self._cache = cache or Cache()
+        self._fields: dict[str, list[str]] = {}
+        self._tables: dict[str, Path] = {}
+        self._encoded: dict[tuple[str, str], Hdf5Rows | CachedFiles] = {}
+
+    @classmethod
+    def recognizes(cls, root: Path) -> bool:
+        return find_folder(root) is not None
+
+    def list_episodes(self) -> Mapping[str, Split | None]:
+        if self._is_hdf5:
+            ids = self._contents(self._files[""])["episodes"]
+        else:
+            ids = [f"episode_{path.name}" for path in self._folder.iterdir() if path.name.isdigit()]
+        if len(ids) != (total := self._metadata["total"]):
+            self.remark("total", f"its metadata counts {total} episodes, but it holds {len(ids)}.")
+        return dict.fromkeys(ids)
+
+    def describe(self, episode_id: str) -> Episode:
+        path, group = self._locate(episode_id)
+        found = self._notes.about(path, [group, self._spaces_id], lambda: self._survey(path, group))
+        episode = self._episode(episode_id, found)
+        self._fields |= found.get("fields", {})
+        for key, feature in episode.arrays.items():
+            if key in found.get("encoded", ()):
+                where = path, self._fields[key], feature.rows(episode.length)
+                self._encoded[episode_id, key] = CachedFiles(*where, self._cache, self.pins)
+            elif (rows := self._rows.get((episode_id, key))) and rows.row_shape != feature.shape:
+                self._encoded[episode_id, key] = rows
+        return episode
+
+    def episode_values(self, episodes: Sequence[Episode]) -> Columns:
+        if self._is_hdf5:
+            columns = super().episode_values(episodes)
+        else:
+            columns = of_rows([self._own_metadata(episode) for episode in episodes])
+        return {name: own for name, own in columns.items() if name not in ("id", "total_steps")}
+
+    def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
+        keys = [key for key in dict.fromkeys([*self._metadata["spaces"], *stored]) if key in stored]
+        observed, actions = (
+            [key for key in keys if key.partition("/")[0] == top]
+            for top in ("observations", "actions")
+        )
+        cameras = {
+            key: key.partition("/")[2].replace("/", ".") or "0"
+            for key in observed
+            if _is_camera(stored[key])
+        }
+        named = first_stored(stored, _CUSTOMARY_KEYS) | cameras_by_name(cameras)
+        if len(texts := [key for key in observed if stored[key].dtype == TEXT]) == 1:
+            named[TASK] = texts
+        parts = {
+            name: [key for key in own if stored[key].is_numeric and key not in cameras]
+            for name, own in {STATE: observed, ACTION: actions}.items()
+        }
+        named |= {name: own for name, own in parts.items() if len(own) == 1}
+        return with_fallbacks(self.root, named | chosen, parts)
+
+    def check_array(self, episode: Episode, key: str) -> None:
+        super().check_array(episode, key)
+        if isinstance(files := self._encoded.get((episode.id, key)), CachedFiles):
+            _ = files.path
+
+    def seekable(self, episode: Episode, key: str) -> bool:
+        return (episode.id, key) in self._encoded or super().seekable(episode, key)
+
+    def resizes(self, episode: Episode, key: str) -> bool:
+        return (episode.id, key) in self._encoded and episode.arrays[key].is_image
+
+    def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
+        if files := self._encoded.get((episode.id, key)):
+            decode_steps(files.read_bytes(steps), out, True, episode, key, steps)
+        else:
+            super().read(episode, key, steps, out)
+
+    def read_encoded(self, episode: Episode, key: str, steps: np.ndarray) -> Encoded | None:
+        if not self.resizes(episode, key):
+            return None
+        return Encoded(self._encoded[episode.id, key].read_bytes(steps))
+
+    def spans_of(self, episode: Episode, key: str) -> Sequence[Span]:
+        return super().spans_of(episode, key) if self._is_hdf5 else ()
+
+    def fingerprint(self, episodes: Sequence[Episode]) -> object:
+        beside = [] if self._is_hdf5 else [_metadata_beside(episode) for episode in episodes]
+        beside = self.pins.stamps(path for path in beside if path.exists())
+        return [super().fingerprint(episodes), self._spaces_id, beside]
+
+    def _survey_file(self, path: Path) -> dict[str, Any]:
+        with open_hdf5(path) as file:
+            return {"episodes": list(filter(_EPISODE.fullmatch, map(str, file)))}
+
+    def _survey(self, path: Path, group: str) -> dict[str, Any]:
+        spaces = self._metadata["spaces"]
+        if not self._is_hdf5:
+            return survey_table(path, spaces)
+        pictures = {key: tuple(own["shape"]) for key, own in spaces.items() if own["is_picture"]}
+        return survey_transitions(path, group, OBSERVED, pictures)
+
+    def _read_run(self, episode: Episode, key: str, first: int, stop: int) -> np.ndarray:
+        if self._is_hdf5:
+            return super()._read_run(episode, key, first, stop)
+        values = read_run(episode.path, self._fields[key], first, stop)
+        return values.reshape(stop - first, *episode.arrays[key].shape)
+
+    def _locate(self, episode_id: str) -> tuple[Path, str]:
+        if self._is_hdf5:
+            return super()._locate(episode_id)
+        if episode_id not in self._tables:
+            folder = self._folder / episode_id.removeprefix("episode_")
+            pattern = f"*.{self._metadata['storage']}"
+            if len(paths := files_in(folder, pattern)) != 1:
+                found, fix = (
+                    listing(p.name for p in paths),
+                    f"Copy it again, or exclude {episode_id!r}.",
+                )
+                raise mismatch(folder, "table", f"one file {pattern}", found, fix)
+            self._tables[episode_id] = paths[0]
+        return self._tables[episode_id], episode_id
+
+    def _own_metadata(self, episode: Episode) -> dict[str, Any]:
+        with self.pins.unchanged(path := _metadata_beside(episode)):
+            content = read_json(path) if path.exists() else {}
+        return _flattened(content) if isinstance(content, dict) else {}
+
+    @cached
+    def _files(self) -> dict[str, Path]:
+        return {"": as_spelled(self._folder / MAIN_FILE)}
+
+    @cached
+    def _folder(self) -> Path:
+        if folder := find_folder(self.root):
+            return folder
+        if (path := as_spelled(self.root / "data" / METADATA)).exists():
+            return path.parent  # Reading it will say what is wrong.
+        fix = "Point `root` at one dataset, such as ~/.minari/datasets/D4RL/door/human-v2."
+        raise mismatch(self.root, "Minari data", f"data/{METADATA}", "none", fix)
+
+    @cached
+    def _metadata(self) -> dict[str, Any]:
+        path = metadata_file(self._folder)
+        return self._notes.about(path, "Minari metadata", lambda: read_metadata(path))
+
+    @cached
+    def _spaces_id(self) -> str:
+        return digest(list(self._metadata["spaces"].items()))
+
+    @property
+    def _is_hdf5(self) -> bool:
+        return self._metadata["storage"] == "hdf5"
+
+
+def _is_camera(stored: Feature) -> bool:
+    is_grey = len(stored.shape) == 2 and min(stored.shape) >= _SMALLEST_GREY_CAMERA
+    return stored.is_image or (is_grey and as_camera(stored) is not None)
+
+
+def _metadata_beside(episode: Episode) -> Path:
+    return as_spelled(episode.path.with_name(METADATA))
+
+
+def _flattened(content: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Plain values under the names that HDF5's attributes have."""
+    found = {}
+    for name, value in content.items():
+        if isinstance(value, dict):
+            found |= _flattened(value, f"{prefix}{name}/")
+        elif not isinstance(value, list):
+            found[prefix + name] = value
+    return found
