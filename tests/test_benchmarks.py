@@ -65,3 +65,11 @@ def test_contenders_that_give_other_data_are_caught(tmp_path, monkeypatch):
     workload.check(floor, samples)
     with pytest.raises(AssertionError, match="not equal"):
         workload.check(floor, samples[1:])
+
+
+def test_transitions_are_measured_against_minaris_own():
+    pytest.importorskip("minari", reason="Minari needs Python 3.11")
+    tiny = ["--episodes=4", "--steps=5", "--batch_size=4", "--seconds=0.02"]
+    run = python(BENCHMARKS / "offline_rl.py", *tiny)
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.count("x) |") == 6
