@@ -97,6 +97,9 @@ def write_droid(root, lengths=(7, 6, 8)):
         }
         for role, serial in serials.items():
             arrays[f"observation/camera_type/{serial}"] = np.full(rows, int(role != "wrist"))
+            arrays[f"observation/camera_extrinsics/{serial}_left"] = values[:, :6] * (
+                role == "ext2"
+            )
         facts = {"success": number != 1, "current_task": f"Move object {number}"}
         write_file(folder / "trajectory.h5", arrays, facts)
         facts |= {f"{role}_cam_serial": serial for role, serial in serials.items()}

@@ -3,6 +3,7 @@
 import glob
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from ...episodes.errors import listing, mismatch, suggestion
 from ...storage.files import as_spelled, files_in, read_json
 
 _FIELD = re.compile(r"\{([^{}]*)\}")
+_SERIAL = re.compile(r"\d{8,}")
 
 
 def find(episode: Path, option: str, template: str, fields: Mapping[str, Any]) -> Path:
@@ -39,6 +41,19 @@ def find(episode: Path, option: str, template: str, fields: Mapping[str, Any]) -
         names = listing(each.name for each in found)
         raise mismatch(path, option, "one file", names, "Make the pattern narrower.")
     return found[0] if found else path
+
+
+def serials_of(videos: Mapping[str, str], fields: Mapping[str, Any]) -> dict[str, str]:
+    """For each serial number that leads to a video, its camera."""
+    values = ((camera, fields.get(n)) for camera in videos for n in _FIELD.findall(videos[camera]))
+    found = [(str(value), str(camera)) for camera, value in values if _SERIAL.fullmatch(str(value))]
+    counts = Counter(serial for serial, _ in found)
+    return {serial: camera for serial, camera in found if counts[serial] == 1}
+
+
+def with_roles(key: str, serials: Mapping[str, str]) -> str:
+    """DROID names arrays by serial number, which would make them others in each lab."""
+    return _SERIAL.sub(lambda match: serials.get(match[0], match[0]), key)
 
 
 def read_fields(path: Path) -> dict[str, Any]:

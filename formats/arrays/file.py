@@ -64,23 +64,33 @@ class EpisodeFile:
         found: contents.Survey = notes.about(
             path, "arrays episode", lambda: contents.survey(path, cache, notes.pins)
         )
-        arrays = found["arrays"]
+        template = settings.metadata
+        self.metadata = beside.find(path, "metadata", template, {}) if template else None
+        fields = self.fields()
+        serials = beside.serials_of(settings.videos, fields)
+        roles = {key: beside.with_roles(key, serials) for key in found["arrays"] if serials}
+        roles = {key: role for key, role in roles.items() if role not in found["arrays"]}
+        self._stored_as = {role: key for key, role in roles.items()}
+        arrays = {roles.get(key, key): own for key, own in found["arrays"].items()}
+
         sources = names.sources_of(keys, arrays)
+        wanted = {key for name in keys for key in names.named_in(keys, name)}
+        wanted.update(TASK_KEYS, *sources.values())
+        # Recorders leave an empty array for each sensor that they do not have.
+        arrays = {k: v for k, v in arrays.items() if all(v["shape"]) or k in wanted or "fault" in v}
         count = layout.count_rows(arrays, sources[ACTION])
         self.features, self.faults = layout.describe(
             path, arrays, count, sources, settings.raw_sizes
         )
         wide = {k: arrays[k] for k, f in self.features.items() if f.per_step and len(f.shape) > 1}
-        self.rows = {k: Hdf5Rows(path, k, own["rows"]) for k, own in wide.items() if "rows" in own}
+        self.rows = {
+            key: Hdf5Rows(path, self._stored_as.get(key, key), own["rows"])
+            for key, own in wide.items()
+            if "rows" in own
+        }
         self.encoded = {k: own.get("is_standard") for k, own in wide.items() if "image" in own}
         self.flat = {k for k, own in wide.items() if "row_bytes" in own and "image" not in own}
         self.filters = {key: own["filters"] for key, own in arrays.items() if "filters" in own}
-
-        self._flags = names.flags_to_part(sources)
-        if self._flags and all(self.features[key].size <= 1 for key in self._flags):
-            self.features[ENDED] = Feature((), "bool")
-            for key in filter(self.faults.__contains__, self._flags):
-                self.faults[ENDED] = self.faults[key]
 
         self.length, self._kept = max(0, count - settings.drop_last), None
         if settings.keep_rows is not None and self.length:
@@ -88,27 +98,12 @@ class EpisodeFile:
             kept = kept[kept < self.length]
             self.length, self._kept = len(kept), np.append(kept, kept[-1:] + 1)
 
-        template = settings.metadata
-        self.metadata = beside.find(path, "metadata", template, {}) if template else None
-        fields = self.fields()
         texts = {ATTRIBUTES + name: text for name, text in found["texts"].items()}
         texts |= {METADATA + name: text for name, text in fields.items() if isinstance(text, str)}
-        wanted = {*TASK_KEYS, *(key for name in keys for key in names.named_in(keys, name))}
-        self.texts = {key: texts[key] for key in texts if key in wanted and key not in arrays}
-        for key, text in self.texts.items():
-            self.features[key] = Feature((), TEXT, per_step=False)
-            if fault := not_utf8(path, repr(key), text):
-                self.faults[key] = str(fault)
-
-        self.videos: dict[str, SideVideo] = {}
+        self._add_texts({key: texts[key] for key in texts if key in wanted and key not in arrays})
+        self._add_ended(names.flags_to_part(sources))
         has_final = any(self.features[key].has_final for key in sources[STATE])
-        for camera, template in settings.videos.items():
-            self.features[key := f"{VIDEOS}{camera}"] = UNOPENED
-            try:
-                video = Video(beside.find(path, "videos", template, fields), notes)
-                self.videos[key] = SideVideo(video, count, settings.drop_last, has_final)
-            except DatasetError as error:
-                self.faults[key] = str(error)
+        self._add_videos(settings, fields, count, has_final)
 
     def fields(self) -> dict[str, object]:
         """Those of its JSON file, if it has one."""
@@ -123,11 +118,39 @@ class EpisodeFile:
         if key == ENDED:
             done, truncated = (self.load(flag).ravel() != 0 for flag in self._flags)
             return done & ~truncated
-        return contents.load(self.path, key, self._cache, self._notes.pins)
+        return contents.load(
+            self.path, self._stored_as.get(key, key), self._cache, self._notes.pins
+        )
 
     def close(self) -> None:
         for own in (*self.rows.values(), *(side.video for side in self.videos.values())):
             own.close()
+
+    def _add_texts(self, texts: dict[str, str]) -> None:
+        self.texts = texts
+        for key, text in texts.items():
+            self.features[key] = Feature((), TEXT, per_step=False)
+            if fault := not_utf8(self.path, repr(key), text):
+                self.faults[key] = str(fault)
+
+    def _add_ended(self, flags: list[str]) -> None:
+        self._flags = flags
+        if flags and all(self.features[key].size <= 1 for key in flags):
+            self.features[ENDED] = Feature((), "bool")
+            for key in filter(self.faults.__contains__, flags):
+                self.faults[ENDED] = self.faults[key]
+
+    def _add_videos(
+        self, settings: Settings, fields: dict[str, object], rows: int, has_final: bool
+    ) -> None:
+        self.videos: dict[str, SideVideo] = {}
+        for camera, template in settings.videos.items():
+            self.features[key := f"{VIDEOS}{camera}"] = UNOPENED
+            try:
+                video = Video(beside.find(self.path, "videos", template, fields), self._notes)
+                self.videos[key] = SideVideo(video, rows, settings.drop_last, has_final)
+            except DatasetError as error:
+                self.faults[key] = str(error)
 
     def _marked_rows(self, key: str) -> np.ndarray:
         if key in self.faults:

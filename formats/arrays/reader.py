@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ...episodes.errors import DatasetError, mismatch
-from ...episodes.features import CAMERA_PREFIX, DONE, TEXT, TRUNCATED, Feature
+from ...episodes.features import ACTION, CAMERA_PREFIX, DONE, TEXT, TRUNCATED, Feature
 from ...episodes.naming import Keys
 from ...episodes.pictures import as_camera
 from ...episodes.progress import with_progress
@@ -124,7 +124,10 @@ class ArraysReader(Reader):
         config = next((config for key, config in _CONFIGS.items() if key in stored), None)
         if config and self._order == "standard" and self._settings == Settings():
             self.remark("layout", f"the config {config!r} has the options that this layout needs.")
-        return by_custom(stored) | chosen
+        named = by_custom(stored) | chosen
+        if ACTION not in named and ACTION not in self._keys:
+            self.remark("action", "no array is named as an action. Say in `keys` which it is.")
+        return named
 
     def prepare_arrays(self, episodes: Sequence[Episode], keys: KeyMap) -> None:
         self._cameras = {parts[0] for name, parts in keys.items() if name.startswith(CAMERA_PREFIX)}
