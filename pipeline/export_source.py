@@ -79,7 +79,7 @@ class Steps:
 
 
 def as_written(opened: OpenedData, name: str) -> Feature:
-    data, feature = opened.data, replace(opened.data.features[name], per_step=True)
+    data, feature = opened.data, replace(opened.data.features[name], per_step=True, has_final=False)
     if feature.is_image and not opened.sizing.of(name) and len(sizes := data.frame_sizes(name)) > 1:
         found = ", ".join(f"{size} in {episode!r}" for size, episode in sizes.items())
         raise mismatch(data.where, repr(name), "frames of one size", found, "Set `image_size`.")

@@ -1,9 +1,11 @@
 """A dataset whose episodes are cut at both ends."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from ..episodes.features import TEXT
 from ..episodes.reader import Encoded, Span
 from .columns import Column
 from .packing import hashed
@@ -34,6 +36,9 @@ class TrimmedStore(StoreView):
     def facts(self, name: str) -> list[object]:
         return [*super().facts(name), self._cuts, self._shift.get(name, 0)]
 
+    def is_unpacked(self, name: str) -> bool:
+        return self.source.is_unpacked(name)
+
     def column(self, name: str) -> Column:
         return _Shifted(super().column(name), self._first_of(name))
 
@@ -63,7 +68,14 @@ def shifted(data: EpisodeStore, shift: Mapping[str, int] | None) -> EpisodeStore
     before, after = steps_lost_to(shift)
     if not (before or after):
         return data
-    return TrimmedStore(data, np.full_like(data.lengths, before), data.lengths - after, shift)
+    view = TrimmedStore(data, np.full_like(data.lengths, before), data.lengths - after, shift)
+    # What is shifted less than the most has a row left over, which follows the last step.
+    view.features = data.features | {
+        name: replace(feature, has_final=True)
+        for name, feature in data.features.items()
+        if feature.per_step and feature.dtype != TEXT and (shift or {}).get(name, 0) < after
+    }
+    return view
 
 
 def with_final_step(data: EpisodeStore, names: Iterable[str]) -> EpisodeStore:

@@ -78,7 +78,9 @@ class Listing:
     def as_config(self, where: str) -> dict[str, Any]:
         """The options that apply a filter to training. They are tried, since those may choose otherwise."""
         now, earlier = self._now(), self._feed.options.where
-        options: dict[str, Any] = {"labels": str(self._file.path)} if self._file.path.exists() else {}
+        options: dict[str, Any] = (
+            {"labels": str(self._file.path)} if self._file.path.exists() else {}
+        )
         options["where"] = f"({earlier}) AND ({where})" if isinstance(earlier, str) else where
         text = yaml.safe_dump(options, allow_unicode=True, sort_keys=False, width=10**6)
         shown = {now.table.ids[row] for row in np.flatnonzero(self._met(now, where)).tolist()}

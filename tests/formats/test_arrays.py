@@ -104,13 +104,14 @@ class TestDetection:
         with pytest.raises(DatasetError, match="If each file is one episode, the format is 'arr"):
             detect(tmp_path)
 
-    def test_inspect_lists_the_arrays_before_there_are_keys(self, tmp_path, capsys):
+    def test_inspect_lists_the_arrays_before_there_are_keys(self, tmp_path, capsys, caplog):
         assert (
             main(["inspect", str(write(tmp_path, lambda e: {"a/b": e.frames[0]})), "--json"]) == 0
         )
         features = json.loads(capsys.readouterr().out)["features"]
         shapes = {name: feature["shape"] for name, feature in features.items()}
         assert shapes == {"observation.images.a.b": [12, 16, 3], "u": [2], "x": [3]}
+        assert "Say in `keys` which it is" in caplog.text
 
 
 class TestCameras:
@@ -219,7 +220,9 @@ class TestRows:
         write(tmp_path, lambda e: more | {"cloud": np.zeros((len(e), 0))}, suffix)
         batch = samples(tmp_path, collate=WindowCollator(features=["K", "seed"]))
         assert batch["K"].reshape(10, 9).tolist() == [list(range(9))] * 10
-        table = create("arrays", root=tmp_path, keys=KEYS).table
+        module = create("arrays", root=tmp_path, keys=KEYS)
+        table = module.table
+        assert set(module.features) == {STATE, ACTION, "K", "seed", "site"}
         assert (table.seed.tolist(), table.site.tolist()) == ([7, 7], ["lab", "lab"])
         with pytest.raises(DatasetError, match=r"'force': expected values, found the shape \(0,\)"):
             samples(tmp_path, {ACTION: ["u", "force"]})
@@ -244,6 +247,24 @@ class TestRows:
         assert module.table.length.tolist() == [4, 6]
         module.keys = KEYS | {ACTION: "/v[0]"}
         assert module.table.length.tolist() == [3, 5]
+
+    @pytest.mark.parametrize(
+        "options", [{}, {"cache_frames": True}, {"device": "cpu", "resident": True}]
+    )
+    def test_the_row_that_a_shift_cuts_off_is_the_final_observation(self, tmp_path, options):
+        write(tmp_path, lambda e: {"0": e.frames[0], "reward": np.arange(len(e))})
+        shift, collate = {ACTION: 1, "next.reward": 1}, TransitionCollator(1, use_img=True)
+        batch = samples(tmp_path, {ACTION: "x"}, shift=shift, collate=collate, **options)
+        later = [(e, t) for e, episode in enumerate(DATA) for t in range(1, len(episode))]
+        expected = [fakes.state(e, t).tolist() for e, t in later]
+        assert (
+            batch.actions[:, 0].tolist()
+            == batch.conditions["next_state"][:, 0].tolist()
+            == expected
+        )
+        assert batch.rewards[:, 0].tolist() == [t for _, t in later]
+        seen = pixels(batch.conditions["next_rgb"][:, 0])
+        assert (seen == [fakes.frame(e, t) for e, t in later]).all()
 
     def test_a_pickle_is_never_loaded(self, tmp_path):
         write(tmp_path, lambda e: {"info": np.array([fakes.MakesAFolder()] * len(e))}, "npz")
@@ -337,6 +358,8 @@ class TestShippedConfigs:
         assert batch["task"] == [f"Move object {e}" for e, _ in rows]
         assert module.table[["success", "lab"]].values.tolist() == [[True, "LAB"], [False, "LAB"]]
         assert module.data.traits.fps == 15
+        poses = module.episode(module.episodes[1])["observation.camera_extrinsics.exterior_2_left"]
+        assert poses.tolist() == joints(1, [1, 2, 4])[:, :6].tolist()
         remote = shipped("droid_raw", s3.upload(root), image_size=None, storage_options=s3.options)
         assert_same(served(remote), batch)
         with pytest.raises(DatasetError, match="expected 7 frames.*found 6.*set drop_last=1"):
