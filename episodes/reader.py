@@ -181,9 +181,6 @@ class Reader(ABC):
         """A quicker way to list, describe and read very many episodes, if it has one."""
         return None
 
-    def prepare_keys(self, keys: Mapping[str, str | Sequence[str]]) -> None:  # noqa: B027
-        """Told the user's `keys` as they were given, first of all, since lengths may follow them."""
-
     def prepare_episodes(self, episode_ids: Sequence[str]) -> None:  # noqa: B027
         """Told which episodes it is about to `describe`."""
 

@@ -96,7 +96,6 @@ class OpenedData:
         wishes = Wishes(self._options.keys or {}, cameras, self._options.skip_broken)
         for reader in readers:
             reader.wishes = wishes
-            reader.prepare_keys(wishes.keys)
         return readers
 
     @cached

@@ -10,7 +10,6 @@ import numpy as np
 
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import ACTION, CAMERA_PREFIX, DONE, TEXT, TRUNCATED, Feature
-from ...episodes.naming import Keys
 from ...episodes.pictures import as_camera
 from ...episodes.progress import with_progress
 from ...episodes.reader import Encoded, Episode, KeyMap, Reader, Span, Split, Traits
@@ -63,7 +62,6 @@ class ArraysReader(Reader):
         self._order, self._fps, self._cache = channel_order, fps, cache or Cache()
         self._notes = Notes(root, cache, self.pins)
         self._folder = root if root.is_dir() else root.parent
-        self._keys: Keys = {}
         self._files: dict[str, EpisodeFile] = {}
         self._layouts: dict[tuple[object, ...], dict[str, Feature]] = {}
         self._cameras: set[str] = set()
@@ -88,9 +86,6 @@ class ArraysReader(Reader):
     def traits(self) -> Traits:
         return Traits(fps=self._fps)
 
-    def prepare_keys(self, keys: Keys) -> None:
-        self._keys = keys
-
     def list_episodes(self) -> Mapping[str, Split | None]:
         if not (paths := list(find_files(self.root, SUFFIXES))):
             fix = "Point `root` at the folder that holds the episode files."
@@ -99,7 +94,7 @@ class ArraysReader(Reader):
 
     def describe(self, episode_id: str) -> Episode:
         path = self._folder / episode_id
-        file = EpisodeFile(path, self._settings, self._keys, self._notes, self._cache)
+        file = EpisodeFile(path, self._settings, self.wishes.keys, self._notes, self._cache)
         if file.metadata and not file.metadata.is_file():
             self.remark("metadata", f"some episodes have no metadata, such as {file.metadata}.")
         file.features = self._layouts.setdefault(tuple(file.features.items()), file.features)
@@ -125,7 +120,7 @@ class ArraysReader(Reader):
         if config and self._order == "standard" and self._settings == Settings():
             self.remark("layout", f"the config {config!r} has the options that this layout needs.")
         named = by_custom(stored) | chosen
-        if ACTION not in named and ACTION not in self._keys:
+        if ACTION not in named and ACTION not in self.wishes.keys:
             self.remark("action", "no array is named as an action. Say in `keys` which it is.")
         return named
 
@@ -179,7 +174,7 @@ class ArraysReader(Reader):
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
         files = [self._files[episode.id] for episode in episodes]
         paths = [path for file in files for path in (file.path, file.metadata) if path]
-        flags = [named_in(self._keys, name) for name in (DONE, TRUNCATED)]
+        flags = [named_in(self.wishes.keys, name) for name in (DONE, TRUNCATED)]
         return [self._order, vars(self._settings), flags, self.pins.stamps(paths)]
 
     def array_fingerprint(self, episodes: Sequence[Episode], key: str) -> object:
