@@ -92,6 +92,12 @@ class EpisodeFile:
         self.flat = {k for k, own in wide.items() if "row_bytes" in own and "image" not in own}
         self.filters = {key: own["filters"] for key, own in arrays.items() if "filters" in own}
 
+        for key in names.FLAT_ENDS.intersection(arrays) - self.faults.keys():
+            if self.features[key].per_step and not any(
+                key in names.named_in(keys, n) for n in keys
+            ):
+                self._check_one_episode(key)
+
         self.length, self._kept = max(0, count - settings.drop_last), None
         if settings.keep_rows is not None and self.length:
             kept = self._marked_rows(settings.keep_rows.strip("/"))
@@ -151,6 +157,15 @@ class EpisodeFile:
                 self.videos[key] = SideVideo(video, rows, settings.drop_last, has_final)
             except DatasetError as error:
                 self.faults[key] = str(error)
+
+    def _check_one_episode(self, key: str) -> None:
+        def find() -> list[int]:
+            flags = self.load(key).ravel() != 0
+            return np.flatnonzero(flags[:-1] & ~flags[1:])[:1].tolist()
+
+        for row in self._notes.about(self.path, ["first end", key], find):
+            fix = "For such a file, use the format 'd4rl'. If it is no end, name it in `keys`."
+            raise mismatch(self.path, repr(key), "one episode", f"another after row {row}", fix)
 
     def _marked_rows(self, key: str) -> np.ndarray:
         if key in self.faults:

@@ -16,6 +16,9 @@ NO_COLOUR = re.compile("depth|seg|mask", re.I)
 ENDED = "done and not truncated"
 """The key of a flag that is made from two stored ones."""
 
+FLAT_ENDS = {"terminals", "timeouts"}
+"""The flags that part episodes in D4RL's and OGBench's files, a folder of which looks like ours."""
+
 _EITHER_END = ("done", "dones")
 _CUSTOMARY = {
     ACTION: ("action", "actions"),

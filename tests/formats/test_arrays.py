@@ -241,6 +241,12 @@ class TestRows:
         write(tmp_path, flags)
         assert (done_at({}), done_at({"next.done": "dones"})) == ([3], [3, 9])
 
+    def test_a_file_of_several_episodes_is_not_taken_for_one(self, tmp_path):
+        write(tmp_path, lambda e: {"terminals": np.arange(len(e)) % 4 == 3}, "npz")
+        with pytest.raises(DatasetError, match="1.npz: 'terminals'.*another after row 3.*'d4rl'"):
+            samples(tmp_path)
+        assert len(samples(tmp_path, {"next.done": "terminals"})[ACTION]) == 10
+
     def test_other_keys_give_other_lengths(self, tmp_path):
         write(tmp_path, lambda e: {"v": e.actions[1:]})
         module = create("arrays", root=tmp_path, keys=KEYS)
