@@ -28,6 +28,7 @@ def clip(codec: str, size: tuple[int, int], seed: int) -> list[np.ndarray]:
         return [cv2.imencode(".jpg", frame, quality)[1] for frame in footage(STEPS, seed, size)]
     encoder, packets = av.CodecContext.create("libx264", "w"), []
     encoder.height, encoder.width = size
+    encoder.thread_count = 1  # The floor encodes it again, and must get the same bytes.
     encoder.pix_fmt, encoder.time_base = "yuv420p", Fraction(1, 30)
     settings = f"keyint={KEYFRAME_EVERY}:scenecut=0:bframes=0"
     encoder.options = {"preset": "veryfast", "x264-params": settings}
