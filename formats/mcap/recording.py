@@ -16,7 +16,7 @@ from ...storage.notes import Notes
 from .container import Container, Schema, read_places
 from .topics import COLUMNS, FILE, PLACE, TIME, Field, Topic
 
-_INDEX = "mcap index 1"
+_INDEX = "mcap index 2"
 
 
 class Summary(NamedTuple):
@@ -40,10 +40,11 @@ class Survey(NamedTuple):
 
 
 class Indexed(NamedTuple):
-    """A topic's schema, its table of messages in the order stored, and a video's settings."""
+    """A topic's schema, its table of messages in the order stored, and what its images need."""
 
     schema: Schema
     table: np.ndarray
+    format: str | None
     settings: list[tuple[int, str]]
 
 
@@ -83,8 +84,8 @@ class Recording:
     def topics(self) -> dict[str, Indexed]:
         _, details, tables = self._index()
         return {
-            name: Indexed(Schema(a, b, base64.b64decode(text), c), tables[slice(*rows)], settings)
-            for name, ((a, b, text, c), rows, settings) in details.items()
+            name: Indexed(Schema(a, b, base64.b64decode(text), c), tables[slice(*rows)], *others)
+            for name, ((a, b, text, c), rows, *others) in details.items()
         }
 
     def in_place(self, table: np.ndarray) -> Messages:
@@ -136,7 +137,7 @@ class Recording:
             summaries[name], schema = _summary(topic), list(topic.schema)
             schema[2] = base64.b64encode(topic.schema.text).decode()
             rows = stop, (stop := stop + len(topic.table()))
-            details[name] = schema, rows, topic.video.settings
+            details[name] = schema, rows, topic.format, topic.video.settings
         metadata = {name: text for each in containers for name, text in each.metadata.items()}
         cut = [file for file, container in enumerate(containers) if container.is_cut]
         out.write(json.dumps([[summaries, fields, metadata, cut], details]).encode() + b"\n")

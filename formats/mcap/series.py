@@ -43,6 +43,7 @@ class Series:
     ) -> None:
         self.field, self.messages, self._numbers = field, messages, numbers
         self._decode, self._shape = decoder_for(topic.schema), tuple(field.shape)
+        self._format = topic.format
         if field.holds == "video":
             kinds = topic.table[:, KIND]
             is_key = kinds[kinds != h264.NO_FRAME] == h264.KEYFRAME
@@ -83,15 +84,10 @@ class Series:
 
     def image_files(self, steps: np.ndarray) -> list[bytes] | None:
         """None unless each is a file that any viewer shows rightly."""
-        if self.field.holds == "video" or not self.field.feature.is_image:
+        kind = Picture(b"", self._format or "")
+        if not (self._format and self.field.feature.is_image) or kind.is_video or kind.is_swapped:
             return None
-        contents = list(self.messages.read(self._numbers[0, steps]))
-        try:
-            pictures = list(map(self._picture, contents))
-        except ValueError:
-            return None  # Decoding them says what is wrong.
-        is_plain = not any(picture.rows or picture.is_swapped for picture in pictures)
-        return [picture.content for picture in pictures] if is_plain else None
+        return list(self.messages.read(self._numbers[0, steps]))
 
     def _value(self, content: bytes, names: list[str]) -> np.ndarray:
         if (value := values_of(self._decode(content)).get(self.field.path)) is None:
@@ -102,6 +98,8 @@ class Series:
         return value.array[[value.names.index(name) for name in names]] if names else value.array
 
     def _picture(self, content: bytes) -> Picture:
+        if self._format is not None:
+            return Picture(content, self._format)
         if (picture := picture_of(self._decode(content))) is None:
             raise ValueError("a message without an image")
         return picture
@@ -119,5 +117,5 @@ class Series:
         stop = self._keyframes.item(group + 1)
         for start in range(keyframe, stop, _PACKETS_AT_ONCE):
             for content in self.messages.read(slice(start, min(start + _PACKETS_AT_ONCE, stop))):
-                yield settings + self._picture(content).content
+                yield settings + content
                 settings = b""

@@ -67,11 +67,14 @@ class Topic:
 
     Attributes:
         fault: What was found that cannot be read.
+        format: That of compressed images. Their places are those of the image alone, so that
+            reading one decodes no message.
     """
 
     def __init__(self, name: str, schema: Schema) -> None:
         self.name, self.schema, self.fault = name, schema, ""
         self.is_picture, self.video = False, h264.Stream()
+        self.format: str | None = None
         self._rows, self._is_video = array("q"), False
         self._picture: Feature | None = None
         self._kinds: dict[object, tuple[int, dict[str, Value]]] = {}
@@ -84,7 +87,7 @@ class Topic:
             self.fault = f"two schemas, of {self.schema.name!r} and {schema.name!r}"
         if not (self.fault or self._is_uniform):
             try:
-                kind = self._kind_of(content)
+                kind, place = self._look_at(content, place)
             except DatasetError:
                 raise
             except ValueError as error:
@@ -132,19 +135,26 @@ class Topic:
         times = table[np.isin(table[:, KIND], kinds), TIME]
         return Lane(kinds, names, int(times.min()), int(times.max()))
 
-    def _kind_of(self, content: bytes) -> int:
+    def _look_at(self, content: bytes, place: Place) -> tuple[int, Place]:
         for (size, spelling), kind in self._known.items():
             if size == len(content) and spelling in content:
-                return kind
+                return kind, place
         members = decoder_for(self.schema)(content)
-        if picture := picture_of(members):
-            return self._kind_of_picture(picture)
-        return self._kind_of_values(members, content)
-
-    def _kind_of_picture(self, picture: Picture) -> int:
+        if (picture := picture_of(members)) is None:
+            return self._kind_of_values(members, content), place
         self.is_picture = True
-        if not (picture.is_video or self._is_video):
+        if picture.rows:
             self._picture, self._is_uniform = picture.feature(), True
+            return 0, place
+        start = place[2] + content.index(picture.content)
+        return self._kind_of_compressed(picture), (*place[:2], start, start + len(picture.content))
+
+    def _kind_of_compressed(self, picture: Picture) -> int:
+        if self.format not in (None, picture.format):
+            raise ValueError(f"two formats, {self.format!r} and {picture.format!r}")
+        self.format = picture.format
+        if not picture.is_video:
+            self._picture = self._picture or picture.feature()
             return 0
         self._is_video, kind = True, self.video.kind_of(picture.content)
         if kind == h264.KEYFRAME and not self._picture:

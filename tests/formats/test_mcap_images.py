@@ -8,7 +8,9 @@ import cv2
 import fakes
 import numpy as np
 import pytest
+import stores
 from helpers import all_samples, assert_same, everything, pixels
+from mcap.writer import CompressionType
 from mcap_fakes import COMMANDS, compressed, h264, numbers, protobuf, raw, timed, write_file
 
 from robofeed.datamodules import McapDataModule
@@ -107,6 +109,22 @@ def test_image_files_are_handed_on_only_if_their_colours_are_the_usual(tmp_path)
 def test_a_bad_frame_names_its_step(tmp_path, first, second, found):
     with pytest.raises(DatasetError, match=f"a.mcap: 'camera/top/.*', step 1: .*found {found}"):
         episode_of(write(tmp_path, [first, second]))[TOP]
+
+
+def test_a_topic_that_changes_its_colour_order_is_refused(tmp_path):
+    images = [compressed(fakes.jpeg(RGB), name) for name in ("jpeg", "rgb8; jpeg compressed rgb8")]
+    with pytest.raises(DatasetError, match="found two formats"):
+        episode_of(write(tmp_path, images, "/top"), keys={TOP: "/top"})
+
+
+@pytest.mark.parametrize("compression", [CompressionType.NONE, CompressionType.ZSTD])
+def test_images_are_read_in_place_from_a_store(tmp_path, compression):
+    stores.reach_nothing_else()
+    images = [compressed(png(frame[..., ::-1]), "png") for frame in FRAMES]
+    write(tmp_path / "bags", images, compression=compression, chunk_size=20_000)
+    with stores.Server(stores.Web, folder=tmp_path) as web:
+        batch = all_samples("mcap", f"{web.url}/bags", unpack_images=False)
+    assert (pixels(batch[TOP][:, 0]) == FRAMES).all()
 
 
 def test_without_unpack_images_no_frame_is_copied(tmp_path):
