@@ -1,5 +1,7 @@
 """Any format under any collator, and each batch layout under a model of its paper's convention."""
 
+from functools import cache
+
 import fakes
 import numpy as np
 import pytest
@@ -38,9 +40,8 @@ def roots(tmp_path_factory):
     """The same episodes in each format, with rewards where the format has a place for them."""
     folder = tmp_path_factory.mktemp("formats")
     extras = {"stitched": REWARDS, "zarr": {"extra": {f"data/{k}": v for k, v in REWARDS.items()}}}
-    return {
-        name: write(folder / name, **extras.get(name, {})) for name, write in fakes.WRITERS.items()
-    }
+    # Written on demand, so that a writer whose package is absent skips only its own tests.
+    return cache(lambda name: fakes.WRITERS[name](folder / name, **extras.get(name, {})))
 
 
 @pytest.mark.parametrize("collator", COLLATORS)
@@ -48,7 +49,7 @@ def roots(tmp_path_factory):
 def test_a_pair_gives_the_same_batches_or_names_what_it_lacks(roots, name, collator):
     def batches(name, **options):
         module = create(
-            name, root=roots[name], collate=COLLATORS[collator], **{"batch_size": 5} | options
+            name, root=roots(name), collate=COLLATORS[collator], **{"batch_size": 5} | options
         )
         module.setup("fit")
         return [*module.train_dataloader(), *module.val_dataloader()]
