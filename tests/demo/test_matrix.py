@@ -206,7 +206,7 @@ def test_a_model_in_its_papers_convention_learns(roots, collator, model, call, o
     modes = dict.fromkeys(["observation.state", "action"], "min_max")
     data = create(
         "stitched",
-        root=roots["stitched"],
+        root=roots("stitched"),
         collate=COLLATORS[collator],
         normalize=modes,
         val_fraction=0,
