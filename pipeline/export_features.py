@@ -79,9 +79,11 @@ def _shared(datasets: Sequence[OpenedData], name: str, is_wanted: bool) -> Featu
 def _own(opened: OpenedData, name: str, is_wanted: bool) -> Feature:
     data = opened.data
     feature = data.feature(name, "An export")
-    # GR00T's annotations are numbers in the table of tasks, which is written anew.
     if name in COUNTERS or (name.startswith("annotation.") and "int" in feature.dtype):
-        found, fix = "one that LeRobot gives a meaning", "To keep it, give it another in `keys`."
+        found = (
+            "a counter's" if name in COUNTERS else "GR00T's for numbers in the old table of tasks"
+        )
+        fix = "To keep it, give it another in `keys`."
         raise mismatch(data.where, repr(name), "a free name", found, fix)
     if not can_hold(feature):
         expected, fix = "numbers, one text or one picture a step", "Leave it out of `features`."

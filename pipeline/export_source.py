@@ -45,7 +45,10 @@ def without_the_model(opened: OpenedData) -> OpenedData:
         encoder=None,
         embed_goal=False,
     )
-    return OpenedData(*recipe._replace(options=options, among=frozenset(data.ids)))
+    plain = OpenedData(*recipe._replace(options=options, among=frozenset(data.ids)))
+    if not options.skip_broken:  # Otherwise a camera that the collator spared may yet be broken.
+        vars(plain).update(candidates=opened.candidates, recorded=data)
+    return plain
 
 
 def is_narrow(feature: Feature) -> bool:
