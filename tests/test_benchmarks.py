@@ -73,3 +73,9 @@ def test_transitions_are_measured_against_minaris_own():
     run = python(BENCHMARKS / "offline_rl.py", *tiny)
     assert run.returncode == 0, run.stderr
     assert run.stdout.count("x) |") == 6
+
+
+def test_an_export_is_measured_beside_bare_decoding_and_encoding():
+    run = python(BENCHMARKS / "export.py", "--steps=2", "--rounds=1", "--only=H.264")
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.splitlines()[-1].startswith("| H.264 |")
