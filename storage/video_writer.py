@@ -19,8 +19,10 @@ class Codec(NamedTuple):
     options: dict[str, str]
 
 
+# With AVX-512, x264 would otherwise give other bytes from run to run.
+_X264 = {"preset": "veryfast", "bf": "0", "x264-params": "cpu-independent=1"}
 CODECS = {
-    "h264": Codec("libx264", 20, 51, True, {"preset": "veryfast", "bf": "0"}),
+    "h264": Codec("libx264", 20, 51, True, _X264),
     "av1": Codec("libsvtav1", 30, 63, False, {"preset": "12", "svtav1-params": "lp=1"}),
 }
 
