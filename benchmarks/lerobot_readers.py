@@ -87,13 +87,13 @@ def expect(source: Any, out: Path) -> None:
     np.savez(f"{out}.npz", **arrays, **decoded)
 
 
-def compare(out: Path) -> str:
+def compare(out: Path, backend: str) -> str:
     """In LeRobot's environment."""
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
     expected, info = dict(np.load(f"{out}.npz")), json.loads((out / "meta/info.json").read_text())
     chunk = {"action": [step / info["fps"] for step in range(CHUNK)]}
-    dataset = LeRobotDataset("local/export", out, delta_timestamps=chunk, video_backend="pyav")
+    dataset = LeRobotDataset("local/export", out, delta_timestamps=chunk, video_backend=backend)
     assert len(dataset) == expected["index"][-1] + 1, "the length"
     assert dataset.meta.stats["action"]["count"] == len(dataset), "the statistics"
     items, worst, loss = [dataset[row] for row in expected["index"].tolist()], 0, 0.0
@@ -115,13 +115,13 @@ def compare(out: Path) -> str:
     return f"{len(items)} of {len(dataset)} | same | {worst} | {loss:.1f}"
 
 
-def read_all(folder: Path) -> int:
+def read_all(folder: Path, backend: str) -> int:
     warnings.simplefilter("ignore")
     release, failures = version("lerobot"), 0
     own = "v2.1" if release.startswith("0.3.") else "v3.0"
     for out in sorted(filter(Path.is_dir, (folder / own).iterdir())):
         try:
-            result = compare(out)
+            result = compare(out, backend)
         except Exception as error:  # Whatever the reader raises is a finding.
             result, failures = f"| FAILS: {error!r:.600} | |", failures + 1
         print(f"| {release} | {own} | {out.name} | {result} |", flush=True)
@@ -135,10 +135,11 @@ def main() -> int:
     parser.add_argument("--python", nargs="+", default=[], help="of environments with lerobot")
     parser.add_argument("--roots", nargs="+", type=Path, default=[], help="default: made-up data")
     parser.add_argument("--episodes", type=int, default=2, help="of each root")
+    parser.add_argument("--backend", default="pyav", help="LeRobot's video_backend")
     parser.add_argument("--read", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.read:
-        return read_all(options.read)
+        return read_all(options.read, options.backend)
     if not options.python:
         parser.error("expected --python")
     logging.getLogger("robofeed").setLevel(logging.ERROR)
@@ -153,9 +154,8 @@ def main() -> int:
             "| lerobot | Format | Data | Rows | Numbers and tasks | Most from our pixels | Mean loss |"
         )
         print("|---|---|---|--:|---|--:|--:|", flush=True)
-        runs = [
-            subprocess.run([python, "-I", __file__, "--read", folder]) for python in options.python
-        ]
+        reading = ["-I", __file__, "--read", folder, "--backend", options.backend]
+        runs = [subprocess.run([python, *reading]) for python in options.python]
     return int(any(run.returncode for run in runs))
 
 
