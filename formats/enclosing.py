@@ -15,9 +15,10 @@ _MARKERS = (
     "video.bin",
     "seq_lengths.pkl",
     "episode_*.hdf5",
+    "episode_*.mcap",
     "train.npz",
-    "data/main_data.hdf5",
-    "*.mcap",
+    "data/metadata.json",
+    "*_0.mcap",
 )
 
 

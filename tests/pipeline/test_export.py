@@ -241,7 +241,17 @@ def test_frames_of_several_sizes_need_an_image_size():
     assert (joined(copy, CAMERA) == [fakes.frame(e, t) for e in (0, 1) for t in range(4)] * 2).all()
 
 
-def test_a_users_dataset_of_float_frames_and_a_goal():
+def test_a_final_observation_is_no_row_and_the_two_flags_stay_apart():
+    source = Feed(root=fakes.WRITERS["minari"](Path.cwd() / "minari", fakes.episodes([3, 2], 1)))
+    assert source.features[STATE].has_final
+    table = rows(source.export("out", fps=5)).to_pydict()
+    assert [state[2] for state in table[STATE]] == [0, 1, 2, 100, 101]
+    assert table["next.done"] != table["next.truncated"]
+    for flag in ("next.done", "next.truncated"):
+        assert table[flag] == joined(source, flag).tolist()
+
+
+def test_a_users_dataset_of_float_frames():
     class Walks(TrajectoryDataset):
         def __len__(self):
             return 2

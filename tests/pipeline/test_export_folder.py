@@ -161,11 +161,12 @@ def test_two_exports_do_not_share_a_folder(root):
         mortal()
 
 
+# A loose file of these formats makes no dataset of its folder.
 @pytest.mark.parametrize(
-    "name", ["lerobot", "rlds", "aloha", "stitched", "memmap", "trajectory", "zarr"]
+    "name", sorted(fakes.WRITERS.keys() - {"robomimic", "d4rl", "maniskill", "arrays"})
 )
 def test_it_writes_into_no_dataset(root, name):
-    before = files(other := fakes.WRITERS[name](Path("other"), DATA))
+    before = files(other := fakes.WRITERS[name](Path.cwd() / "other", DATA))
     Path("link").symlink_to(other)
     for out in ("other", "other/new/export", "link/export"):
         with pytest.raises(DatasetError, match="a folder of its own, found .*the dataset .*other"):
