@@ -246,9 +246,9 @@ def test_without_a_writable_home_the_cache_is_temporary(root, tmp_path, monkeypa
 
 @pytest.mark.parametrize("command", ["inspect", "check", "stats", "preview", "bench"])
 def test_every_tool_takes_the_formats_name(tool, root, command):
-    for path in root.iterdir():
-        with h5py.File(path, "r+") as file:
-            file.move("observations", "seen")
+    root = min(root.iterdir())  # Several files with unknown names would be `arrays`.
+    with h5py.File(root, "r+") as file:
+        file.move("observations", "seen")
     tool(command, root, status=2)
     keys = json.dumps({STATE: "seen/qpos", CAMERA: "seen/images/0"})
     short = ["--seconds=0.05"] * (command == "bench")
