@@ -13,8 +13,9 @@ import stores
 from helpers import TESTS
 
 from robofeed.cli import main
+from robofeed.formats.registry import BUILT_IN
 
-PAGES = [TESTS.parent / "README.md", *sorted((TESTS.parent / "docs").rglob("*.md"))]
+PAGES = [*sorted(TESTS.parent.glob("*.md")), *sorted((TESTS.parent / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(python|yaml|bash)\n(.*?)^```", re.M | re.S)
 
 
@@ -63,7 +64,20 @@ def test_examples_run(page, examples, request):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_lead_somewhere_and_the_page_is_linked(page):
+def test_links_lead_somewhere(page):
+    """`make docs` also checks the manual's anchors, and that its contents list every page."""
     for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
-    assert page == PAGES[0] or f"({page.relative_to(TESTS.parent)})" in PAGES[0].read_text()
+
+
+def test_the_readme_lists_every_format():
+    rows = re.findall(r"^\| \[`(\w+)`\]", (TESTS.parent / "README.md").read_text(), re.M)
+    assert sorted(rows) == sorted(BUILT_IN)
+
+
+def test_the_files_that_contributors_are_sent_to_exist():
+    named = re.findall(
+        r"`([a-z_/]+\.(?:py|md|yml|toml))`", (TESTS.parent / "CONTRIBUTING.md").read_text()
+    )
+    assert len(named) > 10
+    assert [name for name in named if not (TESTS.parent / name).is_file()] == []
