@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test lint browser
+.PHONY: demo test lint docs browser
 
 demo: .venv/.core
 	$(BIN)/robofeed demo
@@ -13,6 +13,12 @@ lint: .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/pyright
+
+# The API's pages need the packages in a folder with the name that they are installed under.
+docs: .venv/.dev
+	mkdir -p build/source/robofeed
+	ln -sf $(addprefix ../../../,collate datamodules episodes formats pipeline storage transforms) build/source/robofeed
+	$(BIN)/mkdocs build --strict
 
 # The viewer's tests drive Chromium. It is installed where that needs no password, else they skip.
 browser:
