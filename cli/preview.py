@@ -10,24 +10,20 @@ import torch
 from PIL import Image
 
 from ..demo.examples import as_examples
+from ..episodes import ACTION
 from ..episodes.errors import check_at_least, check_choice, import_extra
 from ..episodes.progress import with_progress
+from ..pipeline import Feed
 from ..storage.files import expand
+from ..viewer.pictures import as_pixels
+from .chunk_plot import HEIGHT, chunk_plot
 from .errors import UsageError
-from .tools import parse, tool_parser
+from .tools import datasets_of, parse, tool_parser
 
 CHUNKS = {"class_path": "robofeed.collate.WindowCollator", "init_args": {"action_steps": 16}}
 """The collator for a path that comes without a config."""
 
-_HEIGHT, _PLOT_WIDTH, _MARGIN = 160, 360, 4
-_COLOURS = [
-    (31, 119, 180),
-    (255, 127, 14),
-    (44, 160, 44),
-    (214, 39, 40),
-    (148, 103, 189),
-    (140, 86, 75),
-]
+_MARGIN, _BACKGROUND = 4, 110
 
 
 def run(command: str, arguments: list[str]) -> None:
@@ -56,7 +52,7 @@ def _draw_samples(module: Any, count: int) -> np.ndarray:
     images, _, actions, is_pad = as_examples(
         getattr(module, "finish_batch", lambda same: same)(batch)
     )
-    rows = []
+    rows, feeds = [], [dataset.feed for dataset in datasets_of(module).values()]
     for sample in range(len(actions)):
         frames = [
             frame for camera in images for frame in camera[sample].reshape(-1, *camera.shape[-3:])
@@ -64,52 +60,38 @@ def _draw_samples(module: Any, count: int) -> np.ndarray:
         padded = (
             np.zeros(actions.shape[1], bool) if is_pad is None else is_pad[sample].cpu().numpy()
         )
-        rows.append(
-            _side_by_side([*map(_tile, frames), _plot(actions[sample].cpu().numpy(), padded)])
-        )
-    return np.vstack(rows)
+        has_owner = isinstance(batch, dict) and "dataset_index" in batch
+        own = [feeds[int(batch["dataset_index"][sample])]] if has_owner else feeds
+        names = _column_names(own, actions.shape[-1], module.action_dim)
+        is_normalized = all(ACTION in feed.normalizer.entries for feed in own)
+        what = "action" + ", normalized" * is_normalized
+        plot = chunk_plot(actions[sample].float().cpu().numpy(), padded, names, what)
+        rows.append(_side_by_side([*map(_tile, frames), plot]))
+    gaps = [((0, 0), (0, max(r.shape[1] for r in rows) - row.shape[1]), (0, 0)) for row in rows]
+    return np.vstack(
+        [np.pad(*each, constant_values=_BACKGROUND) for each in zip(rows, gaps, strict=True)]
+    )
+
+
+def _column_names(feeds: list[Feed], width: int, padded_width: int) -> list[str]:
+    """Those of the real columns, if the datasets agree on them and the collator has kept them."""
+    features = [feed.parts[0].opened.features.get(ACTION) for feed in feeds]
+    kinds = {tuple(map(own.label, range(own.size))) if own else () for own in features}
+    names = kinds.pop() if len(kinds) == 1 else ()
+    return list(names if names and width in (len(names), padded_width) else map(str, range(width)))
 
 
 def _tile(image: torch.Tensor) -> np.ndarray:
-    """One frame at a common height. Standardized images are stretched to be visible."""
-    pixels = image.cpu().float() / (1 if image.is_floating_point() else 255)
-    if pixels.min() < 0 or pixels.max() > 1:
-        pixels = (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-9)
-    frame = (pixels * 255).round().byte().expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy()
-    method = cv2.INTER_NEAREST if len(frame) < _HEIGHT else cv2.INTER_AREA
-    width = 2 * max(1, round(_HEIGHT * frame.shape[1] / len(frame) / 2))
-    return cv2.resize(frame, (width, _HEIGHT), interpolation=method)
-
-
-def _plot(actions: np.ndarray, is_pad: np.ndarray) -> np.ndarray:
-    """A curve for each column of (steps, width), over grey where the steps are padding."""
-    plot, reach = (
-        np.full((_HEIGHT, _PLOT_WIDTH, 3), 250, np.uint8),
-        max(1.0, float(np.abs(actions).max())),
-    )
-    edges = np.linspace(0, _PLOT_WIDTH, len(actions) + 1).round().astype(int)
-    for step in np.flatnonzero(is_pad):
-        plot[:, edges[step] : edges[step + 1]] = 215
-    plot[_HEIGHT // 2] = 190
-    for number, column in enumerate(actions.T):
-        points = np.stack(
-            [(edges[:-1] + edges[1:]) / 2, _HEIGHT * (0.5 - 0.38 * column / reach)], 1
-        ).astype(np.int32)
-        colour = _COLOURS[number % len(_COLOURS)]
-        cv2.polylines(plot, [points], False, colour, 1, cv2.LINE_AA)
-        cv2.circle(plot, points[0].tolist(), 2, colour, -1, cv2.LINE_AA)
-    caption = f"{len(actions)} actions within +-{reach:.3g}" + ", grey is padding" * bool(
-        is_pad.any()
-    )
-    cv2.putText(
-        plot, caption, (4, 13), cv2.FONT_HERSHEY_SIMPLEX, 0.42, (60, 60, 60), 1, cv2.LINE_AA
-    )
-    return plot
+    """One frame at a common height."""
+    frame = as_pixels((image.float() if image.is_floating_point() else image).cpu().numpy())
+    method = cv2.INTER_NEAREST if len(frame) < HEIGHT else cv2.INTER_AREA
+    width = 2 * max(1, round(HEIGHT * frame.shape[1] / len(frame) / 2))
+    return cv2.resize(frame, (width, HEIGHT), interpolation=method)
 
 
 def _side_by_side(tiles: list[np.ndarray]) -> np.ndarray:
     margins = ((_MARGIN, _MARGIN), (_MARGIN, _MARGIN), (0, 0))
-    return np.hstack([np.pad(tile, margins, constant_values=110) for tile in tiles])
+    return np.hstack([np.pad(tile, margins, constant_values=_BACKGROUND) for tile in tiles])
 
 
 def _episode_frames(module: Any, episode: int) -> Iterator[np.ndarray]:

@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 import av
+import cv2
 import fakes
 import h5py
 import numpy as np
@@ -188,9 +189,22 @@ def test_broken_episodes_are_skipped_only_on_request_and_counted(spoiled, caplog
 def test_preview_draws_frames_and_marks_padding(tool, root):
     tool("preview", root, "--samples=1", "--data.max_episodes=1", "--data.cameras=[1]")
     picture = np.asarray(Image.open("preview.png"))
-    assert picture.shape == (168, 222 + 368, 3)
+    assert len(picture) == 168
     assert picture[150, 200, [0, 2]].tolist() == [10, 120] and picture[10, 10].tolist() == [255] * 3
-    assert (picture[162, 230].tolist(), picture[162, -10].tolist()) == ([250] * 3, [215] * 3)
+    assert (picture[13, 290].tolist(), picture[13, 600].tolist()) == ([250] * 3, [215] * 3)
+
+
+def test_preview_names_the_real_columns_and_the_axes(tool, tmp_path, monkeypatch):
+    written, put_text = [], cv2.putText
+    monkeypatch.setattr(cv2, "putText", lambda *a: (written.append(a[1]), put_text(*a)))
+    features = {ACTION: {"dtype": "float32", "shape": [2], "names": ["lift", "grip"]}}
+    root = fakes.write_lerobot(tmp_path, fakes.episodes([4, 4], 0), info={"features": features})
+    tool("preview", root, "--samples=1", "--data.pad_to={action: 5}")
+    steps = [*map(str, range(0, 16, 2)), "step in the chunk"]
+    assert written[3:] == [*steps, "action, normalized", "lift", "grip", "padding"]
+    written.clear()
+    tool("preview", root, "--samples=1", "--data.normalize={}", "--data.max_episodes=1")
+    assert written[:3] == ["-3.5", "0", "3.5"] and "action" in written
 
 
 def test_preview_plays_an_episode(tool, root):
