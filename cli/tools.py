@@ -103,7 +103,10 @@ def _sections(source: str, name: str | None, defaults: dict[str, Any], overrides
     if not (path and path.is_file() and path.suffix.lower() in _CONFIG_SUFFIXES):
         check_choice("--format", name := name or detected(source, overrides), format_names())
         kind = class_path(datamodule_class(name))
-        return {"data": {"class_path": kind, "init_args": {"root": source, **defaults}}}
+        # The parser would hand a default's arguments on to the class that replaces it.
+        given = {each.partition("=")[0].replace(".init_args", "") for each in overrides}
+        kept = {option: own for option, own in defaults.items() if f"--data.{option}" not in given}
+        return {"data": {"class_path": kind, "init_args": {"root": source, **kept}}}
     if name:
         raise UsageError(
             f"--format: expected a dataset's path, found the config {path}, which names one."

@@ -205,6 +205,8 @@ def test_preview_names_the_real_columns_and_the_axes(tool, tmp_path, monkeypatch
     written.clear()
     tool("preview", root, "--samples=1", "--data.normalize={}", "--data.max_episodes=1")
     assert written[:3] == ["-3.5", "0", "3.5"] and "action" in written
+    tool("preview", root, "--data.collate=robofeed.collate.WindowCollator")
+    assert written[-5:] == ["0", "step in the chunk", "action, normalized", "lift", "grip"]
 
 
 def test_preview_plays_an_episode(tool, root):
