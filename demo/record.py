@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from ..episodes import ACTION, STATE
 from ..episodes.errors import import_extra
 from ..pipeline import Feed
 from ..storage.images import swap_red_and_blue
@@ -112,6 +113,10 @@ def write_lerobot(folder: Path, episodes: Demonstrations) -> None:
         feed = Feed("aloha", source, default_task=_TASK, cache_dir=Path(temporary, "cache"))
         feed.export(folder, fps=10, codec="png")
         feed.close()
+    info = json.loads((path := folder / "meta/info.json").read_text())
+    info["features"][STATE]["names"] = ["x", "y", "closed", "holding"]
+    info["features"][ACTION]["names"] = ["dx", "dy", "grip"]
+    path.write_text(json.dumps(info, indent=4))
 
 
 def write_rlds(folder: Path, episodes: Demonstrations) -> None:
