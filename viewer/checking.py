@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 _SMALL_BYTES, _SMALL_EPISODES = 2**37, 10_000
 _MOST_LISTED = 100
-_COURTESY_SECONDS = 0.3
+_COURTESY_SECONDS = 1.0
 
 
 class _Stopped(Exception):

@@ -14,6 +14,7 @@ from ..pipeline.table import Table
 from ..storage import EpisodeStore
 from ..storage.default_task import WithDefaultTask
 from ..storage.trimmed import shifted
+from ..transforms.depth import depths_among
 from .pictures import image_file
 from .values import curves
 
@@ -32,6 +33,7 @@ class Dataset:
         prefix: What a mixture puts before its ids.
         stored: The episodes that open, as they are stored.
         data: The same as they are shown.
+        cameras: Those of the options, and then the depth maps.
         broken: By id, why an episode does not open.
     """
 
@@ -44,6 +46,7 @@ class Dataset:
         text = feed.options.default_task
         data = self.stored if text is None else WithDefaultTask(self.stored, text)
         self.data, self.broken = shifted(data, feed.options.shift), self.stored.skipped
+        self.cameras = [*data.cameras, *depths_among(data.features)]
         self.places = {own: place for place, own in enumerate(self.data.ids)}
 
     def table(self, feed: Feed) -> Table:
@@ -88,10 +91,10 @@ class Episode:
         return int(self.data.lengths[self.place])
 
     def read(self, name: str, steps: np.ndarray) -> np.ndarray:
-        self.data.feature(name, "The page")
+        feature = self.data.feature(name, "The page")
         if fault := self.data.fault(name, self.data.entries[self.place]):
             raise fault
-        if not (len(steps) and steps.min() >= 0 and steps.max() < self.length):
+        if not (len(steps) and steps.min() >= 0 and steps.max() < self.length + feature.has_final):
             raise DatasetError(f"{self.own_id}: expected steps from 0 to {self.length - 1}.")
         return self.data.read(name, self.place, steps)
 
@@ -106,7 +109,7 @@ class Episode:
         described = {
             "length": length,
             "fps": self.data.traits.fps,
-            "cameras": self.data.cameras,
+            "cameras": self.dataset.cameras,
             "numbers": sorted(numbers, key=lambda name: (name != STATE, name != ACTION)),
         }
         try:
@@ -127,9 +130,9 @@ class Episode:
 
     def frames(self, camera: str, steps: range) -> list[bytes | DatasetError]:
         """An image file for each step, or why there is none."""
-        if camera not in self.data.cameras:
+        if camera not in self.dataset.cameras:
             raise DatasetError(
-                f"Expected one of the cameras {self.data.cameras}, found {camera!r}."
+                f"Expected one of the cameras {self.dataset.cameras}, found {camera!r}."
             )
         try:
             return list(map(image_file, self.read(camera, np.array(steps))))

@@ -47,7 +47,7 @@ class LabelFile:
             fix = "Name another with --labels."
             raise mismatch(path, "labels", "a name that ends in .csv", repr(path.name), fix)
         self.path, self._target = path, path.resolve()
-        self._last: tuple[Stamp | None, Labels] | None = None
+        self._last: tuple[Stamp | None, bytes, Labels] | None = None
         self.read()
 
     @property
@@ -55,11 +55,11 @@ class LabelFile:
         return stamps([self._target])[0]
 
     def read(self) -> Labels:
-        """The same object for as long as the file stays the same."""
+        """The same object for as long as the file's content stays the same."""
         stamp, last = self.stamp, self._last
         if last is None or last[0] != stamp:
-            self._last = last = stamp, self._parsed(self._content())
-        return last[1]
+            self._last = last = stamp, (content := self._content()), self._parsed(content)
+        return last[2]
 
     def of(self, episode_id: str) -> dict[str, Any]:
         return _fields(self.read(), episode_id)
@@ -98,7 +98,7 @@ class LabelFile:
             file.write(content)
             if mode is not None:
                 Path(file.name).chmod(stat.S_IMODE(mode))
-        self._last = self.stamp, after
+        self._last = self.stamp, content, after
 
     def _check_reads_back(
         self, before: Labels, after: Labels, episode_id: str, field: str, value: Any
@@ -117,7 +117,8 @@ class LabelFile:
         return content or "id\r\n".encode("utf-8-sig")
 
     def _parsed(self, content: bytes) -> Labels:
-        return Labels.of_csv(self.path, content)
+        last = self._last
+        return last[2] if last and last[1] == content else Labels.of_csv(self.path, content)
 
 
 def _fields(labels: Labels, episode_id: str) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from .labelling import FIELDS, LabelFile
 from .values import plain
 
 PAGE_ROWS = 100
+_LEADING = ("id", "split", "length", *FIELDS)
 _OURS = ("id", "dataset", "length", "seconds")
 _BINS, _MOST_TASKS, _MOST_REMEMBERED = 24, 50, 8
 
@@ -49,7 +50,7 @@ class Listing:
         rows = order[self._met(now, where)[order]]
         number = max(0, min(number, (len(rows) - 1) // PAGE_ROWS))
         shown = rows[number * PAGE_ROWS :][:PAGE_ROWS].tolist()
-        names = [*dict.fromkeys(["id", *filter(columns.__contains__, FIELDS), *columns])]
+        names = [*dict.fromkeys([*filter(columns.__contains__, _LEADING), *columns])]
         return {
             "columns": names,
             "rows": [[plain(columns[name][row]) for name in names] for row in shown],

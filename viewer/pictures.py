@@ -6,8 +6,9 @@ import cv2
 import numpy as np
 
 from ..episodes.pictures import channel_axis, colours_of, picture_size
+from ..storage.images import JPEG_START, swap_red_and_blue
 
-_MOST_LOSSLESS_PIXELS = 2**15
+_LOSSLESS_PLAYING, _LOSSLESS_IN_A_SAMPLE = 2**15, 2**16
 _WIDEST = 1280
 
 
@@ -30,17 +31,19 @@ def pictures_in(values: np.ndarray) -> np.ndarray | None:
     return values.reshape(-1, *shape) if is_colour and values.size else None
 
 
-def image_file(step: np.ndarray, is_lossless: bool = False) -> bytes:
+def image_file(step: np.ndarray, lossless_pixels: int = _LOSSLESS_PLAYING) -> bytes:
     """One step of a camera. Several pictures stand side by side, and small ones keep every value."""
     pictures = step.reshape(-1, *step.shape[-3:]) if step.ndim > 3 else [step]
     pixels = np.hstack(list(map(as_pixels, pictures)))
     if (scale := _WIDEST / pixels.shape[1]) < 1:
         size = _WIDEST, max(1, round(scale * len(pixels)))
         pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
-    kind = ".png" if is_lossless or pixels[..., 0].size <= _MOST_LOSSLESS_PIXELS else ".jpg"
+    kind = ".png" if pixels[..., 0].size <= lossless_pixels else ".jpg"
     quality = [cv2.IMWRITE_JPEG_QUALITY, 88] if kind == ".jpg" else []
-    return cv2.imencode(kind, cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), quality)[1].tobytes()
+    return cv2.imencode(kind, swap_red_and_blue(pixels), quality)[1].tobytes()
 
 
 def image_address(step: np.ndarray) -> str:
-    return "data:image/png;base64," + base64.b64encode(image_file(step, True)).decode()
+    file = image_file(step, _LOSSLESS_IN_A_SAMPLE)
+    kind = "jpeg" if file.startswith(JPEG_START) else "png"
+    return f"data:image/{kind};base64,{base64.b64encode(file).decode()}"

@@ -11,7 +11,6 @@ import torch
 
 from ..collate import Samples
 from ..episodes import AnchorRanges, DatasetError
-from ..episodes.pictures import picture_size
 from ..pipeline import Feed, MixedFeed
 from ..pipeline.batches import BatchDataset, Batches
 from ..pipeline.samplers import Request
@@ -104,18 +103,17 @@ def _windows(
         for slot, name in enumerate(planned.features):
             feature, given = plan.feature(name), _array(samples[key])[0]
             given = given[:, slot] if planned.is_stacked else given
-            steps, is_pad = (asked[0] + cut).tolist(), samples.is_pad(key)[0].tolist()
+            steps, is_pad = (asked[0] + cut).tolist(), (held != asked)[0].tolist()
             window = {"key": key, "feature": name, "steps": steps, "is_pad": is_pad}
             window |= {"shape": given.shape, "dtype": given.dtype.name, "mode": modes.get(name)}
             window["raw_shape"], window["raw_dtype"] = (len(steps), *feature.shape), feature.dtype
             if feature.is_image:
                 # From the recording, since the plan's frames may have been resized or cached.
-                recorded = np.minimum(held[0, :_MOST_PICTURES] + cut, episode.length - 1)
-                raw = episode.read(name, recorded)
+                raw = episode.read(name, held[0, :_MOST_PICTURES] + cut)
                 window["raw_shape"] = (len(steps), *raw.shape[1:])
             else:
                 raw = _array(plan.read(name, anchors.episodes, held))[0]
-            if feature.is_image or ("depth" in name.lower() and picture_size(feature.shape)):
+            if feature.is_image or name in episode.dataset.cameras:
                 pictures = (list(map(image_address, own[:_MOST_PICTURES])) for own in (raw, given))
                 yield window | dict(zip(("raw", "given"), pictures, strict=True), kind="pictures")
             elif feature.is_numeric:

@@ -16,7 +16,7 @@ from PIL import Image
 
 from robofeed.collate import ActCollator, HorizonCollator, OpenPiCollator, WindowCollator
 from robofeed.datamodules import MixtureDataModule, create
-from robofeed.episodes import ACTION, STATE
+from robofeed.episodes import ACTION, STATE, Window
 from robofeed.transforms import CropRotateJitter, TrimIdle
 
 
@@ -166,6 +166,18 @@ def test_steps_count_alike_in_the_recording_and_the_sample_after_shift_and_trim(
         np.testing.assert_array_equal(picture_at(windows[CAMERA][side][0]), fakes.frame(1, 7))
 
 
+def test_the_observation_after_the_last_action_is_no_padding(serve, tmp_path):
+    class Next(WindowCollator):
+        def windows(self, data):
+            return {name: Window(name, [1, 2], reaches_final=True) for name in (STATE, CAMERA)}
+
+    module = create("minari", root=fakes.WRITERS["minari"](tmp_path), collate=Next(), normalize={})
+    windows = windows_of(serve(module).get("sample", episode=module.episodes[0], step=4))
+    assert windows[STATE]["is_pad"] == [False, True]
+    assert rows_of(windows[STATE]["raw"])[0].tolist() == fakes.state(0, 5).tolist()
+    np.testing.assert_array_equal(picture_at(windows[CAMERA]["raw"][0]), fakes.frame(0, 5))
+
+
 def test_a_mixture_has_its_ids_its_padding_and_labels_that_it_reads(serve, tmp_path, lerobot):
     def mixture(**options):
         memmap = create("memmap", root=tmp_path / "other", collate=WindowCollator())
@@ -202,6 +214,15 @@ def test_broken_episodes_give_their_errors_and_the_rest_work(serve, tmp_path):
     assert rows_of(windows_of(sample)[STATE]["raw"]).tolist() == [[3, 1, 301]]
     errors = [(f["episode"], f["kind"], f["step"]) for f in client.findings() if f["episode"]]
     assert errors == [("episode_2.hdf5", "not finite", 1), ("episode_1.hdf5", "unreadable", None)]
+
+
+def test_a_depth_map_plays_as_a_camera(serve, tmp_path):
+    depth = np.broadcast_to(np.arange(1000, 1600, 100, dtype=np.uint16), (3, 8, 6))
+    root = fakes.write_aloha(tmp_path, fakes.episodes([3, 3], 1), observations__depth=depth)
+    client = serve(create("aloha", root=root))
+    _, name = client.get("episode", episode="episode_0.hdf5")["cameras"]
+    (frame,) = frames_in(client.get("frames", episode="episode_0.hdf5", camera=name, count=1))
+    assert frame[0, :, 0].tolist() == [0, 51, 102, 153, 204, 255]
 
 
 def test_a_frame_that_does_not_decode_fails_alone(serve, tmp_path):

@@ -130,7 +130,7 @@ def test_cameras_plots_and_the_address_follow_the_step(visit, serve, root):
     for plot in page.locator(".plot").all():
         point, cursor = (
             plot.locator(".point").nth(4).bounding_box(),
-            plot.locator(".track").bounding_box(),
+            plot.locator(".cursor").bounding_box(),
         )
         assert cursor["x"] == pytest.approx(point["x"] + point["width"] / 2, abs=1.5)
     page.mouse.click(page.locator(".plot .point").nth(9).bounding_box()["x"], cursor["y"] + 20)

@@ -20,7 +20,7 @@ class Camera {
     Object.assign(this, { name, episode, length, signal, onFrame });
     this.canvas = element("canvas");
     this.cover = empty("Loading…", "loading");
-    const caption = element("figcaption.clipped", { title: name }, name.replace(/^observation\.images\./, ""));
+    const caption = element("figcaption.clipped", { title: name }, name.replace(/^observation\.(images\.)?/, ""));
     this.figure = element("figure", {}, this.canvas, this.cover, caption);
     signal.addEventListener("abort", () => this.#forgetOutside(0, -1));
   }

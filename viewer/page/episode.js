@@ -10,6 +10,7 @@ import { Plots } from "./plots.js";
 import { clearSample, hasSample, showSample } from "./sample.js";
 
 const USUAL_FPS = 20;
+const CATCH_UP_SECONDS = 0.25;
 const askEpisode = newest("episode");
 const askRemarks = newest("remarks");
 
@@ -135,7 +136,7 @@ export function playOrPause() {
   const tick = (now) => {
     const rate = (open.described.fps ?? USUAL_FPS) * Number($("#speed").value);
     const most = Math.ceil(rate / 50);
-    owed = Math.min(owed + ((now - (before ?? now)) * rate) / 1000, most + 2);
+    owed = Math.min(owed + ((now - (before ?? now)) * rate) / 1000, most + rate * CATCH_UP_SECONDS);
     before = now;
     let step = place.step;
     while (step - place.step < Math.min(most, Math.floor(owed)) && step < last && isReady(step + 1)) step++;

@@ -45,13 +45,13 @@ export async function refreshEpisodes(hasMoved = false) {
 
 function showTable({ columns, rows, problems, first, matching, total }) {
   const kinds = columns.map((_, column) => (rows.some((row) => typeof row[column] === "number") ? "number" : ""));
-  $("#rows thead").replaceChildren(element("tr", {}, columns.map((name, column) => heading(name, kinds[column]))));
+  $("#rows thead").replaceChildren(element("tr", {}, columns.map((name, column) => heading(name, kinds[column])), element("th")));
   $("#rows tbody").replaceChildren(
     ...rows.map(([id, ...values], number) => {
       const cells = values.map((value, column) => cell(columns[column + 1], value, kinds[column + 1]));
       const name = element("td", { title: id }, element("a", link(opening(id)), id), badge(problems[number]));
       const ariaCurrent = id === place.episode ? "true" : null;
-      return element("tr", { ariaCurrent, onclick: () => go(opening(id)) }, name, cells);
+      return element("tr", { ariaCurrent, onclick: () => go(opening(id)) }, name, cells, element("td"));
     }),
   );
   say($("#no-rows"), rows.length ? null : "No episode meets this condition.");

@@ -29,8 +29,9 @@ class Plot {
   show(step) {
     this.#step = step;
     if (!this.#loaded) return;
-    const { track, outputs, columns, stride } = this.#loaded;
-    track.style.transform = `translateX(${this.length > 1 ? (100 * step) / (this.length - 1) : 50}%)`;
+    const { cursor, outputs, columns, stride } = this.#loaded;
+    const share = this.length > 1 ? step / (this.length - 1) : 0.5;
+    cursor.style.transform = `translateX(calc(${share} * (100cqw - ${MARGIN.l + MARGIN.r}px)))`;
     outputs.forEach((output, number) => {
       output.textContent = (step % stride ? "≈ " : "") + rounded(columns[number][Math.floor(step / stride)]);
     });
@@ -51,8 +52,8 @@ class Plot {
 
   async #build({ names, columns, width, stride, not_finite }) {
     const chart = element("div.chart");
-    const track = element("div.track", { style: `inset: ${MARGIN.t}px ${MARGIN.r}px ${MARGIN.b}px ${MARGIN.l}px` });
-    const area = element("div.area", {}, chart, track);
+    const cursor = element("div.cursor", { style: `inset: ${MARGIN.t}px auto ${MARGIN.b}px ${MARGIN.l}px` });
+    const area = element("div.area", {}, chart, cursor);
     area.onpointerdown = area.onpointermove = (event) => {
       if (!(event.buttons & 1)) return;
       area.setPointerCapture(event.pointerId);
@@ -78,8 +79,9 @@ class Plot {
       stride > 1 && `one step in ${stride}`,
     ].filter(Boolean).join(", ");
     this.remark.className = not_finite.length ? "clipped chip error" : "clipped";
+    this.card.style.setProperty("--letters", Math.max(...names.map((name) => name.length)) + 2);
     this.card.replaceChildren(this.head, area, element("div.legend.scroll", {}, entries));
-    this.#loaded = { track, outputs, columns, stride };
+    this.#loaded = { cursor, outputs, columns, stride };
     this.show(this.#step);
     await redraw();
   }

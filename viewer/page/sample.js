@@ -54,19 +54,17 @@ async function show({ error, collator, steps, caveat, nearest, windows, batch },
   Object.assign($("#windows").dataset, { step, draw });
 }
 
-/** Cameras that are alike share a row, and chunks come before single steps, to fit a small screen. */
+/** Single frames of cameras that are alike share a row, and chunks come early, to fit a small screen. */
 function arranged(windows) {
   const rows = new Map();
   for (const each of windows) {
-    const { kind, feature, steps, is_pad, shape, raw_shape, dtype } = each;
-    const isShort = kind === "pictures" && steps.length <= 2;
-    const name = isShort ? JSON.stringify([steps, shape, raw_shape, dtype]) : each;
-    const prefix = isShort ? `${feature.split(".").at(-1)}, ` : "";
-    const captions = steps.map((step, row) => `${prefix}step ${step}${is_pad[row] ? ", padding" : ""}`);
+    const { kind, feature, steps, is_pad, shape, raw_shape, dtype, raw, given } = each;
+    const captions = steps.map((step, row) => `step ${step}${is_pad[row] ? ", padding" : ""}`);
+    const name = kind === "pictures" && steps.length === 1 ? JSON.stringify([steps, shape, raw_shape, dtype]) : each;
     const first = rows.get(name);
-    if (!first) rows.set(name, { ...each, captions });
-    else for (const [part, more] of Object.entries({ raw: each.raw, given: each.given, captions })) first[part].push(...more);
-    if (first) first.feature = first.key = "Cameras";
+    const cameras = [...(first?.cameras ?? []), feature.split(".").at(-1)];
+    const joined = first && { feature: "Cameras", key: "Cameras", captions: cameras, raw: [...first.raw, ...raw], given: [...first.given, ...given] };
+    rows.set(name, { ...each, captions, cameras, ...joined });
   }
   const order = ({ kind, steps }) => ["pictures", "numbers", "text"].indexOf(kind) + (steps.length < 3 && kind === "numbers") / 2;
   return [...rows.values()].sort((a, b) => order(a) - order(b));
