@@ -23,11 +23,11 @@ from harness import original, quietly
 
 from robofeed.collate import MaskGitCollator, SequenceCollator, SliceCollator
 from robofeed.datamodules import create
-from robofeed.pipeline.chances import Chances, Weighted
-from robofeed.pipeline.lazy_order import LazyOrder
-from robofeed.pipeline.mixed_order import MixedOrder
-from robofeed.pipeline.samplers import TrainSampler
-from robofeed.pipeline.stream import Layout, Order, Shuffled
+from robofeed.pipeline.order.chances import Chances, Weighted
+from robofeed.pipeline.order.lazy_order import LazyOrder
+from robofeed.pipeline.order.mixed_order import MixedOrder
+from robofeed.pipeline.order.samplers import TrainSampler
+from robofeed.pipeline.order.stream import Layout, Order, Shuffled
 
 STEPS = 10**7
 BATCH_SIZE, EPISODE_STEPS = 256, 1000

@@ -12,7 +12,7 @@ import psutil
 
 from ..episodes import DatasetError
 from ..episodes.progress import with_progress
-from ..pipeline.host import usable_cores
+from ..pipeline.loading.host import usable_cores
 from .errors import printable
 from .pace import pace
 from .tools import changed, datasets_of, parse, print_json, print_table, tool_parser

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ..episodes.errors import check_at_least, import_extra
-from ..pipeline.host import usable_cores
+from ..pipeline.loading.host import usable_cores
 from .errors import UsageError
 
 

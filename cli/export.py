@@ -1,7 +1,7 @@
 """Write the chosen episodes as a LeRobot dataset, unnormalized. A stopped run goes on where it was."""
 
 from ..formats.lerobot.writer import PATHS
-from ..pipeline.export_options import CODEC_NAMES
+from ..pipeline.exporting.options import CODEC_NAMES
 from .executors import add_executor_options, executor_of
 from .tools import parse, tool_parser
 

@@ -13,7 +13,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from ..demo import Policy
 from ..episodes import DatasetError
 from ..episodes.progress import with_progress
-from ..pipeline.host import Host
+from ..pipeline.loading.host import Host
 from .errors import UsageError
 from .tools import changed, datasets_of
 

@@ -27,8 +27,7 @@ def run(command: str, arguments: list[str]) -> None:
     with listening(options.port) as listener:
         viewer = Viewer(module.feed, options.labels)
         # What each filter on the page leaves out is for the page to say.
-        for name in ("conditions", "chooser"):
-            logging.getLogger(f"robofeed.pipeline.{name}").setLevel(logging.ERROR)
+        logging.getLogger("robofeed.pipeline.choosing").setLevel(logging.ERROR)
         with serving(viewer, listener) as address, suppress(KeyboardInterrupt):
             print(printable(f"Labels are saved in {viewer.labels.path}"))
             print(f"Open {address} in a browser. Ctrl+C stops the viewer.", flush=True)

@@ -14,7 +14,7 @@ import yaml
 from jsonargparse.typing import register_type
 
 from ..episodes.errors import mismatch
-from ..pipeline.choices import CHOICES
+from ..pipeline.choosing.choices import CHOICES
 from ..storage.remote import harmless
 from ..transforms.storing import from_stored, to_stored
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from ..episodes import DatasetError
 from ..episodes.splits import SplitMethod
-from ..pipeline.conditions import Condition
-from ..pipeline.host import Host
+from ..pipeline.choosing.conditions import Condition
+from ..pipeline.loading.host import Host
 from ..storage.episode_arrays import EpisodeArrays
 from . import arguments
 from .hooks import RobotDataModule

@@ -15,7 +15,7 @@ from lightning.pytorch import LightningDataModule
 from ..episodes import Feature
 from ..episodes.errors import suggestion
 from ..pipeline import Feed, MixedFeed
-from ..pipeline.host import Host
+from ..pipeline.loading.host import Host
 from ..pipeline.options import Options, accepted
 from ..transforms import Normalizer
 from ..transforms.checkpoints import only_state, read_checkpoint, state_to_adopt, states_in

@@ -8,7 +8,7 @@ from typing import Any
 from ..collate import Collator
 from ..episodes.errors import DatasetError, check_choice
 from ..pipeline import Feed, MixedFeed
-from ..pipeline.choices import check_agreement
+from ..pipeline.choosing.choices import check_agreement
 from ..pipeline.options import Augmentation, MixOptions, Transform, copied, snapshot
 from ..storage.sizing import ResizeMode
 from ..transforms import Processor

@@ -8,7 +8,7 @@ from torch.utils.data import Dataset
 from ..episodes import ACTION
 from ..formats.source import Roots
 from ..formats.trajectory import TrajectoryReader
-from ..pipeline.host import Stage
+from ..pipeline.loading.host import Stage
 from .base import FormatDataModule
 from .normalization_mixin import NormalizationMixin
 from .transform_mixin import TransformMixin

@@ -21,21 +21,21 @@ from ..transforms.checkpoints import (
     states_in,
 )
 from ..transforms.statistics import first_difference
-from .batches import BatchDataset
-from .export import export
-from .export_options import ExportOptions
-from .fetching import Fetcher
-from .host import Host, Stage, calling_trainer
-from .lane import Lane, Road
-from .lazy_order import LazyOrder
-from .loader import BatchLoader, Route, TrainLoader
+from .batching.batches import BatchDataset
+from .batching.lane import Lane, Road
+from .choosing.table import Table
+from .exporting.export import export
+from .exporting.options import ExportOptions
+from .loading.fetching import Fetcher
+from .loading.host import Host, Stage, calling_trainer
+from .loading.loader import BatchLoader, Route, TrainLoader
+from .loading.workers import ImageWork, crew_for, warn_if_shared_memory_is_short
 from .options import Loading
-from .preparation import prepare
-from .samplers import EvalSampler, ShardingSampler, TrainSampler
+from .order.lazy_order import LazyOrder
+from .order.samplers import EvalSampler, ShardingSampler, TrainSampler
+from .order.stream import Layout, Mark, Order, Progress
+from .preparing.preparation import prepare
 from .split_and_stats import SplitAndStats
-from .stream import Layout, Mark, Order, Progress
-from .table import Table
-from .workers import ImageWork, crew_for, warn_if_shared_memory_is_short
 
 SAMPLE_COUNT = "the number of samples"
 

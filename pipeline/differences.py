@@ -12,7 +12,7 @@ from ..episodes.errors import listing
 from ..storage import EpisodeStore
 from ..storage.packing import hashed
 from ..transforms.storing import lists_differ, spelled
-from .choice_records import of_choices
+from .choosing.choice_records import of_choices
 from .packed_records import MOST_PLAIN_EPISODES, PACKED, comparable, packed_episodes
 
 

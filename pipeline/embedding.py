@@ -21,10 +21,10 @@ from ..storage.trimmed import with_final_step
 from ..transforms.chain import Chain
 from ..transforms.encoding import best_device, encode, encoder_input, evaluating
 from ..transforms.image_steps import OnFrames, Resize
-from .batches import Batches
-from .host import usable_cores
-from .sample_plan import SamplePlan
-from .samplers import Request
+from .batching.batches import Batches
+from .batching.sample_plan import SamplePlan
+from .loading.host import usable_cores
+from .order.samplers import Request
 
 log = logging.getLogger(__name__)
 

@@ -25,25 +25,25 @@ from ..transforms.statistics import Statistics
 from ..transforms.value_steps import Fill, Normalize
 from . import differences
 from .base_feed import SAMPLE_COUNT, BaseFeed
-from .batches import Batches
-from .chances import Chances, Weighted
-from .choice_records import SPLIT_OPTIONS
-from .choices import DRAWING, Lent
-from .division import Division
-from .host import Host, Stage
-from .image_batches import ImageBatcher
-from .lane import Road
-from .lazy_order import LazyOrder
+from .batching.batches import Batches
+from .batching.image_batches import ImageBatcher
+from .batching.lane import Road
+from .batching.pending_batches import PENDING, PendingBatches
+from .batching.roads import Roads
+from .choosing.choice_records import SPLIT_OPTIONS
+from .choosing.choices import DRAWING, Lent
+from .choosing.division import Division
+from .choosing.refreshing import refresh
+from .choosing.table import Table
+from .loading.host import Host, Stage
+from .loading.workers import ImageWork
 from .opened_data import OpenedData
 from .options import Loading, Options, copied, snapshot
-from .pending_batches import PENDING, PendingBatches
+from .order.chances import Chances, Weighted
+from .order.lazy_order import LazyOrder
+from .order.stream import Order, Shuffled
 from .processor_settings import processor_settings
-from .refreshing import refresh
-from .roads import Roads
 from .split_and_stats import Carried, Membership, SplitAndStats
-from .stream import Order, Shuffled
-from .table import Table
-from .workers import ImageWork
 
 # What `with_options` can keep: the first of these need nothing anew, the second no file.
 _FOR_BATCHES = {*Loading.names(), "augment", "images_on_device"} - {"allow_data_change"}

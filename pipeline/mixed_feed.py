@@ -22,23 +22,23 @@ from ..transforms.statistics import (
     from_plain,
 )
 from ..transforms.storing import spelled
-from .aligner import Aligner
 from .base_feed import BaseFeed
-from .batches import Batches
-from .chances import Chances
-from .choices import Choices, Lent
+from .batching.aligner import Aligner
+from .batching.batches import Batches
+from .batching.lane import Lane
+from .batching.mixed_batches import MixedBatches
+from .choosing.choices import Choices, Lent
+from .choosing.mixed_choices import check_split, groups_in, joint_chances
+from .choosing.refreshing import refresh
+from .choosing.table import Table
 from .feed import Feed
-from .host import Host, Stage
-from .lane import Lane
-from .lazy_order import LazyOrder
-from .mixed_batches import MixedBatches
-from .mixed_choices import check_split, groups_in, joint_chances
-from .mixed_order import MixedOrder
+from .loading.host import Host, Stage
+from .loading.workers import ImageWork
 from .options import MixOptions
-from .refreshing import refresh
+from .order.chances import Chances
+from .order.lazy_order import LazyOrder
+from .order.mixed_order import MixedOrder
 from .split_and_stats import Membership, SplitAndStats
-from .table import Table
-from .workers import ImageWork
 
 
 class MixedFeed(BaseFeed[MixOptions]):

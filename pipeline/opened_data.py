@@ -34,17 +34,17 @@ from ..transforms.image_steps import ImageDtype, Resize
 from ..transforms.storing import to_stored
 from ..transforms.value_steps import Change
 from . import model_shapes
-from .chooser import Chooser
+from .batching.resident import copy_to_device
+from .batching.sample_plan import SamplePlan
+from .choosing.chooser import Chooser
+from .choosing.table import Table
 from .differences import content_record
 from .embedding import Embedder, goal_feature
-from .host import usable_cores
 from .idle_options import check_keys, check_names, check_shift, check_used
+from .loading.host import usable_cores
+from .loading.threads import in_turn, later
 from .options import Options
 from .packed_records import MOST_PLAIN_EPISODES
-from .resident import copy_to_device
-from .sample_plan import SamplePlan
-from .table import Table
-from .threads import in_turn, later
 
 log = logging.getLogger(__name__)
 

@@ -26,7 +26,7 @@ from ..transforms.described import Described
 from ..transforms.idle import IdleFilter
 from ..transforms.image_steps import ImageDtype
 from ..transforms.normalizer import check_modes
-from .choices import CHOICES, Choices, Lent, accepted_choice, check_agreement, overlaid
+from .choosing.choices import CHOICES, Choices, Lent, accepted_choice, check_agreement, overlaid
 
 FrameCache = bool | Literal["jpeg"]
 Transform = FeatureTransform | TrimIdle | DropIdle | Callable[..., Any]

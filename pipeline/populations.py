@@ -15,8 +15,8 @@ from ..storage.packing import hashed
 from ..storage.store import BLOCK_BYTES
 from ..transforms.chain import Chain
 from ..transforms.statistics import Population
+from .batching.sample_plan import SamplePlan
 from .opened_data import OpenedData
-from .sample_plan import SamplePlan
 
 _MOST_HELD_BYTES = 2**30
 

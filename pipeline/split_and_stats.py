@@ -33,16 +33,17 @@ from ..transforms.stats_files import (
     write_stats_json,
 )
 from ..transforms.storing import lists_differ, spelled
-from . import borrowed_stats, choice_records
-from .chances import Chances
+from . import borrowed_stats
+from .choosing import choice_records
+from .choosing.division import Division
+from .choosing.table import Table
 from .differences import steps_when_saved
-from .division import Division
-from .host import Stage
+from .loading.host import Stage
 from .opened_data import OpenedData
 from .options import Loading, Options
+from .order.chances import Chances
 from .packed_records import PACKED, packed_split
 from .populations import populations
-from .table import Table
 
 
 class Membership(NamedTuple):

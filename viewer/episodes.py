@@ -10,7 +10,7 @@ from ..episodes.features import TEXT
 from ..episodes.listed import natural_key
 from ..episodes.pictures import picture_size
 from ..pipeline import Feed, MixedFeed
-from ..pipeline.table import Table
+from ..pipeline.choosing.table import Table
 from ..storage import EpisodeStore
 from ..storage.default_task import WithDefaultTask
 from ..storage.trimmed import shifted

@@ -9,8 +9,8 @@ import yaml
 
 from ..episodes import DatasetError
 from ..pipeline import Feed, MixedFeed
-from ..pipeline.conditions import meets
-from ..pipeline.table import Table
+from ..pipeline.choosing.conditions import meets
+from ..pipeline.choosing.table import Table
 from ..storage.files import expand
 from ..storage.labels import Labels
 from .episodes import Dataset, feeds_in

@@ -12,8 +12,8 @@ import torch
 from ..collate import Samples
 from ..episodes import AnchorRanges, DatasetError
 from ..pipeline import Feed, MixedFeed
-from ..pipeline.batches import BatchDataset, Batches
-from ..pipeline.samplers import Request
+from ..pipeline.batching.batches import BatchDataset, Batches
+from ..pipeline.order.samplers import Request
 from ..storage.trimmed import steps_cut_from
 from .episodes import Episode, feeds_in
 from .pictures import image_address, pictures_in

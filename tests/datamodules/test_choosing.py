@@ -21,7 +21,7 @@ from robofeed.episodes.selection import Entry
 from robofeed.episodes.split_units import Marks
 from robofeed.episodes.splits import Splitter, held_out
 from robofeed.pipeline import Feed, MixedFeed
-from robofeed.pipeline.chances import Chances
+from robofeed.pipeline.order.chances import Chances
 
 IDS = list(map(str, range(12)))
 COLUMNS = {

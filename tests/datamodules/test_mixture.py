@@ -18,7 +18,7 @@ from robofeed.collate import (
 )
 from robofeed.datamodules import MixtureDataModule, create
 from robofeed.episodes import ACTION, STATE, DatasetError
-from robofeed.pipeline.mixed_order import MixedOrder
+from robofeed.pipeline.order.mixed_order import MixedOrder
 
 SECOND = "observation.images.1"
 

@@ -23,7 +23,7 @@ from robofeed.collate import (
 from robofeed.datamodules import MixtureDataModule, create
 from robofeed.episodes import ACTION, DatasetError
 from robofeed.pipeline import Feed
-from robofeed.pipeline.nested import map_tensors
+from robofeed.pipeline.batching.nested import map_tensors
 from robofeed.transforms import (
     CropRotateJitter,
     ImageNetNormalize,

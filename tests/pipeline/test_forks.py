@@ -14,7 +14,7 @@ from robofeed.datamodules import AlohaDataModule
 from robofeed.episodes import TrajectoryDataset
 from robofeed.episodes.cached import cached
 from robofeed.pipeline import Feed
-from robofeed.pipeline.threads import later
+from robofeed.pipeline.loading.threads import later
 from robofeed.transforms import FrameTransform
 
 pytestmark = pytest.mark.skipif(

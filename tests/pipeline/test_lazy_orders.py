@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robofeed.pipeline.chances import Chances
-from robofeed.pipeline.interleaving import Interleaving
-from robofeed.pipeline.lazy_order import LazyOrder
-from robofeed.pipeline.permutation import Permutation
-from robofeed.pipeline.samplers import TrainSampler
-from robofeed.pipeline.stream import Layout, Mark, Shuffled
+from robofeed.pipeline.order.chances import Chances
+from robofeed.pipeline.order.interleaving import Interleaving
+from robofeed.pipeline.order.lazy_order import LazyOrder
+from robofeed.pipeline.order.permutation import Permutation
+from robofeed.pipeline.order.samplers import TrainSampler
+from robofeed.pipeline.order.stream import Layout, Mark, Shuffled
 
 LENGTHS = st.lists(st.integers(0, 20), max_size=24).map(lambda more: np.array([8, *more]))
 EPISODE = st.tuples(st.integers(0, 12), st.integers(0, 4), st.integers(0, 2))

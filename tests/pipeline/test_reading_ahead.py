@@ -10,7 +10,7 @@ import pytest
 from helpers import CAMERA, all_samples, assert_same
 
 from robofeed.datamodules import AlohaDataModule, MixtureDataModule
-from robofeed.pipeline.threads import later
+from robofeed.pipeline.loading.threads import later
 from robofeed.transforms.frames import FrameTransform
 
 

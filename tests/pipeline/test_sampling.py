@@ -14,8 +14,8 @@ from torchvision.transforms import v2
 
 from robofeed.datamodules import AlohaDataModule
 from robofeed.episodes.draws import shuffled_in_piles
-from robofeed.pipeline.samplers import EvalSampler, TrainSampler
-from robofeed.pipeline.stream import Mark, Pace, Shuffled
+from robofeed.pipeline.order.samplers import EvalSampler, TrainSampler
+from robofeed.pipeline.order.stream import Mark, Pace, Shuffled
 from robofeed.transforms import CropRotateJitter, ImageNetNormalize
 
 

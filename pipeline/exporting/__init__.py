@@ -1,0 +1,1 @@
+"""Writing a feed's episodes as a LeRobot dataset."""

@@ -1,0 +1,1 @@
+"""The DataLoader, with its threads, its workers and the loop around it."""

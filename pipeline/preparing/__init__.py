@@ -1,0 +1,1 @@
+"""A first start's work, as tasks for any executor."""
