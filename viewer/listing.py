@@ -87,10 +87,15 @@ class Listing:
         shown = {now.table.ids[row] for row in np.flatnonzero(self._met(now, where)).tolist()}
         try:
             feeds = feeds_in(self._feed.with_options(**options)).items()
-            chosen = {f"{n}/" * bool(n) + i for n, f in feeds for i in f.readable_episodes().ids}
+            stores = {f"{name}/" * bool(name): feed.readable_episodes() for name, feed in feeds}
         except DatasetError as error:
             return {"text": text, "refusal": str(error)}
-        return {"text": text, "chosen": len(chosen), "differing": len(chosen ^ shown)}
+        chosen = {prefix + own for prefix, data in stores.items() for own in data.ids}
+        # A filter judges only the episodes that open, so it gets past none of the others.
+        pairs = zip(stores.values(), feeds, strict=True)
+        unopened = sum(len(data.skipped) for data, (_, own) in pairs if not own.options.skip_broken)
+        counts = {"chosen": len(chosen), "differing": len(chosen ^ shown), "unopened": unopened}
+        return {"text": text} | counts
 
     @property
     def _reads_file(self) -> bool:

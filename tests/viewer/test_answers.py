@@ -203,6 +203,7 @@ def test_broken_episodes_give_their_errors_and_the_rest_work(serve, tmp_path):
     (root / "episode_1.hdf5").write_bytes(b"cut")
     client = serve(create("aloha", root=root, val_fraction=0))
     assert client.column("length") == [4, None, 4, 4]
+    assert client.get("config", where="length > 1")["unopened"] == 1
     assert (
         "episode_1.hdf5: file: expected" in client.get("episode", episode="episode_1.hdf5")["error"]
     )

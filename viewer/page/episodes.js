@@ -96,12 +96,13 @@ async function showConfig() {
   $("#config").showModal();
   const outcome = await askConfig({ where: place.where });
   if (!outcome) return;
-  const { text, refusal, chosen, differing } = outcome.answer ?? { refusal: outcome.error.message };
+  const { text, refusal, chosen, differing, unopened } = outcome.answer ?? { refusal: outcome.error.message };
   $("#config-text").textContent = text ?? "";
   $("#copy").disabled = !text;
   if (refusal) return verdict("message error", `Training would refuse this. It filters before it splits, and each dataset of a mixture on its own. ${refusal}`);
   const chooses = `These options choose ${counted(chosen, "episode")}`;
-  if (differing) return verdict("message warning", `${chooses}, which differ from the table's in ${grouped(differing)}. Other options, or episodes that do not open, have a say too.`);
+  if (unopened) return verdict("message warning", `${chooses}. Training also needs skip_broken or exclude, since ${counted(unopened, "episode")} cannot be opened.`);
+  if (differing) return verdict("message warning", `${chooses}, which differ from the table's in ${grouped(differing)}. Other options have a say too, and a mixture filters each dataset on its own.`);
   verdict("message good", `${chooses}, the same as the table shows.`);
 }
 

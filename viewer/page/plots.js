@@ -44,7 +44,7 @@ class Plot {
     this.card.replaceChildren(this.head, empty("Loading…", "loading"));
     try {
       const answer = await get("plot", { episode: this.episode, feature }, this.signal);
-      if (feature === this.choice.value) await this.#build(answer);
+      if (feature === this.choice.value && !this.signal.aborted) await this.#build(answer);
     } catch (error) {
       if (feature === this.choice.value) this.card.replaceChildren(this.head, empty(error.message, "error"));
     }
@@ -74,12 +74,14 @@ class Plot {
       return element("button", { onclick, title }, swatch(colour(number)), element("span.clipped", {}, name), outputs[number]);
     });
     this.remark.textContent = [
-      not_finite.length && `NaN or infinity from step ${not_finite[0]}`,
+      not_finite.length && `NaN or infinity, first at step ${not_finite[0]}`,
       width > names.length && `the first ${names.length} of ${grouped(width)} columns`,
       stride > 1 && `one step in ${stride}`,
     ].filter(Boolean).join(", ");
     this.remark.className = not_finite.length ? "clipped chip error" : "clipped";
-    this.card.style.setProperty("--letters", Math.max(...names.map((name) => name.length)) + 2);
+    // Both legends get one width, so that the cursors line up.
+    const { style } = $("#plots");
+    style.setProperty("--letters", Math.max(style.getPropertyValue("--letters"), ...names.map((name) => name.length + 2)));
     this.card.replaceChildren(this.head, area, element("div.legend.scroll", {}, entries));
     this.#loaded = { cursor, outputs, columns, stride };
     this.show(this.#step);
