@@ -60,16 +60,16 @@ class Parcel(Generic[Value]):
             found = f"that one on {host} cannot read the caller's file there ({error.strerror})"
             fix = "Point `cache_dir` at a folder that has the same path on all machines."
             expected = "workers that share this cache folder"
-            raise mismatch(folder, "prepare", expected, found, fix) from None
+            raise mismatch(folder, "executor", expected, found, fix) from None
         # Loading runs code, and others may be able to write to the folder.
         if hashlib.sha256(content).hexdigest() != self._checksum:
-            expected, fix = "the file that the caller wrote", "Prepare again."
-            raise mismatch(self._path, "prepare", expected, f"another on {host}", fix)
+            expected, fix = "the file that the caller wrote", "Run it again."
+            raise mismatch(self._path, "executor", expected, f"another on {host}", fix)
         try:
             return pickle.loads(content)
         except Exception as error:
             raise DatasetError(
-                f"prepare: expected workers that can load the options, found that one on {host} "
+                f"executor: expected workers that can load the options, found that one on {host} "
                 f"cannot ({error!r}). Install the same code there, your own modules included."
             ) from error
 

@@ -79,7 +79,7 @@ class Seen(NamedTuple):
             found = f"other or changed ones on {socket.gethostname()}"
             fix = "All must read the same files under the same path, not copies of them."
             raise mismatch(
-                data.where, "prepare", "workers to see the caller's episodes", found, fix
+                data.where, "executor", "workers to see the caller's episodes", found, fix
             )
         return job
 
