@@ -56,6 +56,7 @@ def root(tmp_path, monkeypatch):
         (["preview", "--data.cache_frames=true"], {"Decoding observation.images.0": 3}),
         (["stats", "--data.encoder=torch.nn.Flatten", LATENT_NORMALIZED], {"Embedding": 1}),
         (["preview", "--episode=episode_2.hdf5"], {"Playing": 9}),
+        (["export", "--out=exported", "--fps=10", "--workers=1"], {"Exporting": 3}),
         (["bench", "--seconds=0.01", "--data.image_dtype=uint8"], {"Trying settings": 2}),
     ],
 )
