@@ -14,6 +14,7 @@ from statistics import median
 
 import choosing
 import lerobot_data
+import psutil
 from playwright.sync_api import Browser, Page, sync_playwright
 
 CAMERAS = [f"observation.images.{name}" for name in ("top", "left", "right")]
@@ -74,12 +75,15 @@ def table_times(browser: Browser, address: str, number: int) -> dict[str, float]
 def playing(browser: Browser, address: str, steps: int, speed: int) -> str:
     with browser.new_context(viewport=SCREEN) as context:
         (page := context.new_page()).goto(f"{address}?episode=0")
-        page.wait_for_selector(".plot svg")
+        page.wait_for_selector(".plot + .plot .trace")
         page.wait_for_selector("canvas[data-step='0']")
         page.select_option("#speed", str(speed))
+        psutil.cpu_percent()
         times = page.evaluate(PLAY, steps - 1)
+        busy = psutil.cpu_percent()
     rate = 1000 * (len(times) - 1) / (times[-1] - times[0])
-    return f"{rate:.1f} steps a second at {speed}x ({len(times)} of {steps - 1} drawn)"
+    drawn = f"{len(times)} of {steps - 1} drawn"
+    return f"{rate:.1f} steps a second at {speed}x ({drawn}, all cores {busy:.0f}% busy)"
 
 
 def main() -> None:

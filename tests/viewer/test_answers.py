@@ -14,9 +14,11 @@ import yaml
 from helpers import CAMERA, everything, pixels
 from PIL import Image
 
+from robofeed.cli.tools import parse, tool_parser
 from robofeed.collate import ActCollator, HorizonCollator, OpenPiCollator, WindowCollator
 from robofeed.datamodules import MixtureDataModule, create
 from robofeed.episodes import ACTION, STATE, Window
+from robofeed.pipeline.batching.nested import map_tensors
 from robofeed.transforms import CropRotateJitter, TrimIdle
 
 
@@ -289,3 +291,21 @@ def test_nothing_is_served_but_the_page_and_the_episodes(serve, lerobot):
         client.get("frames", 422, camera=CAMERA, count=1, **query)
     client.get("frames", 422, episode="0", camera=ACTION, count=1)
     client.get("sample", 422, episode="0", step=5)
+
+
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    fakes.write_examples(folder := tmp_path_factory.mktemp("examples"))
+    return folder
+
+
+@pytest.mark.parametrize("config", ["dppo_q_learning", "dynamo", "gr00t", "hma", "smolvla"])
+def test_a_sample_has_every_part_of_a_shipped_configs_batch(serve, examples, config):
+    Path("data").symlink_to(examples)
+    _, module = parse(tool_parser("view", None), [config, "--data.batch_size=1"])
+    shapes = []
+    map_tensors(lambda own: shapes.append(list(own.shape)), next(iter(module.train_dataloader())))
+    client, episode = serve(module), module.episodes[4]
+    sample = client.get("sample", episode=episode)
+    sample = client.get("sample", episode=episode, step=sample.get("nearest", 0))
+    assert [leaf["shape"] for leaf in sample["batch"] if "shape" in leaf] == shapes

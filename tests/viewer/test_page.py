@@ -142,6 +142,7 @@ def test_cameras_plots_and_the_address_follow_the_step(visit, serve, root):
     page.keyboard.press("Space")
     at_step(page, 4, 11)
     expect(page.locator("#play")).to_have_text("Play")
+    expect(page.locator(".legend output")).to_have_text(["4", "11", "411", "-4", "11.5"])
     page.keyboard.press("ArrowDown")
     at_step(page, 5, 0)
     page.go_back()

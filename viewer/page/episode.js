@@ -104,7 +104,7 @@ function showStep(wanted) {
   say($("#instruction"), hasAny ? instruction || "none at this step" : row.task?.toString());
   if (place.view === "model") return showSample(row.split);
   open.recording.cameras.show(step, playing !== null);
-  open.recording.plots.show(step);
+  open.recording.plots.show(step, playing !== null);
 }
 
 export function seek(step) {
@@ -120,8 +120,10 @@ export async function turn(direction) {
 }
 
 function pause() {
+  if (playing === null) return;
   cancelAnimationFrame(playing);
   playing = null;
+  open.recording?.plots.show(Number($("#scrubber").value));
   $("#play").textContent = "Play";
 }
 

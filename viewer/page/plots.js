@@ -6,10 +6,13 @@ import { $, element, empty, grouped, rounded, swatch } from "./dom.js";
 
 // The features that the user has picked for the two plots stay from one episode to the next.
 const picked = [];
+// Nobody reads numbers faster, and painting them costs as much as a camera.
+const LEGEND_MS = 120;
 
 class Plot {
   #step = 0;
   #loaded = null;
+  #writtenAt = 0;
 
   constructor(slot, episode, { numbers, length }, signal, seek) {
     Object.assign(this, { episode, length, signal, seek });
@@ -26,12 +29,14 @@ class Plot {
     this.#load();
   }
 
-  show(step) {
+  show(step, isPlaying) {
     this.#step = step;
     if (!this.#loaded) return;
     const { cursor, outputs, columns, stride } = this.#loaded;
     const share = this.length > 1 ? step / (this.length - 1) : 0.5;
     cursor.style.transform = `translateX(calc(${share} * (100cqw - ${MARGIN.l + MARGIN.r}px)))`;
+    if (isPlaying && performance.now() < this.#writtenAt + LEGEND_MS) return;
+    this.#writtenAt = performance.now();
     outputs.forEach((output, number) => {
       output.textContent = (step % stride ? "≈ " : "") + rounded(columns[number][Math.floor(step / stride)]);
     });
@@ -96,7 +101,7 @@ export class Plots {
     $("#plots").replaceChildren(...(this.all.length ? this.all.map((plot) => plot.card) : [none]));
   }
 
-  show(step) {
-    for (const plot of this.all) plot.show(step);
+  show(step, isPlaying) {
+    for (const plot of this.all) plot.show(step, isPlaying);
   }
 }
