@@ -111,14 +111,17 @@ class RobotDataModule(_EitherLightning, ABC):
 
     @property
     def train_episodes(self) -> list[str]:
+        """The ids of the episodes that train."""
         return self.feed.train_episodes
 
     @property
     def val_episodes(self) -> list[str]:
+        """The ids of those that are held out for validation."""
         return self.feed.val_episodes
 
     @property
     def test_episodes(self) -> list[str]:
+        """The ids of those that are held out for testing."""
         return self.feed.test_episodes
 
     @property

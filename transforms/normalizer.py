@@ -106,6 +106,7 @@ class Normalizer(nn.Module):
 
     @classmethod
     def load(cls, path: PathLike) -> "Normalizer":
+        """Read a file of `save`."""
         content = read_stats_json(path)
         if not {"modes", "floors"} <= content.keys():
             fix = "Write it with `Normalizer.save`."

@@ -120,6 +120,7 @@ class Processor:
         transforms: Sequence[Any] | None = None,
         check: bool = True,
     ) -> "Processor":
+        """Read a file of `save`. The other arguments are those of `from_checkpoint`."""
         content = read_json(existing(path, "processor file"))
         check_version(content if isinstance(content, dict) else {}, path)
         return cls(content["processor"], encoder, transforms, check)
