@@ -8,13 +8,14 @@ import numpy as np
 
 from ...episodes.errors import DatasetError
 from ...storage.images import resize
-from . import h264
+from .bitstream import KEYFRAME, NO_FRAME
 from .grid import Grid
 from .pictures import Picture, picture_of
 from .recording import Indexed, Messages
 from .schemas import decoder_for
 from .topics import KIND, TIME, Field
 from .values import values_of
+from .video import decoder_of
 
 _PACKETS_AT_ONCE = 8
 
@@ -27,7 +28,7 @@ def rows_needed(field: Field, table: np.ndarray, grid: Grid) -> tuple[np.ndarray
     """Rows of the topic's table, and for each lane and step the place of its own among them."""
     latest = np.array([grid.latest(table, lane) for lane in field.lanes])
     if field.holds == "video":
-        rows = np.flatnonzero(table[:, KIND] != h264.NO_FRAME)
+        rows = np.flatnonzero(table[:, KIND] != NO_FRAME)
     else:
         # Only a text may begin late, as an instruction does that is typed after the start.
         latest[latest < 0] = table[:, TIME].argmin()
@@ -46,7 +47,7 @@ class Series:
         self._format = topic.format
         if field.holds == "video":
             kinds = topic.table[:, KIND]
-            is_key = kinds[kinds != h264.NO_FRAME] == h264.KEYFRAME
+            is_key = kinds[kinds != NO_FRAME] == KEYFRAME
             self._keyframes = np.append(np.flatnonzero(is_key), len(is_key))
             self._settings = [(first, bytes.fromhex(text)) for first, text in topic.settings]
 
@@ -106,7 +107,7 @@ class Series:
 
     def _read_video(self, number: int, out: np.ndarray) -> None:
         keyframe = self._keyframes.item(self._keyframes.searchsorted(number, "right") - 1)
-        frame = h264.decoder_of(self.field.topic).frame(self, number, keyframe, self._packets)
+        frame = decoder_of(self.field.topic).frame(self, number, keyframe, self._packets)
         if frame.shape != self._shape:
             raise ValueError(f"an image of shape {frame.shape}")
         out[...] = resize(frame, out.shape[:2])

@@ -7,11 +7,12 @@ import numpy as np
 
 from ...episodes.errors import DatasetError
 from ...episodes.features import TEXT, Feature
-from . import h264
+from .bitstream import FRAME, KEYFRAME, Stream
 from .container import Place, Schema
 from .pictures import Picture, picture_of
 from .schemas import Members, decoder_for
 from .values import Value, has_joint_list, joints_of, values_of
+from .video import Decoder
 
 TIME, KIND, FILE, PLACE, COLUMNS = 0, 1, 2, slice(3, 7), 7
 """The columns of a topic's table, which has a row for each message."""
@@ -73,7 +74,7 @@ class Topic:
 
     def __init__(self, name: str, schema: Schema) -> None:
         self.name, self.schema, self.fault = name, schema, ""
-        self.is_picture, self.video = False, h264.Stream()
+        self.is_picture, self.video = False, Stream()
         self.format: str | None = None
         self._rows, self._is_video = array("q"), False
         self._picture: Feature | None = None
@@ -103,7 +104,7 @@ class Topic:
         if self.fault:
             return []
         if picture := self._picture:
-            lane = self._lane([h264.KEYFRAME, h264.FRAME], [])
+            lane = self._lane([KEYFRAME, FRAME], [])
             holds = "video" if self._is_video else "pictures"
             return [Field(self.name, "", holds, list(picture.shape), picture.dtype, [lane])]
         paths: dict[str, dict[int, Value]] = {}
@@ -157,9 +158,9 @@ class Topic:
             self._picture = self._picture or picture.feature()
             return 0
         self._is_video, kind = True, self.video.kind_of(picture.content)
-        if kind == h264.KEYFRAME and not self._picture:
+        if kind == KEYFRAME and not self._picture:
             packet = bytes.fromhex(self.video.settings[0][1]) + picture.content
-            frame = h264.Decoder().frame(self, 0, 0, lambda _: [packet])
+            frame = Decoder().frame(self, 0, 0, lambda _: [packet])
             self._picture = Feature(frame.shape, "uint8", True)
         return kind
 
