@@ -56,12 +56,14 @@ def compressed(content, format="jpeg"):
     return ros("sensor_msgs/msg/CompressedImage", format=format, data=data)
 
 
-def h264(frames, settings="keyint=4:bframes=0:scenecut=0", **options):
-    """One packet for each frame."""
-    codec = av.CodecContext.create("libx264", "w")
+def packets_of(frames, settings="keyint=4:bframes=0:scenecut=0", format="h264", **options):
+    """One for each frame."""
+    encoder = format.replace("h", "x")
+    settings += ":log-level=none:pools=none:frame-threads=1" * (format == "h265")
+    codec = av.CodecContext.create(f"lib{encoder}", "w")
     codec.height, codec.width = frames[0].shape[:2]
     codec.pix_fmt, codec.time_base = "yuv420p", Fraction(1, 30)
-    codec.options = {"crf": "10", "x264-params": settings, **options}
+    codec.options = {"crf": "10", f"{encoder}-params": settings, **options}
     pictures = [av.VideoFrame.from_ndarray(frame, "rgb24") for frame in frames]
     for number, picture in enumerate(pictures):
         picture.pts = number

@@ -30,7 +30,7 @@ _COLOURS: dict[str, tuple[int, int | None]] = {
 }
 _DEPTHS = {"16uc1": "uint16", "mono16": "uint16", "32fc1": "float32"}
 _DEPTH_HEADER_BYTES = 12
-_H264 = re.compile("264|avc")
+_CODECS = {"h264": re.compile("264|avc"), "hevc": re.compile("265|hevc")}
 _RED_FIRST = re.compile(r"(rgb|bgr)a?(8|16) *;(?!.*compressed bgr)")
 
 
@@ -42,8 +42,10 @@ class Picture(NamedTuple):
     rows: tuple[int, int, int, bool] | None = None
 
     @property
-    def is_video(self) -> bool:
-        return not self.rows and bool(_H264.search(self.format))
+    def codec(self) -> str:
+        """FFmpeg's name for it, if this is a piece of a video."""
+        codecs = (codec for codec, words in _CODECS.items() if words.search(self.format))
+        return "" if self.rows else next(codecs, "")
 
     @property
     def is_swapped(self) -> bool:

@@ -16,7 +16,7 @@ from ...storage.notes import Notes
 from .container import Container, Schema, read_places
 from .topics import COLUMNS, FILE, PLACE, TIME, Field, Topic
 
-_INDEX = "mcap index 2"
+_INDEX = "mcap index 3"
 
 
 class Summary(NamedTuple):
@@ -137,7 +137,7 @@ class Recording:
             summaries[name], schema = _summary(topic), list(topic.schema)
             schema[2] = base64.b64encode(topic.schema.text).decode()
             rows = stop, (stop := stop + len(topic.table()))
-            details[name] = schema, rows, topic.format, topic.video.settings
+            details[name] = schema, rows, topic.format, topic.video.settings if topic.video else []
         metadata = {name: text for each in containers for name, text in each.metadata.items()}
         cut = [file for file, container in enumerate(containers) if container.is_cut]
         out.write(json.dumps([[summaries, fields, metadata, cut], details]).encode() + b"\n")

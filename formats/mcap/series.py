@@ -44,7 +44,7 @@ class Series:
     ) -> None:
         self.field, self.messages, self._numbers = field, messages, numbers
         self._decode, self._shape = decoder_for(topic.schema), tuple(field.shape)
-        self._format = topic.format
+        self._format, self._codec = topic.format, Picture(b"", topic.format or "").codec
         if field.holds == "video":
             kinds = topic.table[:, KIND]
             is_key = kinds[kinds != NO_FRAME] == KEYFRAME
@@ -86,7 +86,7 @@ class Series:
     def image_files(self, steps: np.ndarray) -> list[bytes] | None:
         """None unless each is a file that any viewer shows rightly."""
         kind = Picture(b"", self._format or "")
-        if not (self._format and self.field.feature.is_image) or kind.is_video or kind.is_swapped:
+        if not (self._format and self.field.feature.is_image) or kind.codec or kind.is_swapped:
             return None
         return list(self.messages.read(self._numbers[0, steps]))
 
@@ -107,7 +107,8 @@ class Series:
 
     def _read_video(self, number: int, out: np.ndarray) -> None:
         keyframe = self._keyframes.item(self._keyframes.searchsorted(number, "right") - 1)
-        frame = decoder_of(self.field.topic).frame(self, number, keyframe, self._packets)
+        decoder = decoder_of(self.field.topic, self._codec)
+        frame = decoder.frame(self, number, keyframe, self._packets)
         if frame.shape != self._shape:
             raise ValueError(f"an image of shape {frame.shape}")
         out[...] = resize(frame, out.shape[:2])

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...episodes.errors import DatasetError
 from ...episodes.features import TEXT, Feature
-from .bitstream import FRAME, KEYFRAME, Stream
+from .bitstream import FRAME, KEYFRAME, STREAMS, Stream
 from .container import Place, Schema
 from .pictures import Picture, picture_of
 from .schemas import Members, decoder_for
@@ -74,9 +74,10 @@ class Topic:
 
     def __init__(self, name: str, schema: Schema) -> None:
         self.name, self.schema, self.fault = name, schema, ""
-        self.is_picture, self.video = False, Stream()
+        self.is_picture = False
+        self.video: Stream | None = None
         self.format: str | None = None
-        self._rows, self._is_video = array("q"), False
+        self._rows = array("q")
         self._picture: Feature | None = None
         self._kinds: dict[object, tuple[int, dict[str, Value]]] = {}
         self._known: dict[tuple[int, bytes], int] = {}
@@ -99,13 +100,13 @@ class Topic:
         return np.frombuffer(self._rows, np.int64).reshape(-1, COLUMNS)
 
     def fields(self) -> list[Field]:
-        if self._is_video and not (self._picture or self.fault):
-            self.fault = "H.264 without a keyframe"
+        if self.video and not (self._picture or self.fault):
+            self.fault = f"{self.video.name} without a keyframe"
         if self.fault:
             return []
         if picture := self._picture:
             lane = self._lane([KEYFRAME, FRAME], [])
-            holds = "video" if self._is_video else "pictures"
+            holds = "video" if self.video else "pictures"
             return [Field(self.name, "", holds, list(picture.shape), picture.dtype, [lane])]
         paths: dict[str, dict[int, Value]] = {}
         for kind, values in self._kinds.values():
@@ -154,13 +155,14 @@ class Topic:
         if self.format not in (None, picture.format):
             raise ValueError(f"two formats, {self.format!r} and {picture.format!r}")
         self.format = picture.format
-        if not picture.is_video:
+        if not (codec := picture.codec):
             self._picture = self._picture or picture.feature()
             return 0
-        self._is_video, kind = True, self.video.kind_of(picture.content)
+        self.video = self.video or STREAMS[codec]()
+        kind = self.video.kind_of(picture.content)
         if kind == KEYFRAME and not self._picture:
             packet = bytes.fromhex(self.video.settings[0][1]) + picture.content
-            frame = Decoder().frame(self, 0, 0, lambda _: [packet])
+            frame = Decoder(codec).frame(self, 0, 0, lambda _: [packet])
             self._picture = Feature(frame.shape, "uint8", True)
         return kind
 

@@ -15,9 +15,9 @@ _MOST_RESTING = 8
 class Decoder:
     """It goes on from its last frame where it can."""
 
-    def __init__(self) -> None:
+    def __init__(self, codec: str) -> None:
         self._av = import_extra("av", "mcap")
-        self._codec = self._av.CodecContext.create("h264", "r")
+        self._codec = self._av.CodecContext.create(codec, "r")
         self._codec.thread_count = 1
         self._as_rgb = RgbConverter()
         self._frames: Iterator[Any] = iter(())
@@ -39,8 +39,8 @@ class Decoder:
                     self._position = video, number + 1
                     return self._as_rgb(frame)
         except self._av.FFmpegError as error:
-            raise ValueError(f"H.264 that does not decode ({error})") from error
-        raise ValueError("H.264 that does not give one whole frame for each message, in order")
+            raise ValueError(f"a video that does not decode ({error})") from error
+        raise ValueError("a video that does not give one whole frame for each message, in order")
 
     def _decoded(self, first: int, packets: Iterable[bytes]) -> Iterator[Any]:
         self._codec.flush_buffers()
@@ -54,10 +54,10 @@ class Decoder:
 _own = threading.local()
 
 
-def decoder_of(camera: str) -> Decoder:
+def decoder_of(camera: str, codec: str) -> Decoder:
     """This thread's. It holds no file and no thread, so a fork may go on with it."""
-    resting = vars(_own)
-    resting[camera] = decoder = resting.pop(camera, None) or Decoder()
+    resting, name = vars(_own), f"{codec} {camera}"
+    resting[name] = decoder = resting.pop(name, None) or Decoder(codec)
     if len(resting) > _MOST_RESTING:
         del resting[next(iter(resting))]
     return decoder

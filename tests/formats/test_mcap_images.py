@@ -1,4 +1,4 @@
-"""Raw, compressed and H.264 images in MCAP files."""
+"""Raw, compressed and video images in MCAP files."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ import pytest
 import stores
 from helpers import all_samples, assert_same, everything, pixels
 from mcap.writer import CompressionType
-from mcap_fakes import COMMANDS, compressed, h264, numbers, protobuf, raw, timed, write_file
+from mcap_fakes import COMMANDS, compressed, numbers, packets_of, protobuf, raw, timed, write_file
 
 from robofeed.datamodules import McapDataModule
 from robofeed.episodes import DatasetError
@@ -20,7 +20,8 @@ TOP = "observation.images.top"
 RGB = fakes.frame(3, 11)
 FLAT = np.full((12, 16, 3), (200, 100, 30), np.uint8)
 DEPTH = (np.arange(12 * 16).reshape(12, 16) * 300).astype(np.uint16)
-FRAMES = [np.roll(fakes.SCENE[:32, :48], 3 * step, axis=1) for step in range(22)]
+# The H.265 encoder damages memory if frames are narrower than its blocks of 64.
+FRAMES = [np.roll(np.tile(fakes.SCENE[:32, :32], (2, 4, 1)), step, axis=1) for step in range(22)]
 
 
 def write(folder, images, topic="/camera/top/color/image_raw", **options):
@@ -40,15 +41,15 @@ def mosaic(pattern):
     return np.tile(FLAT[0, 0, ["rgb".index(c) for c in pattern]].reshape(2, 2), (6, 8))
 
 
-def decoded(packets):
+def decoded(packets, format="h264"):
     """By FFmpeg's own parser, from the packets end to end."""
-    Path("all.h264").write_bytes(b"".join(packets))
-    with av.open("all.h264") as container:
+    Path(f"all.{format}").write_bytes(b"".join(packets))
+    with av.open(f"all.{format}") as container:
         return np.array([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
 
-def video(packets):
-    return [protobuf("Video", data=packet, format="h264") for packet in packets]
+def video(packets, format="h264"):
+    return [protobuf("Video", data=packet, format=format) for packet in packets]
 
 
 @pytest.mark.parametrize(
@@ -141,17 +142,23 @@ def test_without_unpack_images_no_frame_is_copied(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "wrap"),
+    ("format", "settings", "is_ros"),
     [
-        ("keyint=4:bframes=0", video),
-        ("keyint=99:bframes=0:slices=2:cqm=jvt", lambda own: [compressed(p, "h264") for p in own]),
-        ("keyint=5:bframes=0:cabac=0:8x8dct=0:weightp=0", video),
+        ("h264", "keyint=4:bframes=0", False),
+        ("h264", "keyint=99:bframes=0:slices=2:cqm=jvt", True),
+        ("h264", "keyint=5:bframes=0:cabac=0:8x8dct=0:weightp=0", False),
+        ("h265", "keyint=4:bframes=0", False),
+        ("h265", "keyint=5:bframes=0:open-gop=0:repeat-headers=1", False),
+        ("h265", "keyint=99:bframes=0:log2-max-poc-lsb=4", True),
     ],
 )
-def test_shuffled_h264_gives_each_step_its_own_frame(tmp_path, settings, wrap):
-    packets = h264(FRAMES, settings)
-    module = McapDataModule(write(tmp_path, wrap(packets)), val_fraction=0, batch_size=11)
-    batch, expected = everything(module.train_dataloader()), decoded(packets)
+def test_shuffled_video_gives_each_step_its_own_frame(tmp_path, format, settings, is_ros):
+    packets = packets_of(FRAMES, settings, format)
+    images = (
+        [compressed(packet, format) for packet in packets] if is_ros else video(packets, format)
+    )
+    module = McapDataModule(write(tmp_path, images), val_fraction=0, batch_size=11)
+    batch, expected = everything(module.train_dataloader()), decoded(packets, format)
     assert sorted(steps := batch["frame_index"].tolist()) == list(range(22)) != steps
     assert (pixels(batch[TOP][:, 0]) == expected[steps]).all()
     assert (episode_of(tmp_path, fps=10)[TOP] == expected[::3]).all()
@@ -159,7 +166,7 @@ def test_shuffled_h264_gives_each_step_its_own_frame(tmp_path, settings, wrap):
 
 
 def test_h264_begins_at_its_first_keyframe_and_its_settings_may_come_once_and_alone(tmp_path):
-    packets = h264(FRAMES)
+    packets = packets_of(FRAMES)
     settings = packets[0][: packets[0].index(b"\0\0\1\6")]
     bare = [p[p.index(b"\0\0\1\x65") :] if n % 4 == 0 else p for n, p in enumerate(packets)]
     episode = episode_of(write(tmp_path, video([settings, *bare[1:]])))
@@ -167,26 +174,44 @@ def test_h264_begins_at_its_first_keyframe_and_its_settings_may_come_once_and_al
     assert (episode[TOP] == decoded(packets)[4:]).all()
 
 
-def test_frames_after_a_lost_one_are_never_served(tmp_path):
-    packets = h264(FRAMES)
-    messages = timed("/top", video(packets)) + timed(COMMANDS, [numbers([0])] * 22)
+def test_a_camera_may_have_another_codec_and_size_in_each_episode(tmp_path):
+    expected = []
+    for number, format in enumerate(["h264", "h265", "h265", "h264"]):
+        frames = [frame[:, : 64 + 64 * (number < 2)].copy() for frame in FRAMES[number:][:6]]
+        packets = packets_of(frames, format=format)
+        write(tmp_path / str(number), video(packets, format))
+        expected.append(decoded(packets, format))
+    module = McapDataModule(tmp_path)
+    for name, frames in zip(module.episodes, expected, strict=True):
+        assert (module.episode(name)[TOP] == frames).all()
+
+
+@pytest.mark.parametrize("format", ["h264", "h265"])
+def test_frames_after_a_lost_one_are_never_served(tmp_path, format):
+    packets = packets_of(FRAMES, format=format)
+    messages = timed("/top", video(packets, format)) + timed(COMMANDS, [numbers([0])] * 22)
     path = write_file(tmp_path / "a.mcap", messages[:5] + messages[6:])
-    assert (episode_of(path)[TOP] == decoded(packets)[[*range(5), 4, 4, 4, *range(8, 22)]]).all()
+    expected = decoded(packets, format)[[*range(5), 4, 4, 4, *range(8, 22)]]
+    assert (episode_of(path)[TOP] == expected).all()
     with pytest.raises(DatasetError, match="step 6 .*expected a frame that can be decoded"):
         episode_of(path, max_age=0.05)[TOP]
 
 
+@pytest.mark.parametrize("format", ["h264", "h265"])
 @pytest.mark.parametrize(
-    ("spoil", "found"),
+    ("b_frames", "spoil", "found"),
     [
-        (lambda _: h264(FRAMES[:1] * 9, "bframes=2:b-adapt=0"), "H.264 with B-frames"),
-        (lambda own: [own[0], own[1] + own[2]], "H.264 with 2 frames in one message"),
-        (lambda own: [own[0], own[1][:9], own[1][9:]], "H.264 with no start code"),
-        (lambda own: own[1:4], "H.264 without a keyframe"),
+        (2, lambda own: own, "with B-frames"),
+        (0, lambda own: [own[0], own[1] + own[2]], "with 2 frames in one message"),
+        (0, lambda own: [own[0], own[1][:11], own[1][11:]], "with no start code"),
+        (0, lambda own: own[1:4], "without a keyframe"),
     ],
 )
-def test_h264_whose_frames_have_no_times_of_their_own_is_refused(tmp_path, spoil, found, caplog):
-    path = write(tmp_path, video(spoil(h264(FRAMES[:4]))), "/top")
+def test_frames_without_times_of_their_own_are_refused(
+    tmp_path, format, b_frames, spoil, found, caplog
+):
+    packets = packets_of(FRAMES[:9], f"bframes={b_frames}:b-adapt=0:scenecut=0", format)
+    path, found = write(tmp_path, video(spoil(packets), format), "/top"), f"H.{format[1:]} {found}"
     assert set(episode_of(path)) == {"action"}
     assert f"left out '/top' of 'a.mcap': {found}" in caplog.text
     with pytest.raises(DatasetError, match=f"a.mcap: '/top': .*found {found}"):
@@ -194,9 +219,9 @@ def test_h264_whose_frames_have_no_times_of_their_own_is_refused(tmp_path, spoil
 
 
 def test_a_damaged_h264_frame_is_an_error(tmp_path):
-    packets = h264(FRAMES[:8])
+    packets = packets_of(FRAMES[:8])
     packets[4] = packets[4][: len(packets[4]) // 2]
     episode = episode_of(write(tmp_path, video(packets)))
-    with pytest.raises(DatasetError, match="step 6: .*found H.264 that does not"):
+    with pytest.raises(DatasetError, match="step 6: .*found a video that does not"):
         episode.read(TOP, [6])
     assert (episode.read(TOP, [3]) == decoded(packets[:4])[3]).all()
