@@ -11,9 +11,10 @@ from ...episodes.features import ACTION, STATE, TEXT, Feature
 from ...episodes.pictures import picture_size
 from ...episodes.reader import KeyMap
 from .contents import Stored
-from .names import NO_COLOUR
+from .names import NO_COLOUR, WORDINGS
 
 Sizes = Sequence[Sequence[int]]
+_FEW_ROWS = 2
 
 
 def usual_rows(shapes: Iterable[Sequence[int]]) -> int:
@@ -41,7 +42,7 @@ def describe(
         shape, frame = tuple(stored["shape"]), _frame(key, stored, raw_sizes)
         count = shape[0] if shape else None
         has_final = count == rows + 1 and key not in exact
-        if frame or key in timed or count == rows or has_final:
+        if frame or key in timed or _is_meant_for_each_step(key, stored, rows):
             step = frame or Feature(shape[1:], stored["dtype"])
             features[key] = replace(step, has_final=has_final and step.dtype != TEXT)
             if count != rows and not has_final:
@@ -61,6 +62,15 @@ def describe(
         if fault := stored.get("fault") or (None if frame else stored.get("text_fault")):
             faults[key] = fault
     return features, faults
+
+
+def _is_meant_for_each_step(key: str, stored: Stored, rows: int) -> bool:
+    count = next(iter(stored["shape"]), None)
+    if stored["dtype"] != TEXT or count is None:
+        return count in (rows, rows + 1)
+    # A text for each step that is a row short would pass for wordings, of which the first counts.
+    is_near = count > _FEW_ROWS and abs(count - rows) <= _FEW_ROWS
+    return (is_near or count in (rows, rows + 1)) and not WORDINGS.search(key)
 
 
 def _frame(key: str, stored: Stored, raw_sizes: Sizes) -> Feature | None:

@@ -11,6 +11,7 @@ from ...episodes.selectors import SELECTOR
 from ..conventions import cameras_by_name, first_stored
 
 ATTRIBUTES, METADATA, VIDEOS = "attrs/", "metadata/", "videos/"
+WORDINGS = re.compile(r"\b(instructions|seen)$")
 NO_COLOUR = re.compile("depth|seg|mask", re.I)
 
 ENDED = "done and not truncated"

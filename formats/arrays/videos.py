@@ -1,5 +1,6 @@
 """Cameras that are videos beside the episode files, with a frame for each row."""
 
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from ...episodes.features import Feature
 from ...storage.video import Video
 
 UNOPENED = Feature((0, 0, 3), "uint8", is_image=True)
+_ENOUGH_VOTES = 5
 
 
 @dataclass(slots=True)
@@ -44,8 +46,11 @@ class SideVideo:
 
 
 def usual_feature(videos: Iterable[SideVideo]) -> Feature:
-    """By the first file that opens."""
+    """As most of the first few that open have it, so that an odd first one is the one to blame."""
+    votes = Counter[Feature]()
     for video in videos:
         with suppress(DatasetError):
-            return video.feature()
-    return UNOPENED
+            votes[video.feature()] += 1
+        if max(votes.values(), default=0) == _ENOUGH_VOTES:
+            break
+    return max(votes, key=votes.__getitem__, default=UNOPENED)

@@ -177,6 +177,13 @@ class TestCameras:
         assert fakes.frame_numbers(pixels(batch[CAMERA][:, 0])).tolist() == [0, 1, 2, 3]
         assert len(samples(tmp_path / "rows", cameras=[], **options)[ACTION]) == 10
 
+    def test_an_odd_first_video_is_the_one_that_is_skipped(self, tmp_path):
+        for number, size in enumerate([(24, 32), fakes.SIZE, fakes.SIZE]):
+            write_file(tmp_path / f"{number}.h5", {"state": np.ones(2), "action": np.ones(2)})
+            fakes.write_video(tmp_path / f"{number}.mp4", np.zeros((2, *size, 3), np.uint8))
+        module = create("arrays", root=tmp_path, videos={"a": "{stem}.mp4"}, skip_broken=True)
+        assert module.episodes == ["1.h5", "2.h5"]
+
 
 class TestRows:
     @pytest.mark.parametrize("suffix", SAVES)
@@ -314,6 +321,15 @@ class TestTask:
         assert (
             samples(tmp_path, {"task": "attrs/goal"}, collate=WITH_TASK)["task"] == ["[x] go"] * 10
         )
+
+    def test_as_many_wordings_as_steps_are_not_dealt_out_to_the_steps(self, tmp_path):
+        write(tmp_path, lambda e: {"instructions": list("abcd")})
+        assert samples(tmp_path, collate=WITH_TASK)["task"] == ["a"] * 10
+
+    def test_one_for_each_step_but_the_last_is_not_taken_for_wordings(self, tmp_path):
+        write(tmp_path, lambda e: {"language": list("abcde")[: len(e)]})
+        with pytest.raises(DatasetError, match="1.h5: 'language': expected 6 rows.*found 5"):
+            samples(tmp_path, collate=WITH_TASK)
 
     def test_another_encoding_is_an_error_only_if_it_is_used(self, tmp_path):
         write(tmp_path, lambda e: {"task": np.array([b"ok"] + [b"caf\xe9"] * (len(e) - 1))})
