@@ -17,6 +17,7 @@ from .names import class_path
 from .tools import datasets_of, format_name, parse, print_json, print_table, tool_parser
 
 _BINS, _BAR_WIDTH = 8, 30
+_MOST_TRIED = 10
 
 
 def run(command: str, arguments: list[str]) -> None:
@@ -99,9 +100,10 @@ def _print_what_is_there(module: Any) -> None:
     """For a dataset that does not open: it helps to find the options with which it will."""
     with suppress(DatasetError):
         reader = module.feed.parts[0].opened.readers()[0]
-        for episode_id in sorted(reader.list_episodes(), key=natural_key)[:1]:
+        for episode_id in sorted(reader.list_episodes(), key=natural_key)[:_MOST_TRIED]:
             if overview := reader.overview(episode_id):
                 _print_overview(_facts_of(overview, episode_id))
+                return
 
 
 def _print_overview(facts: dict[str, Any]) -> None:

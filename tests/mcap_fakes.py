@@ -76,13 +76,16 @@ def _protobuf_types():
     file = descriptor_pb2.FileDescriptorProto(name="lab.proto", package="lab", syntax="proto3")
     messages = {
         "Arm": {"position": kinds.TYPE_DOUBLE, "name": kinds.TYPE_STRING},
+        "Joint": {"name": kinds.TYPE_STRING, "position": kinds.TYPE_DOUBLE},
+        "Joints": {"joints": kinds.TYPE_MESSAGE},
         "Video": {"data": kinds.TYPE_BYTES, "format": kinds.TYPE_STRING},
     }
     for name, fields in messages.items():
-        label = kinds.LABEL_REPEATED if name == "Arm" else kinds.LABEL_OPTIONAL
+        label = kinds.LABEL_REPEATED if name in ("Arm", "Joints") else kinds.LABEL_OPTIONAL
         message = file.message_type.add(name=name)
         for number, (field, kind) in enumerate(fields.items(), 1):
-            message.field.add(name=field, number=number, type=kind, label=label)
+            inner = ".lab.Joint" if kind == kinds.TYPE_MESSAGE else None
+            message.field.add(name=field, number=number, type=kind, label=label, type_name=inner)
     (pool := descriptor_pool.DescriptorPool()).Add(file)
     return message_factory.GetMessageClassesForFiles(["lab.proto"], pool)
 

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from ...episodes.errors import DatasetError, listing, mismatch, suggestion
-from ...episodes.features import CAMERA_PREFIX, camera_feature
+from ...episodes.features import ACTION, CAMERA_PREFIX, STATE, camera_feature
 from ...episodes.reader import KeyMap
 from ...episodes.selectors import SELECTOR
 from ...episodes.wishes import Overview, Wishes
-from .proposal import proposed, roles_of
+from .proposal import cameras_of, guessed
 from .recording import Survey
 from .topics import Field
 
@@ -29,8 +29,16 @@ def fields_in_use(where: Path, survey: Survey, wishes: Wishes) -> dict[str, Fiel
         named = {
             n: own for n, own in named.items() if n in chosen or not n.startswith(CAMERA_PREFIX)
         }
-    texts = (text for own in named.values() for text in own if isinstance(text, str))
-    fields = {k: survey.fields[k] for text in texts for k in _keys_of(where, survey, usual, text)}
+    keys = {
+        name: [k for t in own if isinstance(t, str) for k in _keys_of(where, survey, usual, t)]
+        for name, own in named.items()
+    }
+    # A teleoperator's joints look like a state, and would let the state give the action away.
+    state, action = (set(keys.get(name, ())) for name in (STATE, ACTION))
+    if STATE not in given and state & action and state - action:
+        found, fix = listing(sorted(state & action)), f"Name {STATE!r} in `keys` too."
+        raise mismatch(where, "topics that look like the state", "no action among them", found, fix)
+    fields = {key: survey.fields[key] for own in keys.values() for key in own}
     if all(field.is_text for field in fields.values()):
         fix = f"Name them in `keys`. {_SEE}"
         raise mismatch(where, "topics", "a state, action or camera", listing(survey.topics), fix)
@@ -68,7 +76,7 @@ def overview_of(survey: Survey) -> Overview:
 
 def _proposed(survey: Survey) -> KeyMap:
     cameras = (key for key, field in survey.fields.items() if field.feature.is_image)
-    return proposed(roles_of(survey.fields), cameras)
+    return guessed(survey.fields) | cameras_of(cameras)
 
 
 def _keys_of(where: Path, survey: Survey, usual: KeyMap, text: str) -> list[str]:

@@ -31,6 +31,7 @@ _COLOURS: dict[str, tuple[int, int | None]] = {
 _DEPTHS = {"16uc1": "uint16", "mono16": "uint16", "32fc1": "float32"}
 _DEPTH_HEADER_BYTES = 12
 _CODECS = {"h264": re.compile("264|avc"), "hevc": re.compile("265|hevc")}
+_MOSAIC = re.compile(r"(bayer_(?:rggb|bggr|gbrg|grbg)8) *;(?!.*compressed bgr)")
 _RED_FIRST = re.compile(r"(rgb|bgr)a?(8|16) *;(?!.*compressed bgr)")
 
 
@@ -52,6 +53,12 @@ class Picture(NamedTuple):
         """ROS's image transport names the order that it gave to OpenCV, which expects BGR."""
         return bool(_RED_FIRST.match(self.format))
 
+    @property
+    def mosaic(self) -> int | None:
+        """For a Bayer pattern that was compressed as a grey image, how OpenCV makes RGB of it."""
+        match = _MOSAIC.match(self.format)
+        return _COLOURS[match[1]][1] if match else None
+
     def feature(self) -> Feature:
         """Depth keeps its own type, and all else is RGB."""
         if self.rows:
@@ -64,6 +71,10 @@ class Picture(NamedTuple):
 
     def decode_into(self, out: np.ndarray, shape: tuple[int, ...]) -> None:
         """A colour image of `shape` is resized to `out`."""
+        if self.mosaic is not None:
+            decode(self.content, grey := np.empty(shape[:2], np.uint8), False, shape[:2])
+            out[...] = resize(cv2.cvtColor(grey, self.mosaic), out.shape[:2])
+            return
         if not self.rows:
             decode(self._file(), out, not self.is_swapped, shape)
             return

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from itertools import islice
 
 from ...episodes.features import ACTION, STATE, TASK
 from ...episodes.reader import KeyMap
 from ..conventions import cameras_by_name
 from .topics import Field
 
-_POSITIONS = (".position", ".positions", ".points.0.positions", ".data")
+_POSITIONS = (".position", ".positions", ".joints.position", ".points.0.positions", ".data")
 # For each feature: words of the topic's name, and the fields to take, best first.
 _ROLES = {
     ACTION: ("actions?|commands?|cmd|targets?|leader|master|trajectory", (*_POSITIONS, "")),
@@ -18,19 +19,28 @@ _ROLES = {
 _SAYS_NOTHING = re.compile(r"images?(_\w+)?|compressed|color|rgb|video|h264|cameras?|observation")
 
 
-def roles_of(fields: Mapping[str, Field]) -> dict[str, str]:
-    """By stored key, the feature that it goes into. Cameras are left to `cameras_of`."""
-    roles = {}
-    for topic in dict.fromkeys(field.topic.strip("/") for field in fields.values()):
-        words = re.split("[^a-z]+", topic.lower())
-        for role, (pattern, paths) in _ROLES.items():
-            own = (fields[topic + path] for path in paths if topic + path in fields)
-            fitting = [f for f in own if not f.is_picture and f.is_text == (role == TASK)]
-            if fitting and any(re.fullmatch(pattern, word) for word in words):
-                if role != TASK or TASK not in roles.values():
-                    roles[fitting[0].key] = role
-                break
-    return roles
+def roles_in(topic: str) -> list[str]:
+    """The features that its name suggests, best first."""
+    words = re.split("[^a-z]+", topic.lower())
+    return [r for r, (pattern, _) in _ROLES.items() if any(re.fullmatch(pattern, w) for w in words)]
+
+
+def guessed(fields: Mapping[str, Field]) -> KeyMap:
+    """The state, the action and the task. Of the first two, all topics that fit are joined."""
+    found: KeyMap = {STATE: [], ACTION: [], TASK: []}
+    for topic in sorted({field.topic.strip("/") for field in fields.values()}):
+        fitting = (
+            (role, field.key)
+            for role in roles_in(topic)
+            for path in _ROLES[role][1]
+            if (field := fields.get(topic + path))
+            and not field.is_picture
+            and field.is_text == (role == TASK)
+        )
+        for role, key in islice(fitting, 1):
+            found[role].append(key)
+    found[TASK] = found[TASK][:1]
+    return {role: sorted(keys) for role, keys in found.items() if keys}
 
 
 def cameras_of(keys: Iterable[str]) -> KeyMap:
@@ -41,8 +51,3 @@ def cameras_of(keys: Iterable[str]) -> KeyMap:
         return ".".join(part for part in parts if not _SAYS_NOTHING.fullmatch(part)) or parts[0]
 
     return cameras_by_name({key: name(key) for key in sorted(keys)})
-
-
-def proposed(roles: Mapping[str, str], cameras: Iterable[str]) -> KeyMap:
-    own = {role: sorted(k for k in roles if roles[k] == role) for role in (STATE, ACTION, TASK)}
-    return {role: keys for role, keys in own.items() if keys} | cameras_of(cameras)

@@ -20,8 +20,8 @@ from ..stored_splits import splits_by_folder
 from .bags import Bag, find_bags, holds_recordings
 from .choice import fields_in_use, overview_of
 from .grid import DEFAULT_FPS, DEFAULT_MAX_AGE, Clock, Grid, MaxAge
-from .proposal import cameras_of, proposed, roles_of
-from .recording import Recording
+from .proposal import cameras_of, guessed, roles_in
+from .recording import Recording, Survey
 from .series import BadStep, Series, rows_needed
 from .topics import Field
 
@@ -30,6 +30,7 @@ class _Opened(NamedTuple):
     recording: Recording
     grid: Grid
     fields: dict[str, Field]
+    guess: KeyMap
 
 
 class McapReader(Reader):
@@ -49,9 +50,11 @@ class McapReader(Reader):
         self._clock, self._unpacks_images = Clock(fps, max_age), unpack_images
         self._cache, self._notes = cache or Cache(), Notes(root, cache, self.pins)
         self._opened: dict[str, _Opened] = {}
-        self._roles: dict[str, str] = {}
+        self._guesses: dict[str, Counter[tuple[str, ...]]] = {}
+        self._left_to_guess: KeyMap = {}
         self._layouts: dict[tuple[object, ...], dict[str, Feature]] = {}
         self._orders: dict[object, tuple[str, ...]] = {}
+        self._as_published: dict[object, list[str]] = {}
         self._votes: dict[str, Counter[tuple[str, ...]]] = {}
         self._checked: set[tuple[str, str]] = set()
         self._cameras: dict[tuple[str, str], Series] = {}
@@ -70,7 +73,7 @@ class McapReader(Reader):
     def list_episodes(self) -> Mapping[str, Split | None]:
         return splits_by_folder(self._bags)
 
-    def describe(self, episode_id: str) -> Episode:
+    def describe(self, episode_id: str) -> Episode | None:
         recording = self._recording(episode_id)
         where, survey = self._bags[episode_id].path, recording.survey()
         for file in survey.cut:
@@ -78,36 +81,43 @@ class McapReader(Reader):
                 fix = "Set skip_broken to use its whole chunks, or run `mcap recover` on it."
                 raise mismatch(recording.paths[file], "file", "its end", "a cut one", fix)
             self.remark(f"cut {episode_id}", f"{episode_id!r} is cut. Its whole chunks are used.")
-        for name, topic in survey.topics.items():
-            if topic.is_picture and topic.fault:
-                self.remark(f"topic {name}", f"left out {name!r} of {episode_id!r}: {topic.fault}.")
-        for name in self._clock.ages.keys() - {"", *(t.strip("/") for t in survey.topics)}:
-            self.remark(f"max_age {name}", f"`max_age` names {name!r}, which {episode_id!r} lacks.")
+        if not survey.has_steps:
+            return None
+        self._remark_on_topics(episode_id, survey)
         used = fields_in_use(where, survey, self.wishes)
         grid, loss = self._clock.grid(where, [f for f in used.values() if not f.is_text])
         if loss:
             self.remark("overlap", f"{episode_id!r}, and perhaps others, keeps only {loss}.")
         # Cameras that were not chosen are listed too, for the error about a mistyped one.
         fields = used | {key: f for key, f in survey.fields.items() if f.feature.is_image}
+        opened = _Opened(recording, grid, fields, guessed(survey.fields))
         if episode_id not in self._opened:
-            for key, field in fields.items():
-                self._votes.setdefault(key, Counter())[self._order(field)] += 1
-        self._roles |= roles_of(survey.fields)
-        self._opened[episode_id] = _Opened(recording, grid, fields)
+            self._count_votes(episode_id, opened)
+        self._opened[episode_id] = opened
         arrays = {key: field.feature for key, field in fields.items()}
         arrays = self._layouts.setdefault(tuple(arrays.items()), arrays)
         return Episode(episode_id, where, grid.length, arrays)
 
-    def overview(self, episode_id: str) -> Overview:
-        return overview_of(self._recording(episode_id).survey())
+    def overview(self, episode_id: str) -> Overview | None:
+        survey = self._recording(episode_id).survey()
+        return overview_of(survey) if survey.has_steps else None
 
     def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
-        roles = {key: role for key, role in self._roles.items() if key in stored}
+        usual = {role: _most_common(votes) for role, votes in self._guesses.items()}
+        usual = {role: keys for role, keys in usual.items() if all(key in stored for key in keys)}
         cameras = cameras_of(key for key, feature in stored.items() if feature.is_image)
-        return with_fallbacks(self.root, chosen, proposed(roles, ())) | cameras | chosen
+        return with_fallbacks(self.root, chosen, usual) | cameras | chosen
+
+    def prepare_arrays(self, episodes: Sequence[Episode], keys: KeyMap) -> None:
+        roles = (role for role in self._guesses if role in keys and role not in self.wishes.keys)
+        self._left_to_guess = {role: keys[role] for role in roles}
+        for role, own in self._left_to_guess.items():
+            if len(own) > 1:
+                guess = f"joined {listing(own)} into {role!r}, going by their names alone"
+                self.remark(f"guess {role}", f"{guess}. Confirm or correct that in `keys`.")
 
     def column_names(self, key: str) -> list[str] | None:
-        return list(self._votes[key].most_common(1)[0][0]) or None if key in self._votes else None
+        return _most_common(self._votes[key]) or None if key in self._votes else None
 
     def episode_values(self, episodes: Sequence[Episode]) -> Columns:
         stored = (self._opened[episode.id].recording.survey().metadata for episode in episodes)
@@ -116,7 +126,12 @@ class McapReader(Reader):
         )
 
     def check_array(self, episode: Episode, key: str) -> None:
-        recording, grid, fields = self._opened[episode.id]
+        recording, grid, fields, guess = self._opened[episode.id]
+        for role, keys in self._left_to_guess.items():
+            if key in keys and (own := guess.get(role, [])) != keys:
+                what, expected = f"topics that look like {role!r}", f"{listing(keys)}, as in others"
+                fix = f"Name {role!r} in `keys`, or exclude {episode.id!r}."
+                raise mismatch(episode.path, what, expected, listing(own), fix)
         field, usual = fields[key], self.column_names(key) or []
         if list(self._order(field)) != usual:
             expected, fix = f"{listing(usual)}, as in most episodes", f"Exclude {episode.id!r}."
@@ -158,7 +173,7 @@ class McapReader(Reader):
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
         opened = (self._opened[episode.id] for episode in episodes)
-        return [[self.pins.stamps(recording.paths), grid] for recording, grid, _ in opened]
+        return [[self.pins.stamps(own.recording.paths), own.grid] for own in opened]
 
     def array_fingerprint(self, episodes: Sequence[Episode], key: str) -> object:
         return [self.column_names(key), self._clock.ages]
@@ -187,6 +202,26 @@ class McapReader(Reader):
             raise DatasetError(bag.fault)
         return Recording(bag.files, self._cache, self._notes)
 
+    def _remark_on_topics(self, episode_id: str, survey: Survey) -> None:
+        for name, topic in survey.topics.items():
+            if topic.fault and (topic.is_picture or set(roles_in(name)) - set(self.wishes.keys)):
+                self.remark(f"topic {name}", f"left out {name!r} of {episode_id!r}: {topic.fault}.")
+        for name in self._clock.ages.keys() - {"", *(t.strip("/") for t in survey.topics)}:
+            self.remark(f"max_age {name}", f"`max_age` names {name!r}, which {episode_id!r} lacks.")
+
+    def _count_votes(self, episode_id: str, opened: _Opened) -> None:
+        """Most episodes decide which topics and which joints there are to be."""
+        for role, keys in opened.guess.items():
+            self._guesses.setdefault(role, Counter())[tuple(keys)] += 1
+        for key, field in opened.fields.items():
+            self._votes.setdefault(key, Counter())[order := self._order(field)] += 1
+            first = self._as_published.setdefault((key, order), field.names)
+            if first != field.names and f"{key}[" not in str(self.wishes.keys):
+                found = f"{episode_id!r} publishes the joints of {key!r} in another order"
+                fix = f"put '{key}[{', '.join(order)}]' in `keys`"
+                fix = f"To have this one whichever episodes are chosen, {fix}."
+                self.remark(f"order {key}", f"{found}, and is lined up with the first. {fix}")
+
     def _order(self, field: Field) -> tuple[str, ...]:
         """The same joints have one order in all topics and episodes: the first that was seen."""
         names, scope = tuple(field.names), None if field.holds == "joints" else field.key
@@ -200,7 +235,7 @@ class McapReader(Reader):
     def _series(self, episode: Episode, key: str) -> Series:
         if series := self._cameras.get((episode.id, key)):
             return series
-        recording, grid, fields = self._opened[episode.id]
+        recording, grid, fields, _ = self._opened[episode.id]
         field, topics = fields[key], recording.topics()
         topic = topics[field.topic]
         rows, numbers = rows_needed(field, topic.table, grid)
@@ -212,3 +247,7 @@ class McapReader(Reader):
         place = recording.unpacked if self._unpacks_images else recording.in_place
         series = Series(field, topic, place(topic.table[rows]), numbers)
         return self._cameras.setdefault((episode.id, key), series)
+
+
+def _most_common(votes: Counter[tuple[str, ...]]) -> list[str]:
+    return list(votes.most_common(1)[0][0])

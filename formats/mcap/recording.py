@@ -38,6 +38,12 @@ class Survey(NamedTuple):
     metadata: dict[str, str]
     cut: list[int]
 
+    @property
+    def has_steps(self) -> bool:
+        """False if it is empty or holds only text, as a file of annotations does."""
+        is_all_text = all(field.is_text for field in self.fields.values())
+        return not is_all_text or any(topic.fault for topic in self.topics.values())
+
 
 class Indexed(NamedTuple):
     """A topic's schema, its table of messages in the order stored, and what its images need."""

@@ -86,7 +86,8 @@ class Series:
     def image_files(self, steps: np.ndarray) -> list[bytes] | None:
         """None unless each is a file that any viewer shows rightly."""
         kind = Picture(b"", self._format or "")
-        if not (self._format and self.field.feature.is_image) or kind.codec or kind.is_swapped:
+        is_usual = not (kind.codec or kind.is_swapped or kind.mosaic)
+        if not (self._format and self.field.feature.is_image and is_usual):
             return None
         return list(self.messages.read(self._numbers[0, steps]))
 

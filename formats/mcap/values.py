@@ -22,7 +22,7 @@ class Value(NamedTuple):
 
 def has_joint_list(members: Members) -> bool:
     """Also if it is empty in this message."""
-    return any(_is_list(members.get(field)) for field in _JOINT_LISTS)
+    return any(_is_list(members.get(field)) for field in (*_JOINT_LISTS, "joints"))
 
 
 def joints_of(members: Members) -> tuple[str, ...]:
@@ -49,6 +49,8 @@ def values_of(members: Members, path: str = "", joints: tuple[str, ...] = ()) ->
         elif len(member) and isinstance(member[0], int | float | np.generic):
             is_named = len(member) == len(joints) == len(set(joints))
             found[own] = Value(np.array(member), joints * is_named, is_named)
+        elif len(member) and name == "joints":
+            found |= _by_joint(list(map(members_of, member)), own)
         elif len(member) and name == "points" and joints:
             # In other lists, such as those of /tf, the first item differs from message to message.
             found |= values_of(members_of(member[0]), f"{own}.0", joints)
@@ -59,6 +61,18 @@ def values_of(members: Members, path: str = "", joints: tuple[str, ...] = ()) ->
         joined = np.hstack([value.array for _, value in singles]).astype(np.float64)
         return {path: Value(joined, tuple(names))} | found
     return found
+
+
+def _by_joint(items: list[Members], path: str) -> dict[str, Value]:
+    """Foxglove's `JointStates` has an item for each joint, with its name and its numbers."""
+    joints: tuple[Any, ...] = tuple(item.get("name") for item in items)
+    if not all(isinstance(name, str) for name in joints) or len(set(joints)) < len(joints):
+        return {}
+    return {
+        f"{path}.{field}": Value(np.array([item[field] for item in items]), joints, True)
+        for field in items[0]
+        if all(isinstance(item.get(field), float) for item in items)
+    }
 
 
 def _is_of_single_numbers(value: Value) -> bool:

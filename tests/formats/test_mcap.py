@@ -206,6 +206,51 @@ def test_a_topic_that_cannot_be_read_matters_only_if_it_is_named(tmp_path, key, 
         first_episode(path, keys={STATE: key})
 
 
+def with_topics(path, *topics):
+    """Each topic's value is its place among them."""
+    messages = [(topic, 0, numbers([place])) for place, topic in enumerate(topics)]
+    return write_file(path, messages + commands(1))
+
+
+@pytest.mark.parametrize("odd", [["/arm_state", "/base_state", "/hand_state"], ["/hand_state"]])
+def test_an_episode_with_other_topics_changes_no_others_state(tmp_path, odd, caplog):
+    folder = with_topics(tmp_path / "all/a.mcap", *odd).parent
+    others = [with_topics(folder / f"{n}.mcap", "/arm_state", "/hand_state") for n in "bc"]
+    message = "[ad].mcap: .*(Name 'observation.state' in `keys`|Name the other parts)"
+    for root in (folder, [*others, with_topics(tmp_path / "d.mcap", *odd)]):
+        with pytest.raises(DatasetError, match=message):
+            all_samples("mcap", root)
+        assert all_samples("mcap", root, skip_broken=True)[STATE][:, 0].tolist() == [[0, 1]] * 2
+    assert "joined 'arm_state.data', 'hand_state.data' into 'observation.state'" in caplog.text
+    caplog.clear()
+    named = all_samples("mcap", folder, keys={STATE: "/hand_state.data"})
+    assert named[STATE].flatten().tolist() == [len(odd) - 1, 1, 1]
+    assert "joined" not in caplog.text
+
+
+def test_a_guessed_state_is_never_joined_with_the_action(tmp_path):
+    path = with_topics(tmp_path / "a.mcap", "/joint_states", "/teleop/joint_states")
+    with pytest.raises(DatasetError, match="found 'teleop/joint_states.data'. Name 'observation"):
+        first_episode(path, keys={ACTION: "/teleop/joint_states.data"})
+    assert first_episode(path, keys={ACTION: STATE})[ACTION].tolist() == [[0, 1]]
+
+
+def test_a_part_of_the_state_that_does_not_decode_is_missed_aloud(tmp_path, caplog):
+    hand = ("/hand_state", 0, ("Hand", "jsonschema", b"{}", "json", b"{}"))
+    first_episode(write_file(tmp_path / "a.mcap", [*messages_of(DATA[0]), hand]))
+    assert "left out '/hand_state' of 'a.mcap': messages in 'json'" in caplog.text
+
+
+def test_annotations_and_empty_recordings_are_no_episodes(tmp_path, capsys):
+    note = ("/subtask-annotation", 0, ros("std_msgs/msg/String", data="grasp"))
+    write_file(tmp_path / "1/annotation.mcap", [note])
+    write_file(tmp_path / "1/episode.mcap", counting("/x", [0, 0.1]))
+    write_file(tmp_path / "2/episode.mcap", [])
+    assert McapDataModule(tmp_path, keys={ACTION: "/x.data"}).episodes == ["1/episode.mcap"]
+    assert main(["inspect", str(tmp_path)]) == 2
+    assert "Topics of 1/episode.mcap" in capsys.readouterr().out
+
+
 def test_a_message_older_than_max_age_is_an_error(tmp_path):
     write_file(tmp_path / "a.mcap", commands(31) + counting(STATES, np.arange(31) / 30))
     write_file(tmp_path / "b.mcap", commands(31) + counting(STATES, [0, 0.1, 0.6, 0.8, 1]))
@@ -261,6 +306,30 @@ def test_joints_are_lined_up_across_messages_topics_and_episodes(tmp_path):
     assert both[STATE][:, 0].tolist() == expected * 2
     wrist = all_samples("mcap", tmp_path, keys={STATE: f"{STATES}.position[wrist]"})
     assert wrist[STATE].flatten().tolist() == [30, 31, 32] * 2
+
+
+def test_episodes_that_order_their_joints_differently_say_how_to_fix_one_order(tmp_path, caplog):
+    write_file(tmp_path / "a.mcap", [(STATES, 0, joints([1, 2], "xy")), *commands(1)])
+    write_file(tmp_path / "b.mcap", [(STATES, 0, joints([2, 1], "yx")), *commands(1)])
+    all_samples("mcap", tmp_path)
+    keys = {STATE: "joint_states.position[x, y]"}
+    assert f"put {keys[STATE]!r} in `keys`" in caplog.text
+    caplog.clear()
+    for include in ("b.mcap", None):
+        assert all_samples("mcap", tmp_path, keys=keys, include=include)[STATE][0].tolist() == [
+            [1, 2]
+        ]
+    assert "another order" not in caplog.text
+
+
+def test_foxgloves_joints_come_as_an_item_each(tmp_path):
+    def message(**positions):
+        return protobuf("Joints", joints=[{"name": n, "position": p} for n, p in positions.items()])
+
+    states = timed(STATES, [message(a=0, b=1), message(b=3, a=2), message(a=4), message(a=6, b=7)])
+    module = McapDataModule(write_file(tmp_path / "a.mcap", states + commands(4)))
+    assert module.features[STATE].names == ("a", "b")
+    assert module.episode("a.mcap")[STATE].tolist() == [[0, 1], [2, 3], [4, 3], [6, 7]]
 
 
 def test_each_joint_takes_the_latest_message_that_names_it(tmp_path):

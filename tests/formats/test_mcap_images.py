@@ -61,6 +61,7 @@ def video(packets, format="h264"):
         (raw(np.dstack([RGB[..., ::-1], RGB[..., 0]]), "bgra8"), RGB),
         (raw(RGB[..., 1], "mono8", padding=1), RGB[..., [1, 1, 1]]),
         *((raw(mosaic(p), f"bayer_{p}8"), FLAT) for p in ("rggb", "bggr", "gbrg", "grbg")),
+        (compressed(png(mosaic("grbg")), "bayer_grbg8; png compressed "), FLAT),
         # In BT.601, Y = 81, U = 90 and V = 240 are red.
         (raw(np.tile(np.uint8([[90, 81], [240, 81]]), (12, 8, 1)), "yuv422"), [254, 0, 0]),
         (raw(np.tile(np.uint8([[81, 90], [81, 240]]), (12, 8, 1)), "yuv422_yuy2"), [254, 0, 0]),
