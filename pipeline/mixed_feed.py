@@ -9,7 +9,7 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
-from ..episodes import Feature
+from ..episodes import ACTION, STATE, Feature
 from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, check_choice, listing, mismatch
 from ..episodes.reader import Split
@@ -129,6 +129,7 @@ class MixedFeed(BaseFeed[MixOptions]):
         if not self.options.allow_data_change:
             self._check_shared_statistics()
         check_split(self._parts_by_name, self.options)
+        _warn_of_column_orders(self.feeds)
         road = self._road(stage, host)
         parts = {
             name: feed.batches(stage, threads, host, road) for name, feed in self.feeds.items()
@@ -307,6 +308,19 @@ def _check_latent_slots(cameras: Mapping[str, list[str]]) -> None:
         raise DatasetError(
             f"cameras: expected embedded ones in one order, found {cameras}. Set the mixture's `cameras`."
         )
+
+
+def _warn_of_column_orders(feeds: Mapping[str, Feed]) -> None:
+    """A mixture takes columns by their places, and the same names in two orders are rarely meant."""
+    first: dict[object, tuple[str, tuple[str, ...]]] = {}
+    for dataset, feed in feeds.items():
+        for name in sorted(feed.features.keys() & {STATE, ACTION}):
+            own = feed.features[name].names or ()
+            other, usual = first.setdefault((name, frozenset(own)), (dataset, own))
+            if own != usual:
+                found = f"{name!r} has the columns {usual} in {other!r}, but {own} in {dataset!r}"
+                fix = f"To line them up, list them in `keys`, as in 'KEY[{', '.join(usual)}]'."
+                warnings.warn(f"{found}. {fix}", stacklevel=2)
 
 
 def _check(feeds: Mapping[str, Feed], options: MixOptions) -> None:

@@ -42,7 +42,7 @@ from rosbags.interfaces import Nodetype
 from rosbags.typesys import Stores, get_typestore
 
 from robofeed.cli import main
-from robofeed.datamodules import McapDataModule, detect
+from robofeed.datamodules import McapDataModule, MixtureDataModule, detect
 from robofeed.episodes import ACTION, STATE, DatasetError
 from robofeed.formats.mcap.schemas import harmless
 
@@ -320,6 +320,20 @@ def test_episodes_that_order_their_joints_differently_say_how_to_fix_one_order(t
             [1, 2]
         ]
     assert "another order" not in caplog.text
+
+
+def test_a_mixture_warns_of_the_same_joints_in_two_orders(tmp_path, recwarn):
+    def states(**options):
+        options |= {"normalize": {}, "val_fraction": 0}
+        datasets = {name: McapDataModule(tmp_path / name, **options) for name in "ab"}
+        return everything(MixtureDataModule(datasets).predict_dataloader())[STATE][:, 0].tolist()
+
+    write_file(tmp_path / "a/0.mcap", [(STATES, 0, joints([1, 2], "xy")), *commands(1)])
+    write_file(tmp_path / "b/0.mcap", [(STATES, 0, joints([2, 1], "yx")), *commands(1)])
+    assert states(keys={STATE: f"{STATES}.position[x, y]"}) == [[1, 2], [1, 2]]
+    assert not any("line them up" in str(warning.message) for warning in recwarn)
+    with pytest.warns(UserWarning, match=r"\('y', 'x'\) in 'b'. To line them up"):
+        assert states() == [[1, 2], [2, 1]]
 
 
 def test_foxgloves_joints_come_as_an_item_each(tmp_path):
