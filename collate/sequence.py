@@ -51,6 +51,7 @@ class SequenceCollator(Collator):
     """
 
     image_dtype = "uint8"
+    use_state = True
 
     def __init__(
         self,
@@ -80,13 +81,13 @@ class SequenceCollator(Collator):
         def window(feature: str | list[str], steps: int) -> Window:
             return Window(feature, [ahead + o for o in history(steps)], reaches_final=ahead > 0)
 
-        windows = {f"{prefix}state": window(STATE, self.cond_steps)}
+        windows = {f"{prefix}state": window(STATE, self.cond_steps)} if self.use_state else {}
         if self.use_img:
             windows[f"{prefix}rgb"] = window(required_cameras(data, self), self.img_cond_steps)
         return windows
 
     def _conditions(self, samples: Samples, prefix: str) -> dict[str, torch.Tensor]:
-        conditions = {f"{prefix}state": samples[f"{prefix}state"]}
+        conditions = {f"{prefix}state": samples[f"{prefix}state"]} if self.use_state else {}
         if self.use_img:
             images = samples[f"{prefix}rgb"]
             conditions[f"{prefix}rgb"] = rearrange(images, "b t camera c h w -> b t (camera c) h w")
@@ -109,7 +110,13 @@ class TransitionCollator(SequenceCollator):
         discount_factor: For returns and for `chunk_reward`.
         get_mc_return: Give a `TransitionWithReturn`, whose `reward_to_gos` is (batch, 1).
         chunk_reward: Give the chunk's discounted sum of rewards, not DPPO's first reward alone.
+        use_state: Whether to give states. Data that has only images needs False.
+        use_reward: If False, give a `Batch(actions, conditions)` of the chunks whose next
+            observation is stored, as goal-conditioned learners take them.
     """
+
+    newer_options = ("use_state", "use_reward")
+    use_reward = True
 
     def __init__(
         self,
@@ -120,6 +127,8 @@ class TransitionCollator(SequenceCollator):
         discount_factor: float = 1.0,
         get_mc_return: bool = False,
         chunk_reward: bool = False,
+        use_state: bool = True,
+        use_reward: bool = True,
     ) -> None:
         super().__init__(horizon_steps, cond_steps, img_cond_steps, use_img)
         if not 0 <= discount_factor <= 1:
@@ -127,31 +136,27 @@ class TransitionCollator(SequenceCollator):
         self.discount_factor = discount_factor
         self.get_mc_return = get_mc_return
         self.chunk_reward = chunk_reward
+        if not (use_state or use_img):
+            raise DatasetError("use_state=False: expected `use_img` with it, found no observation.")
+        if not use_reward and (get_mc_return or chunk_reward):
+            raise DatasetError("use_reward=False: expected no `get_mc_return` or `chunk_reward`.")
+        # Only what is set, so that the first release's checkpoints still know this collator.
+        if not use_state:
+            self.use_state = False
+        if not use_reward:
+            self.use_reward = False
 
     def windows(self, data: EpisodeStore) -> dict[str, Window]:
-        data.feature(REWARD, type(self).__name__)
-        for name in filter(data.features.__contains__, (REWARD, DONE)):
-            if data.features[name].size != 1:
-                fix = "Name another array in `keys`."
-                raise mismatch(
-                    data.where, repr(name), "one number a step", data.features[name], fix
-                )
-        chunk = range(self.horizon_steps)
-        windows = super().windows(data) | self._observed(data, "next_", self.horizon_steps)
-        windows["rewards"] = Window(REWARD, chunk if self.chunk_reward else [0])
-        windows |= {"dones": Window(DONE, chunk)} if DONE in data.features else {}
-        return windows | ({_RETURNS: Window(_RETURNS)} if self.get_mc_return else {})
+        outcomes = self._outcomes(data) if self.use_reward else {}
+        if self.use_state and data.cameras:
+            fix = "For images alone, set use_img=True and use_state=False."
+            data.feature(STATE, type(self).__name__, fix)
+        return super().windows(data) | self._observed(data, "next_", self.horizon_steps) | outcomes
 
     def anchors(self, data: EpisodeStore) -> AnchorRanges:
-        terminal = np.zeros(len(data.ids), bool)
-        if DONE in data.features:
-            terminal = (
-                data.gather(DONE, np.arange(len(data.ids)), data.lengths[:, None] - 1).ravel() != 0
-            )
-        else:
-            log.warning("%s has no %r, so every episode counts as cut off.", data.where, DONE)
-        has_next = data.have_final([STATE, *data.cameras * self.use_img])
-        return AnchorRanges(0, data.lengths - self.horizon_steps + (terminal | has_next))
+        observed = [STATE] * self.use_state + data.cameras * self.use_img
+        keeps_last = data.have_final(observed) | (self.use_reward and _end_done(data))
+        return AnchorRanges(0, data.lengths - self.horizon_steps + keeps_last)
 
     def derive(self, data: EpisodeStore) -> dict[str, np.ndarray]:
         if not self.get_mc_return:
@@ -162,6 +167,8 @@ class TransitionCollator(SequenceCollator):
     def layout(self, samples: Samples) -> tuple[object, ...]:
         actions = samples["actions"]
         conditions = self._conditions(samples, "") | self._conditions(samples, "next_")
+        if not self.use_reward:
+            return Batch(actions, conditions)
         rewards = _as_columns(samples["rewards"])
         if self.chunk_reward:
             discounts = self.discount_factor ** torch.arange(
@@ -175,6 +182,26 @@ class TransitionCollator(SequenceCollator):
         if self.get_mc_return:
             return TransitionWithReturn(actions, conditions, rewards, dones, samples[_RETURNS])
         return Transition(actions, conditions, rewards, dones)
+
+    def _outcomes(self, data: EpisodeStore) -> dict[str, Window]:
+        fix = "For transitions without rewards, set use_reward=False."
+        data.feature(REWARD, type(self).__name__, fix)
+        for name in filter(data.features.__contains__, (REWARD, DONE)):
+            if (feature := data.features[name]).size != 1:
+                fix = "Name another array in `keys`."
+                raise mismatch(data.where, repr(name), "one number a step", feature, fix)
+        chunk = range(self.horizon_steps)
+        windows = {"rewards": Window(REWARD, chunk if self.chunk_reward else [0])}
+        windows |= {"dones": Window(DONE, chunk)} if DONE in data.features else {}
+        return windows | ({_RETURNS: Window(_RETURNS)} if self.get_mc_return else {})
+
+
+def _end_done(data: EpisodeStore) -> np.ndarray:
+    """For each episode, whether its last step is done, and so needs no next observation."""
+    if DONE not in data.features:
+        log.warning("%s has no %r, so every episode counts as cut off.", data.where, DONE)
+        return np.zeros(len(data.ids), bool)
+    return data.gather(DONE, np.arange(len(data.ids)), data.lengths[:, None] - 1).ravel() != 0
 
 
 def _as_columns(values: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,4 @@
 # D4RL, for Q-learning:  robofeed fit --config d4rl --data.root FILE
-# OGBench stores no rewards, so it needs another collator, such as SliceCollator with goals.
 data:
   class_path: robofeed.datamodules.D4rlDataModule
   init_args:
@@ -10,3 +9,4 @@ data:
       class_path: robofeed.collate.TransitionCollator
       init_args:
         horizon_steps: 1
+        use_reward: true  # false for OGBench, which stores none

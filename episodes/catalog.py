@@ -11,7 +11,7 @@ from .cached import cached
 from .column_order import ColumnOrder
 from .entries import Entries, Entry
 from .errors import DatasetError, listing, mismatch, suggestion
-from .features import CAMERA_PREFIX, TEXT, Feature
+from .features import ACTION, CAMERA_PREFIX, DONE, REWARD, STATE, TEXT, TRUNCATED, Feature
 from .naming import (
     Cameras,
     Keys,
@@ -27,6 +27,7 @@ from .selection import Opened, Selection
 from .selectors import Part, names_of
 
 MOST_STEP_BYTES = 2**28
+_ROLES = (STATE, ACTION, REWARD, DONE, TRUNCATED)
 
 
 class Catalog:
@@ -123,13 +124,15 @@ class Catalog:
             kinds.setdefault(id(episode if episode.unreadable else episode.arrays), entry)
         return list(kinds.values())
 
-    def feature(self, name: str, needed_by: str = "This") -> Feature:
+    def feature(self, name: str, needed_by: str = "This", other_fix: str = "") -> Feature:
         """Look a feature up, with an error that lists the others if it is absent."""
         if name not in self.features:
+            # One of our own names is no misspelling of another: a timeout is no reward.
+            alike = [own for own in self.features if not (name in _ROLES and _has_role(own))]
             raise DatasetError(
                 f"{self.where}: {needed_by} needs the feature {name!r}, but the data has "
-                f"{listing(self.features)}.{suggestion(name, self.features)} "
-                f"If it is stored under another key, name that in `keys`."
+                f"{listing(self.features)}.{suggestion(name, alike)} "
+                f"If it is stored under another key, name that in `keys`. {other_fix}".rstrip()
             )
         return self.features[name]
 
@@ -281,6 +284,10 @@ def _shared_traits(readers: Sequence[Reader]) -> Traits:
                     reader.root, name, f"{expected}, as in {readers[0].root}", value, fix
                 )
     return first
+
+
+def _has_role(name: str) -> bool:
+    return name in _ROLES or name.startswith(CAMERA_PREFIX)
 
 
 def _serves_final(stored: Feature) -> bool:

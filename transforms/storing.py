@@ -146,6 +146,7 @@ def _encode(value: Any) -> Any:
     if kind.__name__ in _ENUMS:
         return stored | {"value": value.value}
     # An option that the first release lacked is left out unless it is set, so records still agree.
-    unset = [name for name in getattr(kind, "newer_options", ()) if getattr(value, name) is None]
+    newer = getattr(kind, "newer_options", ())
+    unset = [name for name in newer if getattr(value, name) is getattr(kind, name, None)]
     names = [name for name in inspect.signature(kind).parameters if name not in unset]
     return stored | {"options": {name: _encode(getattr(value, name)) for name in names}}

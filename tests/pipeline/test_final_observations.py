@@ -1,5 +1,6 @@
 """The observation after an episode's last action, on every road from a reader to a batch."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -29,7 +30,8 @@ from robofeed.episodes import (
     Window,
 )
 from robofeed.storage.files import stamps
-from robofeed.transforms import Reorient
+from robofeed.transforms import Reorient, Runner
+from robofeed.transforms.storing import collator_record, from_stored
 
 LENGTHS = [4, 1, 6]
 ANCHORS = [(e, t) for e, length in enumerate(LENGTHS) for t in range(length)]
@@ -213,3 +215,34 @@ def test_an_episode_whose_final_observation_is_bad_is_named(tmp_path, reader, fa
     with pytest.raises(DatasetError, match=f"0.npz.*{message}"):
         served(root, reader)
     assert states(served(root, reader, skip_broken=True)) == [(e, t + 1) for e, t in ANCHORS if e]
+
+
+def test_without_rewards_only_a_stored_next_observation_makes_a_transition(root, tmp_path):
+    collate = TransitionCollator(1, use_reward=False)
+    batch = served(root, collate=collate)
+    assert batch._fields == ("actions", "conditions")
+    assert states(batch) == [(e, t + 1) for e, t in ANCHORS]
+    batch = served(write(tmp_path / "data", [3, 2], without_final=[0, 1]), collate=collate)
+    assert states(batch) == [(0, 1), (0, 2), (1, 1)]
+
+
+def test_without_states_the_cameras_decide_and_a_robot_needs_none(root):
+    collate = TransitionCollator(1, use_img=True, use_state=False)
+    data = module(root, collate=collate, keys={STATE: REWARD})
+    batch = everything(data.predict_dataloader())
+    assert list(batch.conditions) == ["rgb", "next_rgb"]
+    assert steps_in(batch.conditions["next_rgb"]) == [(e, t + 1) for e, t in ANCHORS]
+    seen = []
+    runner = Runner(data.processor(), lambda given: seen.append(given) or batch.actions[:1])
+    runner.step({CAMERA: fakes.frame(2, 3, 0)})
+    assert steps_in(seen[0].conditions["rgb"]) == [(2, 3)]
+
+
+def test_the_options_that_leave_parts_out_are_checked_and_stored_only_if_set():
+    with pytest.raises(DatasetError, match="use_state=False: expected `use_img`"):
+        TransitionCollator(use_state=False)
+    with pytest.raises(DatasetError, match="use_reward=False: expected no `get_mc_return`"):
+        TransitionCollator(use_reward=False, get_mc_return=True)
+    assert not re.search("use_(state|reward)", f"{PICTURES} {collator_record(PICTURES)}")
+    rebuilt = from_stored(collator_record(TransitionCollator(use_reward=False)))
+    assert (rebuilt.use_state, rebuilt.use_reward) == (True, False)
