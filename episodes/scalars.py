@@ -15,8 +15,13 @@ def of_rows(rows: Sequence[Mapping[str, Any]]) -> Columns:
 
 
 def of_one_kind(values: Sequence[Any]) -> list[Any]:
-    """Truth values, whole numbers, numbers or text. NaN, empty text and all else become None."""
+    """Truth values, whole numbers, numbers or text. NaN, empty text and all else become None.
+
+    Whole numbers that a table cannot hold exactly, such as random seeds, become text.
+    """
     kinds = set(map(type, values)) - {type(None)}
+    if kinds == {int} and max(map(abs, filter(None, values)), default=0) >= 2**63:
+        return [None if value is None else str(value) for value in values]
     if kinds <= {bool} or kinds == {int} or (kinds == {str} and "" not in values):
         return list(values)
     plain = (bool, int, float, str)
