@@ -21,6 +21,8 @@ Layout = Literal["auto", "d4rl", "ogbench"]
 
 OBSERVATIONS, ACTIONS, REWARDS = "observations", "actions", "rewards"
 TERMINALS, TIMEOUTS, NEXT = "terminals", "timeouts", "next_"
+# OGBench's loader adds these: 0 at a success, and 0 at a final observation.
+_MASKS, _VALIDS = "masks", "valids"
 _SAME_WITHIN = 1e-6
 
 
@@ -48,9 +50,10 @@ class FlatFile:
         if not {OBSERVATIONS, ACTIONS} <= self.shapes.keys():
             expected, fix = f"the arrays {OBSERVATIONS!r} and {ACTIONS!r}", "Name its true format."
             raise mismatch(path, "D4RL data", expected, listing(self.shapes), fix)
-        is_bare = self.shapes.keys().isdisjoint([REWARDS, TIMEOUTS, NEXT + OBSERVATIONS])
-        self.is_ogbench = is_npz and is_bare if layout == "auto" else layout == "ogbench"
         self._rows = self.shapes[ACTIONS][0]
+        is_bare = self.shapes.keys().isdisjoint([REWARDS, TIMEOUTS, NEXT + OBSERVATIONS])
+        seems_ogbench = is_npz and (is_bare or self._has_flags(_VALIDS))
+        self.is_ogbench = seems_ogbench if layout == "auto" else layout == "ogbench"
         self.features = {key: self._feature(key) for key in self.shapes if not self._is_next(key)}
         self.features |= dict.fromkeys([TERMINALS, TIMEOUTS], Feature((), "bool"))
         self.faults = {key: fault for key in self.features if (fault := self._fault(key))}
@@ -62,6 +65,8 @@ class FlatFile:
     def stops(self) -> np.ndarray:
         """The row after each episode's last."""
         is_last = self._flag(TERMINALS) | self._flag(TIMEOUTS)
+        if self.is_ogbench and self._has_flags(_VALIDS):
+            is_last = ~self._flag(_VALIDS)  # `terminals` then marks the row before as well.
         is_last[self.jumps] = is_last[-1:] = True
         stops = np.flatnonzero(is_last) + 1
         if not self._most_steps or not len(stops):
@@ -97,18 +102,21 @@ class FlatFile:
         return self._loaded[key]
 
     def _flags(self) -> dict[str, np.ndarray]:
-        # OGBench's `terminals` only mark where a trajectory stops. Its loader adds `masks`.
+        # OGBench's `terminals` only mark where a trajectory stops.
         done = np.zeros(self._rows, bool) if self.is_ogbench else self._flag(TERMINALS)
-        done = ~self._flag("masks") if "masks" in self.shapes else done
+        done = ~self._flag(_MASKS) if self._has_flags(_MASKS) else done
         timeouts, last = self._flag(TIMEOUTS), self.stops - 1 - self.is_ogbench
         timeouts[last[last >= 0]] |= ~done[last[last >= 0]]
         return {TERMINALS: done, TIMEOUTS: timeouts}
+
+    def _has_flags(self, key: str) -> bool:
+        return self.shapes.get(key) in ((self._rows,), (self._rows, 1))
 
     def _flag(self, key: str) -> np.ndarray:
         if (shape := self.shapes.get(key)) is None:
             return np.zeros(self._rows, bool)
         what, fix = repr(key), "Save the file again."
-        if shape not in ((self._rows,), (self._rows, 1)):
+        if not self._has_flags(key):
             raise mismatch(self.path, what, f"{self._rows} flags, one per action", shape, fix)
         values = self._source.load(key).reshape(-1)
         if len(odd := np.flatnonzero((values != 0) & (values != 1))):

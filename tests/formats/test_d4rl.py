@@ -7,6 +7,7 @@ from d4rl_fakes import flat_arrays, write_d4rl, write_ogbench
 from helpers import CAMERA, all_samples, anchors, assert_same, pixels
 from transitions import TransitionContract, steps_of, transitions
 
+from robofeed.collate import TransitionCollator
 from robofeed.datamodules import create, detect
 from robofeed.episodes import ACTION, DONE, STATE, TRUNCATED, DatasetError
 
@@ -120,6 +121,41 @@ def test_an_archive_with_rewards_has_d4rls_rows_and_its_masks_say_what_is_done(t
     np.savez(tmp_path / "masked.npz", **arrays | {"terminals": ends, "masks": ~arrays["terminals"]})
     for name in ("plain.npz", "masked.npz"):
         assert steps_of(transitions("d4rl", tmp_path / name)) == EVERY_STEP
+
+
+def test_ogbench_gives_transitions_without_rewards_and_states(tmp_path):
+    path = write_ogbench(tmp_path / "cube-v0.npz", DATA, visual=True)
+    with pytest.raises(DatasetError, match="'qpos'. If it is stored.*set use_reward=False"):
+        transitions("d4rl", path)
+    with pytest.raises(DatasetError, match="'qpos'. If it is stored.*use_state=False"):
+        all_samples("d4rl", path, collate=TransitionCollator(1, use_reward=False))
+    collate = TransitionCollator(1, use_img=True, use_state=False, use_reward=False)
+    actions, conditions = all_samples("d4rl", path, collate=collate)
+    assert actions[:, 0].tolist() == ARRAYS["actions"].tolist()
+    assert (pixels(conditions["rgb"][:, 0]) == ARRAYS["images/0"]).all()
+    assert (pixels(conditions["next_rgb"][:, 0]) == ARRAYS["next_images/0"]).all()
+
+
+def test_ogbenchs_compact_arrays_keep_each_last_transition(tmp_path):
+    arrays = dict(np.load(path := write_ogbench(tmp_path / "cube-v0.npz", DATA)))
+    is_final, masks = arrays["terminals"] == 1, np.arange(10) != 3
+    arrays |= {"valids": ~is_final, "terminals": is_final | np.roll(is_final, -1)}
+    np.savez(path, **arrays, masks=masks, rewards=-1.0 * masks)
+    assert steps_of(transitions("d4rl", path)) == [(*s[:4], s[:2] == (1, 0)) for s in EVERY_STEP]
+
+
+def test_masks_of_pictures_are_no_flags(tmp_path):
+    root = write_d4rl(tmp_path, DATA, masks=np.zeros((7, 2, 2), bool))
+    assert steps_of(transitions("d4rl", root)) == EVERY_STEP
+
+
+def test_goals_without_a_reset_are_each_done_even_at_a_timeout(tmp_path):
+    """As in antmaze, which goes on at the goal until its time is up."""
+    terminals = np.isin(np.arange(7), [3, 4])
+    ends = {"terminals": terminals, "timeouts": np.isin(np.arange(7), [1, 4])}
+    batch = transitions("d4rl", write_d4rl(tmp_path, DATA, next_observations=None, **ends))
+    expected = [(0, 0, 0, 1, 0), (1, 0, 1, 1, 0), (1, 1, 1, 1, 1), (1, 2, 1, 2, 1), (2, 0, 2, 1, 0)]
+    assert steps_of(batch) == expected
 
 
 def test_plain_frames_in_a_bucket_are_fetched_by_rows(tmp_path, s3):
