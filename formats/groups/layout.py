@@ -33,6 +33,11 @@ def feature_of(shape: tuple[int, ...], dtype: str, **flags: Any) -> Feature:
     return Feature(shape, dtype, len(shape) == 3 and shape[2] == 3 and dtype == "uint8", **flags)
 
 
+def served_dtype(key: str, stored: str) -> str:
+    """Rewards are saved as they came, so one episode's may be whole numbers and the next one's not."""
+    return "float64" if key == "rewards" and not stored.startswith("float") else stored
+
+
 def survey_arrays(
     path: Path,
     group_key: str,
@@ -47,6 +52,7 @@ def survey_arrays(
     for key, feature in features.items():
         dataset = contents.datasets[key]
         is_wide = feature.is_image or feature.step_bytes >= _SEEKS_FROM_BYTES
+        is_encoded = dataset.shape[1:] != feature.shape
         if len(dataset) != feature.rows(length):
             what, expected = f"'{group_key}/{key}'", f"{length} rows, one per action"
             faults[key] = str(
@@ -54,7 +60,7 @@ def survey_arrays(
             )
         elif fault := unwritten(path, f"{group_key}/{key}", dataset):
             faults[key] = str(fault)
-        elif feature.per_step and (is_wide or is_encoded(dataset, feature)) and can_seek(dataset):
+        elif feature.per_step and (is_wide or is_encoded) and can_seek(dataset):
             layouts[key] = row_layout(dataset)
             filters |= {key: numbers} if (numbers := foreign_filters(dataset)) else {}
     return dict(length=length, arrays=arrays, faults=faults, rows=layouts, filters=filters)  # noqa: C408
@@ -81,19 +87,11 @@ def survey_transitions(
             if dataset.ndim < 3 and (shape := (pictures or {}).get(key)):
                 features[key] = feature_of(shape, "uint8", has_final=has_final)
             elif dataset.dtype.kind in "fiub":
-                dtype = (
-                    "float64"
-                    if key == "rewards" and dataset.dtype.kind != "f"
-                    else dataset.dtype.name
-                )
+                dtype = served_dtype(key, dataset.dtype.name)
                 features[key] = feature_of(dataset.shape[1:], dtype, has_final=has_final)
             elif dataset.ndim == 1 and h5py.check_string_dtype(dataset.dtype):
                 features[key] = Feature((), TEXT, has_final=has_final)
         return survey_arrays(path, group_key, contents, features, length, _has_rows_apart)
-
-
-def is_encoded(dataset: h5py.Dataset, feature: Feature) -> bool:
-    return dataset.shape[1:] != feature.shape
 
 
 def _has_rows_apart(dataset: h5py.Dataset) -> bool:

@@ -3,16 +3,18 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...episodes.errors import DatasetError, check_choice, mismatch
-from ...storage.files import as_spelled, read_json
+from ...storage.files import as_spelled, find_files, read_json
 from ...storage.hdf5 import open_hdf5
 
 METADATA, MAIN_FILE = "metadata.json", "main_data.hdf5"
+LANDMARKS = (MAIN_FILE, "part-0.arrow", "part-0.parquet")
 
 
 def find_folder(root: Path) -> Path | None:
@@ -26,6 +28,15 @@ def find_folder(root: Path) -> Path | None:
             path = as_spelled(folder / METADATA)
             if path.is_file() and {"data_format", "total_episodes"} <= set(read_json(path)):
                 return folder
+    return None
+
+
+def dataset_below(root: Path) -> Path | None:
+    """The first dataset in a folder of them, such as a namespace."""
+    for path in islice(find_files(root, (".hdf5", ".arrow", ".parquet")), 1):
+        if path.name.lower() in LANDMARKS:
+            folder = path.parent if path.name.lower() == MAIN_FILE else path.parent.parent
+            return folder.parent if folder.name == "data" and find_folder(folder) else None
     return None
 
 

@@ -9,8 +9,18 @@ import numpy as np
 
 from ...episodes.cached import cached
 from ...episodes.errors import listing, mismatch
-from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, TRUNCATED, Feature
-from ...episodes.pictures import as_camera
+from ...episodes.features import (
+    ACTION,
+    CAMERA_PREFIX,
+    DONE,
+    REWARD,
+    STATE,
+    TASK,
+    TEXT,
+    TRUNCATED,
+    Feature,
+)
+from ...episodes.pictures import as_camera, channels_of
 from ...episodes.reader import Encoded, Episode, KeyMap, Span, Split
 from ...episodes.scalars import Columns, of_rows
 from ...storage.cache import Cache, digest
@@ -19,20 +29,28 @@ from ...storage.hdf5 import Hdf5Rows, open_hdf5
 from ...storage.images import decode_steps
 from ..conventions import cameras_by_name, first_stored, with_fallbacks
 from ..groups import GroupReader, survey_transitions
-from .metadata import MAIN_FILE, METADATA, find_folder, metadata_file, read_metadata
+from .metadata import (
+    LANDMARKS,
+    MAIN_FILE,
+    METADATA,
+    dataset_below,
+    find_folder,
+    metadata_file,
+    read_metadata,
+)
 from .tables import OBSERVED, CachedFiles, read_run, survey_table
 
 _EPISODE = re.compile(r"episode_\d+")
 _CUSTOMARY_KEYS = {REWARD: ("rewards",), DONE: ("terminations",), TRUNCATED: ("truncations",)}
 # Minari's own rule. Smaller grids of bytes are usually symbols.
-_SMALLEST_GREY_CAMERA = 32
+_SMALLEST_CONVERTED_CAMERA = 32
 
 
 class MinariReader(GroupReader):
     """Reads one dataset. Its ids are `episode_<i>` in every storage."""
 
     title = "Minari"
-    landmarks = ("main_data.hdf5", "part-0.arrow", "part-0.parquet")
+    landmarks = LANDMARKS
 
     def __init__(self, root: Path, cache: Cache | None = None) -> None:
         super().__init__(root, cache)
@@ -43,7 +61,8 @@ class MinariReader(GroupReader):
 
     @classmethod
     def recognizes(cls, root: Path) -> bool:
-        return find_folder(root) is not None
+        """A folder of datasets counts, so that opening it says which ones to point at."""
+        return bool(find_folder(root) or (root.is_dir() and dataset_below(root)))
 
     def list_episodes(self) -> Mapping[str, Split | None]:
         if self._is_hdf5:
@@ -88,8 +107,9 @@ class MinariReader(GroupReader):
         named = first_stored(stored, _CUSTOMARY_KEYS) | cameras_by_name(cameras)
         if len(texts := [key for key in observed if stored[key].dtype == TEXT]) == 1:
             named[TASK] = texts
+        pictures = [own[0] for name, own in chosen.items() if name.startswith(CAMERA_PREFIX)]
         parts = {
-            name: [key for key in own if stored[key].is_numeric and key not in cameras]
+            name: [k for k in own if stored[k].is_numeric and k not in (*cameras, *pictures)]
             for name, own in {STATE: observed, ACTION: actions}.items()
         }
         named |= {name: own for name, own in parts.items() if len(own) == 1}
@@ -149,10 +169,8 @@ class MinariReader(GroupReader):
             folder = self._folder / episode_id.removeprefix("episode_")
             pattern = f"*.{self._metadata['storage']}"
             if len(paths := files_in(folder, pattern)) != 1:
-                found, fix = (
-                    listing(p.name for p in paths),
-                    f"Copy it again, or exclude {episode_id!r}.",
-                )
+                found = listing(path.name for path in paths)
+                fix = f"Copy it again, or exclude {episode_id!r}."
                 raise mismatch(folder, "table", f"one file {pattern}", found, fix)
             self._tables[episode_id] = paths[0]
         return self._tables[episode_id], episode_id
@@ -172,7 +190,8 @@ class MinariReader(GroupReader):
             return folder
         if (path := as_spelled(self.root / "data" / METADATA)).exists():
             return path.parent  # Reading it will say what is wrong.
-        fix = "Point `root` at one dataset, such as ~/.minari/datasets/D4RL/door/human-v2."
+        example = dataset_below(self.root) or "~/.minari/datasets/D4RL/door/human-v2"
+        fix = f"Point `root` at one dataset, such as {example}, or at a list of them."
         raise mismatch(self.root, "Minari data", f"data/{METADATA}", "none", fix)
 
     @cached
@@ -190,8 +209,10 @@ class MinariReader(GroupReader):
 
 
 def _is_camera(stored: Feature) -> bool:
-    is_grey = len(stored.shape) == 2 and min(stored.shape) >= _SMALLEST_GREY_CAMERA
-    return stored.is_image or (is_grey and as_camera(stored) is not None)
+    """RGB, or large enough and grey or with its channels first. Four channels may be four frames."""
+    if stored.is_image or not (camera := as_camera(stored)):
+        return stored.is_image
+    return min(camera.shape[:2]) >= _SMALLEST_CONVERTED_CAMERA and channels_of(stored.shape) < 4
 
 
 def _metadata_beside(episode: Episode) -> Path:

@@ -16,7 +16,7 @@ from ...storage import parquet
 from ...storage.cache import Cache
 from ...storage.files import for_library, read_spans, unreadable
 from ...storage.remote import is_remote
-from ..groups import feature_of
+from ..groups import feature_of, served_dtype
 
 EXTRA = "minari"
 OBSERVED = ("observations", "infos")
@@ -44,8 +44,7 @@ def survey_table(path: Path, spaces: Mapping[str, Any]) -> dict[str, Any]:
             arrays[key] = Feature((), TEXT, has_final=has_final)
         elif dtype:
             shape = () if width is None else tuple(space.get("shape") or _shape(field, width))
-            dtype = "float64" if key == "rewards" and "int" in dtype else dtype
-            arrays[key] = feature_of(shape, dtype, has_final=has_final)
+            arrays[key] = feature_of(shape, served_dtype(key, dtype), has_final=has_final)
             if width is not None and math.prod(shape) != width:
                 fix = "Correct the space in metadata.json."
                 faults[key] = str(mismatch(path, repr(key), shape, f"{width} numbers", fix))

@@ -142,3 +142,41 @@ def test_metadata_that_does_not_fit_is_named(tmp_path, changed, message):
     path.write_text(json.dumps(json.loads(path.read_text()) | changed))
     with pytest.raises(DatasetError, match=message):
         all_samples("minari", tmp_path)
+
+
+def write_observed(root, observations, seeds=(0,), storage="hdf5"):
+    """One-step episodes, which observe these bytes."""
+    spaces = imported("gymnasium").spaces
+    boxes = {key: spaces.Box(0, 255, own.shape[1:], np.uint8) for key, own in observations.items()}
+    steps = {"actions": [0], "rewards": [1], "terminations": [True], "truncations": [False]}
+    episodes = [steps | {"observations": observations, "seed": seed} for seed in seeds]
+    return write_episodes(root, spaces.Dict(boxes), spaces.Discrete(2), episodes, storage)
+
+
+def test_pictures_are_not_joined_into_the_state(tmp_path):
+    frames = np.stack([fakes.SCENE[:32, :40], fakes.SCENE[1:33, :40]])
+    observed = {"first": np.moveaxis(frames, -1, 1), "small": frames[:, :8, :8, 0]}
+    root = write_observed(tmp_path, observed | {"joints": np.uint8([[1, 2], [3, 4]])})
+    assert create("minari", root=root).state_dim == 2 + 8 * 8
+    keys = {"observation.images.small": "observations/small"}
+    conditions = transitions("minari", root, use_img=True, keys=keys, cameras=["first"]).conditions
+    assert conditions["next_state"].tolist() == [[[3, 4]]]
+    assert conditions["next_rgb"].tolist() == [observed["first"][1:].tolist()]
+
+
+@pytest.mark.parametrize("storage", ["hdf5", "arrow"])
+def test_the_seeds_that_minari_draws_are_exact_and_can_be_exported(tmp_path, storage):
+    seeds, observed = [2**64 - 1, 3], {"joints": np.uint8([[1, 2], [3, 4]])}
+    module = create("minari", root=write_observed(tmp_path / "in", observed, seeds, storage))
+    assert list(map(int, module.table.seed)) == seeds
+    module.export(tmp_path / "out", fps=10)
+    assert list(map(int, create("lerobot", root=tmp_path / "out").table.seed)) == seeds
+
+
+@pytest.mark.parametrize("storage", ["hdf5", "parquet"])
+def test_a_folder_of_datasets_names_one_to_point_at(tmp_path, storage):
+    for name in ("expert-v0", "human-v0"):
+        write_minari(tmp_path / "door" / name, DATA, storage)
+    assert detect(tmp_path) == "minari"
+    with pytest.raises(DatasetError, match="at one dataset, such as .*door/expert-v0, or"):
+        all_samples("minari", tmp_path)
