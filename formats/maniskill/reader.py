@@ -17,8 +17,7 @@ from ...episodes.scalars import Columns, of_rows
 from ...storage.files import as_spelled, find_files
 from ...storage.hdf5 import HDF5_SUFFIXES, contents_of, open_hdf5
 from ..conventions import cameras_by_name, first_stored, with_fallbacks
-from ..groups import GroupReader, survey_transitions
-from ..groups.layout import episode_group
+from ..groups import GroupReader, episode_group, survey_transitions
 from .record import Record, read_record
 
 _TRAJECTORY = re.compile(r"traj_\d+")

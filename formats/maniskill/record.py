@@ -18,7 +18,7 @@ class Record(NamedTuple):
 def read_record(path: Path) -> Record:
     content = read_json(path)
     try:
-        environment = content["env_info"]
+        environment = content["env_info"] or {}  # It is null for an unregistered environment.
         options = environment.get("env_kwargs") or {}
         shared = {"env_id": environment.get("env_id")}
         episodes = {

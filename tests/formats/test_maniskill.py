@@ -93,3 +93,9 @@ def test_depth_is_named_after_its_camera_and_an_array_of_other_length_is_refused
     assert module.episodes == ["trajectory.rgbd.h5/traj_0"]
     depth = module.episode(module.episodes[0])["observation.depth.1"]
     assert depth[:, -1, -1].tolist() == [[5], [15], [25]]
+
+
+def test_the_json_of_an_unregistered_environment_is_sound(tmp_path):
+    path = write_maniskill(tmp_path, DATA, failed=[0]) / "trajectory.rgbd.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"env_info": None}))
+    assert steps_of(transitions("maniskill", tmp_path, where="success")) == STEPS[3:]
