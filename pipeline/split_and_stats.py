@@ -265,6 +265,7 @@ class SplitAndStats:
             return
         if not is_act_file(path):
             content = self._plain_stats() | {"after": self._described, "columns": self._columns}
+            content |= {"names": names} if (names := self._column_names) else {}
             formula = (
                 {"floors": self.foreign.owner, "modes": self.normalizer.entries}
                 if self.foreign
@@ -314,6 +315,11 @@ class SplitAndStats:
         return {name: list(map(str, parts[name])) for name in self._wanted if name in parts}
 
     @property
+    def _column_names(self) -> dict[str, list[str]]:
+        features = self.opened.recorded.features
+        return {n: list(own) for n in self._wanted if n in features and (own := features[n].names)}
+
+    @property
     def _described(self) -> list[str]:
         return [repr(t) for t in self._options.transforms if isinstance(t, FeatureTransform)]
 
@@ -322,9 +328,8 @@ class SplitAndStats:
         if options.stats_file is not None and self.foreign:
             return borrowed_stats.borrowed(self.foreign, opened, self._wanted)
         if options.stats_file is not None:
-            return load_stats(
-                options.stats_file, self._described, self._steps_if_known, self._columns
-            )
+            columns = self._columns, self._column_names
+            return load_stats(options.stats_file, self._described, self._steps_if_known, *columns)
         if options.stats_dir is not None:
             needs_all = LATENT in self.modes or not opened.chain().touches.isdisjoint(self._wanted)
             opened = opened.elsewhere(options.stats_dir, "stats_dir", needs_all)

@@ -32,6 +32,7 @@ def load_stats(
     after: list[str] | None = None,
     steps_of: Callable[[str], list[Any] | None] | None = None,
     columns: Mapping[str, list[str]] | None = None,
+    names: Mapping[str, list[str]] | None = None,
 ) -> dict[str, Statistics]:
     """Statistics by feature, from any kind of file.
 
@@ -40,20 +41,14 @@ def load_stats(
         after: The descriptions of the transforms that they must follow.
         steps_of: Gives the records of those for a feature. They decide, if the file has its own.
         columns: By feature, its stored keys with the columns that are selected from them.
+        names: By feature, its columns' names, none of which may stand elsewhere in the file.
     """
     if is_act_file(path):
         return _checked(path, _read_act_stats(path))
     if foreign := load_foreign(path):
         return foreign.stats
     content = read_stats_json(path)
-    for name, then in content.get("columns", {}).items():
-        now = (columns or {}).get(name) or then
-        keys = [{part.partition("[")[0] for part in parts} for parts in (then, now)]
-        if keys[0] == keys[1] and then != now:
-            fix = "Compute them again with these `keys`."
-            raise mismatch(
-                path, f"statistics of {name!r}", f"those of {now}", f"those of {then}", fix
-            )
+    _check_columns(path, content, columns or {}, names or {})
     if steps_of and "steps" in content:
         pairs = ((then, steps_of(name)) for name, then in content["steps"].items())
         is_stale = any(now is not None and lists_differ(then, now) for then, now in pairs)
@@ -66,6 +61,27 @@ def load_stats(
         fix = "Compute them again with these `transforms`."
         raise mismatch(path, "statistics", f"ones fitted after {after}", found, fix)
     return from_plain(content["stats"])
+
+
+def _check_columns(
+    path: PathLike,
+    content: Mapping[str, Any],
+    columns: Mapping[str, list[str]],
+    names: Mapping[str, list[str]],
+) -> None:
+    for name, then in content.get("columns", {}).items():
+        what, now = f"statistics of {name!r}", columns.get(name) or then
+        was_named, is_named = content.get("names", {}).get(name, []), names.get(name, [])
+        if any(a != b and a in is_named for a, b in zip(was_named, is_named, strict=False)):
+            fix = "List the columns in `keys` in the file's order, or compute them again."
+            raise mismatch(path, what, f"the columns {listing(is_named)}", listing(was_named), fix)
+        # The same names settle it, however they were selected, unless some stand twice.
+        if is_named and was_named == is_named and len(set(is_named)) == len(is_named):
+            continue
+        keys = [{part.partition("[")[0] for part in parts} for parts in (then, now)]
+        if keys[0] == keys[1] and then != now:
+            fix = "Compute them again with these `keys`."
+            raise mismatch(path, what, f"those of {now}", f"those of {then}", fix)
 
 
 def load_foreign(path: PathLike, dataset: str | None = None) -> Foreign | None:

@@ -172,3 +172,13 @@ def test_the_groups_of_the_real_gr00t_sample(reference):
     keys = {ACTION: ["action[right_arm]", "action[left_hand]"]}
     chosen = all_samples("lerobot", root, cameras=[], keys=keys)[ACTION]
     assert torch.equal(chosen, torch.cat([whole[..., 22:29], whole[..., 7:13]], -1))
+
+
+def test_statistics_of_columns_in_another_order_are_refused(root, tmp_path):
+    (first := create("lerobot", root=root)).save_stats(path := tmp_path / "stats.json")
+    other = {"root": write(tmp_path / "other", [2, 3, 0, 1, 4]), "stats_file": path}
+    with pytest.raises(DatasetError, match="columns 'right_elbow'.* found 'left_elbow'"):
+        create("lerobot", **other).setup("fit")
+    keys = {name: f"{name}[{', '.join(NAMES)}]" for name in (STATE, ACTION)}
+    lined_up = everything(create("lerobot", keys=keys, **other).predict_dataloader())
+    assert lined_up[ACTION].equal(everything(first.predict_dataloader())[ACTION])
