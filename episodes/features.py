@@ -67,6 +67,12 @@ class Feature:
         return "text" if self.dtype == TEXT else f"{self.dtype} {self.shape}"
 
 
+UNKNOWN_CAMERA = Feature((0, 0, 3), "uint8", is_image=True)
+"""Stands for a camera that has not been opened yet, or cannot be."""
+UNKNOWN_ARRAY = Feature((0,), "float32")
+"""Stands for any other array that cannot be read."""
+
+
 def camera_feature(camera: str | int) -> str:
     """The feature name of a camera that is given by its short or its full name."""
     return CAMERA_PREFIX + str(camera).removeprefix(CAMERA_PREFIX)

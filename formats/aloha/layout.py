@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 
 from ...episodes.errors import DatasetError, mismatch
-from ...episodes.features import TASK, Feature
+from ...episodes.features import TASK, UNKNOWN_ARRAY, UNKNOWN_CAMERA, Feature
 from ...episodes.pictures import as_camera, picture_size
 from ...storage.files import read_json
 from ...storage.hdf5 import (
@@ -30,7 +30,6 @@ LANGUAGE_KEYS = ("language_raw", "language_instruction", "instruction", "task")
 LANGUAGE_FILES = ("instructions.json", "expanded_instruction_gpt-4-turbo.json")
 
 _LEADING = (ACTION_KEY, STATE_KEY)
-_UNKNOWN_CAMERA = Feature((0, 0, 3), "uint8", is_image=True)
 _CAMERA_GROUPS = ("observations/images", "observations/rgb_images")
 _DEPTH_GROUPS = ("observations/images_depth", "observations/depth_images", "observations/depth")
 
@@ -70,9 +69,7 @@ def survey(path: Path) -> dict[str, Any] | None:
         arrays, faults = _describe_arrays(path, datasets, length, has_own_names)
         frames = [key for key in arrays if len(arrays[key].shape) > 1 and key not in faults]
         filters = {key: foreign_filters(datasets[key]) for key in frames if datasets[key].chunks}
-        arrays |= {
-            key: _UNKNOWN_CAMERA if is_camera(key) else Feature((0,), "float32") for key in links
-        }
+        arrays |= {key: UNKNOWN_CAMERA if is_camera(key) else UNKNOWN_ARRAY for key in links}
         language = _stored_language(file, datasets)
         if language and (fault := not_utf8(path, "instruction", language)):
             faults[TASK] = str(fault)
@@ -108,7 +105,7 @@ def _describe_arrays(
             try:
                 arrays[key] = _describe_frames(key, dataset, first)
             except ValueError as found:
-                arrays[key] = replace(_UNKNOWN_CAMERA, is_image=not is_depth(key))
+                arrays[key] = replace(UNKNOWN_CAMERA, is_image=not is_depth(key))
                 expected = "uint8 frames, or one encoded image per step"
                 faults[key] = str(
                     mismatch(path, repr(key), expected, found, "Leave this camera out.")

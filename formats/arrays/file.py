@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ...episodes.errors import DatasetError, check_at_least, listing, mismatch, suggestion
-from ...episodes.features import ACTION, STATE, TEXT, Feature
+from ...episodes.features import ACTION, STATE, TEXT, UNKNOWN_CAMERA, Feature
 from ...episodes.naming import Keys
 from ...storage.cache import Cache
 from ...storage.hdf5 import Hdf5Rows
@@ -16,7 +16,7 @@ from ...storage.video import Video
 from ..texts import not_utf8
 from . import beside, contents, layout, names
 from .names import ATTRIBUTES, ENDED, METADATA, TASK_KEYS, VIDEOS
-from .videos import UNOPENED, SideVideo
+from .videos import SideVideo
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class EpisodeFile:
     ) -> None:
         self.videos: dict[str, SideVideo] = {}
         for camera, template in settings.videos.items():
-            self.features[key := f"{VIDEOS}{camera}"] = UNOPENED
+            self.features[key := f"{VIDEOS}{camera}"] = UNKNOWN_CAMERA
             try:
                 video = Video(beside.find(self.path, "videos", template, fields), self._notes)
                 self.videos[key] = SideVideo(video, rows, settings.drop_last, has_final)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...episodes.errors import mismatch
-from ...episodes.features import ACTION, STATE, TEXT, Feature
+from ...episodes.features import ACTION, STATE, TEXT, UNKNOWN_ARRAY, Feature
 from ...episodes.pictures import picture_size
 from ...episodes.reader import KeyMap
 from .contents import Stored
@@ -55,7 +55,7 @@ def describe(
         if features[key].dtype == TEXT:
             features[key] = replace(features[key], shape=())
         if not math.prod(shape):
-            features[key] = Feature((0,), "float32")
+            features[key] = UNKNOWN_ARRAY
             faults[key] = str(
                 mismatch(path, repr(key), "values", f"the shape {shape}", "It is empty.")
             )

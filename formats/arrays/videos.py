@@ -6,10 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ...episodes.errors import DatasetError, mismatch
-from ...episodes.features import Feature
+from ...episodes.features import UNKNOWN_CAMERA, Feature
 from ...storage.video import Video
 
-UNOPENED = Feature((0, 0, 3), "uint8", is_image=True)
 _ENOUGH_VOTES = 5
 
 
@@ -53,4 +52,4 @@ def usual_feature(videos: Iterable[SideVideo]) -> Feature:
             votes[video.feature()] += 1
         if max(votes.values(), default=0) == _ENOUGH_VOTES:
             break
-    return max(votes, key=votes.__getitem__, default=UNOPENED)
+    return max(votes, key=votes.__getitem__, default=UNKNOWN_CAMERA)

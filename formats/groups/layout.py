@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 
 from ...episodes.errors import listing, mismatch
-from ...episodes.features import TEXT, Feature
+from ...episodes.features import TEXT, UNKNOWN_ARRAY, UNKNOWN_CAMERA, Feature
 from ...storage.hdf5 import (
     Contents,
     contents_of,
@@ -105,4 +105,4 @@ def _has_rows_apart(dataset: h5py.Dataset) -> bool:
 def _unknown(key: str) -> Feature:
     """What a link that is not followed would be, by its name."""
     is_camera = bool(re.fullmatch(r"obs/.*(image|rgb|cam).*", key))
-    return Feature((0, 0, 3), "uint8", True) if is_camera else Feature((0,), "float32")
+    return UNKNOWN_CAMERA if is_camera else UNKNOWN_ARRAY

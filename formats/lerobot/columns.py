@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from ...episodes.errors import mismatch
-from ...episodes.features import CAMERA_PREFIX, Feature
+from ...episodes.features import CAMERA_PREFIX, UNKNOWN_CAMERA, Feature
 from ...episodes.pictures import picture_size
 from ...storage.images import peek
 from ...storage.parquet import opened
 from .images import EncodedImages
 from .metadata import Metadata
 from .parquet import as_array
-
-UNKNOWN_CAMERA = Feature((0, 0, 3), "uint8", is_image=True)
 
 
 def describe_columns(

@@ -14,7 +14,17 @@ from ...episodes.bulk import Bulk
 from ...episodes.cached import cached
 from ...episodes.entries import Episodes
 from ...episodes.errors import DatasetError, listing, mismatch
-from ...episodes.features import ACTION, CAMERA_PREFIX, DONE, REWARD, STATE, TASK, TEXT, Feature
+from ...episodes.features import (
+    ACTION,
+    CAMERA_PREFIX,
+    DONE,
+    REWARD,
+    STATE,
+    TASK,
+    TEXT,
+    UNKNOWN_CAMERA,
+    Feature,
+)
 from ...episodes.pictures import channels_of
 from ...episodes.reader import Encoded, Episode, KeyMap, Reader, Span, Split, Traits
 from ...episodes.scalars import Columns
@@ -24,7 +34,7 @@ from ...storage.images import decode_steps
 from ...storage.notes import Notes
 from ..conventions import cameras_by_name, first_stored, robots_own, with_fallbacks
 from .bulk import LeRobotBulk
-from .columns import UNKNOWN_CAMERA, describe_columns
+from .columns import describe_columns
 from .hub import fetch_metadata, snapshot_at
 from .images import EncodedImages
 from .locations import Locations

@@ -8,7 +8,14 @@ import numpy as np
 
 from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, mismatch
-from ...episodes.features import ACTION, STATE, Feature, camera_feature
+from ...episodes.features import (
+    ACTION,
+    STATE,
+    UNKNOWN_ARRAY,
+    UNKNOWN_CAMERA,
+    Feature,
+    camera_feature,
+)
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
 from ...storage.cache import Cache
 from ...storage.notes import Notes
@@ -79,9 +86,7 @@ class TrajectoryReader(Reader):
                 )
             except DatasetError as error:
                 is_camera = key.startswith(CAMERA)
-                arrays[key] = (
-                    Feature((0, 0, 3), "uint8", True) if is_camera else Feature((0,), "float32")
-                )
+                arrays[key] = UNKNOWN_CAMERA if is_camera else UNKNOWN_ARRAY
                 faults[key] = str(error)
         arrays = self._shared.setdefault(tuple(arrays.items()), arrays)
         return Episode(episode_id, layout.folder, length, arrays, unreadable=faults)

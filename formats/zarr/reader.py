@@ -10,7 +10,7 @@ import numpy as np
 
 from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, listing, mismatch
-from ...episodes.features import ACTION, DONE, REWARD, STATE, Feature
+from ...episodes.features import ACTION, DONE, REWARD, STATE, UNKNOWN_CAMERA, Feature
 from ...episodes.pins import Pins
 from ...episodes.reader import Episode, KeyMap, Reader, Span, Split, Traits
 from ...episodes.scalars import Columns
@@ -244,7 +244,7 @@ class ZarrReader(Reader):
         return {
             key: _describe(shapes.get(key, array.shape[1:]), np.dtype(array.dtype))
             for key, array in self._steps.items()
-        } | dict.fromkeys(videos, Feature((0, 0, 3), "uint8", is_image=True))
+        } | dict.fromkeys(videos, UNKNOWN_CAMERA)
 
     @cached
     def _longest(self) -> int:
