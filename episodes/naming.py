@@ -9,7 +9,7 @@ from dataclasses import replace
 from .column_order import ColumnOrder
 from .errors import DatasetError, listing, mismatch, suggestion
 from .features import ACTION, CAMERA_PREFIX, LATENT, STATE, Feature, camera_feature
-from .pictures import as_camera, channels_of, picture_size
+from .pictures import NO_COLOUR, as_camera, channels_of, picture_size
 from .reader import KeyMap, Reader
 from .selectors import SELECTOR, Part, selected
 
@@ -19,7 +19,6 @@ Keys = Mapping[str, str | Sequence[str]]
 Cameras = Sequence[str | int]
 
 _OTHER_STEP = re.compile("next|goal|extra")
-_NO_COLOUR = re.compile("depth|seg|mask", re.I)
 
 
 def chosen_parts(
@@ -122,7 +121,7 @@ def _is_a_view(name: str, stored: Feature) -> bool:
     if not (stored.per_step and picture_size(stored.shape)):
         return False
     if channels_of(stored.shape) == 1:
-        return stored.dtype == "uint8" and not _NO_COLOUR.search(name)
+        return stored.dtype == "uint8" and not NO_COLOUR.search(name)
     return stored.dtype == "uint8" or (channels_of(stored.shape) == 3 and "float" in stored.dtype)
 
 

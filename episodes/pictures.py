@@ -1,11 +1,22 @@
-"""Arrays that are pictures, but not the uint8 (height, width, 3) that a camera gives."""
+"""Which arrays are pictures, and how they become the uint8 (height, width, 3) of a camera."""
+
+import re
+from typing import Any
 
 import numpy as np
 
 from .features import Feature
 
+NO_COLOUR = re.compile("depth|seg|mask", re.I)
+"""In the name of a picture that is no camera's."""
+
 _CHANNELS = (1, 3, 4)
 _SMALLEST_SIDE = 5
+
+
+def feature_of(shape: tuple[int, ...], dtype: str, **flags: Any) -> Feature:
+    """An array whose steps have this shape. RGB bytes are frames."""
+    return Feature(shape, dtype, len(shape) == 3 and shape[2] == 3 and dtype == "uint8", **flags)
 
 
 def channel_axis(shape: tuple[int, ...]) -> int | None:

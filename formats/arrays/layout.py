@@ -8,10 +8,10 @@ from pathlib import Path
 
 from ...episodes.errors import mismatch
 from ...episodes.features import ACTION, STATE, TEXT, UNKNOWN_ARRAY, Feature
-from ...episodes.pictures import picture_size
+from ...episodes.pictures import NO_COLOUR, picture_size
 from ...episodes.reader import KeyMap
 from .contents import Stored
-from .names import NO_COLOUR, WORDINGS
+from .names import WORDINGS
 
 Sizes = Sequence[Sequence[int]]
 _FEW_ROWS = 2

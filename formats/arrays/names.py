@@ -5,14 +5,13 @@ from collections.abc import Collection, Mapping
 
 from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, TRUNCATED, Feature
 from ...episodes.naming import Keys
-from ...episodes.pictures import as_camera, channels_of
+from ...episodes.pictures import NO_COLOUR, as_camera, channels_of
 from ...episodes.reader import KeyMap
 from ...episodes.selectors import SELECTOR
 from ..conventions import cameras_by_name, first_stored
 
 ATTRIBUTES, METADATA, VIDEOS = "attrs/", "metadata/", "videos/"
 WORDINGS = re.compile(r"\b(instructions|seen)$")
-NO_COLOUR = re.compile("depth|seg|mask", re.I)
 
 ENDED = "done and not truncated"
 """The key of a flag that is made from two stored ones."""

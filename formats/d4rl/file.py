@@ -10,11 +10,11 @@ import numpy as np
 from ...episodes.cached import cached
 from ...episodes.errors import listing, mismatch
 from ...episodes.features import Feature
+from ...episodes.pictures import feature_of
 from ...storage.cache import Cache
 from ...storage.notes import Notes
 from ...storage.npz import Npz
 from ...storage.store import BLOCK_BYTES
-from ..groups import feature_of
 from .arrays import Hdf5Arrays
 
 Layout = Literal["auto", "d4rl", "ogbench"]

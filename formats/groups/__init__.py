@@ -1,13 +1,6 @@
 """What the formats share that keep each episode in a group of an HDF5 file."""
 
-from .layout import episode_group, feature_of, served_dtype, survey_arrays, survey_transitions
+from .layout import episode_group, served_dtype, survey_arrays, survey_transitions
 from .reader import GroupReader
 
-__all__ = [
-    "GroupReader",
-    "episode_group",
-    "feature_of",
-    "served_dtype",
-    "survey_arrays",
-    "survey_transitions",
-]
+__all__ = ["GroupReader", "episode_group", "served_dtype", "survey_arrays", "survey_transitions"]

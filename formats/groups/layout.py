@@ -9,6 +9,7 @@ import h5py
 
 from ...episodes.errors import listing, mismatch
 from ...episodes.features import TEXT, UNKNOWN_ARRAY, UNKNOWN_CAMERA, Feature
+from ...episodes.pictures import feature_of
 from ...storage.hdf5 import (
     Contents,
     contents_of,
@@ -26,11 +27,6 @@ def episode_group(path: Path, file: h5py.File, key: str) -> h5py.Group:
     if not isinstance(group := own_item(file, key), h5py.Group):
         raise mismatch(path, repr(key), "a group of arrays", "one array", "Exclude it.")
     return group
-
-
-def feature_of(shape: tuple[int, ...], dtype: str, **flags: Any) -> Feature:
-    """An array whose steps have this shape. RGB bytes are frames."""
-    return Feature(shape, dtype, len(shape) == 3 and shape[2] == 3 and dtype == "uint8", **flags)
 
 
 def served_dtype(key: str, stored: str) -> str:

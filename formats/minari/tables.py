@@ -11,12 +11,13 @@ import numpy as np
 from ...episodes.cached import cached
 from ...episodes.errors import import_extra, listing, mismatch
 from ...episodes.features import TEXT, Feature
+from ...episodes.pictures import feature_of
 from ...episodes.pins import Pins
 from ...storage import parquet
 from ...storage.cache import Cache
 from ...storage.files import for_library, read_spans, unreadable
 from ...storage.remote import is_remote
-from ..groups import feature_of, served_dtype
+from ..groups import served_dtype
 
 EXTRA = "minari"
 OBSERVED = ("observations", "infos")

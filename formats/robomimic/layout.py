@@ -10,13 +10,14 @@ import h5py
 import numpy as np
 
 from ...episodes.errors import DatasetError, listing, mismatch
+from ...episodes.pictures import feature_of
 from ...storage.hdf5 import (
     contents_of,
     open_hdf5,
     own_item,
     usual_length,
 )
-from ..groups.layout import episode_group, feature_of, survey_arrays
+from ..groups import episode_group, survey_arrays
 
 _DEMO = re.compile(r"demo_?\d+")
 
