@@ -1,8 +1,10 @@
-"""Choosing the state and the action where a format has no single array for them."""
+"""What is taken for the state, the action, a camera or the length where a format does not say."""
 
 import logging
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 from ..episodes.errors import listing
 from ..episodes.features import Feature, camera_feature
@@ -14,6 +16,12 @@ _OWN = re.compile(
     r"robot\d*|gripper|joints?|eef|ee|effector|tcp|hand|proprio|q(pos|vel)|states?|cartesian"
 )
 _NOT_OWN = {"action", "actions", "object", "demo", "target", "goal", "commanded"}
+
+
+def usual_rows(shapes: Iterable[Sequence[int]]) -> int:
+    """The number of rows that most arrays have."""
+    counts = Counter(shape[0] for shape in shapes if shape and math.prod(shape))
+    return max(counts, key=lambda rows: (rows > 1, counts[rows]), default=0)
 
 
 def robots_own(stored: Mapping[str, Feature], keys: Iterable[str]) -> list[str]:

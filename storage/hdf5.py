@@ -5,8 +5,7 @@ import errno
 import math
 import os
 import weakref
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
@@ -166,14 +165,6 @@ def scalars_of(group: h5py.Group) -> dict[str, Any]:
 def _printable(value: Any) -> Any:
     value = value.encode(errors="replace") if isinstance(value, str) else value
     return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
-def usual_length(datasets: Mapping[str, h5py.Dataset]) -> int:
-    """The number of rows that most arrays have."""
-    lengths = Counter(
-        len(dataset) for dataset in datasets.values() if dataset.ndim and dataset.size
-    )
-    return max(lengths, key=lambda length: (length > 1, lengths[length]), default=0)
 
 
 # The files that this process keeps open, the most recently used last. Dropping an entry closes

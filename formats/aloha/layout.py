@@ -18,10 +18,10 @@ from ...storage.hdf5 import (
     open_hdf5,
     row_layout,
     unwritten,
-    usual_length,
     with_filters,
 )
 from ...storage.images import peek
+from ..conventions import usual_rows
 from ..frame_rows import IMAGE_STARTS, MOST_ENCODED_BYTES, has_byte_rows, missing_last_image
 from ..texts import not_utf8, text_of
 
@@ -61,7 +61,9 @@ def survey(path: Path) -> dict[str, Any] | None:
         length = next(
             (len(datasets[k]) for k in _LEADING if k in datasets and datasets[k].ndim), None
         )
-        if not (length := usual_length(datasets) if length is None else length):
+        if length is None:
+            length = usual_rows(dataset.shape for dataset in datasets.values())
+        if not length:
             for message in links.values():
                 raise DatasetError(message)
             return None

@@ -1,8 +1,7 @@
 """Which of a file's arrays have a row for each step, and what those rows are."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,17 +9,12 @@ from ...episodes.errors import mismatch
 from ...episodes.features import ACTION, STATE, TEXT, UNKNOWN_ARRAY, Feature
 from ...episodes.pictures import NO_COLOUR, picture_size
 from ...episodes.reader import KeyMap
+from ..conventions import usual_rows
 from .contents import Stored
 from .names import WORDINGS
 
 Sizes = Sequence[Sequence[int]]
 _FEW_ROWS = 2
-
-
-def usual_rows(shapes: Iterable[Sequence[int]]) -> int:
-    """The number of rows that most arrays have."""
-    counts = Counter(shape[0] for shape in shapes if shape and math.prod(shape))
-    return max(counts, key=lambda rows: (rows > 1, counts[rows]), default=0)
 
 
 def count_rows(arrays: Mapping[str, Stored], action_keys: Sequence[str]) -> int:

@@ -11,12 +11,8 @@ import numpy as np
 
 from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.pictures import feature_of
-from ...storage.hdf5 import (
-    contents_of,
-    open_hdf5,
-    own_item,
-    usual_length,
-)
+from ...storage.hdf5 import contents_of, open_hdf5, own_item
+from ..conventions import usual_rows
 from ..groups import episode_group, survey_arrays
 
 _DEMO = re.compile(r"demo_?\d+")
@@ -58,7 +54,8 @@ def survey_demo(path: Path, group_key: str) -> dict[str, Any]:
         datasets = {k: d for k, d in everything.items() if d.shape and d.dtype.kind in "fiub"}
         declared = _count(group, "num_samples")
         length = len(datasets["actions"]) if "actions" in datasets else declared
-        length = usual_length(datasets) if length is None else length
+        if length is None:
+            length = usual_rows(dataset.shape for dataset in datasets.values())
         features = {
             key: feature_of(d.shape[1:], d.dtype.name, per_step=not key.startswith("initial_state"))
             for key, d in datasets.items()

@@ -13,10 +13,7 @@ from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Featur
 from ...episodes.reader import Episode, KeyMap, Split, Traits
 from ...storage.cache import Cache
 from ...storage.files import find_files
-from ...storage.hdf5 import (
-    HDF5_SUFFIXES,
-    open_hdf5,
-)
+from ...storage.hdf5 import HDF5_SUFFIXES, open_hdf5
 from ..conventions import first_stored, robots_own, with_fallbacks
 from ..groups import GroupReader
 from ..stored_splits import SPLIT_NAMES
