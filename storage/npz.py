@@ -20,6 +20,7 @@ from .remote import is_remote
 from .rows import mapped
 
 _BLOCK_BYTES = 2**23
+_WHOLE = "a whole .npz archive"
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
@@ -31,6 +32,10 @@ class Member(NamedTuple):
     info: zipfile.ZipInfo
 
 
+def is_npz(path: Path) -> bool:
+    return path.suffix.lower() == ".npz"
+
+
 @contextmanager
 def open_zip(path: Path, expected: str) -> Iterator[zipfile.ZipFile]:
     try:
@@ -40,6 +45,12 @@ def open_zip(path: Path, expected: str) -> Iterator[zipfile.ZipFile]:
         raise
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise unreadable(path, expected, error) from error
+
+
+def array_names(path: Path) -> list[str]:
+    """By the archive's directory alone."""
+    with open_zip(path, _WHOLE) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist()]
 
 
 def member_start(path: Path, info: zipfile.ZipInfo) -> int:
@@ -56,7 +67,7 @@ class Npz:
     def __init__(self, path: Path, cache: Cache, pins: Pins, kinds: str = "fiub") -> None:
         self.path, self._cache, self._pins = path, cache, pins
         self.members: dict[str, Member] = {}
-        with pins.unchanged(path), open_zip(path, "a whole .npz archive") as archive:
+        with pins.unchanged(path), open_zip(path, _WHOLE) as archive:
             for info in archive.infolist():
                 if info.filename.endswith(".npy"):
                     with archive.open(info) as stream:
@@ -90,7 +101,7 @@ class Npz:
         member = self.members[key]
         with (
             self._pins.unchanged(self.path),
-            open_zip(self.path, "a whole .npz archive") as archive,
+            open_zip(self.path, _WHOLE) as archive,
             archive.open(member.info) as stream,
         ):
             stream.read(member.header_bytes)

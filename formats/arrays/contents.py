@@ -25,7 +25,7 @@ from ...storage.hdf5 import (
     with_filters,
 )
 from ...storage.images import peek
-from ...storage.npz import Npz, member_start
+from ...storage.npz import Npz, is_npz, member_start
 from ..frame_rows import IMAGE_STARTS, MOST_ENCODED_BYTES, has_byte_rows, missing_last_image
 from ..texts import not_utf8, text_of
 
@@ -69,10 +69,6 @@ class Survey(TypedDict):
 
     arrays: dict[str, Stored]
     texts: dict[str, str]
-
-
-def is_npz(path: Path) -> bool:
-    return path.suffix.lower() == ".npz"
 
 
 def shapes_in(path: Path) -> dict[str, tuple[int, ...]]:

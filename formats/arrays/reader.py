@@ -19,12 +19,13 @@ from ...storage.files import find_files
 from ...storage.hdf5 import load_filters, open_hdf5, scalars_of
 from ...storage.images import decode_steps
 from ...storage.notes import Notes
+from ...storage.npz import is_npz
 from ..conventions import usual_rows
 from ..frame_rows import swap_colours
 from ..stored_splits import SPLIT_NAMES, splits_by_folder
 from ..texts import not_utf8, text_of
 from .beside import instruction_in
-from .contents import SUFFIXES, is_npz, shapes_in
+from .contents import SUFFIXES, shapes_in
 from .file import EpisodeFile, Settings
 from .names import METADATA, by_custom, named_in
 from .videos import usual_feature

@@ -13,7 +13,7 @@ from ...episodes.features import Feature
 from ...episodes.pictures import feature_of
 from ...storage.cache import Cache
 from ...storage.notes import Notes
-from ...storage.npz import Npz
+from ...storage.npz import Npz, is_npz
 from ...storage.store import BLOCK_BYTES
 from .arrays import Hdf5Arrays
 
@@ -39,8 +39,9 @@ class FlatFile:
         self, path: Path, layout: Layout, most_steps: int | None, cache: Cache, notes: Notes
     ) -> None:
         self.path, self._most_steps, self._notes = path, most_steps, notes
-        is_npz = path.suffix.lower() == ".npz"
-        self._source = Npz(path, cache, notes.pins) if is_npz else Hdf5Arrays(path, cache, notes)
+        self._source = (
+            Npz(path, cache, notes.pins) if is_npz(path) else Hdf5Arrays(path, cache, notes)
+        )
         self._loaded: dict[str, Any] = {}
         self.shapes = {
             key: member.shape
@@ -52,7 +53,7 @@ class FlatFile:
             raise mismatch(path, "D4RL data", expected, listing(self.shapes), fix)
         self._rows = self.shapes[ACTIONS][0]
         is_bare = self.shapes.keys().isdisjoint([REWARDS, TIMEOUTS, NEXT + OBSERVATIONS])
-        seems_ogbench = is_npz and (is_bare or self._has_flags(_VALIDS))
+        seems_ogbench = is_npz(path) and (is_bare or self._has_flags(_VALIDS))
         self.is_ogbench = seems_ogbench if layout == "auto" else layout == "ogbench"
         self.features = {key: self._feature(key) for key in self.shapes if not self._is_next(key)}
         self.features |= dict.fromkeys([TERMINALS, TIMEOUTS], Feature((), "bool"))

@@ -15,7 +15,7 @@ from ...storage.cache import Cache
 from ...storage.files import as_spelled
 from ...storage.hdf5 import HDF5_SUFFIXES, open_hdf5
 from ...storage.notes import Notes
-from ...storage.npz import open_zip
+from ...storage.npz import array_names, is_npz
 from ...storage.rows import FetchedRows
 from ..conventions import cameras_by_name
 from .file import ACTIONS, NEXT, OBSERVATIONS, REWARDS, TERMINALS, TIMEOUTS, FlatFile, Layout
@@ -144,8 +144,7 @@ def _main_files(root: Path) -> list[Path]:
 
 
 def _array_names(path: Path) -> set[str]:
-    if path.suffix.lower() == ".npz":
-        with open_zip(path, "a whole .npz archive") as archive:
-            return {name.removesuffix(".npy") for name in archive.namelist()}
+    if is_npz(path):
+        return set(array_names(path))
     with open_hdf5(path) as file:
         return {name for name in _NAMES if isinstance(file.get(name), h5py.Dataset)}

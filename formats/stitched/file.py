@@ -9,7 +9,7 @@ from ...episodes.errors import listing, mismatch
 from ...episodes.features import Feature
 from ...episodes.pins import Pins
 from ...storage.cache import Cache
-from ...storage.npz import Npz
+from ...storage.npz import Npz, is_npz
 from ...storage.pickles import load_plain_pickle
 
 LENGTHS, IMAGES = "traj_lengths", "images"
@@ -26,7 +26,7 @@ class StitchedFile:
 
     def __init__(self, path: Path, cache: Cache, pins: Pins) -> None:
         self.path, self._pins = path, pins
-        self._npz = Npz(path, cache, pins) if path.suffix.lower() == ".npz" else None
+        self._npz = Npz(path, cache, pins) if is_npz(path) else None
         self._loaded: dict[str, np.ndarray] = {}
         stored = self._npz.members if self._npz else self._unpickled()
         if LENGTHS not in stored:

@@ -13,7 +13,7 @@ from ...episodes.features import ACTION, DONE, REWARD, STATE, Feature, camera_fe
 from ...episodes.reader import Episode, KeyMap, Reader, Span, Split, Traits
 from ...storage.cache import Cache
 from ...storage.files import as_spelled, for_library
-from ...storage.npz import Npz
+from ...storage.npz import Npz, array_names
 from ...storage.rows import FetchedRows
 from ..float_images import to_uint8, white_level
 from ..stored_splits import SPLIT_NAMES
@@ -39,8 +39,7 @@ class StitchedReader(Reader):
     def recognizes(cls, root: Path) -> bool:
         for path in _find_files(root).values():
             if zipfile.is_zipfile(for_library(path)):
-                with zipfile.ZipFile(for_library(path)) as archive:
-                    return f"{LENGTHS}.npy" in archive.namelist()
+                return LENGTHS in array_names(path)
             return path == root or path.stem.lower() in SPLIT_NAMES
         return False
 
