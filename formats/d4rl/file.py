@@ -12,10 +12,10 @@ from ...episodes.errors import listing, mismatch
 from ...episodes.features import Feature
 from ...episodes.pictures import feature_of
 from ...storage.cache import Cache
+from ...storage.hdf5_arrays import Hdf5Arrays
 from ...storage.notes import Notes
 from ...storage.npz import Npz, is_npz
 from ...storage.store import BLOCK_BYTES
-from .arrays import Hdf5Arrays
 
 Layout = Literal["auto", "d4rl", "ogbench"]
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...episodes.errors import DatasetError
-from ...episodes.progress import with_progress
-from ...storage.cache import Cache
-from ...storage.hdf5 import Hdf5Rows, contents_of, open_hdf5, own_item, row_layout, unwritten
-from ...storage.notes import Notes
-from ...storage.remote import is_remote
-from ...storage.rows import mapped
-from ...storage.store import BLOCK_BYTES
+from ..episodes.errors import DatasetError
+from ..episodes.progress import with_progress
+from .cache import Cache
+from .hdf5 import Hdf5Rows, contents_of, open_hdf5, own_item, row_layout, unwritten
+from .notes import Notes
+from .remote import is_remote
+from .rows import mapped
+from .store import BLOCK_BYTES
 
 
 class Member(NamedTuple):
