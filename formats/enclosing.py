@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..episodes.errors import mismatch
 from ..episodes.pins import SelfPinned
+from ..storage.remote import is_remote
 
 # What lies in a dataset's own folder. Detection would not do, since it searches all that is below.
 _MARKERS = (
@@ -20,6 +21,14 @@ _MARKERS = (
     "data/metadata.json",
     "*_0.mcap",
 )
+
+
+def holder_of(path: Path, roots: Iterable[Path]) -> Path | None:
+    """The dataset that a file would be part of, by its name or by where links lead."""
+    for root in (root for root in roots if not is_remote(root)):
+        if path.is_relative_to(root) or path.resolve().is_relative_to(root.resolve()):
+            return root
+    return None
 
 
 def refuse_inside_dataset(out: Path, roots: Iterable[Path]) -> None:

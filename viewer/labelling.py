@@ -10,9 +10,9 @@ from filelock import FileLock, Timeout
 
 from ..episodes.errors import DatasetError, mismatch
 from ..episodes.pins import Stamp
+from ..formats.enclosing import holder_of
 from ..storage.files import atomic_write, read_metadata, stamps
 from ..storage.labels import NOTE, Labels, as_id
-from ..storage.remote import is_remote
 from ..storage.spreadsheets import edited_csv
 
 FIELDS = ("keep", "score", NOTE)
@@ -26,14 +26,6 @@ class Conflict(DatasetError):
     def __init__(self, note: str | None) -> None:
         super().__init__("The note was changed elsewhere while you were writing.")
         self.note = note
-
-
-def holder_of(path: Path, roots: Iterable[Path]) -> Path | None:
-    """The dataset that a file would be part of, by its name or by where links lead."""
-    for root in (root for root in roots if not is_remote(root)):
-        if path.is_relative_to(root) or path.resolve().is_relative_to(root.resolve()):
-            return root
-    return None
 
 
 class LabelFile:

@@ -6,12 +6,13 @@ from typing import Any
 
 from ..episodes import DatasetError
 from ..episodes.selection import all_ids
+from ..formats.enclosing import holder_of
 from ..pipeline import Feed, MixedFeed
 from ..storage.files import PathLike, expand
 from ..storage.remote.secrets import scrubbed
 from .checking import Checking
 from .episodes import Dataset, Episode, feeds_in, find
-from .labelling import LabelFile, holder_of
+from .labelling import LabelFile
 from .listing import Listing
 from .samples import Sampler
 from .values import plain
