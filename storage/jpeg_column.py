@@ -12,12 +12,13 @@ from ..episodes.reader import Encoded
 from .cache import Cache
 from .columns import Column
 from .images import decode, swap_red_and_blue
+from .joined_files import write_joined
 
 QUALITY = 90
 
 
 class JpegColumn(Column):
-    """The entry ends with each frame's offset, and the one after the last."""
+    """Maps an entry of `write_joined`."""
 
     def __init__(self, path: Path, starts: np.ndarray, frames: int) -> None:
         self._path, self._starts = path, starts
@@ -33,9 +34,7 @@ class JpegColumn(Column):
         files: Callable[[], Iterable[np.ndarray]],
     ) -> "JpegColumn":
         def write(file: BinaryIO) -> None:
-            sizes = np.fromiter((file.write(frame.data) for frame in files()), np.int64)
-            offsets = np.append(0, sizes.cumsum())
-            file.write(bytes(-file.tell() % 8) + offsets.astype("<i8").tobytes())
+            write_joined(file, (frame.data for frame in files()))
 
         path = cache.file(["jpeg", QUALITY, facts], write)
         return cls(path, np.cumsum(lengths) - lengths, int(lengths.sum()))

@@ -9,7 +9,8 @@ import numpy as np
 
 from ...episodes.errors import mismatch
 from ...storage.cache import Cache, digest
-from ...storage.files import inside, read_spans, stamps, unreadable
+from ...storage.files import inside, stamps, unreadable
+from ...storage.joined_files import JoinedFiles, write_joined
 from ...storage.notes import Notes
 from ...storage.parquet import opened
 from .hub import Snapshot
@@ -30,19 +31,14 @@ class EncodedImages:
         self._root, self._cache, self._notes = root, cache, notes
         self._columns, self._snapshot = columns, snapshot
         self._linked: dict[tuple[Path, str], tuple[str, dict[int, Path]]] = {}
-        self._unpacked: dict[tuple[Path, str], tuple[Path, np.ndarray]] = {}
+        self._unpacked: dict[tuple[Path, str], JoinedFiles] = {}
 
     def read(self, path: Path, key: str, rows: np.ndarray) -> list[bytes]:
         if (path, key) not in self._unpacked:
             facts = ["images", self._notes.pins.stamp(path), key, self.fingerprint(path, key)]
             unpacked = self._cache.file(facts, partial(self._unpack, path, key))
-            count = self._columns.outline(path).rows + 1
-            start = unpacked.stat().st_size - 8 * count
-            self._unpacked[path, key] = unpacked, np.fromfile(unpacked, "<i8", count, offset=start)
-        unpacked, offsets = self._unpacked[path, key]
-        return read_spans(
-            unpacked, zip(offsets[rows].tolist(), offsets[rows + 1].tolist(), strict=True)
-        )
+            self._unpacked[path, key] = JoinedFiles(unpacked, self._columns.outline(path).rows)
+        return self._unpacked[path, key].read(rows)
 
     def check(self, path: Path, key: str, rows: range) -> None:
         check_column(path, self._columns.outline(path).names, key)
@@ -100,11 +96,8 @@ class EncodedImages:
                 yield from batch.column(key).to_pylist()
 
     def _unpack(self, path: Path, key: str, out: BinaryIO) -> None:
-        """The images end to end, and then their offsets."""
-        offsets, (then, absent) = [0], self._first_look(path, key)
-        for row, cell in enumerate(self._cells(path, key)):
-            offsets.append(offsets[-1] + out.write(b"" if row in absent else self._bytes_of(cell)))
-        out.write(np.array(offsets, "<i8").tobytes())
+        (then, absent), cells = self._first_look(path, key), enumerate(self._cells(path, key))
+        write_joined(out, (b"" if row in absent else self._bytes_of(cell) for row, cell in cells))
         if self._look(path, key)[0] != then:
             expected, fix = "the images that this run started with", "Start again."
             raise mismatch(path, repr(key), expected, "some edited, replaced or removed", fix)

@@ -15,7 +15,8 @@ from ...episodes.pictures import feature_of
 from ...episodes.pins import Pins
 from ...storage import parquet
 from ...storage.cache import Cache
-from ...storage.files import for_library, read_spans, unreadable
+from ...storage.files import for_library, unreadable
+from ...storage.joined_files import JoinedFiles, write_joined
 from ...storage.remote import is_remote
 from ..groups import served_dtype
 
@@ -77,21 +78,19 @@ class CachedFiles:
 
     @cached
     def path(self) -> Path:
-        """It starts with each file's offset, and the one after the last."""
-
         def write(file: BinaryIO) -> None:
             with self._pins.unchanged(self._table):
-                files = read_run(self._table, self._names, 0, self._rows)
-            file.write(np.cumsum([8 * (len(files) + 1), *map(len, files)], dtype="<i8").tobytes())
-            file.writelines(files)
+                write_joined(file, read_run(self._table, self._names, 0, self._rows))
 
-        return self._cache.file(["image files", self._pins.stamp(self._table), self._names], write)
+        facts = ["joined image files", self._pins.stamp(self._table), self._names]
+        return self._cache.file(facts, write)
 
     def read_bytes(self, steps: np.ndarray) -> list[bytes]:
-        offsets = read_spans(self.path, ((8 * step, 8 * step + 16) for step in steps.tolist()))
-        return read_spans(
-            self.path, np.frombuffer(b"".join(offsets), "<i8").reshape(-1, 2).tolist()
-        )
+        return self._joined.read(steps)
+
+    @cached
+    def _joined(self) -> JoinedFiles:
+        return JoinedFiles(self.path, self._rows)
 
 
 @contextmanager
