@@ -1,4 +1,4 @@
-"""Instructions that a file stores as bytes."""
+"""Texts that a file stores as bytes."""
 
 from ..episodes.errors import DatasetError, mismatch
 

@@ -53,9 +53,8 @@ def _inside(path: Path) -> tuple[str, list[str]]:
         if path.suffix.lower() in HDF5_SUFFIXES:
             with open_hdf5(path) as file:
                 shapes = {key: dataset.shape for key, dataset in contents_of(file).datasets.items()}
-            return f"HDF5 with {listing(f'{key} {shape}' for key, shape in shapes.items())}", list(
-                shapes
-            )
+            found = listing(f"{key} {shape}" for key, shape in shapes.items())
+            return f"HDF5 with {found}", list(shapes)
         with suppress(zipfile.BadZipFile), zipfile.ZipFile(for_library(path)) as archive:
             names = [name.removesuffix(".npy") for name in archive.namelist()[:_MOST_FILES]]
             return f"an archive of {listing(names)}", names

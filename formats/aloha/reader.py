@@ -154,9 +154,8 @@ class AlohaReader(Reader):
         cameras = [key for key in stored if layout.is_camera(key) and as_camera(stored[key])]
         named |= cameras_by_name({key: layout.camera_of(key) or key for key in cameras})
         for key in filter(layout.is_depth, stored):
-            named[f"observation.depth.{re.sub('[_.]depth', '', layout.camera_of(key) or '')}"] = [
-                key
-            ]
+            camera = re.sub("[_.]depth", "", layout.camera_of(key) or "")
+            named[f"observation.depth.{camera}"] = [key]
         named |= chosen
         wants_base = self._base_action != "never" and BASE_KEY in stored
         if wants_base and ACTION in named and BASE_KEY not in named[ACTION]:

@@ -4,7 +4,7 @@ import math
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -80,14 +80,14 @@ def shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
         return {key: dataset.shape for key, dataset in contents_of(file).datasets.items()}
 
 
-def survey(path: Path, store: Cache, pins: Pins) -> Survey:
-    return _survey_npz(Npz(path, store, pins, _NPZ_KINDS)) if is_npz(path) else _survey_hdf5(path)
+def survey(path: Path, cache: Cache, pins: Pins) -> Survey:
+    return _survey_npz(Npz(path, cache, pins, _NPZ_KINDS)) if is_npz(path) else _survey_hdf5(path)
 
 
-def load(path: Path, key: str, store: Cache, pins: Pins) -> np.ndarray:
+def load(path: Path, key: str, cache: Cache, pins: Pins) -> np.ndarray:
     """A whole array. That of an .npz may be a mapping."""
     if is_npz(path):
-        values = Npz(path, store, pins, _NPZ_KINDS).load(key)
+        values = Npz(path, cache, pins, _NPZ_KINDS).load(key)
         return values if isinstance(values, np.ndarray) else values[:]
     with open_hdf5(path) as file:
         return np.asarray(own_item(file, key)[()])
@@ -125,7 +125,7 @@ def _survey_npz(file: Npz) -> Survey:
         if member.dtype.hasobject:
             arrays[key] = _refused(file.path, key, member, "a pickle, which could run code")
             continue
-        arrays[key] = own = _looked_at(file.path, key, member, cache(partial(file.load, key)))
+        arrays[key] = own = _looked_at(file.path, key, member, lru_cache(partial(file.load, key)))
         row_bytes = math.prod(member.shape[1:]) * member.dtype.itemsize
         is_plain = member.info.compress_type == zipfile.ZIP_STORED and not member.is_fortran
         if is_plain and _is_wide(member):

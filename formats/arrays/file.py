@@ -74,8 +74,8 @@ class EpisodeFile:
         arrays = {roles.get(key, key): own for key, own in found["arrays"].items()}
 
         sources = names.sources_of(keys, arrays)
-        wanted = {key for name in keys for key in names.named_in(keys, name)}
-        wanted.update(TASK_KEYS, *sources.values())
+        named = {key for name in keys for key in names.named_in(keys, name)}
+        wanted = named.union(TASK_KEYS, *sources.values())
         # Recorders leave an empty array for each sensor that they do not have.
         arrays = {k: v for k, v in arrays.items() if all(v["shape"]) or k in wanted or "fault" in v}
         count = layout.count_rows(arrays, sources[ACTION])
@@ -92,10 +92,8 @@ class EpisodeFile:
         self.flat = {k for k, own in wide.items() if "row_bytes" in own and "image" not in own}
         self.filters = {key: own["filters"] for key, own in arrays.items() if "filters" in own}
 
-        for key in names.FLAT_ENDS.intersection(arrays) - self.faults.keys():
-            if self.features[key].per_step and not any(
-                key in names.named_in(keys, n) for n in keys
-            ):
+        for key in names.FLAT_ENDS.intersection(arrays) - self.faults.keys() - named:
+            if self.features[key].per_step:
                 self._check_one_episode(key)
 
         self.length, self._kept = max(0, count - settings.drop_last), None

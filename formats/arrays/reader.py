@@ -243,7 +243,7 @@ class ArraysReader(Reader):
 
 
 def _timed(shapes: Mapping[str, tuple[int, ...]]) -> set[str]:
-    """The arrays with a row for each step. None unless most are such, as in an episode."""
+    """The arrays with a row for each step. Empty unless most are such, as in an episode."""
     counts = {key: shape[0] for key, shape in shapes.items() if shape and 0 not in shape}
     rows = usual_rows(shapes.values())
     timed = {key for key, count in counts.items() if abs(count - rows) <= 1}

@@ -50,12 +50,12 @@ class McapReader(Reader):
         self._clock, self._unpacks_images = Clock(fps, max_age), unpack_images
         self._cache, self._notes = cache or Cache(), Notes(root, cache, self.pins)
         self._opened: dict[str, _Opened] = {}
-        self._guesses: dict[str, Counter[tuple[str, ...]]] = {}
+        self._role_votes: dict[str, Counter[tuple[str, ...]]] = {}
         self._left_to_guess: KeyMap = {}
         self._layouts: dict[tuple[object, ...], dict[str, Feature]] = {}
         self._orders: dict[object, tuple[str, ...]] = {}
         self._as_published: dict[object, list[str]] = {}
-        self._votes: dict[str, Counter[tuple[str, ...]]] = {}
+        self._column_votes: dict[str, Counter[tuple[str, ...]]] = {}
         self._checked: set[tuple[str, str]] = set()
         self._cameras: dict[tuple[str, str], Series] = {}
 
@@ -103,13 +103,13 @@ class McapReader(Reader):
         return overview_of(survey) if survey.has_steps else None
 
     def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
-        usual = {role: _most_common(votes) for role, votes in self._guesses.items()}
+        usual = {role: _most_common(votes) for role, votes in self._role_votes.items()}
         usual = {role: keys for role, keys in usual.items() if all(key in stored for key in keys)}
         cameras = cameras_of(key for key, feature in stored.items() if feature.is_image)
         return with_fallbacks(self.root, chosen, usual) | cameras | chosen
 
     def prepare_arrays(self, episodes: Sequence[Episode], keys: KeyMap) -> None:
-        roles = (role for role in self._guesses if role in keys and role not in self.wishes.keys)
+        roles = (role for role in self._role_votes if role in keys and role not in self.wishes.keys)
         self._left_to_guess = {role: keys[role] for role in roles}
         for role, own in self._left_to_guess.items():
             if len(own) > 1:
@@ -117,7 +117,7 @@ class McapReader(Reader):
                 self.remark(f"guess {role}", f"{guess}. Confirm or correct that in `keys`.")
 
     def column_names(self, key: str) -> list[str] | None:
-        return _most_common(self._votes[key]) or None if key in self._votes else None
+        return _most_common(self._column_votes[key]) or None if key in self._column_votes else None
 
     def episode_values(self, episodes: Sequence[Episode]) -> Columns:
         stored = (self._opened[episode.id].recording.survey().metadata for episode in episodes)
@@ -186,12 +186,10 @@ class McapReader(Reader):
 
     @cached
     def _bags(self) -> dict[str, Bag]:
-        bags = {
-            bag.path.name
-            if bag.path == self.root
-            else bag.path.relative_to(self.root).as_posix(): bag
-            for bag in find_bags(self.root, self._notes)
-        }
+        bags = {}
+        for bag in find_bags(self.root, self._notes):
+            is_root = bag.path == self.root
+            bags[bag.path.name if is_root else bag.path.relative_to(self.root).as_posix()] = bag
         if not bags:
             fix = "Point `root` at the folder that holds the bags."
             raise mismatch(self.root, "recordings", "ROS 2 bags or .mcap files", "none", fix)
@@ -212,9 +210,9 @@ class McapReader(Reader):
     def _count_votes(self, episode_id: str, opened: _Opened) -> None:
         """Most episodes decide which topics and which joints there are to be."""
         for role, keys in opened.guess.items():
-            self._guesses.setdefault(role, Counter())[tuple(keys)] += 1
+            self._role_votes.setdefault(role, Counter())[tuple(keys)] += 1
         for key, field in opened.fields.items():
-            self._votes.setdefault(key, Counter())[order := self._order(field)] += 1
+            self._column_votes.setdefault(key, Counter())[order := self._order(field)] += 1
             first = self._as_published.setdefault((key, order), field.names)
             if first != field.names and f"{key}[" not in str(self.wishes.keys):
                 found = f"{episode_id!r} publishes the joints of {key!r} in another order"

@@ -14,6 +14,7 @@ from ...episodes.pictures import feature_of
 from ...storage.hdf5 import contents_of, open_hdf5, own_item
 from ..conventions import usual_rows
 from ..groups import episode_group, survey_arrays
+from ..texts import text_of
 
 _DEMO = re.compile(r"demo_?\d+")
 
@@ -32,10 +33,7 @@ def survey_file(path: Path) -> dict[str, Any]:
             raise mismatch(path, "demos", "groups data/demo_<i>", listing(file), fix)
         group = own_item(file, "mask") if "mask" in file else None
         datasets = contents_of(group).datasets if isinstance(group, h5py.Group) else {}
-        masks = {
-            name: [item.decode() if isinstance(item, bytes) else str(item) for item in dataset[()]]
-            for name, dataset in datasets.items()
-        }
+        masks = {name: list(map(text_of, dataset[()])) for name, dataset in datasets.items()}
         options = _json_attribute(file["data"], "env_args").get("env_kwargs")
         others = sorted(set(map(str, own_item(file, "data"))).difference(demos))
         total = _count(file["data"], "num_demos")

@@ -177,14 +177,9 @@ class HttpClient(Client):
         files, folders = [], [name]
         for folder in folders:
             for link in self.fs.ls(self._address(folder) + "/", detail=False):
-                own = (
-                    unquote(urlsplit(link).path)
-                    .removeprefix("/" + folder.partition("/")[2])
-                    .strip("/")
-                )
-                if own.removeprefix("./") in ("", ".", "..") or "/" in (
-                    own := own.removeprefix("./")
-                ):
+                path = unquote(urlsplit(link).path).removeprefix("/" + folder.partition("/")[2])
+                own = path.strip("/").removeprefix("./")
+                if own in ("", ".", "..") or "/" in own:
                     continue
                 if not link.endswith("/"):
                     files.append(f"{folder}/{own}")
@@ -234,16 +229,12 @@ class HttpClient(Client):
                     raise FileNotFoundError(name)
                 reply.raise_for_status()
                 found = reply.headers
-                size = found.get("Content-Range", found.get("Content-Length", "")).rpartition("/")[
-                    2
-                ]
+                extent = found.get("Content-Range", found.get("Content-Length", ""))
+                size = extent.rpartition("/")[2]
                 tag = found.get("ETag") or found.get("Last-Modified", "")
                 version = Version(int(size) if size.isdecimal() else -1, tag)
-                return (
-                    version,
-                    reply.content_type == "text/html",
-                    await reply.read() if reads else b"",
-                )
+                body = await reply.read() if reads else b""
+                return version, reply.content_type == "text/html", body
 
         return sync(fs.loop, request)  # pyright: ignore[reportReturnType]
 
