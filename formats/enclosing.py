@@ -1,10 +1,10 @@
 """Whether a place that is to be written lies in a dataset."""
 
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 from ..episodes.errors import mismatch
-from ..episodes.pins import SelfPinned
 from ..storage.remote import is_remote
 
 # What lies in a dataset's own folder. Detection would not do, since it searches all that is below.
@@ -33,10 +33,14 @@ def holder_of(path: Path, roots: Iterable[Path]) -> Path | None:
 
 def refuse_inside_dataset(out: Path, roots: Iterable[Path]) -> None:
     """`roots` are datasets whatever they hold. Links are followed."""
-    own = {root.resolve() for root in roots if not isinstance(root, SelfPinned)}
-    for folder in (real := out.resolve(), *real.parents):
-        marker = next((path for name in _MARKERS for path in folder.glob(name)), None)
-        if marker or folder in own:
-            found = f"the dataset {folder}" + (f", which has {marker.name}" if marker else "")
-            found = found if folder == real else f"one inside {found}"
-            raise mismatch(out, "out", "a folder of its own", found, "Name a new one elsewhere.")
+    real = out.resolve()
+    own = [(root.resolve(), "")] if (root := holder_of(out, roots)) else []
+    marked = (
+        (folder, f", which has {marker.name}")
+        for folder in (real, *real.parents)
+        for name in _MARKERS
+        for marker in folder.glob(name)
+    )
+    for folder, proof in chain(own, marked):
+        found = f"{'' if folder == real else 'one inside '}the dataset {folder}{proof}"
+        raise mismatch(out, "out", "a folder of its own", found, "Name a new one elsewhere.")

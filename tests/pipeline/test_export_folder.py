@@ -174,6 +174,15 @@ def test_it_writes_into_no_dataset(root, name):
     assert files(other) == before
 
 
+def test_it_writes_into_no_folder_that_its_source_links_to():
+    root = fakes.write_robomimic(Path("data"), DATA)
+    (other_disk := Path("other disk").absolute()).mkdir()
+    (root / "more").symlink_to(other_disk)
+    with pytest.raises(DatasetError, match="one inside the dataset .*data"):
+        Feed(root=root).export("data/more/export", fps=5)
+    assert not any(other_disk.iterdir())
+
+
 def test_it_writes_neither_into_its_source_nor_over_files_but_beside_them():
     root = fakes.write_robomimic(Path("data"), DATA)
     Path("used").mkdir()
