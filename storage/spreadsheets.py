@@ -59,7 +59,7 @@ def parsed_csv(path: Path, content: bytes, key: str, prose: Collection[str] = ()
     if "" in ids:
         row = f"row {lines[ids.index('')]}"
         raise mismatch(path, row, f"a value for {key!r}", "none", "Add it, or remove the row.")
-    texts = {name: _plainly_typed(column) for name, column in texts.items()}
+    texts = {n: c if n in prose else _plainly_typed(c) for n, c in texts.items()}
     mark = _decimal_mark(path, separator, {n: c for n, c in texts.items() if n not in prose}, lines)
     typed = {n: _as_text(c) if n in prose else _typed(c, mark) for n, c in texts.items()}
     return {key: ids} | typed

@@ -64,6 +64,12 @@ def test_the_files_other_rows_and_columns_and_its_spelling_stay(serve, root):
     assert FILE.is_symlink() and FILE.stat().st_mode & 0o777 == 0o640
 
 
+def test_a_note_reads_back_as_it_was_typed(serve, data):
+    client = serve(data)
+    for episode, note in enumerate(["None", "007", "'=x", "\uff12\u56de\u76ee", "5\xa0cm \u2212 1"]):
+        assert client.label(str(episode), "note", note)["note"] == note
+
+
 def test_a_note_does_not_replace_one_that_its_writer_has_not_seen(serve, data):
     client = serve(data)
     client.label("0", "note", "first")
