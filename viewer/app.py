@@ -70,7 +70,8 @@ class _Api:
         return self._viewer.listing.as_config(asked.text("where"))
 
     def episode(self, asked: _Asked) -> Any:
-        return self._viewer.describe(*map(asked.text, ("episode", "where", "sort")))
+        episode, where, sort = map(asked.text, ("episode", "where", "sort"))
+        return self._viewer.describe(episode, where, sort, bool(asked.number("lists")))
 
     def remarks(self, asked: _Asked) -> Any:
         """What the check and people have to say about an episode."""

@@ -61,18 +61,21 @@ class Listing:
             "summary": _summary(now.table, np.sort(rows).tolist()),
         }
 
-    def around(self, episode_id: str, where: str, sort: str) -> dict[str, Any]:
-        """An episode's row, and its neighbours in a list that it need not be part of."""
+    def around(self, episode_id: str, where: str, sort: str, lists: bool) -> dict[str, Any]:
+        """An episode's row, and its place in a list that it need not be part of.
+
+        If it `lists`, it also gives all that list's ids, with the episode's among them.
+        """
         now, own = self._now(), self._places[episode_id]
         order, met = _order(now.table, sort), self._met(now, where)
         place = int(np.flatnonzero(order == own)[0])
-        before, after = (part[met[part]] for part in (order[:place], order[place + 1 :]))
+        before, ids = int(met[order[:place]].sum()), now.table.ids
+        listed = order[met[order] | (order == own)].tolist() if lists else None
         return {
             "row": {name: plain(values[own]) for name, values in now.table.plain().items()},
-            "previous": now.table.ids[before[-1]] if len(before) else None,
-            "next": now.table.ids[after[0]] if len(after) else None,
-            "position": len(before) + 1 if met[own] else None,
-            "page": len(before) // PAGE_ROWS,
+            "ids": listed and [ids[row] for row in listed],
+            "position": before + 1 if met[own] else None,
+            "page": before // PAGE_ROWS,
             "matching": int(met.sum()),
         }
 

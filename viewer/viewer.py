@@ -67,12 +67,12 @@ class Viewer:
             return self.checking.of(episode_id)
         return [{"severity": "error", "kind": "unreadable", "message": why}]
 
-    def describe(self, episode_id: str, where: str, sort: str) -> dict[str, Any]:
+    def describe(self, episode_id: str, where: str, sort: str, lists: bool) -> dict[str, Any]:
         episode = self.episode(episode_id)
         try:
-            around = self.listing.around(episode_id, where, sort)
+            around = self.listing.around(episode_id, where, sort, lists)
         except DatasetError:  # The table shows what is wrong with the filter.
-            around = self.listing.around(episode_id, "", sort)
+            around = self.listing.around(episode_id, "", sort, lists)
         try:
             return around | episode.describe()
         except DatasetError as error:

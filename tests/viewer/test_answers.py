@@ -75,9 +75,10 @@ def test_the_table_is_filtered_sorted_paged_and_counted(serve, tmp_path):
     assert summary["lengths"] == [[length, length, 46] for length in (3, 4, 5, 6)]
     assert sorted(summary["tasks"]) == [["task 0", 92], ["task 1", 92]]
     assert (summary["steps"], sum(summary["splits"].values())) == (46 * 18, 184)
-    around = client.get("episode", episode="9", **asked)
-    assert [around[key] for key in ("previous", "position", "next")] == ["4", 2, "14"]
-    assert client.get("episode", episode="0", **asked)["position"] is None
+    around = client.get("episode", episode="9", lists=1, **asked)
+    assert (around["position"], around["ids"]) == (2, pages[0] + pages[1])
+    outside = client.get("episode", episode="0", lists=1, **asked)
+    assert (outside["position"], outside["ids"]) == (None, [*around["ids"], "0"])
 
 
 def test_a_wrong_condition_is_explained_and_reaches_no_file(serve, lerobot):

@@ -201,6 +201,48 @@ def test_two_tabs_label_with_keys_and_lose_nothing(visit, serve, root):
     expect(one.locator("#labelled .key")).to_have_text(["keep 0", "drop 1", "undecided 11"])
 
 
+def held_back(page, name):
+    """The page's requests of one kind, which wait until the test lets them go."""
+    held = []
+    page.route(f"**/api/{name}", lambda route: held.append(route))
+    return held
+
+
+def test_keys_that_outrun_the_server_label_the_episodes_that_they_name(visit, serve, root):
+    page = visit(serve(create("lerobot", root=root)).address + "?where=keep IS NULL")
+    expect(ids_in(page)).to_have_count(12)
+    held = held_back(page, "episode?*")
+    ids_in(page).first.click()
+    for keys in ("d", "k", "", "3nlate\n", "nhalf"):
+        page.keyboard.type(keys)
+        page.keyboard.press("ArrowDown")
+    page.click("#next")
+    labels = {"keep": {"0": False, "1": True}, "score": {"3": 3}}
+    assert saved(page) == labels | {"note": {"3": "late", "4": "half"}}
+    page.keyboard.press("Space")
+    held[-1].continue_()
+    at_step(page, 5, fakes.LENGTHS[5] - 1)
+
+
+def test_going_back_finds_an_episode_that_its_label_took_out_of_the_filter(visit, serve, root):
+    page = visit(serve(create("lerobot", root=root)).address + "?episode=1&where=keep IS NULL")
+    at_step(page, 1, 0)
+    page.keyboard.press("d")
+    saved(page)
+    page.keyboard.press("ArrowDown")
+    at_step(page, 2, 0)
+    # The save of one episode ends while the labels of another are on their way.
+    page.route("**/api/status*", lambda route: route.abort())
+    saves, remarks = held_back(page, "label"), held_back(page, "remarks*")
+    page.keyboard.press("4")
+    page.keyboard.press("ArrowUp")
+    at_step(page, 1, 0)
+    saves[0].continue_()
+    saved(page)
+    remarks[-1].continue_()
+    expect(page.locator("#labels [aria-pressed=true]")).to_have_text(["Drop D"])
+
+
 def test_a_failed_save_is_shown_and_can_be_tried_again(visit, serve, root):
     page = visit(serve(create("lerobot", root=root)).address + "?episode=1")
     at_step(page, 1, 0)

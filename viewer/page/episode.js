@@ -4,7 +4,7 @@ import { go, link, note, place } from "./address.js";
 import { newest } from "./api.js";
 import { Cameras } from "./cameras.js";
 import { $, counted, element, grouped, say } from "./dom.js";
-import { opening, splitChip } from "./episodes.js";
+import { idsShown, opening, splitChip } from "./episodes.js";
 import { labelsReceiver, openLabels } from "./labels.js";
 import { Plots } from "./plots.js";
 import { clearSample, hasSample, showSample } from "./sample.js";
@@ -14,11 +14,19 @@ const CATCH_UP_SECONDS = 0.25;
 const askEpisode = newest("episode");
 const askRemarks = newest("remarks");
 
-let open = null; // {id, described, controller, recording}
+let open = null; // {id, described, controller, recording, playsAtOnce}
 let loading = Promise.resolve();
 let playing = null;
+// The episodes that ↑ and ↓ go through, as the table was when it was left. So a turn waits for no
+// server, which would give the next key's label to the wrong episode, and no label reorders them.
+let tour = null; // {ids, isWhole}
 
-export function leaveEpisode() {
+export function endTour() {
+  close();
+  tour = null;
+}
+
+function close() {
   pause();
   openLabels(null);
   open?.controller.abort();
@@ -27,8 +35,9 @@ export function leaveEpisode() {
 
 export function enterEpisode() {
   if (open?.id === place.episode) return open.described && showView();
-  leaveEpisode();
+  close();
   open = { id: place.episode, controller: new AbortController() };
+  if (!tour?.ids.includes(open.id)) tour = { ids: idsShown(), isWhole: false };
   loading = load(open);
 }
 
@@ -37,15 +46,17 @@ async function load(own) {
   for (const part of ["#recording", "#model", "#instruction"]) $(part).hidden = true;
   for (const part of ["#facts", "#problems", "#step"]) $(part).replaceChildren();
   Object.assign($("#no-episode"), { hidden: false, className: "card empty loading", textContent: "Opening the episode…" });
+  $("#labels").hidden = false;
+  showTurns();
   clearSample();
   openLabels(own.id);
   refreshRemarks();
-  const outcome = await askEpisode({ episode: own.id, where: place.where, sort: place.sort });
+  const outcome = await askEpisode({ episode: own.id, where: place.where, sort: place.sort, lists: Number(!tour.isWhole) });
   if (!outcome || own !== open) return;
   own.described = outcome.answer ?? { error: outcome.error.message };
-  const { row, position, matching, length, previous, next, page, error } = own.described;
-  $("#previous").disabled = !previous;
-  $("#next").disabled = !next;
+  const { row, position, matching, length, ids, page, error } = own.described;
+  if (ids) tour = { ids, isWhole: true };
+  showTurns();
   $("#labels").hidden = !row;
   $("#transport").hidden = !length;
   $("#no-episode").className = "card empty error";
@@ -58,6 +69,7 @@ async function load(own) {
     $("#facts").replaceChildren(row.split ? splitChip(row.split) : "", facts);
   }
   showView();
+  if (own.playsAtOnce) playOrPause();
 }
 
 /** Labels and findings may change while the episode is open. */
@@ -113,9 +125,17 @@ export function seek(step) {
   showStep(step);
 }
 
-export async function turn(direction) {
-  for (let awaited; awaited !== loading; ) await (awaited = loading);
-  const id = open?.described?.[direction];
+function neighbour(direction) {
+  const at = tour.ids.indexOf(open.id);
+  return at >= 0 && tour.ids[at + (direction === "next" ? 1 : -1)];
+}
+
+function showTurns() {
+  for (const direction of ["previous", "next"]) $(`#${direction}`).disabled = !neighbour(direction);
+}
+
+export function turn(direction) {
+  const id = open && neighbour(direction);
   if (id) go({ ...opening(id), view: place.view });
 }
 
@@ -129,6 +149,7 @@ function pause() {
 
 /** Time waits for frames that are late, and skips steps only where the screen cannot show all. */
 export function playOrPause() {
+  if (open && !open.described) return (open.playsAtOnce = !open.playsAtOnce);
   if (playing !== null || !open?.described?.length) return pause();
   const last = open.described.length - 1;
   const isReady = (step) => (place.view === "model" ? hasSample() : open.recording.cameras.have(step));

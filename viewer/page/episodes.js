@@ -17,6 +17,8 @@ export function episodeAtHand() {
   return place.episode || shown?.rows[0]?.[0];
 }
 
+export const idsShown = () => shown?.rows.map(([id]) => id) ?? [];
+
 export function enterEpisodes() {
   $("#where").value = place.where;
   $("#rows").ariaBusy = String(shown !== null);

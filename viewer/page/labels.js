@@ -11,6 +11,7 @@ let saved = {};
 let sending = null;
 let failure = null;
 let saves = 0;
+let savesHere = 0;
 let path = "";
 let typing = null;
 
@@ -24,11 +25,11 @@ export function openLabels(id) {
   show();
 }
 
-/** Takes labels from the server, unless a save has overtaken the request for them. */
+/** Takes labels from the server, unless a save of the same episode has overtaken the request for them. */
 export function labelsReceiver() {
-  const then = saves;
+  const then = savesHere;
   return (labels) => {
-    if (saves !== then || typing) return;
+    if (savesHere !== then || typing) return;
     saved = labels;
     show();
   };
@@ -66,6 +67,7 @@ async function save() {
       const labels = await post("label", { ...change, path });
       unsaved.splice(unsaved.indexOf(change), 1);
       saves++;
+      if (change.episode === episode) savesHere++;
       // A note from elsewhere must not pass for the one that the text in the box began from.
       if (change.episode === episode) saved = typing && change.field !== "note" ? { ...labels, note: saved.note } : labels;
       for (const later of unsaved) if (isSameCell(later, change) && change.field === "note") later.was = labels.note;

@@ -3,7 +3,7 @@
 import { follow, go, place } from "./address.js";
 import { get } from "./api.js";
 import { $, all, press, say } from "./dom.js";
-import { enterEpisode, leaveEpisode, refreshRemarks } from "./episode.js";
+import { enterEpisode, endTour, refreshRemarks } from "./episode.js";
 import { enterEpisodes, episodeAtHand, refreshEpisodes } from "./episodes.js";
 import { showFindings } from "./findings.js";
 import "./keys.js";
@@ -20,7 +20,7 @@ function showView() {
   press(all("[data-view]"), (own) => own.view === place.view);
   showTitle();
   if (!isList) return enterEpisode();
-  leaveEpisode();
+  endTour();
   enterEpisodes();
 }
 
