@@ -57,7 +57,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             f"expected one of the commands {', '.join(COMMANDS)}, found {command!r}.{nearest}"
         )
 
-    from .errors import USER_MISTAKES, explain, printable
+    from .errors import USER_MISTAKES, explain
+    from .printing import printable
 
     try:
         return import_module(f".{COMMANDS[command][0]}", __name__).run(command, options) or 0

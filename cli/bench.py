@@ -13,9 +13,9 @@ import psutil
 from ..episodes import DatasetError
 from ..episodes.progress import with_progress
 from ..pipeline.loading.host import usable_cores
-from .errors import printable
-from .pace import pace
-from .tools import changed, datasets_of, parse, print_json, print_table, tool_parser
+from .pace import changed, pace
+from .printing import print_json, print_table, printable
+from .tools import datasets_of, parse, tool_parser
 
 # The functions whose time, with that of their callees, makes up each stage.
 _STAGES = {
@@ -51,11 +51,10 @@ def run(command: str, arguments: list[str]) -> None:
 
 
 def _pace_if_possible(module: Any, sections: dict[str, Any], seconds: float) -> dict[str, Any]:
+    """A model may need its own script, and the loader's figures still hold."""
     try:
         return pace(module, sections, seconds)
-    except (
-        Exception
-    ) as error:  # A model may need its own script, and the loader's figures still hold.
+    except Exception as error:
         return {"error": f"{type(error).__name__}: {error}"}
 
 

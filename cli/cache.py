@@ -11,7 +11,7 @@ from ..storage.cache import Cache
 from ..storage.eviction import Item, bytes_in, spelled, survey
 from ..storage.remote.pieces import LABEL
 from .errors import UsageError
-from .tools import print_table
+from .printing import print_table
 
 _TITLES = {
     "derived": "frames, embeddings and unpacked arrays",

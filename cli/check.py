@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..pipeline.findings import Examiner
-from .errors import printable
-from .tools import datasets_of, parse, print_json, tool_parser
+from .printing import print_json, printable
+from .tools import datasets_of, parse, tool_parser
 
 
 def run(command: str, arguments: list[str]) -> int:

@@ -9,7 +9,8 @@ from ..storage.files import atomic_write, expand
 from ..storage.labels import PARQUET_SUFFIXES
 from ..storage.spreadsheets import write_csv
 from .errors import UsageError
-from .tools import datasets_of, print_table
+from .printing import print_table
+from .tools import datasets_of
 
 
 def show(module: Any, out: str | None, as_json: bool) -> None:

@@ -29,11 +29,6 @@ _PARSER_NOISE = re.compile(
 )
 
 
-def printable(text: str) -> str:
-    """Text from a dataset with its control characters spelled out, so that a terminal only shows it."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def explain(error: BaseException) -> str:
     if isinstance(error, ArgumentError | UsageError):
         lines = [line.strip(" -") for line in str(error).splitlines()]

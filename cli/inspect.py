@@ -12,9 +12,9 @@ from ..episodes.features import CAMERA_PREFIX
 from ..episodes.listed import natural_key
 from ..episodes.wishes import Overview
 from . import episode_table
-from .errors import printable
 from .names import class_path
-from .tools import datasets_of, format_name, parse, print_json, print_table, tool_parser
+from .printing import print_json, print_table, printable
+from .tools import datasets_of, format_name, parse, tool_parser
 
 _BINS, _BAR_WIDTH = 8, 30
 _MOST_TRIED = 10

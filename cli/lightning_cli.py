@@ -1,12 +1,9 @@
 """`robofeed fit | validate | test | predict`: LightningCLI with short names and a default model."""
 
-import logging
 import pickle
 import re
 import signal
 import warnings
-from importlib.resources import files
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +15,16 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveCon
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
-from ..datamodules import RobotDataModule, detect
-from ..datamodules.arguments import storage_options_in
-from ..datamodules.registry import datamodule_class, datamodule_names
+from ..datamodules import RobotDataModule
 from ..demo import Policy
-from ..episodes.errors import check_choice
-from ..pipeline.options import accepted
-from ..storage import Cache
 from ..storage.files import read_metadata
 from ..storage.remote import harmless
+from .completing import completed
 from .conditions import with_conditions_quoted
 from .errors import UsageError
 from .final_checkpoint import FinalCheckpoint
-from .names import class_path, register_short_names
-from .quiet import quiet_lightning
+from .names import register_short_names
+from .quiet import quiet_lightning, show_our_log
 
 _FOUND_BY_TRAINER = re.compile("last|best|hpc|registry(:.*)?")
 
@@ -109,11 +102,10 @@ class RobofeedCLI(LightningCLI):
 
 def run(command: str, arguments: list[str]) -> int:
     quiet_lightning()
+    show_our_log()
     register_short_names()
     # The arguments come from the command line, but are completed first.
     warnings.filterwarnings("ignore", "LightningCLI's args parameter is intended")
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("robofeed").setLevel(logging.INFO)
     try:
         RobofeedCLI(
             LightningModule,
@@ -126,7 +118,7 @@ def run(command: str, arguments: list[str]) -> int:
             trainer_defaults={"callbacks": [FinalCheckpoint()]},
             parser_class=_Parser,
             parser_kwargs={"prog": "robofeed", "exit_on_error": False},
-            args=[command, *with_conditions_quoted(_completed(arguments))],
+            args=[command, *with_conditions_quoted(completed(arguments))],
         )
     except MisconfigurationException as error:
         raise UsageError(str(error)) from error
@@ -134,59 +126,3 @@ def run(command: str, arguments: list[str]) -> int:
         # Lightning would exit with 0, and a scheduler would take the run for finished.
         return 128 + signal.SIGTERM
     return 0
-
-
-def _completed(arguments: list[str]) -> list[str]:
-    """Spell out shipped configs and format names, and detect the format if none is named."""
-    given, completed = _values_in(arguments), list(arguments)
-    for position, argument in enumerate(arguments):
-        before = arguments[position - 1] if position else ""
-        option, value = (
-            argument.split("=", 1)
-            if argument.startswith("--") and "=" in argument
-            else (before, argument)
-        )
-        if option in _SPELLERS:
-            completed[position] = argument.removesuffix(value) + _SPELLERS[option](value)
-    if "--data.root" in given and not given.keys() & {
-        "--data",
-        "--config",
-        "-c",
-        "--data.class_path",
-    }:
-        return ["--data", _format_class(detected(given["--data.root"], arguments)), *completed]
-    return completed
-
-
-def detected(root: str, arguments: list[str]) -> str:
-    """The format of a path, or of a URL that the `--data` arguments give access to."""
-    given = _values_in(arguments)
-    access = accepted("storage_options", storage_options_in(given.get("--data.storage_options")))
-    return detect(
-        root, access, Cache(given.get("--data.cache_dir"), given.get("--data.cache_limit"))
-    )
-
-
-def _values_in(arguments: list[str]) -> dict[str, str]:
-    words = [w for a in arguments for w in (a.split("=", 1) if a.startswith("--") else [a])]
-    return dict(pairwise(words))
-
-
-def config_path(value: str, may_be_folder: bool = False) -> str:
-    """The shipped config of that name, unless the user has something that is called so."""
-    shipped = files("robofeed.configs") / f"{Path(value).name.removesuffix('.yaml')}.yaml"
-    is_taken = Path(value).exists() if may_be_folder else Path(value).is_file()
-    return (
-        str(shipped) if Path(value).name == value and not is_taken and shipped.is_file() else value
-    )
-
-
-def _format_class(value: str) -> str:
-    """The class path, since a file that is called `aloha` would be read as a config."""
-    if value.isidentifier() and value.islower():
-        check_choice("--data", value, datamodule_names())
-        return class_path(datamodule_class(value))
-    return value
-
-
-_SPELLERS = {"--config": config_path, "-c": config_path, "--data": _format_class}

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import repeat
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..episodes import DatasetError
 from ..episodes.progress import with_progress
 from ..pipeline.loading.host import Host
 from .errors import UsageError
-from .tools import changed, datasets_of
+from .tools import datasets_of
 
 _WARM_UP_STEPS, _FEWEST_STEPS = 3, 3
 _AT_THE_FLOOR = 1.1
@@ -70,6 +71,18 @@ def pace(module: Any, config: Mapping[str, Any], seconds: float) -> dict[str, An
         "set_by": "loader" if fed > _AT_THE_FLOOR * floor else "model",
         "gains": {option: gain for option, gain in gains.items() if gain > _AT_THE_FLOOR},
     }
+
+
+@contextmanager
+def changed(owners: list[Any], **options: Any) -> Iterator[None]:
+    before = [(owner, name, getattr(owner, name)) for owner in owners for name in options]
+    try:
+        for owner, name, _ in before:
+            setattr(owner, name, options[name])
+        yield
+    finally:
+        for owner, name, value in before:
+            setattr(owner, name, value)
 
 
 def _trials(module: Any) -> Iterator[tuple[list[Any], dict[str, Any]]]:

@@ -3,9 +3,9 @@
 A run that was stopped goes on where it was.
 """
 
-from .errors import printable
 from .executors import add_executor_options, executor_of
-from .tools import datasets_of, parse, print_json, tool_parser
+from .printing import print_json, printable
+from .tools import datasets_of, parse, tool_parser
 
 
 def run(command: str, arguments: list[str]) -> None:

@@ -18,10 +18,7 @@ from ..storage.files import expand
 from ..viewer.pictures import as_pixels
 from .chunk_plot import HEIGHT, chunk_plot
 from .errors import UsageError
-from .tools import datasets_of, parse, tool_parser
-
-CHUNKS = {"class_path": "robofeed.collate.WindowCollator", "init_args": {"action_steps": 16}}
-"""The collator for a path that comes without a config."""
+from .tools import CHUNKS, datasets_of, parse, tool_parser
 
 _MARGIN, _BACKGROUND = 4, 110
 

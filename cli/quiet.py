@@ -1,8 +1,9 @@
-"""Lightning's advice that is wrong for robofeed's loaders, or that a user cannot act on."""
+"""Which messages a command shows."""
 
 import logging
 import warnings
 
+# Lightning's advice that is wrong for robofeed's loaders, or that a user cannot act on.
 _IGNORED = (
     ".*does not have many workers",
     ".*Couldn't infer the batch indices",
@@ -13,6 +14,11 @@ _IGNORED = (
     "Total length of `BatchLoader` across ranks is zero",
     "(?s).*(was deprecated in v4|JSONARGPARSE_DEPRECATION_WARNINGS)",
 )
+
+
+def show_our_log() -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("robofeed").setLevel(logging.INFO)
 
 
 def quiet_lightning() -> None:

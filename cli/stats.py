@@ -5,8 +5,8 @@ import numpy as np
 from ..storage.files import expand
 from ..transforms.scaling import OWNERS
 from ..transforms.statistics import to_plain
-from .errors import printable
-from .tools import datasets_of, parse, print_json, print_table, tool_parser
+from .printing import print_json, print_table, printable
+from .tools import datasets_of, parse, tool_parser
 
 _KINDS = ("mean", "std", "min", "q01", "q99", "max")
 

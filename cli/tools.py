@@ -1,11 +1,8 @@
-"""What the data tools share: their arguments, and printing text that came from a dataset."""
+"""What the data tools share: their arguments, and the DataModule that those describe."""
 
 import argparse
 import json
-import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import jsonargparse
@@ -17,11 +14,14 @@ from ..episodes.errors import check_choice
 from ..formats.registry import format_names
 from ..storage.files import existing, read_metadata
 from ..storage.remote import is_url
+from .completing import config_path, detected
 from .conditions import with_conditions_quoted
-from .errors import UsageError, printable
-from .lightning_cli import config_path, detected
+from .errors import UsageError
 from .names import class_path, register_short_names
-from .quiet import quiet_lightning
+from .quiet import quiet_lightning, show_our_log
+
+CHUNKS = {"class_path": "robofeed.collate.WindowCollator", "init_args": {"action_steps": 16}}
+"""The collator for a path that comes without a config."""
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -46,9 +46,8 @@ def parse(
     """The tool's options and the DataModule. `defaults` are its options if a path was given."""
     options, overrides = parser.parse_known_args(arguments)
     quiet_lightning()
+    show_our_log()
     register_short_names()
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("robofeed").setLevel(logging.INFO)
     data_parser = jsonargparse.ArgumentParser(exit_on_error=False)
     data_parser.add_subclass_arguments(RobotDataModule, "data", required=True)
     options.sections = _sections(options.source, options.format, defaults, overrides)
@@ -66,33 +65,10 @@ def datasets_of(module: Any) -> dict[str, NormalizationMixin]:
     return module.datasets if isinstance(module, MixtureDataModule) else {"": module}
 
 
-@contextmanager
-def changed(owners: list[Any], **options: Any) -> Iterator[None]:
-    before = [(owner, name, getattr(owner, name)) for owner in owners for name in options]
-    try:
-        for owner, name, _ in before:
-            setattr(owner, name, options[name])
-        yield
-    finally:
-        for owner, name, value in before:
-            setattr(owner, name, value)
-
-
 def format_name(module: RobotDataModule) -> str:
     return next(
         (n for n, kind in DATAMODULES.items() if isinstance(module, kind)), type(module).__name__
     )
-
-
-def print_json(reports: dict[str, Any]) -> None:
-    print(json.dumps(reports.get("", reports), indent=1))
-
-
-def print_table(rows: Iterable[Sequence[object]]) -> None:
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def _sections(source: str, name: str | None, defaults: dict[str, Any], overrides: list[str]) -> Any:

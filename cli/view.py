@@ -6,9 +6,8 @@ from contextlib import suppress
 
 from ..episodes.errors import import_extra
 from ..viewer.viewer import Viewer
-from .errors import printable
-from .preview import CHUNKS
-from .tools import parse, tool_parser
+from .printing import printable
+from .tools import CHUNKS, parse, tool_parser
 
 
 def run(command: str, arguments: list[str]) -> None:

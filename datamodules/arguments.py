@@ -73,11 +73,12 @@ def all_names(kind: type) -> tuple[str, ...]:
 @cache
 def overrides(kind: type, *members: str) -> bool:
     """Whether a user's class in its ancestry defines one of these."""
-    theirs = (base for base in kind.__mro__ if not base.__module__.startswith(__package__ or ""))
+    theirs = (base for base in kind.__mro__ if is_subclass(base))
     return any(member in vars(base) for base in theirs for member in members)
 
 
 def is_subclass(kind: type) -> bool:
+    """Whether the class comes from outside this package, as a user's subclass does."""
     return not kind.__module__.startswith(__package__ or "")
 
 
