@@ -25,6 +25,7 @@ COMMANDS = {
 
 HELP = """\
 usage: robofeed COMMAND [options]
+       robofeed --version
 
 Lightning DataModules that read robot-learning datasets in place.
 
@@ -32,11 +33,12 @@ commands:
 {commands}
 
 examples:
+  robofeed inspect DIR                          what a dataset holds, in any format
+  robofeed view DIR                             its episodes, in the browser
   robofeed fit --data aloha --data.root DIR --trainer.max_epochs 3
   robofeed fit --config act --data.root DIR     a YAML file, or a shipped config by name
   robofeed fit --data.help aloha                the options of one format
-  robofeed check DIR
-  robofeed COMMAND --help
+  robofeed COMMAND --help                       the options of one command
 """
 
 

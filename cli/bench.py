@@ -31,7 +31,9 @@ _LARGE_SHARE = 0.3
 
 def run(command: str, arguments: list[str]) -> None:
     parser = tool_parser(command, __doc__)
-    parser.add_argument("--seconds", type=float, default=2, help="for each measurement")
+    parser.add_argument(
+        "--seconds", type=float, default=2, help="the length of each measurement; default: 2"
+    )
     options, module = parse(parser, arguments)
     module.setup("fit")
     rate, memory = _measure(module, options.seconds)

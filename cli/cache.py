@@ -1,4 +1,4 @@
-"""Lists what the cache holds, and removes what no running process is using."""
+"""List what the cache holds, or remove what no running process is using."""
 
 import argparse
 import json
@@ -50,11 +50,18 @@ def run(command: str, arguments: list[str]) -> None:
 
 def _parser(command: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"robofeed {command}", description=__doc__, allow_abbrev=False)
-    parser.add_argument("action", nargs="?", choices=["list", "prune"], default="list")
-    parser.add_argument("--dir", help="as `cache_dir`; default: $ROBOFEED_CACHE, else the user's")
+    parser.add_argument(
+        "action", nargs="?", choices=["list", "prune"], default="list", help="default: list"
+    )
+    parser.add_argument(
+        "--dir", help="the cache's folder; default: $ROBOFEED_CACHE, else the user's"
+    )
     parser.add_argument("--keep", metavar="SIZE", help="prune the oldest until so much is left")
     parser.add_argument(
-        "--older-than", metavar="DAYS", type=float, help="spare what was used since"
+        "--older-than",
+        metavar="DAYS",
+        type=float,
+        help="prune only what has not been used for so long",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
     return parser

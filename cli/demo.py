@@ -1,4 +1,4 @@
-"""`robofeed demo`: record, train and run in closed loop, with no download."""
+"""Record a simulated task, train on it, and run the policy in closed loop, with no download."""
 
 import argparse
 import shutil

@@ -14,14 +14,23 @@ def run(command: str, arguments: list[str]) -> None:
     )
     parser.add_argument("--fps", type=float, help="steps per second; default: the dataset's own")
     parser.add_argument(
-        "--features", nargs="+", metavar="NAME", help="beside cameras and tasks; default: all"
+        "--features",
+        nargs="+",
+        metavar="NAME",
+        help="what to write beside cameras and tasks; default: all",
     )
-    parser.add_argument("--split", choices=["train", "val", "test"], help="default: all episodes")
+    parser.add_argument(
+        "--split",
+        choices=["train", "val", "test"],
+        help="write only this split; default: all episodes",
+    )
     parser.add_argument(
         "--codec", choices=CODEC_NAMES, default="h264", help="default: h264; png loses nothing"
     )
     parser.add_argument(
-        "--crf", type=int, help="lower is better and larger; default: 20 for h264, 30 for av1"
+        "--crf",
+        type=int,
+        help="the video's quality, where lower is better; default: 20 for h264, 30 for av1",
     )
     add_executor_options(parser)
     options, module = parse(parser, arguments)

@@ -25,9 +25,11 @@ _MARGIN, _BACKGROUND = 4, 110
 
 def run(command: str, arguments: list[str]) -> None:
     parser = tool_parser(command, __doc__, prints_facts=False)
-    parser.add_argument("--samples", type=int, default=4, help="how many samples to draw")
-    parser.add_argument("--episode", help="the id of an episode to play")
-    parser.add_argument("--out", help="default: preview.png, or episode.gif")
+    parser.add_argument("--samples", type=int, default=4, help="how many to draw; default: 4")
+    parser.add_argument("--episode", metavar="ID", help="play this episode instead")
+    parser.add_argument(
+        "--out", metavar="FILE", help="default: preview.png, or episode.gif for an episode"
+    )
     options, module = parse(parser, arguments, collate=CHUNKS)
     check_at_least(1, samples=options.samples)
     out = expand(options.out or ("preview.png" if options.episode is None else "episode.gif"))

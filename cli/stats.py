@@ -13,7 +13,12 @@ _KINDS = ("mean", "std", "min", "q01", "q99", "max")
 
 def run(command: str, arguments: list[str]) -> None:
     parser = tool_parser(command, __doc__)
-    parser.add_argument("--out", default="stats.json", help="the file; .pkl writes ACT's format")
+    parser.add_argument(
+        "--out",
+        metavar="FILE",
+        default="stats.json",
+        help="default: stats.json; a name in .pkl writes ACT's format",
+    )
     parser.add_argument("--style", choices=OWNERS, help="write that project's file")
     options, module = parse(parser, arguments)
     reports, out = {}, expand(options.out)

@@ -11,7 +11,7 @@ import yaml
 from ..datamodules import MixtureDataModule, NormalizationMixin, RobotDataModule
 from ..datamodules.registry import DATAMODULES, datamodule_class
 from ..episodes.errors import check_choice
-from ..formats.registry import format_names
+from ..formats.registry import BUILT_IN, format_names
 from ..storage.files import existing, read_metadata
 from ..storage.remote import is_url
 from .completing import config_path, detected
@@ -29,12 +29,18 @@ _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 def tool_parser(
     command: str, description: str | None, prints_facts: bool = True
 ) -> argparse.ArgumentParser:
-    epilog = "Further --data.OPTION VALUE arguments are passed to the DataModule."
+    epilog = (
+        "Further --data.OPTION VALUE arguments are passed to the DataModule. "
+        "`robofeed fit --data.help FORMAT` lists them."
+    )
     parser = argparse.ArgumentParser(
         f"robofeed {command}", description=description, epilog=epilog, allow_abbrev=False
     )
-    parser.add_argument("source", help="a dataset's path or URL, or a training config")
-    parser.add_argument("--format", metavar="NAME", help="the path's format; default: detected")
+    parser.add_argument(
+        "source", help="a dataset's path or URL, or a training config's path or name"
+    )
+    formats = f"the path's format, which is otherwise detected: {', '.join(BUILT_IN)}"
+    parser.add_argument("--format", metavar="NAME", help=formats)
     if prints_facts:
         parser.add_argument("--json", action="store_true", help="print JSON")
     return parser

@@ -12,7 +12,9 @@ from .tools import CHUNKS, parse, tool_parser
 
 def run(command: str, arguments: list[str]) -> None:
     parser = tool_parser(command, __doc__, prints_facts=False)
-    parser.add_argument("--port", type=int, help="default: 8642, or any free one if that is taken")
+    parser.add_argument(
+        "--port", type=int, metavar="N", help="default: 8642, or any free one if that is taken"
+    )
     parser.add_argument(
         "--labels",
         metavar="FILE",

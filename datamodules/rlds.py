@@ -11,7 +11,7 @@ from .transform_mixin import TransformMixin
 
 
 class RldsDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
-    """Local RLDS shards, with random access and without TensorFlow.
+    """RLDS shards, with random access and without TensorFlow.
 
     Args:
         root: The folder with `dataset_info.json`, one of the two above it, or a list.
