@@ -17,7 +17,8 @@ MOST_TITLE_LINES = 100
 
 _FORMULA = re.compile(r"'*\s*[=+\-@\t\r＝＋－＠]")  # noqa: RUF001
 _MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
-_LOOK_ALIKES = {0xA0: " ", 0x202F: " ", 0x2212: "-"}
+_SPACES = {0xA0: " ", 0x202F: " "}
+_LOOK_ALIKES = _SPACES | {0x2212: "-"}
 _LOOK_ALIKES |= {ord(letter) + 0xFEE0: letter for letter in "0123456789.+-"}
 _GROUPING = "[ ']"
 _NUMBERS = {
@@ -59,7 +60,9 @@ def parsed_csv(path: Path, content: bytes, key: str, prose: Collection[str] = ()
     if "" in ids:
         row = f"row {lines[ids.index('')]}"
         raise mismatch(path, row, f"a value for {key!r}", "none", "Add it, or remove the row.")
-    texts = {n: c if n in prose else _plainly_typed(c) for n, c in texts.items()}
+    texts = {
+        n: _plainly_typed(c, _SPACES if n in prose else _LOOK_ALIKES) for n, c in texts.items()
+    }
     mark = _decimal_mark(path, separator, {n: c for n, c in texts.items() if n not in prose}, lines)
     typed = {n: _as_text(c) if n in prose else _typed(c, mark) for n, c in texts.items()}
     return {key: ids} | typed
@@ -174,9 +177,9 @@ def _stray(path: Path, line: int, place: int, cell: str) -> DatasetError:
     return mismatch(path, f"row {line}", "values under the header", found, fix)
 
 
-def _plainly_typed(column: Sequence[str]) -> Sequence[str]:
+def _plainly_typed(column: Sequence[str], look_alikes: dict[int, str]) -> Sequence[str]:
     """Without the look-alikes of spaces, digits and signs that editors and keyboards put in."""
-    return column if "".join(column).isascii() else [c.translate(_LOOK_ALIKES) for c in column]
+    return column if "".join(column).isascii() else [c.translate(look_alikes) for c in column]
 
 
 def _values_in(column: Sequence[str]) -> set[str]:
