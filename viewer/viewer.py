@@ -1,6 +1,7 @@
 """All that the page can ask about one feed, without HTTP."""
 
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from ..episodes.selection import all_ids
 from ..formats.enclosing import holder_of
 from ..pipeline import Feed, MixedFeed
 from ..storage.files import PathLike, expand
+from ..storage.labels import Labels
 from ..storage.remote.secrets import scrubbed
 from .checking import Checking
 from .episodes import Dataset, Episode, feeds_in, find
@@ -41,7 +43,8 @@ class Viewer:
         self.labels = LabelFile(expand(labels or _default_labels(self.title, roots)), roots)
         self.listing = Listing(feed, self._datasets, self.labels)
         self.checking, self.sampler = Checking(self._datasets), Sampler(feed)
-        self._notice = self._strangers_in_labels()
+        self._noticed: tuple[list[str], str | None] = [], None
+        self._notice(self.labels.read())
 
     def episode(self, episode_id: str) -> Episode:
         return find(self._datasets, episode_id)
@@ -50,10 +53,10 @@ class Viewer:
         """What other tabs and programs may change."""
         labels = {"path": str(self.labels.path), "version": str(self.labels.stamp)}
         try:
-            self.labels.read()
+            notice = self._notice(self.labels.read())
         except DatasetError as error:
-            labels["error"] = str(error)
-        about = {"title": self.title, "notice": self._notice}
+            notice, labels["error"] = None, str(error)
+        about = {"title": self.title, "notice": notice}
         return about | {"labels": labels, "check": self.checking.progress()}
 
     def page(self, where: str, sort: str, number: int) -> dict[str, Any]:
@@ -86,15 +89,21 @@ class Viewer:
             message = scrubbed(message, options) if options else message
         return message
 
-    def _strangers_in_labels(self) -> str | None:
+    def _notice(self, labels: Labels) -> str | None:
+        """A spreadsheet may respell ids at any time, and a user may correct them."""
+        if (last := self._noticed)[0] != labels.ids:
+            self._noticed = last = labels.ids, self._strangers_in(labels)
+        return last[1]
+
+    @cached_property
+    def _known_ids(self) -> set[str]:
+        return {own.prefix + i for own in self._datasets for i in all_ids(own.stored.readers)}
+
+    def _strangers_in(self, labels: Labels) -> str | None:
         """Rows of another dataset stay in the file, but `labels` will refuse them."""
         shown = [own.prefix + i for own in self._datasets for i in own.places]
-
-        def known() -> set[str]:
-            return {own.prefix + i for own in self._datasets for i in all_ids(own.stored.readers)}
-
         try:
-            self.labels.read().check_ids(shown, known)
+            labels.check_ids(shown, lambda: self._known_ids)
         except DatasetError as error:
             return f"Training would refuse these labels. {error}"
         return None

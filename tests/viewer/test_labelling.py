@@ -64,9 +64,17 @@ def test_the_files_other_rows_and_columns_and_its_spelling_stay(serve, root):
     assert FILE.is_symlink() and FILE.stat().st_mode & 0o777 == 0o640
 
 
+def test_the_notice_of_unknown_ids_follows_the_file(serve, data):
+    client = serve(data)
+    FILE.write_text("id,keep\n1.00E+01,FALSE\n")
+    assert "unknown ones: '1.00E+01'" in client.get("status")["notice"]
+    FILE.write_text("id,keep\n10,FALSE\n")
+    assert client.get("status")["notice"] is None
+
+
 def test_a_note_reads_back_as_it_was_typed(serve, data):
     client = serve(data)
-    for episode, note in enumerate(["None", "007", "'=x", "\uff12\u56de\u76ee", "5\xa0cm \u2212 1"]):
+    for episode, note in enumerate(["None", "007", "'=x", "\uff12\u56de\u76ee", "5 cm \u2212 1"]):
         assert client.label(str(episode), "note", note)["note"] == note
 
 
