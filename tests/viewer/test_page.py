@@ -199,6 +199,10 @@ def test_two_tabs_label_with_keys_and_lose_nothing(visit, serve, root):
     expect(one.locator("#note")).to_have_value("kind 2 dark; slow")
     one.keyboard.press("Escape")
     expect(one.locator("#labelled .key")).to_have_text(["keep 0", "drop 1", "undecided 11"])
+    other.evaluate("window.setTimeout = () => 1")  # So the tab closes before typing is saved.
+    other.fill("#note", "last words")
+    other.close()
+    expect(one.locator("#rows td", has_text="last words")).to_have_count(1)
 
 
 def held_back(page, name):

@@ -139,6 +139,8 @@ $("#note").onkeydown = (event) => {
   event.preventDefault();
   $("#note").blur();
 };
+// A tab may be closed or discarded without a `beforeunload`.
+for (const name of ["visibilitychange", "pagehide"]) addEventListener(name, () => typing && saveNote());
 addEventListener("beforeunload", (event) => {
   if (typing) saveNote();
   // The request that is under way outlives the page.
