@@ -8,6 +8,7 @@ from helpers import CAMERA, all_samples, assert_same, everything
 
 from robofeed.datamodules import create
 from robofeed.episodes import DatasetError
+from robofeed.formats.lerobot.bulk import LeRobotBulk
 
 DATA = fakes.episodes([3, 2, 4])
 
@@ -80,5 +81,6 @@ def test_an_error_while_reading_is_no_lasting_verdict(tmp_path, monkeypatch, nam
 
     with monkeypatch.context() as patch:
         patch.setattr(kind, "read", read)
+        patch.setattr(LeRobotBulk, "read", lambda *_: None)  # What it gives when a file fails.
         assert len(create(name, root=root, skip_broken=True).episodes) == 2
     assert len(create(name, root=root, skip_broken=True).episodes) == 3
