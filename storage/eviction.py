@@ -146,6 +146,16 @@ class Room:
         taken = sum(item.size for item in items if item.is_in_use and item.kind == "derived")
         return max(0, min(self.limit or math.inf, free + sum(item.size for item in items)) - taken)
 
+    def report_crowding(self) -> None:
+        """Tell all that share the cache that bytes which were due found no room."""
+        with suppress(OSError):
+            (self.cache / "crowded.lock").touch()
+
+    def crowded_at(self) -> int:
+        with suppress(OSError):
+            return (self.cache / "crowded.lock").stat().st_mtime_ns
+        return 0
+
     def prune(self, keep: int, before: float = float("inf")) -> None:
         """Remove what was last used before a time, the oldest first, until `keep` bytes are left."""
         with self.locked():

@@ -51,10 +51,8 @@ class Fetcher:
         paths = [cast(RemotePath, span.path) for span in spans]
         # Episodes that can only be had with their whole file would count it many times.
         whole = min(size, sum(bucket.size for bucket in {path.bucket for path in paths}))
-        self._least = min(window or 1, len(owners))
-        self._most = _episodes_to_hold(
-            len(owners), size / len(owners), whole, window, paths[0].room
-        )
+        self._least, self._room = min(window or 1, len(owners)), paths[0].room
+        self._most = _episodes_to_hold(len(owners), size / len(owners), whole, window, self._room)
 
     def __call__(self, requests: Iterable[Request]) -> Iterator[Request]:
         """The same requests, each once its episodes are on the disk."""
@@ -62,11 +60,8 @@ class Fetcher:
             yield from requests
             return
         wanted = ((each, self._samples.owners(each.indices).tolist()) for each in requests)
-        held, samples_ahead, following = (
-            _Held(self._least, self._most, self._fetch),
-            0,
-            next(wanted, None),
-        )
+        held = _Held(self._least, self._most, self._fetch, self._room)
+        samples_ahead, following = 0, next(wanted, None)
         coming: deque[tuple[Request, list[int]]] = deque()
         behind: deque[list[int]] = deque()
         try:
@@ -104,8 +99,11 @@ class Fetcher:
 class _Held:
     """The episodes that are fetched or on their way. Dropping one lets it be evicted."""
 
-    def __init__(self, least: int, most: int, fetch: Callable[[int], list[Lease | None]]) -> None:
+    def __init__(
+        self, least: int, most: int, fetch: Callable[[int], list[Lease | None]], room: Room
+    ) -> None:
         self._least, self._most, self._fetch = least, most, fetch
+        self._room, self._crowded_at, self._half = room, room.crowded_at(), max(least, most // 2)
         self._early: set[int] = set()
         self._needed: Counter[int] = Counter()
         self._fetches: dict[int, Future[list[Lease | None]]] = {}
@@ -128,10 +126,13 @@ class _Held:
         due = self._early.intersection(owners)
         self._early -= due
         if crowded_out := [owner for owner in due if None in self._fetches[owner].result()]:
-            # Another loader shares the cache, and does the same when it finds no room.
+            self._room.report_crowding()
             self._most = max(self._least, self._most * 2 // 3)
             self._drop_idle(0)
             wait(list(map(self._begin, crowded_out)))
+        elif due and self._most > self._half and self._room.crowded_at() != self._crowded_at:
+            # The loader that came first would never lack room itself, and so starve the others.
+            self._most = self._half
 
     def done_with(self, owners: list[int]) -> None:
         for owner in owners:
