@@ -3,6 +3,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import fakes
 import pytest
 import stores
 import torch
@@ -47,6 +48,13 @@ def originals(reference):
 @pytest.fixture(scope="session")
 def pusht(reference):
     return reference / "samples/zarr-pusht-cchi/pusht_cchi_v7_replay.zarr"
+
+
+@pytest.fixture(scope="session")
+def examples(tmp_path_factory):
+    """What the docs and the shipped configs expect under `data/`."""
+    fakes.write_examples(folder := tmp_path_factory.mktemp("examples"))
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,6 @@ import re
 import shlex
 from pathlib import Path
 
-import fakes
 import pytest
 import stores
 from helpers import TESTS
@@ -17,12 +16,6 @@ from robofeed.formats.registry import BUILT_IN
 
 PAGES = [*sorted(TESTS.parent.glob("*.md")), *sorted((TESTS.parent / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(python|yaml|bash)\n(.*?)^```", re.M | re.S)
-
-
-@pytest.fixture(scope="module")
-def examples(tmp_path_factory):
-    fakes.write_examples(folder := tmp_path_factory.mktemp("examples"))
-    return folder
 
 
 def run_command(words):

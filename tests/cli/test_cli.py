@@ -131,8 +131,8 @@ def test_the_help_of_a_format_explains_its_own_and_the_shared_options(capsys):
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
-def test_every_shipped_config_runs(config):
-    fakes.write_examples(Path("data"))
+def test_every_shipped_config_runs(config, examples):
+    Path("data").symlink_to(examples)
     data = ["--config", "aloha"] if config.stem == "preemptible" else []
     assert main(["fit", *data, "--config", config.stem, "--trainer.max_steps=2", *QUIET]) == 0
     assert max(torch.load(path)["global_step"] for path in Path().rglob("*.ckpt")) == 2
