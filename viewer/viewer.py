@@ -1,11 +1,11 @@
 """All that the page can ask about one feed, without HTTP."""
 
 import re
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..episodes import DatasetError
+from ..episodes.cached import cached
 from ..episodes.selection import all_ids
 from ..formats.enclosing import holder_of
 from ..pipeline import Feed, MixedFeed
@@ -95,7 +95,7 @@ class Viewer:
             self._noticed = last = labels.ids, self._strangers_in(labels)
         return last[1]
 
-    @cached_property
+    @cached
     def _known_ids(self) -> set[str]:
         return {own.prefix + i for own in self._datasets for i in all_ids(own.stored.readers)}
 
