@@ -294,12 +294,6 @@ def test_nothing_is_served_but_the_page_and_the_episodes(serve, lerobot):
     client.get("sample", 422, episode="0", step=5)
 
 
-@pytest.fixture(scope="module")
-def examples(tmp_path_factory):
-    fakes.write_examples(folder := tmp_path_factory.mktemp("examples"))
-    return folder
-
-
 @pytest.mark.parametrize("config", ["dppo_q_learning", "dynamo", "gr00t", "hma", "smolvla"])
 def test_a_sample_has_every_part_of_a_shipped_configs_batch(serve, examples, config):
     Path("data").symlink_to(examples)
