@@ -177,17 +177,21 @@ class _Admitted(io.FileIO):
 
 @contextmanager
 def atomic_write(
-    path: Path, meanwhile: Path | None = None, admit: Admit = nullcontext
+    path: Path, meanwhile: Path | None = None, admit: Admit = nullcontext, syncs: bool = True
 ) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all. Until then it is in the folder `meanwhile`."""
+    """Write a file that appears whole or not at all. Until then it is in the folder `meanwhile`.
+
+    Without `syncs`, a power cut may damage it, so its reader must check every byte.
+    """
     partial = (meanwhile or path.parent) / f"{path.name}.{uuid.uuid4().hex}.partial"
     partial.parent.mkdir(parents=True, exist_ok=True)
     try:
         # Large writes let the kernel cache the file in huge pages, which map and gather faster.
         with io.BufferedWriter(_Admitted(partial, admit), _WRITE_BUFFER_BYTES) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if syncs:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -61,7 +61,8 @@ class Parts:
         if (path := self.folder / f"{start}-{stop}").exists():
             return
         try:
-            with atomic_write(path, admit=self.cache.room.admit) as file:
+            # Most parts are joined and removed before the system would write them to the disk.
+            with atomic_write(path, admit=self.cache.room.admit, syncs=False) as file:
                 _write_blocks(file, self.compute(start, stop))
         except OSError as error:
             # Another run may have joined the parts, and taken their folder away.
