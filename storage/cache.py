@@ -145,7 +145,10 @@ class Cache:
         def write_sealed(file: BinaryIO) -> None:
             write(file)
             file.flush()
-            with atomic_write(seal_path, self._unfinished) as seal:
+            # The seal covers all of a smaller file, so it also shows what a power cut has lost.
+            if os.fstat(file.fileno()).st_size > _SEALED_BLOCKS * _SEALED_BLOCK_BYTES:
+                os.fsync(file.fileno())
+            with atomic_write(seal_path, self._unfinished, syncs=False) as seal:
                 seal.write(_seal(Path(file.name)))
 
         def load(path: Path) -> Path:
@@ -208,7 +211,7 @@ class Cache:
                 for left_by_a_kill in self._unfinished.glob(f"{name}.*.partial"):
                     left_by_a_kill.unlink(missing_ok=True)
                 with (
-                    atomic_write(path, self._unfinished, self.room.admit) as file,
+                    atomic_write(path, self._unfinished, self.room.admit, syncs=False) as file,
                     outages_raised(),
                 ):
                     write(file)

@@ -47,10 +47,22 @@ def test_a_failed_build_leaves_nothing_and_a_damaged_entry_is_rebuilt(tmp_path):
     assert cache.json("key", lambda: [1234]) == [1234]
     for path in [*cache.folder.glob("*.bin"), *cache.folder.glob("*.data")]:
         path.write_bytes(
-            path.read_bytes().replace(b"1234", b"1235") if path.suffix == ".json" else b""
+            path.read_bytes().replace(b"1234", b"1235") if path.suffix == ".data" else b""
         )
     assert cache.array("key", (4,), "float64", lambda: [np.ones(4)]).tolist() == [1] * 4
     assert cache.json("key", lambda: [7]) == [7]
+
+
+@pytest.mark.parametrize("size", [5000, 2**20 + 1, 2**26])
+def test_a_page_that_a_power_cut_lost_is_noticed(tmp_path, size):
+    cache = Cache(tmp_path)
+    for place in np.random.default_rng(size).integers(size, size=3).tolist():
+        path = cache.file("key", lambda file: file.write(b"a" * size))
+        with path.open("r+b") as file:
+            file.seek(place)
+            file.write(bytes(min(4096, size - place)))
+        assert cache.file("key", lambda file: file.write(b"rebuilt")).read_bytes() == b"rebuilt"
+        path.with_suffix(".seal").write_bytes(b"")
 
 
 def test_an_array_larger_than_the_disk_is_refused_with_its_size(tmp_path):
