@@ -20,6 +20,8 @@ from .sample_plan import SamplePlan
 
 # Small enough that frames are still in the CPU's cache when they are converted.
 _TASK_BYTES = 2**21
+# Decoding this much takes about a millisecond, which is worth waking a thread for.
+_LEAST_DECODED_BYTES = 2**18
 # A caller that takes one on is soon back at its training step.
 _DECODING_TASKS_PER_THREAD = 4
 
@@ -59,7 +61,11 @@ class ImageBatcher:
             for key, layout in self._layouts.items()
         )
         self.sample_bytes = sample_bytes * np.dtype(self._step.dtype).itemsize
-        self._samples_per_task = max(1, _TASK_BYTES // max(1, sample_bytes))
+        cameras = (camera for layout in self._layouts.values() for camera in layout.cameras)
+        decodes = any(plan.data.column(camera).asks_reader for camera in cameras)
+        least = _LEAST_DECODED_BYTES if decodes else _TASK_BYTES
+        self._least_samples = max(1, least // max(1, sample_bytes))
+        self._most_samples = max(1, _TASK_BYTES // max(1, sample_bytes))
 
     def begin(
         self, anchors: Anchors, steps: Mapping[str, np.ndarray]
@@ -93,12 +99,13 @@ class ImageBatcher:
 
     def _task_size(self, batch_size: int) -> int:
         layouts, shares = self._layouts.values(), self.threads + 1
-        if not all(layout.is_direct for layout in layouts):
-            return self._samples_per_task
-        # Frames that go straight into the batch gain nothing from staying in the CPU's cache.
         if self.threads and not all(layout.is_one_copy for layout in layouts):
             shares *= _DECODING_TASKS_PER_THREAD
-        return max(self._samples_per_task, -(-batch_size // shares))
+        # Even a batch of small frames is shared, since few batches are read at a time.
+        size = max(self._least_samples, -(-batch_size // shares))
+        # Frames that go straight into the batch gain nothing from staying in the CPU's cache.
+        is_direct = all(layout.is_direct for layout in layouts)
+        return size if is_direct else min(size, self._most_samples)
 
     def _finish(
         self, parts: list[Later[None]], outputs: dict[str, np.ndarray]
