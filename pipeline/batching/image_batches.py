@@ -102,10 +102,12 @@ class ImageBatcher:
         if self.threads and not all(layout.is_one_copy for layout in layouts):
             shares *= _DECODING_TASKS_PER_THREAD
         # Even a batch of small frames is shared, since few batches are read at a time.
-        size = max(self._least_samples, -(-batch_size // shares))
+        size = max(self._least_samples, math.ceil(batch_size / shares))
         # Frames that go straight into the batch gain nothing from staying in the CPU's cache.
-        is_direct = all(layout.is_direct for layout in layouts)
-        return size if is_direct else min(size, self._most_samples)
+        if not all(layout.is_direct for layout in layouts):
+            size = min(size, self._most_samples)
+        # Tasks of one size end together.
+        return math.ceil(batch_size / math.ceil(batch_size / size)) if batch_size else size
 
     def _finish(
         self, parts: list[Later[None]], outputs: dict[str, np.ndarray]
