@@ -18,7 +18,7 @@ from ...storage.buffers import BufferPool
 from ...storage.remote import is_remote
 from ...transforms.chain import Chain
 from ...transforms.image_steps import OnFrames, Resize
-from ..loading.threads import Later, in_turn, later
+from ..loading.threads import Later, first_alone, in_turn, later
 from ..order.samplers import Request
 from .image_batches import ImageBatcher
 from .lane import Lane
@@ -139,7 +139,7 @@ class Batches(BatchDataset):
         return self.plan.layout(samples)
 
     def stream(self, requests: Iterable[Request], ahead: int) -> Iterator[Any]:
-        return map(self.layout, in_turn(self._begin_all(requests), ahead))
+        return map(self.layout, in_turn(first_alone(self._begin_all(requests)), ahead))
 
     def begin(self, request: Request) -> Later[Samples]:
         """Set the threads to work. Whatever may draw from a global generator is left for later."""

@@ -12,7 +12,7 @@ import torch
 from ...collate import Samples
 from ...episodes.devices import sent
 from ...episodes.reader import Span
-from ..loading.threads import Later, in_turn
+from ..loading.threads import Later, first_alone, in_turn
 from ..order.samplers import Request
 from .aligner import Aligner
 from .batches import BatchDataset, Batches
@@ -94,7 +94,7 @@ class MixedBatches(BatchDataset):
         return dataset.spans(episode - self._first_episodes[number]) if dataset.is_fetched else []
 
     def stream(self, requests: Iterable[Request], ahead: int) -> Iterator[Any]:
-        return in_turn(self._begin_all(requests), ahead)
+        return in_turn(first_alone(self._begin_all(requests)), ahead)
 
     def _begin_all(self, requests: Iterable[Request]) -> Iterator[Later[Any]]:
         """Light batches are built in groups, since each dataset's part costs as much as a batch."""

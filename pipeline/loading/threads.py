@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import cache, partial
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -33,6 +34,16 @@ def in_turn(begun: Iterable[Later[Result]], ahead: int) -> Iterator[Result]:
             yield waiting.popleft()()
     while waiting:
         yield waiting.popleft()()
+
+
+def first_alone(begun: Iterator[Later[Result]]) -> Iterator[Later[Result]]:
+    """The same, with the first finished before the next begins, so that it comes soonest."""
+    return chain(map(_finished, islice(begun, 1)), begun)
+
+
+def _finished(work: Later[Result]) -> Later[Result]:
+    result = work()
+    return lambda: result
 
 
 class _Pool:

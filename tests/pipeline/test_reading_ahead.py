@@ -10,7 +10,7 @@ import pytest
 from helpers import CAMERA, all_samples, assert_same
 
 from robofeed.datamodules import AlohaDataModule, MixtureDataModule
-from robofeed.pipeline.loading.threads import later
+from robofeed.pipeline.loading.threads import first_alone, in_turn, later
 from robofeed.transforms.frames import FrameTransform
 
 
@@ -31,6 +31,19 @@ class Watching(FrameTransform):
         """Whether exactly so many pass, with nobody asking for a batch."""
         arrived = all(self.passed.acquire(timeout=60) for _ in range(frames))
         return arrived and not self.passed.acquire(timeout=0.1)
+
+
+class Meeting(FrameTransform):
+    """Holds each thread at its first frame, until so many are there."""
+
+    def __init__(self, threads):
+        self.barrier, self.met = threading.Barrier(threads, timeout=20), set()
+
+    def apply(self, frame, settings, feature):
+        if frame.any() and (thread := threading.current_thread()) not in self.met:
+            self.met.add(thread)
+            self.barrier.wait()
+        return frame
 
 
 @pytest.fixture
@@ -55,6 +68,25 @@ def test_so_many_batches_are_read_while_the_caller_holds_one(
     assert watching.has_passed(4 * (1 + ahead))
     next(batches)
     assert watching.has_passed(4)
+
+
+def test_all_threads_share_one_batch_of_small_frames(tmp_path):
+    data = fakes.episodes([20, 20], cameras=1, size=(128, 128))
+    root, meeting = fakes.write_aloha(tmp_path, data, storage="padded"), Meeting(4)
+    found = all_samples("aloha", root, transforms=[meeting], batch_size=40, num_threads=4)
+    assert len(meeting.met) == 4
+    assert_same(found, all_samples("aloha", root, batch_size=40, num_threads=1))
+
+
+def test_the_first_result_is_finished_before_the_second_begins():
+    events = []
+
+    def begin(number):
+        events.append(f"begin {number}")
+        return lambda: events.append(f"finish {number}") or number
+
+    assert list(in_turn(first_alone(map(begin, range(3))), ahead=1)) == [0, 1, 2]
+    assert events == ["begin 0", "finish 0", "begin 1", "begin 2", "finish 1", "finish 2"]
 
 
 def test_batches_read_ahead_are_not_lost_when_a_loop_breaks(root):
