@@ -13,6 +13,7 @@ from ...episodes.selection import natural_key
 from ...storage.files import as_spelled, files_in, inside, read_json
 
 INFO, FEATURES = "dataset_info.json", "features.json"
+_SHARD = re.compile(r"[^.](.*)\.tfrecord-(\d+)-of-\d+", re.I)
 
 
 class Leaf(NamedTuple):
@@ -24,9 +25,9 @@ class Leaf(NamedTuple):
 
 def find_folder(root: Path) -> Path | None:
     """The folder with the shards: `root`, or the newest version of the only dataset under it."""
-    if (root / INFO).exists() and (root / FEATURES).exists():
+    if all(as_spelled(root / name).exists() for name in (INFO, FEATURES)):
         return root
-    for pattern in (INFO, f"*/{INFO}", f"*/*/{INFO}"):
+    for pattern in (f"*/{INFO}", f"*/*/{INFO}"):
         folders = [path.parent for path in files_in(root, pattern)]
         folders = [folder for folder in folders if as_spelled(folder / FEATURES).exists()]
         if folders:
@@ -60,8 +61,9 @@ def read_shards(folder: Path) -> tuple[str, dict[str, list[tuple[Path | None, in
 
 def _shard_paths(folder: Path, name: str, split: dict[str, Any]) -> list[Path | None]:
     """By TFDS's template, or else by the usual end of their names: datasets get renamed."""
-    pattern = re.compile(rf"[^.].*-{re.escape(split['name'])}\.tfrecord-(\d+)-of-\d+", re.I)
-    usual = {int(m[1]): path for path in folder.iterdir() if (m := pattern.fullmatch(path.name))}
+    shards = filter(None, (_SHARD.fullmatch(path.name) for path in folder.iterdir()))
+    ending = f"-{split['name'].lower()}"
+    usual = {int(m[2]): folder / m[0] for m in shards if m[1].lower().endswith(ending)}
     count, paths = len(split["shardLengths"]), []
     fields = {
         "DATASET": name,
