@@ -29,13 +29,14 @@ FORMAT_VERSION = 1
 # A mapping is shared by all processes, but holds a descriptor.
 _IN_MEMORY_BYTES = 2 * 2**20
 _SEALED_BLOCKS, _SEALED_BLOCK_BYTES = 64, 2**20
+_IN_ORDER = json.JSONEncoder(sort_keys=True)
 
 Loaded = TypeVar("Loaded")
 
 
 def digest(facts: object) -> str:
     """A short name for any JSON data."""
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(_IN_ORDER.encode(facts).encode()).hexdigest()[:32]
 
 
 def _default_folder() -> Path:

@@ -132,7 +132,7 @@ def read_spans(path: Path, spans: Iterable[Sequence[int]]) -> list[bytes]:
     """The bytes from each start up to each stop."""
     found = []
     try:
-        with path.open("rb", buffering=0) as file:
+        with open_plainly(path) as file:
             for start, stop in spans:
                 file.seek(start)
                 found.append(file.read(stop - start))

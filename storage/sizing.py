@@ -1,7 +1,6 @@
 """The size that each camera is brought to, and how: stretched, padded or cropped."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -19,18 +18,18 @@ Size = tuple[int, int]
 class Sizing:
     """One (height, width) for all images, or one for each of some, by feature name."""
 
-    sizes: Size | Mapping[str, Size] | None = None
+    sizes: Size | dict[str, Size] | None = None
     how: ResizeMode = "stretch"
 
     @classmethod
     def from_plain(cls, sizes: Any, how: ResizeMode = "stretch") -> "Sizing":
-        if isinstance(sizes, Mapping):
+        if hasattr(sizes, "items"):
             return cls({name: (size[0], size[1]) for name, size in sizes.items()}, how)
         return cls(sizes and (sizes[0], sizes[1]), how)
 
     @property
     def plain(self) -> Any:
-        if isinstance(self.sizes, Mapping):
+        if isinstance(self.sizes, dict):
             return {str(name): list(size) for name, size in self.sizes.items()}
         return self.sizes and list(self.sizes)
 
@@ -38,7 +37,7 @@ class Sizing:
         return bool(self.sizes)
 
     def of(self, name: str) -> Size | None:
-        return self.sizes.get(name) if isinstance(self.sizes, Mapping) else self.sizes
+        return self.sizes.get(name) if isinstance(self.sizes, dict) else self.sizes
 
 
 def scaled_to_fit(stored: tuple[int, ...], size: tuple[int, ...]) -> Size:

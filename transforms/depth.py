@@ -34,13 +34,14 @@ class Depth(NamedTuple):
 
 def depths_among(features: Mapping[str, Feature]) -> dict[str, Depth]:
     """The one-channel pictures that have `depth` in their name, each with its camera."""
-    cameras = {name: _words(name) for name, feature in features.items() if feature.is_image}
     found = {}
     for name, feature in features.items():
+        if "depth" not in name.lower():
+            continue
         sides = [side for side in feature.shape if side != 1]
         is_map = len(sides) == 2 and len(feature.shape) <= 3 and min(sides) > _LARGEST_MATRIX
-        if feature.is_numeric and is_map and "depth" in name.lower():
-            found[name] = Depth(_camera_of(name, cameras), feature.shape[2:] == (1,))
+        if feature.is_numeric and is_map:
+            found[name] = Depth(_camera_of(name, features), feature.shape[2:] == (1,))
     return found
 
 
@@ -90,7 +91,8 @@ def _words(name: str) -> set[str]:
     return set(re.split(r"[._/-]", name.lower())) - _KINDS
 
 
-def _camera_of(name: str, cameras: Mapping[str, set[str]]) -> str:
+def _camera_of(name: str, features: Mapping[str, Feature]) -> str:
+    cameras = {camera: _words(camera) for camera, feature in features.items() if feature.is_image}
     own = _words(name)
     same = [camera for camera, words in cameras.items() if words == own]
     if name.startswith(_PREFIX) and not same:

@@ -86,6 +86,8 @@ class OnFrames(Step):
 
     def frame_size(self, resized: tuple[int, ...], feature: str) -> tuple[int, ...]:
         """The (height, width) that `finish_frames` turns a frame of this size into."""
+        if not self.transforms:
+            return resized
         generator, blank = np.random.default_rng(0), np.zeros((*resized, 3), np.uint8)
         return self._apply(blank, [t.draw(generator) for t in self.transforms], feature).shape[:2]
 

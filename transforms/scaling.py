@@ -1,6 +1,5 @@
 """How one feature is normalized: its entry in `normalize`, and each convention's formula."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, get_args
@@ -44,7 +43,7 @@ class Scaling:
     @classmethod
     def of(cls, name: str, entry: Any) -> "Scaling":
         where = f"normalize[{name!r}]"
-        given = dict(entry) if isinstance(entry, Mapping) else {"mode": entry}
+        given = dict(entry) if hasattr(entry, "keys") else {"mode": entry}
         for key in given:
             check_choice(where, key, cls.__dataclass_fields__)
         check_choice(where, mode := given.setdefault("mode", "mean_std"), get_args(Mode))
