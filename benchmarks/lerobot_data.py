@@ -19,6 +19,7 @@ from harness import Peer, Workload, footage, frames_of, installed, once
 
 from robofeed.collate import LeRobotCollator
 from robofeed.datamodules import LeRobotDataModule
+from robofeed.storage.video_writer import scheduling_kept
 
 FPS, CAMERAS = 30, ["observation.images.top", "observation.images.wrist"]
 CODECS = {
@@ -35,7 +36,7 @@ def video_file(root: Path, camera: str) -> Path:
 def write_video(path: Path, frames: Iterator[np.ndarray], codec: str) -> None:
     path.parent.mkdir(parents=True)
     os.environ["SVT_LOG"] = "1"
-    with av.open(str(path), "w") as container:
+    with scheduling_kept(), av.open(str(path), "w") as container:
         stream = container.add_stream(CODECS[codec][0], FPS, dict(CODECS[codec][1]))
         stream.height, stream.width = 480, 640
         for frame in frames:

@@ -1,7 +1,9 @@
 """Encoding frames as an MP4 file in which every frame is quick to reach."""
 
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import BinaryIO, NamedTuple
@@ -43,6 +45,20 @@ def pixel_format(size: tuple[int, ...]) -> str:
     return "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"
 
 
+@contextmanager
+def scheduling_kept() -> Iterator[None]:
+    """As root, SVT-AV1 makes the thread that opens it real-time, which can starve the machine."""
+    if sys.platform != "linux":
+        yield
+        return
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    try:
+        yield
+    finally:
+        if os.sched_getscheduler(0) != policy:
+            os.sched_setscheduler(0, policy, priority)
+
+
 def write_video(
     file: BinaryIO, frames: Iterable[np.ndarray], size: tuple[int, ...], settings: VideoSettings
 ) -> None:
@@ -61,7 +77,8 @@ def write_video(
                 picture = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(frame), "rgb24")
                 picture = converter.reformat(picture, format=layout, **one_thread)
                 picture.pts, picture.time_base = number, 1 / settings.fps
-                container.mux(stream.encode(picture))
+                with scheduling_kept():
+                    container.mux(stream.encode(picture))
             container.mux(stream.encode())
     except (av.FFmpegError, av.codec.codec.UnknownCodecError) as error:
         raise DatasetError(

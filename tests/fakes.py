@@ -17,6 +17,7 @@ import torch
 import zarr
 
 from robofeed.demo.rlds_writer import write_shards
+from robofeed.storage.video_writer import scheduling_kept
 
 LENGTHS = (5, 9, 1, 7, 12, 3, 8, 6, 4, 10, 2, 11)
 ALL_ANCHORS = [(e, t) for e, length in enumerate(LENGTHS) for t in range(length)]
@@ -230,7 +231,7 @@ def frame_numbers(frames):
 def write_video(path, frames, codec="libx264", gop=2, rate=30, times=None, muxer=(), **options):
     """`times` are in steps of 1 / `rate`. `muxer` may hold the container's `format` and `options`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(path), "w", **dict(muxer)) as container:
+    with scheduling_kept(), av.open(str(path), "w", **dict(muxer)) as container:
         stream = container.add_stream(codec, rate, {"g": str(gop), **options})
         stream.height, stream.width = frames[0].shape[:2]
         if times is not None:

@@ -13,6 +13,7 @@ from robofeed.storage import mp4
 from robofeed.storage.notes import Notes
 from robofeed.storage.runs import Runs, to_runs
 from robofeed.storage.video import Video
+from robofeed.storage.video_writer import scheduling_kept
 
 COUNT = 40
 UNEVEN = np.cumsum(np.random.default_rng(0).integers(1, 4, COUNT))
@@ -129,7 +130,7 @@ def test_colours_follow_the_streams_matrix_and_range(
     yuv = np.array([luma, (rgb[2] - luma) / (2 - 2 * blue), (rgb[0] - luma) / (2 - 2 * red)])
     levels = yuv + [0, 128, 128] if is_full_range else yuv * [219, 224, 224] / 255 + [16, 128, 128]  # noqa: RUF005
     planes = np.repeat(levels.round().astype(np.uint8), [4096, 1024, 1024]).reshape(96, 64)
-    with av.open(str(tmp_path / "clip.mp4"), "w") as container:
+    with scheduling_kept(), av.open(str(tmp_path / "clip.mp4"), "w") as container:
         stream = container.add_stream(codec, 30, {"crf": "2"})
         stream.width = stream.height = 64
         frame = av.VideoFrame.from_ndarray(planes, "yuv420p")
