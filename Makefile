@@ -6,7 +6,9 @@ BIN = .venv/bin
 demo: .venv/.core
 	$(BIN)/robofeed demo
 
+# The tests start many processes. Where Python writes no bytecode, each would compile the source anew.
 test: .venv/.dev browser
+	$(BIN)/python -m compileall -q cli collate datamodules demo episodes formats pipeline storage transforms viewer
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/.dev
