@@ -26,9 +26,9 @@ def last_actions(*roots, before=(), **environment):
     """From a new process, each dataset's last action."""
     script = """
 import sys
-from robofeed.datamodules import create, detect
+from robofeed.pipeline import Feed
 for root in sys.argv[1:]:
-    (batch,) = create(detect(root), root=root, normalize={}).predict_dataloader()
+    (batch,) = Feed(root=root, normalize={}).predict_dataloader()
     print(batch["action"][-1, 0].tolist())
 """
     run = subprocess.run(
@@ -108,12 +108,12 @@ def test_a_kill_in_the_middle_of_a_write_loses_nothing(tmp_path, while_writing):
     # The kernel kills a process at the write that would take a file past this size.
     script = """
 import resource, signal, sys
-from robofeed.datamodules import AlohaDataModule
+from robofeed.pipeline import Feed
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[4]),) * 2)
-module = AlohaDataModule(sys.argv[1], cache_dir=sys.argv[2], cache_frames=sys.argv[4] != "100")
-module.prepare_data() if module.cache_frames else module.save_stats(sys.argv[3])
+feed = Feed("aloha", sys.argv[1], cache_dir=sys.argv[2], cache_frames=sys.argv[4] != "100")
+feed.fill_cache() if feed.options.cache_frames else feed.save_stats(sys.argv[3])
 """
     size = 100 if options else 30_000
     assert python("-B", "-c", script, root, cache, path, size).returncode == -signal.SIGXFSZ
@@ -132,10 +132,11 @@ def test_5000_files_work_under_a_limit_of_128_descriptors(tmp_path):
     script = """
 import resource, sys
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-from helpers import all_samples
-print(all_samples("aloha", sys.argv[1], num_threads=16)["episode_index"].tolist())
+from robofeed.pipeline import Feed
+loader = Feed("aloha", sys.argv[1], num_threads=16).predict_dataloader()
+print([episode for batch in loader for episode in batch["episode_index"].tolist()])
 """
-    run = python("-c", script, tmp_path, cwd=TESTS)
+    run = python("-c", script, tmp_path)
     assert run.stdout.strip() == str(list(range(5000))), run.stderr
 
 
@@ -156,11 +157,11 @@ def test_memory_and_descriptors_stay_flat_over_20_epochs_with_workers(tmp_path):
 
 @needs_linux
 def test_a_dataset_larger_than_the_memory_allowed_trains(tmp_path):
-    # Sparse files of 8 GB each, of which training reads 1.6 GB, with 1 GB to spare.
+    # Sparse files of 2 GB each, of which training reads 400 MB or more, with 256 MB to spare.
     steps = len(blind := fakes.episodes([2**11], cameras=0)[0])
     with h5py.File(fakes.write_aloha_file(tmp_path / "aloha/0.hdf5", blind), "r+") as file:
-        file.create_dataset("observations/images/0", (steps, 1024, 1280, 3), "u1")[-1] = 255
-    latents = np.ones((1, 4, 1024, 512), np.float16)
+        file.create_dataset("observations/images/0", (steps, 512, 640, 3), "u1")[-1] = 255
+    latents = np.ones((1, 4, 512, 256), np.float16)
     fakes.write_hma(tmp_path / "memmap", latents, [0] * steps, blind.actions, num_images=steps)
     with (tmp_path / "memmap/video.bin").open("wb") as file:
         file.seek((steps - 1) * latents.nbytes)
@@ -168,8 +169,8 @@ def test_a_dataset_larger_than_the_memory_allowed_trains(tmp_path):
     script = """
 import resource, sys, numpy, psutil, pytest
 from helpers import Recorder, create, trainer
-resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**30,) * 2)
-pytest.raises(MemoryError, numpy.empty, 2**31, "u1")
+resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**28,) * 2)
+pytest.raises(MemoryError, numpy.empty, 2**29, "u1")
 
 class Forgetful(Recorder):
     def training_step(self, batch, batch_idx):
