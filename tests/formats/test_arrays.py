@@ -6,7 +6,8 @@ import h5py
 import numpy as np
 import pytest
 import yaml
-from arrays_fakes import (
+from contract import FormatContract
+from fakes.arrays import (
     joints,
     write_arrays,
     write_droid,
@@ -14,7 +15,6 @@ from arrays_fakes import (
     write_robotwin,
     write_robotwin_xpolicy,
 )
-from contract import FormatContract
 from helpers import CAMERA, TESTS, all_samples, anchors, assert_same, everything, pixels
 from opened_files import OpenedFiles
 

@@ -14,6 +14,7 @@ from helpers import all_samples, assert_same
 
 from robofeed.collate import WindowCollator
 from robofeed.datamodules import create, detect
+from robofeed.demo.rlds_writer import write_shards
 from robofeed.episodes import DatasetError
 
 resource = pytest.importorskip("resource")
@@ -250,7 +251,7 @@ def test_an_instruction_that_is_not_utf_8_is_an_error_only_if_it_is_read(tmp_pat
         steps = fakes.rlds_steps(DATA[0]) | {
             "language_instruction": [Latin1("pour café")] * len(DATA[0])
         }
-        fakes.write_shards(tmp_path, {"train": [steps]}, per_shard=1)
+        write_shards(tmp_path, {"train": [steps]}, per_shard=1)
     elif place == "dataset":
         fakes.write_aloha(tmp_path, DATA[:1], language_raw=np.array([text]))
     else:

@@ -14,6 +14,7 @@ from helpers import CAMERA, all_samples, assert_same, pixels
 
 from robofeed.collate import WindowCollator
 from robofeed.datamodules import create
+from robofeed.demo.rlds_writer import write_shards
 from robofeed.episodes import ACTION, STATE, DatasetError
 
 DATA = fakes.episodes([3, 2, 4, 3], cameras=0)
@@ -277,7 +278,7 @@ def test_frames_without_bytes_and_a_virtual_array_without_a_source(tmp_path):
     os.truncate(fakes.write_zarr(tmp_path / "zarr", data, rows_per_chunk=1) / "data/0/3.0.0.0", 0)
     steps = list(map(fakes.rlds_steps, data))
     steps[1]["observation/0"][1] = b""
-    fakes.write_shards(tmp_path / "rlds", {"train": steps})
+    write_shards(tmp_path / "rlds", {"train": steps})
     with h5py.File(
         fakes.write_aloha(tmp_path / "aloha", data, storage="padded") / "episode_1.hdf5", "r+"
     ) as file:

@@ -3,7 +3,7 @@ import h5py
 import numpy as np
 import pytest
 from contract import FormatContract
-from d4rl_fakes import flat_arrays, write_d4rl, write_ogbench
+from fakes.d4rl import flat_arrays, write_d4rl, write_ogbench
 from helpers import CAMERA, all_samples, anchors, assert_same, pixels
 from transitions import TransitionContract, steps_of, transitions
 

@@ -5,8 +5,8 @@ import h5py
 import numpy as np
 import pytest
 from contract import FormatContract
+from fakes.maniskill import write_maniskill
 from helpers import all_samples, assert_same
-from maniskill_fakes import write_maniskill
 from transitions import TransitionContract, steps_of, transitions
 
 from robofeed.datamodules import create, detect

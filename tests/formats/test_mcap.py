@@ -11,13 +11,7 @@ import numpy as np
 import pytest
 import yaml
 from contract import FormatContract
-from helpers import all_samples, assert_same, everything
-from hypothesis import given
-from hypothesis import settings as with_settings
-from hypothesis import strategies as st
-from mcap.reader import NonSeekingReader, make_reader
-from mcap.writer import CompressionType
-from mcap_fakes import (
+from fakes.mcap import (
     COMMANDS,
     JOINTS,
     ROS2,
@@ -35,6 +29,12 @@ from mcap_fakes import (
     write_file,
     write_mcap,
 )
+from helpers import all_samples, assert_same, everything
+from hypothesis import given
+from hypothesis import settings as with_settings
+from hypothesis import strategies as st
+from mcap.reader import NonSeekingReader, make_reader
+from mcap.writer import CompressionType
 from mcap_protobuf.decoder import DecoderFactory
 from opened_files import OpenedFiles
 from rosbags.highlevel import AnyReader

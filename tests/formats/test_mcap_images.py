@@ -9,9 +9,9 @@ import fakes
 import numpy as np
 import pytest
 import stores
+from fakes.mcap import COMMANDS, compressed, numbers, packets_of, protobuf, raw, timed, write_file
 from helpers import all_samples, assert_same, everything, pixels
 from mcap.writer import CompressionType
-from mcap_fakes import COMMANDS, compressed, numbers, packets_of, protobuf, raw, timed, write_file
 
 from robofeed.datamodules import McapDataModule
 from robofeed.episodes import DatasetError

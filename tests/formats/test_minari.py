@@ -5,8 +5,8 @@ import fakes
 import numpy as np
 import pytest
 from contract import FormatContract
+from fakes.minari import imported, write_early_minari, write_episodes, write_minari
 from helpers import all_samples, assert_same, pixels
-from minari_fakes import imported, write_early_minari, write_episodes, write_minari
 from transitions import TransitionContract, steps_of, transitions
 
 from robofeed.datamodules import create, detect

@@ -14,6 +14,7 @@ from helpers import CAMERA, all_samples, assert_same, pixels, python
 
 from robofeed.collate import WindowCollator
 from robofeed.datamodules import create
+from robofeed.demo.rlds_writer import write_shards
 from robofeed.episodes import ACTION, STATE, DatasetError
 
 DATA = fakes.episodes([3, 2], cameras=1)
@@ -129,7 +130,7 @@ class TestEncodedImages:
         stored = values.view(np.uint8) if dtype == "float32" else values
         files = [imagecodecs.png_encode(image) for image in stored]
         steps = fakes.rlds_steps(DATA[0]) | {"observation/x": list(map(bytes, files))}
-        fakes.write_shards(tmp_path, {"train": [steps]})
+        write_shards(tmp_path, {"train": [steps]})
         before, _, after = (
             (path := tmp_path / "features.json").read_text().rpartition('"3"]}, "dtype": "uint8"')
         )

@@ -21,6 +21,7 @@ from robofeed.collate import (
     WindowCollator,
 )
 from robofeed.datamodules import MixtureDataModule, create
+from robofeed.demo.rlds_writer import write_shards
 from robofeed.episodes import ACTION, DatasetError
 from robofeed.pipeline import Feed
 from robofeed.pipeline.batching.nested import map_tensors
@@ -293,7 +294,7 @@ class TestDecoding:
             steps = [
                 fakes.rlds_steps(e, lambda image: fakes.jpeg(image).tobytes()) for e in scenes()
             ]
-            fakes.write_shards(tmp_path, {"train": steps})
+            write_shards(tmp_path, {"train": steps})
         elif name == "video":
             fakes.write_lerobot(tmp_path, scenes(), video={})
         options |= (

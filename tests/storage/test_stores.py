@@ -16,6 +16,7 @@ from pathlib import Path
 
 import fakes
 import fsspec
+import numpy as np
 import pytest
 import stores
 import torch
@@ -179,7 +180,7 @@ def test_a_single_file_finds_the_files_beside_it(s3, tmp_path):
         "action_min": [0.0] * 2,
         "action_max": [4.0] * 2,
     }
-    fakes.np.savez(folder / "normalization.npz", **ranges)
+    np.savez(folder / "normalization.npz", **ranges)
     data = create("stitched", root=f"{s3.upload(folder)}/train.npz", storage_options=s3.options)
     assert data.data.traits.stored_ranges["action"] == ([0, 0], [4, 4])
 

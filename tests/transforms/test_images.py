@@ -11,6 +11,7 @@ from torchvision.transforms import v2
 
 from robofeed.collate import ActCollator, WindowCollator
 from robofeed.datamodules import AlohaDataModule
+from robofeed.demo.rlds_writer import write_shards
 from robofeed.episodes import DatasetError
 from robofeed.transforms import CropRotateJitter
 from robofeed.transforms.crop_rotate_jitter import Settings
@@ -199,7 +200,7 @@ def test_jpeg_is_decoded_at_the_smallest_size_that_covers_the_one_asked_for(
         fakes.write_aloha(tmp_path, [episode], storage="padded")
     else:
         steps = fakes.rlds_steps(episode, lambda frame: fakes.jpeg(frame).tobytes())
-        fakes.write_shards(tmp_path, {"train": [steps]}, per_shard=1)
+        write_shards(tmp_path, {"train": [steps]}, per_shard=1)
     found = pixels(all_samples(name, tmp_path, image_size=size)[CAMERA][:, 0])
     found = found[..., ::-1] if name == "rlds" else found
     for frame, original in zip(found, episode.frames[0], strict=True):

@@ -17,6 +17,7 @@ from PIL import Image
 from robofeed.cli.tools import parse, tool_parser
 from robofeed.collate import ActCollator, HorizonCollator, OpenPiCollator, WindowCollator
 from robofeed.datamodules import MixtureDataModule, create
+from robofeed.demo.rlds_writer import write_shards
 from robofeed.episodes import ACTION, STATE, Window
 from robofeed.pipeline.batching.nested import map_tensors
 from robofeed.transforms import CropRotateJitter, TrimIdle
@@ -232,7 +233,7 @@ def test_a_depth_map_plays_as_a_camera(serve, tmp_path):
 def test_a_frame_that_does_not_decode_fails_alone(serve, tmp_path):
     steps = fakes.rlds_steps(fakes.episodes([3])[0])
     steps["observation/0"][1] = steps["observation/0"][1][:50]
-    fakes.write_shards(tmp_path, {"train": [steps]}, per_shard=1)
+    write_shards(tmp_path, {"train": [steps]}, per_shard=1)
     client = serve(module := create("rlds", root=tmp_path, val_fraction=0))
     content = client.get("frames", episode=module.episodes[0], camera=CAMERA, count=3)
     _, error, last = frames_in(content)

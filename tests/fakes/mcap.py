@@ -5,13 +5,14 @@ from fractions import Fraction
 from functools import cache
 
 import av
-import fakes
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from mcap.writer import Writer
 from mcap_protobuf.schema import build_file_descriptor_set
 from rosbags import rosbag2
 from rosbags.typesys import Stores, get_typestore
+
+from .steps import episodes
 
 ROS2 = get_typestore(Stores.ROS2_JAZZY)
 START = 1_700_000_000 * 10**9
@@ -166,7 +167,7 @@ def write_file(path, messages, metadata=None, **options):
 
 def write_mcap(root, data=None, **options):
     """The first episode is a bag, and the others are bare files."""
-    for number, episode in enumerate(data or fakes.episodes()):
+    for number, episode in enumerate(data or episodes()):
         if number:
             write_file(root / f"episode_{number}.mcap", messages_of(episode, **options))
         else:

@@ -2,9 +2,11 @@
 
 import json
 
-import fakes
 import h5py
 import numpy as np
+
+from .steps import SIZE, episodes, frame, jpeg
+from .videos import write_numbered_video, write_video
 
 SERIALS = {"wrist": "13062452", "ext1": "20521388", "ext2": "24259877"}
 
@@ -22,7 +24,7 @@ def write_file(path, arrays, attrs=(), save=np.savez):
 
 def write_arrays(root, data=None):
     """HDF5 and .npz files take turns."""
-    for number, episode in enumerate(data or fakes.episodes()):
+    for number, episode in enumerate(data or episodes()):
         arrays = {"state": episode.states, "actions": episode.actions}
         arrays |= {f"cameras/{camera}/rgb": own for camera, own in enumerate(episode.frames)}
         write_file(root / f"run_{number}/steps.{('h5', 'npz')[number % 2]}", arrays)
@@ -36,8 +38,8 @@ def joints(episode, rows):
 
 def robotwin_jpegs(episode, rows, camera, is_marked=False):
     """OpenCV gets RGB, unless the JPEG has the comment that calls it standard."""
-    frames = (fakes.frame(episode, row, camera) for row in range(rows))
-    files = [fakes.jpeg(f[..., ::-1] if is_marked else f, 100).tobytes() for f in frames]
+    frames = (frame(episode, row, camera) for row in range(rows))
+    files = [jpeg(f[..., ::-1] if is_marked else f, 100).tobytes() for f in frames]
     comment = b"\xff\xfe\x00\x0aXPL-RGB1" * is_marked
     return np.array([file[:2] + comment + file[2:] for file in files])
 
@@ -74,7 +76,7 @@ def write_robotwin_xpolicy(root, lengths=(6, 5, 7)):
             arrays[f"vision/cam_{name}/colors"] = robotwin_jpegs(
                 number, rows - 1, camera, number % 2
             )
-            arrays[f"vision/cam_{name}/shape"] = np.array([*fakes.SIZE, 3], np.int32)
+            arrays[f"vision/cam_{name}/shape"] = np.array([*SIZE, 3], np.int32)
         write_file(root / f"lift/aloha_agilex/data/episode_{number:07d}.hdf5", arrays)
     return root
 
@@ -107,9 +109,7 @@ def write_droid(root, lengths=(7, 6, 8)):
         (folder / f"metadata_LAB+{number}.json").write_text(json.dumps(facts))
         for camera, serial in enumerate(serials.values()):
             numbers = 80 * camera + 10 * number + np.arange(rows - 1 + number % 2)
-            fakes.write_numbered_video(
-                folder / f"recordings/MP4/{serial}.mp4", numbers, codec="mpeg4"
-            )
+            write_numbered_video(folder / f"recordings/MP4/{serial}.mp4", numbers, codec="mpeg4")
     return root
 
 
@@ -118,8 +118,8 @@ def write_examples(folder):
     write_robotwin(folder / "robotwin")
     write_robotwin_xpolicy(folder / "robotwin_xpolicy")
     write_droid(folder / "droid_raw")
-    for number, episode in enumerate(fakes.episodes([6, 5, 7])):
+    for number, episode in enumerate(episodes([6, 5, 7])):
         arrays = {"arm/q": episode.states[:, :2], "grip": episode.states[:, 2]}
         arrays |= {"command": episode.actions, "eye": episode.frames[0]}
         write_file(folder / f"lab/take_{number}.h5", arrays)
-        fakes.write_video(folder / f"lab/take_{number}_wrist.mp4", episode.frames[1])
+        write_video(folder / f"lab/take_{number}_wrist.mp4", episode.frames[1])
