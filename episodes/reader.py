@@ -108,6 +108,13 @@ class Reader(ABC):
     def __init__(self, root: Path) -> None:
         self.root = root
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # A subclass's own `read` may change the frames, so the stored files must not stand for them.
+        nearest = next(vars(c) for c in cls.__mro__ if {"read", "read_encoded"} & vars(c).keys())
+        if "read_encoded" not in nearest:
+            cls.read_encoded = Reader.read_encoded
+
     @cached
     def pins(self) -> Pins:
         """Its files as it first saw them."""
@@ -236,7 +243,7 @@ class Reader(ABC):
         return False
 
     def read_encoded(self, episode: Episode, key: str, steps: np.ndarray) -> Encoded | None:
-        """Frames as the image files that they are stored as, if they are."""
+        """Frames as the image files that they are stored as, if they are. `read` gives the same."""
         return None
 
     def flat(self, episode: Episode, key: str) -> np.ndarray | None:

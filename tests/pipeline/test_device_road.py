@@ -23,6 +23,7 @@ from robofeed.collate import (
 from robofeed.datamodules import MixtureDataModule, create
 from robofeed.demo.rlds_writer import write_shards
 from robofeed.episodes import ACTION, DatasetError
+from robofeed.formats.aloha import AlohaReader
 from robofeed.pipeline import Feed
 from robofeed.pipeline.batching.nested import map_tensors
 from robofeed.transforms import (
@@ -287,6 +288,18 @@ def test_resident_data_may_be_unsigned_or_hold_for_a_whole_episode(tmp_path):
 
 
 class TestDecoding:
+    def test_a_subclasss_own_read_is_never_passed_by(self, tmp_path):
+        class Blanked(AlohaReader):
+            def read(self, episode, key, steps, out):
+                out[...] = 7
+
+        root = fakes.write_aloha(tmp_path, fakes.episodes([4]), storage="padded")
+        build = partial(Feed, Blanked, root, image_dtype="uint8", val_fraction=0)
+        (batch,) = build().predict_dataloader()
+        assert batch["observation.images.0"].unique().tolist() == [7]
+        with pytest.raises(DatasetError, match="stored as JPEG, found none"):
+            list(build(device="cpu", decode_on_device=True).predict_dataloader())
+
     @pytest.mark.parametrize("name", ["aloha", "rlds", "video"])
     def test_on_the_cpu_its_pixels_are_opencvs(self, root, tmp_path, name):
         options = {"root": root}
