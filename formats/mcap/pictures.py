@@ -59,6 +59,12 @@ class Picture(NamedTuple):
         match = _MOSAIC.match(self.format)
         return _COLOURS[match[1]][1] if match else None
 
+    @property
+    def is_usual_file(self) -> bool:
+        """Whether any image viewer would show it rightly."""
+        is_odd = self.rows or self.codec or self.is_swapped or self.mosaic is not None
+        return bool(self.format) and not is_odd and "compresseddepth" not in self.format
+
     def feature(self) -> Feature:
         """Depth keeps its own type, and all else is RGB."""
         if self.rows:

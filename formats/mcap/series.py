@@ -44,7 +44,9 @@ class Series:
     ) -> None:
         self.field, self.messages, self._numbers = field, messages, numbers
         self._decode, self._shape = decoder_for(topic.schema), tuple(field.shape)
-        self._format, self._codec = topic.format, Picture(b"", topic.format or "").codec
+        kind = Picture(b"", topic.format or "")
+        self._format, self._codec = topic.format, kind.codec
+        self._holds_usual_files = field.feature.is_image and kind.is_usual_file
         if field.holds == "video":
             kinds = topic.table[:, KIND]
             is_key = kinds[kinds != NO_FRAME] == KEYFRAME
@@ -84,10 +86,7 @@ class Series:
                 raise BadStep(steps[place], error) from error
 
     def image_files(self, steps: np.ndarray) -> list[bytes] | None:
-        """None unless each is a file that any viewer shows rightly."""
-        kind = Picture(b"", self._format or "")
-        is_usual = not (kind.codec or kind.is_swapped or kind.mosaic)
-        if not (self._format and self.field.feature.is_image and is_usual):
+        if not self._holds_usual_files:
             return None
         return list(self.messages.read(self._numbers[0, steps]))
 
