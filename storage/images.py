@@ -54,16 +54,14 @@ def decode(encoded: Encoded, out: np.ndarray, swap_channels: bool, shape: tuple[
     if out.shape[2:] != (3,) or out.dtype != np.uint8:
         out[...] = _as_stored(encoded, swap_channels, shape, out.dtype)
         return
-    flags = cv2.IMREAD_COLOR_RGB if swap_channels else cv2.IMREAD_COLOR
-    scale = _reduction(shape, out.shape) if is_jpeg else 1
-    flags |= cv2.IMREAD_IGNORE_ORIENTATION | _REDUCED[scale]
-    fits = is_jpeg and (scale * out.shape[0], scale * out.shape[1]) == shape[:2]
-    if fits and decoded_in_place(encoded, out, flags):
+    flags, scale, decoded_shape = _decoding(is_jpeg, swap_channels, shape, out.shape)
+    if is_jpeg and decoded_shape == out.shape and decoded_in_place(encoded, out, flags):
         return
     frame = cv2.imdecode(np.frombuffer(encoded, np.uint8), flags) if encoded else None
     if frame is None:
         raise ValueError("bytes that do not decode")
-    if (found := (*(scale * side for side in frame.shape[:2]), *frame.shape[2:])) != shape:
+    if frame.shape != decoded_shape:
+        found = (*(scale * side for side in frame.shape[:2]), *frame.shape[2:])
         raise ValueError(f"an image of shape {found}")
     out[...] = frame if frame.shape == out.shape else resize(frame, out.shape[:2])
 
@@ -85,6 +83,16 @@ def _as_stored(encoded: Encoded, swap: bool, shape: tuple[int, ...], dtype: np.d
 
 
 @cache
+def _decoding(
+    is_jpeg: bool, swap_channels: bool, stored: tuple[int, ...], wanted: tuple[int, ...]
+) -> tuple[int, int, tuple[int, ...]]:
+    """OpenCV's flags, the factor that they shrink a frame by, and the shape that results."""
+    scale = _reduction(stored, wanted) if is_jpeg else 1
+    flags = cv2.IMREAD_COLOR_RGB if swap_channels else cv2.IMREAD_COLOR
+    flags |= cv2.IMREAD_IGNORE_ORIENTATION | _REDUCED[scale]
+    return flags, scale, (stored[0] // scale, stored[1] // scale, *stored[2:])
+
+
 def _reduction(stored: tuple[int, ...], wanted: tuple[int, ...]) -> int:
     """The most that the JPEG decoder itself can shrink a frame, without moving its edges."""
     sides = list(zip(stored[:2], wanted[:2], strict=True))
@@ -103,6 +111,10 @@ def decode_steps(
     """Decode each row into `out`, with an error that names the step."""
     shape = episode.arrays[key].shape
     for position, encoded in enumerate(rows):
+        # Padding repeats a step, and so does a camera that is slower than the steps.
+        if position and encoded == rows[position - 1]:
+            out[position] = out[position - 1]
+            continue
         try:
             decode(encoded, out[position], swap_channels, shape)
         except (ValueError, cv2.error) as found:

@@ -98,7 +98,7 @@ def test_jpeg_frames_come_from_a_bucket_and_reach_a_device_as_files(tmp_path, st
     remote = transitions("minari", s3.upload(root), storage_options=s3.options, **options)
     assert_same(remote, expected)
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr("robofeed.formats.minari.reader.decode_steps")
+        patch.delattr("robofeed.storage.images.decode")
         decoded = transitions("minari", root, device="cpu", decode_on_device=True, **options)
     found, wanted = (batch.conditions["next_rgb"].float() for batch in (decoded, expected))
     assert (found - wanted).abs().mean() < 1
