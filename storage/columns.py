@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from ..episodes.pins import Pins
 from ..episodes.reader import Encoded, Span
 from ..episodes.selection import Entry
+from .images import decode_steps
 from .packing import packed, unpacked
 
 # From this row size on, a Python loop of plain copies beats an indexing pass and a second copy.
@@ -227,8 +228,16 @@ class ReaderColumn(Column):
     def gather(self, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
         entries, key = [self._entries[index] for index in episodes.tolist()], self._key
         try:
-            for sample, (_, _, reader, episode) in enumerate(entries):
-                reader.read(episode, key, steps[sample], out[sample])
+            # All files first: between two decodings, Python runs from cold caches and takes twice as long.
+            stored = [
+                reader.read_encoded(episode, key, own) if episode.arrays[key].is_image else None
+                for (_, _, reader, episode), own in zip(entries, steps, strict=True)
+            ]
+            for entry, images, own, frames in zip(entries, stored, steps, out, strict=True):
+                if images is None:
+                    entry.reader.read(entry.episode, key, own, frames)
+                else:
+                    decode_steps(images.files, frames, not images.is_bgr, entry.episode, key, own)
         finally:
             # Once for each file, since a look at one costs as much as reading a small frame.
             files = {(e.reader.pins, p) for e in entries for p in e.reader.files_of(e.episode, key)}
