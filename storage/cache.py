@@ -29,6 +29,8 @@ FORMAT_VERSION = 1
 # A mapping is shared by all processes, but holds a descriptor.
 _IN_MEMORY_BYTES = 2 * 2**20
 _SEALED_BLOCKS, _SEALED_BLOCK_BYTES = 64, 2**20
+# A seal covers all of a smaller file, so it also shows what a power cut has lost.
+_SYNCED_FROM = _SEALED_BLOCKS * _SEALED_BLOCK_BYTES
 _IN_ORDER = json.JSONEncoder(sort_keys=True)
 
 Loaded = TypeVar("Loaded")
@@ -141,19 +143,18 @@ class Cache:
         # A small start notices the cost of a lease. Under a limit, the next write may evict it.
         if not is_read_once or self.room.limit is not None:
             self.hold(name)
-        seal_path = self.folder / f"{name}.seal"
+        seal_path, is_new = self.folder / f"{name}.seal", False
 
         def write_sealed(file: BinaryIO) -> None:
+            nonlocal is_new
             write(file)
             file.flush()
-            # The seal covers all of a smaller file, so it also shows what a power cut has lost.
-            if os.fstat(file.fileno()).st_size > _SEALED_BLOCKS * _SEALED_BLOCK_BYTES:
-                os.fsync(file.fileno())
-            with atomic_write(seal_path, self._unfinished, syncs=False) as seal:
+            with atomic_write(seal_path, self._unfinished, synced_from=_SYNCED_FROM) as seal:
                 seal.write(_seal(Path(file.name)))
+            is_new = True
 
         def load(path: Path) -> Path:
-            if _seal(path) != seal_path.read_bytes():
+            if not is_new and _seal(path) != seal_path.read_bytes():
                 raise ValueError(f"{path} is damaged")
             touch(path)
             touch(seal_path)
@@ -212,7 +213,7 @@ class Cache:
                 for left_by_a_kill in self._unfinished.glob(f"{name}.*.partial"):
                     left_by_a_kill.unlink(missing_ok=True)
                 with (
-                    atomic_write(path, self._unfinished, self.room.admit, syncs=False) as file,
+                    atomic_write(path, self._unfinished, self.room.admit, _SYNCED_FROM) as file,
                     outages_raised(),
                 ):
                     write(file)

@@ -6,6 +6,7 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO, cast
@@ -165,33 +166,56 @@ def read_json(path: Path, decoder: type[json.JSONDecoder] = json.JSONDecoder) ->
         raise unreadable(path, "JSON", error) from error
 
 
-class _Admitted(io.FileIO):
-    def __init__(self, path: Path, admit: Admit) -> None:
+class _Written(io.FileIO):
+    """A thread syncs a long file as it grows, so that little is left to wait for at its end."""
+
+    def __init__(self, path: Path, admit: Admit, synced_from: float) -> None:
+        self._admit, self._synced_from, self._size = admit, synced_from, 0
+        self._thread = ThreadPoolExecutor(1, "robofeed-sync")
+        self._syncing: Future[None] | None = None
         super().__init__(path, "wb")
-        self._admit = admit
 
     def write(self, content: Any) -> int:
         with self._admit(memoryview(content).nbytes):
-            return super().write(content)
+            self._size += (count := super().write(content))
+        is_long = self._size > max(self._synced_from, _WRITE_BUFFER_BYTES)
+        if is_long and (self._syncing is None or self._syncing.done()):
+            self._await_sync()
+            self._syncing = self._thread.submit(os.fsync, self.fileno())
+        return count
+
+    def sync(self) -> None:
+        if self._size >= self._synced_from:
+            self._await_sync()
+            os.fsync(self.fileno())
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        super().close()
+
+    def _await_sync(self) -> None:
+        """The system reports a failed write to one sync only, so each one's result counts."""
+        if self._syncing:
+            self._syncing.result()
 
 
 @contextmanager
 def atomic_write(
-    path: Path, meanwhile: Path | None = None, admit: Admit = nullcontext, syncs: bool = True
+    path: Path, meanwhile: Path | None = None, admit: Admit = nullcontext, synced_from: float = 0
 ) -> Iterator[BinaryIO]:
     """Write a file that appears whole or not at all. Until then it is in the folder `meanwhile`.
 
-    Without `syncs`, a power cut may damage it, so its reader must check every byte.
+    A power cut may damage one of fewer bytes than `synced_from`, so its reader must check them all.
     """
     partial = (meanwhile or path.parent) / f"{path.name}.{uuid.uuid4().hex}.partial"
     partial.parent.mkdir(parents=True, exist_ok=True)
     try:
         # Large writes let the kernel cache the file in huge pages, which map and gather faster.
-        with io.BufferedWriter(_Admitted(partial, admit), _WRITE_BUFFER_BYTES) as file:
+        written = _Written(partial, admit, synced_from)
+        with io.BufferedWriter(written, _WRITE_BUFFER_BYTES) as file:
             yield file
-            if syncs:
-                file.flush()
-                os.fsync(file.fileno())
+            file.flush()
+            written.sync()
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """A cache entry in parts, which any process may compute, and which outlast a killed run."""
 
 import json
+import math
 import re
 import shutil
 import struct
@@ -62,7 +63,7 @@ class Parts:
             return
         try:
             # Most parts are joined and removed before the system would write them to the disk.
-            with atomic_write(path, admit=self.cache.room.admit, syncs=False) as file:
+            with atomic_write(path, admit=self.cache.room.admit, synced_from=math.inf) as file:
                 _write_blocks(file, self.compute(start, stop))
         except OSError as error:
             # Another run may have joined the parts, and taken their folder away.

@@ -1,4 +1,6 @@
+import os
 import pickle
+import threading
 
 import fakes
 import numpy as np
@@ -11,6 +13,7 @@ from robofeed.datamodules import AlohaDataModule
 from robofeed.episodes import ACTION, DatasetError
 from robofeed.storage import Cache, store
 from robofeed.storage.columns import TableColumn
+from robofeed.storage.files import atomic_write
 from robofeed.storage.pickles import load_plain_pickle
 
 
@@ -63,6 +66,28 @@ def test_a_page_that_a_power_cut_lost_is_noticed(tmp_path, size):
             file.write(bytes(min(4096, size - place)))
         assert cache.file("key", lambda file: file.write(b"rebuilt")).read_bytes() == b"rebuilt"
         path.with_suffix(".seal").write_bytes(b"")
+
+
+def test_a_long_file_is_whole_or_absent_whichever_sync_fails(tmp_path, monkeypatch):
+    def write(path):
+        with atomic_write(path) as file:
+            for number in range(3):
+                file.write(bytes([number]) * 2**24)
+
+    write(whole := tmp_path / "whole")
+    assert np.fromfile(whole, "u1")[2**24 - 1 :: 2**24].tolist() == [0, 1, 2]
+    # As the system does, it reports the fault once. The first sync is a thread's.
+    faults = [OSError("the disk failed")]
+
+    def sync(descriptor):
+        if faults:
+            raise faults.pop()
+
+    monkeypatch.setattr(os, "fsync", sync)
+    with pytest.raises(OSError, match="the disk failed"):
+        write(tmp_path / "lost")
+    assert list(tmp_path.iterdir()) == [whole]
+    assert not [thread for thread in threading.enumerate() if "sync" in thread.name]
 
 
 def test_an_array_larger_than_the_disk_is_refused_with_its_size(tmp_path):
