@@ -108,11 +108,11 @@ class Decoder:
         self._open()
         self._as_rgb = RgbConverter()
         self._frames: Iterator[Any] = iter(())
-        self._next: int | None = None
+        self.next_frame: int | None = None
         self._wanted = [0]
 
     def frame(self, track: Track, number: int) -> np.ndarray:
-        index, position = track.index, self._next if track is self.track else None
+        index, position = track.index, self.next_frame if track is self.track else None
         keyframe = index.keyframe_for(number)
         goes_on = position is not None and keyframe <= position <= number
         # A frame at the head of an open group needs the group before it. A seek to a time that
@@ -130,7 +130,7 @@ class Decoder:
                 )
             frame = next((f for f in self._frames if f.pts is not None and f.pts >= label), None)
             if frame is not None and frame.pts == label:
-                self._next = number + 1
+                self.next_frame = number + 1
                 return self._as_rgb(frame)
         raise LookupError(f"frame {number} does not decode")
 
@@ -192,14 +192,16 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def borrowed(track: Track) -> Iterator[Decoder]:
-    """A decoder for one thread alone, if possible the one that read this file last.
+def borrowed(track: Track, first: int = 0) -> Iterator[Decoder]:
+    """A decoder for one thread: one that stands before frame `first`, or else read this file last.
 
     One that fails is not given back.
     """
     with _idle.lock:
         fitting = [each for each in _idle.decoders if each.origin.setup == track.setup]
-        decoder = next((each for each in reversed(fitting) if each.track is track), None)
+        # Threads that each read a part of one file in order must not swap their decoders.
+        own = (each for each in reversed(fitting) if each.track is track)
+        decoder = max(own, key=lambda each: each.next_frame == first, default=None)
         # A few may rest where they are: cameras that are read in order take turns.
         if decoder := decoder or (fitting[0] if len(fitting) >= _RESTING else None):
             _idle.decoders.remove(decoder)

@@ -86,7 +86,8 @@ class Video:
     def read_into(self, numbers: np.ndarray, out: np.ndarray) -> None:
         """Fill `out[i]` with RGB frame `numbers[i]`, decoding each once and in order."""
         in_order = sorted(zip(numbers.tolist(), range(len(out)), strict=True))
-        with video_errors(self.path), borrowed(self._track) as decoder:
+        first = in_order[0][0] if in_order else 0
+        with video_errors(self.path), borrowed(self._track, first) as decoder:
             for number, places in groupby(in_order, itemgetter(0)):
                 frame = decoder.frame(self._track, number)
                 if frame.shape != out.shape[1:]:

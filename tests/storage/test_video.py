@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from robofeed.episodes import DatasetError
 from robofeed.storage import mp4
+from robofeed.storage.decoders import Track, borrowed
 from robofeed.storage.notes import Notes
 from robofeed.storage.runs import Runs, to_runs
 from robofeed.storage.video import Video
@@ -168,6 +169,20 @@ def test_files_that_are_encoded_alike_share_a_few_decoders(tmp_path, name):
         videos[n].read_into(np.array(numbers), out)
         assert fakes.frame_numbers(out).tolist() == [8 * n + number for number in numbers]
     assert sum(file.path.startswith(str(tmp_path)) for file in psutil.Process().open_files()) <= 12
+
+
+def test_two_readers_of_one_file_each_go_on_with_their_own_decoder(tmp_path, monkeypatch):
+    path = fakes.write_numbered_video(tmp_path / "clip.mp4", range(40), gop=20, sc_threshold="0")
+    video, out, seeks = Video(path, Notes(tmp_path)), np.empty((1, 32, 64, 3), np.uint8), []
+    packets_from = Track.packets_from
+    monkeypatch.setattr(Track, "packets_from", lambda t, k: seeks.append(k) or packets_from(t, k))
+    with borrowed(video._track) as busy:
+        busy.frame(video._track, 0)
+        video.read_into(np.array([20]), out)
+    for number in (21, 1, 22, 2, 23, 3):
+        video.read_into(np.array([number]), out)
+        assert fakes.frame_numbers(out).tolist() == [number]
+    assert seeks == [0, 20]
 
 
 def test_frames_between_chunks_of_sound(tmp_path):
