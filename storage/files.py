@@ -18,6 +18,7 @@ PathLike = str | Path
 Admit = Callable[[int], AbstractContextManager[Any]]
 """Stands around each write of so many bytes, and may refuse it."""
 MOST_TEXT_BYTES = 2**29
+# Large writes let the kernel cache a file in huge pages, which map and gather faster.
 _WRITE_BUFFER_BYTES = 2**23
 _LFS_HEADER = b"version https://git-lfs"
 
@@ -201,7 +202,11 @@ class _Written(io.FileIO):
 
 @contextmanager
 def atomic_write(
-    path: Path, meanwhile: Path | None = None, admit: Admit = nullcontext, synced_from: float = 0
+    path: Path,
+    meanwhile: Path | None = None,
+    admit: Admit = nullcontext,
+    synced_from: float = 0,
+    buffer_bytes: int = _WRITE_BUFFER_BYTES,
 ) -> Iterator[BinaryIO]:
     """Write a file that appears whole or not at all. Until then it is in the folder `meanwhile`.
 
@@ -210,9 +215,8 @@ def atomic_write(
     partial = (meanwhile or path.parent) / f"{path.name}.{uuid.uuid4().hex}.partial"
     partial.parent.mkdir(parents=True, exist_ok=True)
     try:
-        # Large writes let the kernel cache the file in huge pages, which map and gather faster.
         written = _Written(partial, admit, synced_from)
-        with io.BufferedWriter(written, _WRITE_BUFFER_BYTES) as file:
+        with io.BufferedWriter(written, buffer_bytes) as file:
             yield file
             file.flush()
             written.sync()

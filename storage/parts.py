@@ -27,6 +27,8 @@ Bounds = tuple[int, int]
 # Enough to keep many workers busy to the end. It must not follow from their number, so that
 # another run finds the same parts.
 _USUAL_COUNT = 64
+# A block of frames is larger, and so is written without a copy.
+_BUFFER_BYTES = 2**17
 _HEADER = struct.Struct("<IQI")
 _NAME = re.compile(r"(\d+)-(\d+)")
 
@@ -63,7 +65,7 @@ class Parts:
             return
         try:
             # Most parts are joined and removed before the system would write them to the disk.
-            with atomic_write(path, admit=self.cache.room.admit, synced_from=math.inf) as file:
+            with atomic_write(path, None, self.cache.room.admit, math.inf, _BUFFER_BYTES) as file:
                 _write_blocks(file, self.compute(start, stop))
         except OSError as error:
             # Another run may have joined the parts, and taken their folder away.
