@@ -1,7 +1,8 @@
 """How much faster a frame cache fills on two cores than on one thread.
 
 The data is LeRobot video of 480x640, with its index already in the cache. Each round times a first
-start on one core, a first start on two, and `prepare` on two processes, their start included.
+start on one core, a first start on two, and `prepare` on two threads and on two processes, their
+start included.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from lerobot_data import CAMERAS, write
 from robofeed.pipeline import Feed
 
 TARGET = 1.7
-WAYS = {"one thread": 1, "first start": 2, "prepare": 2}
+WAYS = {"one thread": 1, "first start": 2, "prepare, threads": 2, "prepare, processes": 2}
 KINDS = {"raw": True, "JPEG": "jpeg"}
 
 
@@ -37,7 +38,9 @@ def fill(way: str, root: Path, indexed: Path, options: dict[str, Any]) -> tuple[
     cache = shutil.copytree(indexed, indexed.with_name("cache"))
     feed = Feed("lerobot", root, cache_dir=cache, **options)
     wall, cpu = time.perf_counter(), cpu_seconds()
-    if way == "prepare":
+    if way == "prepare, threads":
+        feed.prepare()
+    elif way == "prepare, processes":
         with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as executor:
             feed.prepare(executor)
     else:
