@@ -52,10 +52,9 @@ class ConvertRotation(FeatureTransform):
         return self._converted(values, self.target, self.source)
 
     def _converted(self, values: torch.Tensor, source: str, target: str) -> torch.Tensor:
-        before, rotation, after = _cut(self, self.feature, values, self.columns[0], WIDTHS[source])
-        return torch.cat(
-            [before, from_quaternion(to_quaternion(rotation, source), target), after], -1
-        )
+        start, width = self.columns[0], WIDTHS[source]
+        rotation = to_quaternion(_columns(self, self.feature, values, start, width), source)
+        return _replaced(values, start, width, from_quaternion(rotation, target))
 
 
 class RelativePoses(FeatureTransform):
@@ -103,21 +102,21 @@ class RelativePoses(FeatureTransform):
         return self._moved(values, current[STATE], is_forward=False)
 
     def _moved(self, values: torch.Tensor, state: torch.Tensor, is_forward: bool) -> torch.Tensor:
+        width, state_width = 3 + WIDTHS[self.rotation], 3 + WIDTHS[self.state_rotation]
         for start, state_start in zip(self.starts, self.state_starts, strict=True):
-            _, anchor, _ = _cut(self, STATE, state, state_start, 3 + WIDTHS[self.state_rotation])
-            before, pose, after = _cut(self, ACTION, values, start, 3 + WIDTHS[self.rotation])
-            turn = to_quaternion(anchor[..., 3:], self.state_rotation)
+            anchor = _columns(self, STATE, state, state_start, state_width)
+            pose = _columns(self, ACTION, values, start, width)
+            turn = to_quaternion(anchor[3:], self.state_rotation)
             if is_forward:
                 turn = rotations.inverted(turn)
-                position = rotations.rotated(turn, pose[..., :3] - anchor[..., :3])
+                position = rotations.rotated(turn, pose[:3] - anchor[:3])
             else:
-                position = rotations.rotated(turn, pose[..., :3]) + anchor[..., :3]
-            rotation = rotations.composed(turn, to_quaternion(pose[..., 3:], self.rotation))
+                position = rotations.rotated(turn, pose[:3]) + anchor[:3]
+            rotation = rotations.composed(turn, to_quaternion(pose[3:], self.rotation))
             # A model should not have to guess which of two equal quaternions was recorded.
             rotation = rotations.upright(rotation) if is_forward else rotation
-            values = torch.cat(
-                [before, position, from_quaternion(rotation, self.rotation), after], -1
-            )
+            pose = torch.cat([position, from_quaternion(rotation, self.rotation)])
+            values = _replaced(values, start, width, pose)
         return values
 
 
@@ -145,11 +144,18 @@ def stored_rotations(transforms: Iterable[object]) -> dict[int, str]:
     return found
 
 
-def _cut(
+def _columns(
     transform: object, name: str, values: torch.Tensor, start: int, width: int
-) -> tuple[torch.Tensor, ...]:
+) -> torch.Tensor:
+    """As (width, batch, steps, ...)."""
     if values.ndim < 3 or start + width > values.shape[-1]:
         found, fix = f"the shape {tuple(values.shape[2:])}", "Correct the columns or the form."
         raise mismatch(transform, repr(name), f"the columns {start}:{start + width}", found, fix)
-    values = values.to(torch.promote_types(values.dtype, torch.float32))
-    return values[..., :start], values[..., start : start + width], values[..., start + width :]
+    columns = values[..., start : start + width].movedim(-1, 0).contiguous()
+    return columns.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def _replaced(values: torch.Tensor, start: int, width: int, columns: torch.Tensor) -> torch.Tensor:
+    values = values.to(torch.promote_types(values.dtype, columns.dtype))
+    parts = values[..., :start], columns.movedim(0, -1), values[..., start + width :]
+    return torch.cat(parts, -1)

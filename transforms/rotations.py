@@ -1,6 +1,7 @@
 """Rotations in the forms that robots use, by way of unit quaternions (x, y, z, w).
 
-Nothing branches on a value or multiplies matrices, so it can be exported, and autocast leaves it alone.
+A rotation's numbers lie along the first axis, since torch is slow along a short last one. Nothing
+branches on a value or multiplies matrices, so it can be exported, and autocast leaves it alone.
 """
 
 import math
@@ -21,58 +22,60 @@ _TINY = 1e-12
 def to_quaternion(values: Tensor, form: str) -> Tensor:
     """Any finite numbers give a rotation. A quaternion keeps its sign, and all else gets w >= 0."""
     if form.startswith("quat"):
-        return _unit(values if form == "quat_xyzw" else values.roll(-1, -1), 3)
+        return _unit(values if form == "quat_xyzw" else values.roll(-1, 0), 3)
     if form == "euler_xyz":
-        (cx, cy, cz), (sx, sy, sz) = (values / 2).cos().unbind(-1), (values / 2).sin().unbind(-1)
+        (cx, cy, cz), (sx, sy, sz) = (values / 2).cos().unbind(), (values / 2).sin().unbind()
         x, y = sx * cy * cz - cx * sy * sz, cx * sy * cz + sx * cy * sz
         return upright(
-            torch.stack([x, y, cx * cy * sz - sx * sy * cz, cx * cy * cz + sx * sy * sz], -1)
+            torch.stack([x, y, cx * cy * sz - sx * sy * cz, cx * cy * cz + sx * sy * sz])
         )
     if form == "axis_angle":
-        angle = _length(values).clamp(min=_TINY)
-        return upright(torch.cat([values * ((angle / 2).sin() / angle), (angle / 2).cos()], -1))
-    from_rows = _of_rows(values[..., :3], values[..., 3:])
+        half = (angle := _length(values).clamp(min=_TINY)) / 2
+        return upright(torch.cat([values * (half.sin() / angle), half.cos()]))
+    from_rows = _of_rows(values[:3], values[3:])
     return from_rows if form == "rot6d_rows" else inverted(from_rows)
 
 
 def from_quaternion(quaternion: Tensor, form: str) -> Tensor:
     if form.startswith("quat"):
-        return quaternion if form == "quat_xyzw" else quaternion.roll(1, -1)
+        return quaternion if form == "quat_xyzw" else quaternion.roll(1, 0)
     if form == "axis_angle":
-        axis, w = upright(quaternion).split([3, 1], -1)
+        axis, w = upright(quaternion).split([3, 1])
         sine = _length(axis).clamp(min=_TINY)
         return axis * (2 * torch.atan2(sine, w) / sine)
-    x, y, z, w = (inverted(quaternion) if form == "rot6d_columns" else quaternion).unbind(-1)
+    x, y, z, w = (inverted(quaternion) if form == "rot6d_columns" else quaternion).unbind()
     if form == "euler_xyz":
         return _euler(x, y, z, w)
-    first = 0.5 - y * y - z * z, x * y - z * w, x * z + y * w
-    return 2 * torch.stack([*first, x * y + z * w, 0.5 - x * x - z * z, y * z - x * w], -1)
+    xy, zw, rest = x * y, z * w, 0.5 - z * z
+    return 2 * torch.stack(
+        [rest - y * y, xy - zw, x * z + y * w, xy + zw, rest - x * x, y * z - x * w]
+    )
 
 
 def averaged(values: Tensor, weights: Tensor, form: str) -> Tensor:
-    """Of (rotations, width) that are near each other, wherever their numbers jump."""
+    """Of (width, rotations) that are near each other, wherever their numbers jump."""
     quaternions = to_quaternion(values, form)
-    signs = torch.where(_dot(quaternions, quaternions[-1:]) < 0, -1, 1)
-    return from_quaternion(_unit((quaternions * signs * weights[:, None]).sum(0), 3), form)
+    signs = _signs(_dot(quaternions, quaternions[:, -1:]))
+    return from_quaternion(_unit((quaternions * signs * weights).sum(1), 3), form)
 
 
 def upright(quaternion: Tensor) -> Tensor:
-    return torch.where(quaternion[..., 3:] < 0, -quaternion, quaternion)
+    return quaternion * _signs(quaternion[3:])
 
 
 def inverted(quaternion: Tensor) -> Tensor:
-    return torch.cat([-quaternion[..., :3], quaternion[..., 3:]], -1)
+    return torch.cat([-quaternion[:3], quaternion[3:]])
 
 
 def composed(outer: Tensor, inner: Tensor) -> Tensor:
     """`inner` first, and then `outer`."""
-    (u, a), (v, b) = outer.split([3, 1], -1), inner.split([3, 1], -1)
-    return torch.cat([a * v + b * u + _cross(u, v), a * b - _dot(u, v)], -1)
+    (u, a), (v, b) = outer.split([3, 1]), inner.split([3, 1])
+    return torch.cat([a * v + b * u + _cross(u, v), a * b - _dot(u, v)])
 
 
 def rotated(quaternion: Tensor, vector: Tensor) -> Tensor:
-    axis, w = quaternion.split([3, 1], -1)
-    twice = 2 * _cross(axis, vector)
+    axis, w = quaternion.split([3, 1])
+    twice = _cross(2 * axis, vector)
     return vector + w * twice + _cross(axis, twice)
 
 
@@ -81,19 +84,19 @@ def _euler(x: Tensor, y: Tensor, z: Tensor, w: Tensor) -> Tensor:
     a, b, c, d = w - y, x + z, w + y, z - x
     pitch = 2 * torch.atan2((c * c + d * d).sqrt(), (a * a + b * b).sqrt()) - math.pi / 2
     half_sum, half_difference = torch.atan2(b, a), torch.atan2(d, c)
-    angles = torch.stack([half_sum - half_difference, pitch, half_sum + half_difference], -1)
+    angles = torch.stack([half_sum - half_difference, pitch, half_sum + half_difference])
     return angles - 2 * math.pi * (angles / (2 * math.pi)).round()
 
 
 def _of_rows(first: Tensor, second: Tensor) -> Tensor:
     top = _unit(first, 0)
     # If the second row says nothing, any direction across the first will do.
-    is_upright = top[..., 2:].abs() > 0.5
+    is_upright = top[2:].abs() > 0.5
     spare = torch.where(is_upright, _cross(top, _axis(top, 1)), _cross(top, _axis(top, 2)))
     across = _cross(top, second)
     is_empty = _length(across) <= (1e-4 * _length(second)).clamp(min=_TINY)
     middle = _unit(_cross(torch.where(is_empty, -_cross(top, spare), across), top), 1)
-    (a, b, c), (d, e, f), (g, h, i) = (row.unbind(-1) for row in (top, middle, _cross(top, middle)))
+    (a, b, c), (d, e, f), (g, h, i) = (row.unbind() for row in (top, middle, _cross(top, middle)))
     # Each row is a multiple of the quaternion, and the longest is the most exact.
     products = [
         (1 + a - e - i, b + d, c + g, h - f),
@@ -101,9 +104,9 @@ def _of_rows(first: Tensor, second: Tensor) -> Tensor:
         (c + g, f + h, 1 - a - e + i, d - b),
         (h - f, c - g, d - b, 1 + a + e + i),
     ]
-    best, most = torch.stack(products[0], -1), products[0][0]
+    best, most = torch.stack(products[0]), products[0][0]
     for place, row in enumerate(products[1:], 1):
-        best = torch.where((row[place] > most)[..., None], torch.stack(row, -1), best)
+        best = torch.where(row[place] > most, torch.stack(row), best)
         most = torch.maximum(most, row[place])
     return upright(_unit(best, 3))
 
@@ -114,7 +117,13 @@ def _unit(values: Tensor, spare_axis: int) -> Tensor:
 
 
 def _axis(like: Tensor, place: int) -> Tensor:
-    return (torch.arange(like.shape[-1], device=like.device) == place).to(like.dtype)
+    is_chosen = torch.arange(like.shape[0], device=like.device) == place
+    return is_chosen.to(like.dtype).reshape(-1, *[1] * (like.ndim - 1))
+
+
+def _signs(values: Tensor) -> Tensor:
+    """Zero counts as positive."""
+    return (values.sign() + 0.5).sign()
 
 
 def _length(values: Tensor) -> Tensor:
@@ -122,9 +131,9 @@ def _length(values: Tensor) -> Tensor:
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:
-    return (first * second).sum(-1, keepdim=True)
+    return (first * second).sum(0, keepdim=True)
 
 
 def _cross(first: Tensor, second: Tensor) -> Tensor:
-    (a, b, c), (x, y, z) = first.unbind(-1), second.unbind(-1)
-    return torch.stack([b * z - c * y, c * x - a * z, a * y - b * x], -1)
+    (a, b, c), (x, y, z) = first.unbind(), second.unbind()
+    return torch.stack([b * z - c * y, c * x - a * z, a * y - b * x])

@@ -100,7 +100,7 @@ class Runner:
         exponents = -(self.ensemble or 0) * np.arange(len(actions))
         mean = np.average(actions, 0, weights := np.exp(exponents - exponents.max()))
         for start, form in self._rotations.items():
-            own = torch.from_numpy(actions[:, start : start + WIDTHS[form]]).double()
+            own = torch.from_numpy(actions[:, start : start + WIDTHS[form]].T).double()
             mean[start : start + WIDTHS[form]] = averaged(
                 own, torch.from_numpy(weights), form
             ).numpy()
