@@ -20,15 +20,17 @@ CAMERAS = ["cam_high", "cam_left_wrist", "cam_right_wrist"]
 EPISODES, STEPS, CHUNK, BATCH = 4, 200, 100, 16
 
 
-def write(folder: Path, compress: bool) -> None:
+def write(
+    folder: Path, compress: bool, size: tuple[int, int] = (480, 640), steps: int = STEPS
+) -> None:
     folder.mkdir()
     for number in range(EPISODES):
         with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:
             file.attrs.update(sim=False, compress=compress)
             for key in ("action", "observations/qpos", "observations/qvel"):
-                file[key] = np.random.default_rng(number).normal(size=(STEPS, 14)).astype("f4")
+                file[key] = np.random.default_rng(number).normal(size=(steps, 14)).astype("f4")
             for position, camera in enumerate(CAMERAS):
-                rows = list(footage(STEPS, 3 * number + position))
+                rows = list(footage(steps, 3 * number + position, size))
                 if compress:
                     rows = [
                         cv2.imencode(".jpg", f, [cv2.IMWRITE_JPEG_QUALITY, 50])[1] for f in rows

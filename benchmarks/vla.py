@@ -31,12 +31,15 @@ OPENPI = {
     "default_task": "fold",
 }
 BLIND = {"cameras": [], "image_size": None}
+SMALL = {"root": "small", "cameras": aloha.CAMERAS[:1], "image_size": None}
 CASES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "poses, rotations, noise, per-step quantiles, padded widths": ({}, ON_VALUES),
     "padded frames in slots": ({}, ON_IMAGES),
     "cropped frames": ({}, {"resize": "crop"}),
     "all but the crop, with OpenPiCollator": ({}, ON_VALUES | OPENPI),
     "the same with device='cpu'": ({"device": "cpu"}, ON_VALUES | OPENPI),
+    "the steps on values, with one camera of 256x256": (SMALL, ON_VALUES),
+    "the steps on values, from a raw frame cache": ({"cache_frames": True}, ON_VALUES),
     "the steps on values, without cameras": (BLIND, ON_VALUES),
 }
 
@@ -44,16 +47,19 @@ CASES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--steps", type=int, default=aloha.STEPS, help="in each of 4 episodes")
+    arguments = parser.parse_args()
     use_cores(1)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["ROBOFEED_CACHE"] = str(Path(scratch, "cache"))
-        aloha.write(root := Path(scratch, "data"), True)
+        for folder, size in (("large", (480, 640)), ("small", (256, 256))):
+            aloha.write(Path(scratch, folder), True, size, arguments.steps)
         for name, (shared, steps) in CASES.items():
             options = PLAIN | ONE_THREAD | shared
+            root = Path(scratch, options.pop("root", "large"))
             loaders = (create("aloha", root=root, **options | own) for own in ({}, steps))
             rates = {place: cpu_rate(data.train_dataloader()) for place, data in enumerate(loaders)}
-            plain, stepped = interleaved(rates, rounds).values()
+            plain, stepped = interleaved(rates, arguments.rounds).values()
             print(
                 f"{name}: {ratio(stepped, plain):.2f} ({np.median(stepped):,.1f} batches a CPU second)"
             )
