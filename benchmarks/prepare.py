@@ -53,8 +53,8 @@ def fill(way: str, root: Path, indexed: Path, options: dict[str, Any]) -> tuple[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--episodes", type=int, default=24, help="of 25 steps")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--episodes", type=int, default=96, help="of 25 steps")
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if len(CORES) < 2:
         parser.error("this needs two cores")
