@@ -177,3 +177,11 @@ def write_mcap(root, data=None, **options):
 
 def write_examples(folder):
     write_mcap(folder / "bags")
+
+
+def counting(topic, times):
+    return [(topic, time, numbers([number])) for number, time in enumerate(times)]
+
+
+def commands(count):
+    return counting(COMMANDS, np.arange(count) / 30)

@@ -17,6 +17,8 @@ from fakes.mcap import (
     ROS2,
     START,
     STATES,
+    commands,
+    counting,
     encoded,
     joints,
     messages_of,
@@ -33,18 +35,16 @@ from helpers import all_samples, assert_same, everything
 from hypothesis import given
 from hypothesis import settings as with_settings
 from hypothesis import strategies as st
-from mcap.reader import NonSeekingReader, make_reader
+from mcap.reader import make_reader
 from mcap.writer import CompressionType
 from mcap_protobuf.decoder import DecoderFactory
 from opened_files import OpenedFiles
 from rosbags.highlevel import AnyReader
-from rosbags.interfaces import Nodetype
 from rosbags.typesys import Stores, get_typestore
 
 from robofeed.cli import main
 from robofeed.datamodules import McapDataModule, MixtureDataModule, detect
 from robofeed.episodes import ACTION, STATE, DatasetError
-from robofeed.formats.mcap.schemas import harmless
 
 DATA = fakes.episodes([3, 2, 4])
 (LONG,) = fakes.episodes([20])
@@ -57,14 +57,6 @@ class TestContract(FormatContract):
 def first_episode(root, **options):
     module = McapDataModule(root, **options)
     return module.episode(module.episodes[0])
-
-
-def counting(topic, times):
-    return [(topic, time, numbers([number])) for number, time in enumerate(times)]
-
-
-def commands(count):
-    return counting(COMMANDS, np.arange(count) / 30)
 
 
 def latest(stored, ticks):
@@ -381,47 +373,6 @@ def test_a_vector_that_changes_its_length_is_an_error(tmp_path):
         first_episode(path)[ACTION]
 
 
-@pytest.mark.parametrize("tail", [b"", bytes(5000)])
-def test_a_cut_file_gives_its_whole_chunks_under_skip_broken(tmp_path, tail, caplog):
-    path = write_file(tmp_path / "a.mcap", commands(60), chunk_size=300)
-    path.write_bytes((cut := path.read_bytes()[:2000]) + tail)
-    Path("plain.mcap").write_bytes(cut)
-    whole = []
-    with Path("plain.mcap").open("rb") as file, pytest.raises(Exception):  # noqa: B017
-        for *_, message in NonSeekingReader(file).iter_messages(log_time_order=False):
-            whole.append(message)
-    assert 5 < len(whole) < 60
-    episode = first_episode(path, skip_broken=True)
-    assert episode[ACTION][:, 0].tolist() == list(range(len(whole)))
-    assert "'a.mcap' is cut" in caplog.text
-    with pytest.raises(DatasetError, match="a.mcap: file: .* a cut one. Set skip_broken"):
-        first_episode(path)
-
-
-def test_a_damaged_byte_gives_the_same_data_or_an_error(tmp_path):
-    content = write_file(tmp_path / "a.mcap", commands(6), chunk_size=300).read_bytes()
-    errors = 0
-    for place in range(0, len(content), 23):
-        path = tmp_path / f"{place}.mcap"
-        path.write_bytes(content[:place] + bytes([content[place] ^ 0x41]) + content[place + 1 :])
-        try:
-            assert first_episode(path)[ACTION][:, 0].tolist() == list(range(6)), place
-        except DatasetError as error:
-            errors += path.name in str(error)
-    assert errors > 10
-
-
-def test_a_chunk_that_a_damaged_byte_hides_is_missed(tmp_path):
-    path = write_file(tmp_path / "a.mcap", commands(20), chunk_size=300)
-    with path.open("rb") as file:
-        last = make_reader(file).get_summary().chunk_indexes[-1].chunk_start_offset
-    content = bytearray(path.read_bytes())
-    content[last] = 0x86
-    path.write_bytes(content)
-    with pytest.raises(DatasetError, match="counts 20 messages"):
-        first_episode(path)
-
-
 def test_a_split_bag_is_one_episode(tmp_path):
     bag, messages = write_bag(tmp_path / "train/run", messages_of(LONG)[:30]), messages_of(LONG)
     write_file(bag / "run_1.mcap", messages[30:], compression=CompressionType.NONE)
@@ -462,47 +413,6 @@ def test_other_storage_says_how_to_convert_it(tmp_path, options, found):
 def test_a_stray_recording_does_not_hide_another_format(tmp_path):
     write_file(fakes.write_aloha(tmp_path, DATA) / "a.mcap", commands(2))
     assert detect(tmp_path) == "aloha"
-
-
-CODE = "open('ran','w')"
-
-
-@pytest.mark.parametrize(
-    ("name", "language", "text"),
-    [
-        (f'a/msg/B"""+{CODE}+"""', "ros2msg", "float64 data"),
-        ("a/msg/B", "ros2msg", f"float64 data={CODE}"),
-        (
-            "a/msg/B",
-            "ros2idl",
-            f'module a {{ module msg {{ struct B {{ double data["{CODE}"]; }}; }}; }};',
-        ),
-        ("a/msg/B", "ros2msg", "string[999999999] data"),
-        ("a/msg/B", "ros2msg", "B data"),
-    ],
-)
-def test_a_schema_runs_no_code(tmp_path, name, language, text):
-    message = name, language, text.encode(), "cdr", b"\0\1\0\0" + bytes(8)
-    with pytest.raises(DatasetError, match="'/a': .* found a schema that does not parse"):
-        first_episode(
-            write_file(tmp_path / "a.mcap", [("/a", 0, message)]), keys={ACTION: "/a.data"}
-        )
-    assert not Path("ran").exists()
-
-
-@pytest.mark.parametrize(
-    "field",
-    [
-        (f"x: {CODE}", (Nodetype.BASE, ("bool", 0))),
-        ("x", (Nodetype.NAME, f'a/B"+{CODE}+"')),
-        ("x", (Nodetype.BASE, (f"int8({CODE})", 0))),
-        ("x", (Nodetype.ARRAY, ((Nodetype.BASE, ("bool", 0)), CODE))),
-    ],
-)
-def test_whatever_a_parser_lets_through_only_plain_names_reach_the_generated_code(field):
-    with pytest.raises(ValueError, match="is no (plain name|size)"):
-        harmless({"a/msg/B": ([], [field])})
-    assert harmless({"a/msg/B": ([("C", "string", CODE)], [])}) == {"a/msg/B": ([], [])}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
