@@ -23,6 +23,7 @@ class Sizing:
 
     @classmethod
     def from_plain(cls, sizes: Any, how: ResizeMode = "stretch") -> "Sizing":
+        # The first test of a type against `Mapping` would add most of a millisecond to a start.
         if hasattr(sizes, "items"):
             return cls({name: (size[0], size[1]) for name, size in sizes.items()}, how)
         return cls(sizes and (sizes[0], sizes[1]), how)

@@ -43,6 +43,7 @@ class Scaling:
     @classmethod
     def of(cls, name: str, entry: Any) -> "Scaling":
         where = f"normalize[{name!r}]"
+        # The first test of a type against `Mapping` would add most of a millisecond to a start.
         given = dict(entry) if hasattr(entry, "keys") else {"mode": entry}
         for key in given:
             check_choice(where, key, cls.__dataclass_fields__)

@@ -20,7 +20,7 @@ from .sample_plan import SamplePlan
 
 # Small enough that frames are still in the CPU's cache when they are converted.
 _TASK_BYTES = 2**21
-# Decoding this much takes about a millisecond, which is worth waking a thread for.
+# Decoding less is not worth waking a thread for.
 _LEAST_DECODED_BYTES = 2**18
 # A caller that takes one on is soon back at its training step.
 _DECODING_TASKS_PER_THREAD = 4
