@@ -1,8 +1,8 @@
 """How much faster a frame cache fills on two cores than on one thread.
 
-The data is LeRobot video of 480x640, with its index already in the cache. Each round times a first
-start on one core, a first start on two, and `prepare` on two threads and on two processes, their
-start included.
+The data is LeRobot video of 480x640, with its index already in the cache. `prepare` also writes
+parts that outlast a kill, so it is compared both with itself and with a first start on one thread.
+The processes' start is included.
 """
 
 import argparse
@@ -23,7 +23,14 @@ from lerobot_data import CAMERAS, write
 from robofeed.pipeline import Feed
 
 TARGET = 1.7
-WAYS = {"one thread": 1, "first start": 2, "prepare, threads": 2, "prepare, processes": 2}
+# Each way's cores, and the same way on one thread.
+WAYS = {
+    "first start, one thread": (1, "first start, one thread"),
+    "first start": (2, "first start, one thread"),
+    "prepare, one thread": (1, "prepare, one thread"),
+    "prepare, threads": (2, "prepare, one thread"),
+    "prepare, processes": (2, "prepare, one thread"),
+}
 KINDS = {"raw": True, "JPEG": "jpeg"}
 
 
@@ -34,15 +41,15 @@ def cpu_seconds() -> float:
 
 def fill(way: str, root: Path, indexed: Path, options: dict[str, Any]) -> tuple[float, float]:
     """Seconds on the clock, and of CPU time."""
-    use_cores(WAYS[way])
+    use_cores(WAYS[way][0])
     cache = shutil.copytree(indexed, indexed.with_name("cache"))
     feed = Feed("lerobot", root, cache_dir=cache, **options)
     wall, cpu = time.perf_counter(), cpu_seconds()
-    if way == "prepare, threads":
-        feed.prepare()
-    elif way == "prepare, processes":
+    if way == "prepare, processes":
         with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as executor:
             feed.prepare(executor)
+    elif way.startswith("prepare"):
+        feed.prepare()
     else:
         feed.fill_cache()
     taken = time.perf_counter() - wall, cpu_seconds() - cpu
@@ -63,15 +70,20 @@ def main() -> None:
         root, indexed = Path(folder, "data"), Path(folder, "indexed")
         write(root, arguments.episodes, 25, CAMERAS, "H.264")
         Feed("lerobot", root, cache_dir=indexed).prepare()
-        print("| Cache of 224x224 | Way | Seconds | CPU seconds | Against one thread |")
-        print("|---|---|--:|--:|--:|")
+        print(
+            "| Cache of 224x224 | Way | Seconds | CPU seconds | To one thread | To a first start's |"
+        )
+        print("|---|---|--:|--:|--:|--:|")
         for kind, cache_frames in KINDS.items():
             options = {"cache_frames": cache_frames, "image_size": (224, 224)}
             rounds = range(arguments.rounds)
             taken = np.array([[fill(way, root, indexed, options) for way in WAYS] for _ in rounds])
-            for way, (wall, cpu) in zip(WAYS, taken.transpose(1, 2, 0), strict=True):
-                gain = verdict(ratio(taken[:, 0, 0], wall), TARGET if WAYS[way] > 1 else None)
-                print(f"| {kind} | {way} | {np.median(wall):.2f} | {np.median(cpu):.2f} | {gain} |")
+            walls = dict(zip(WAYS, taken[:, :, 0].T, strict=True))
+            for (way, (cores, alone)), cpu in zip(WAYS.items(), taken[:, :, 1].T, strict=True):
+                wall = walls[way]
+                gain = verdict(ratio(walls[alone], wall), TARGET if cores > 1 else None)
+                times = f"{np.median(wall):.2f} | {np.median(cpu):.2f}"
+                print(f"| {kind} | {way} | {times} | {gain} | {ratio(taken[:, 0, 0], wall):.2f} |")
 
 
 if __name__ == "__main__":
