@@ -64,7 +64,7 @@ def _become_worker(started: Any, count: int) -> None:
     # As a launcher's ranks, they share out the GPUs and the cores. None is the first, with its bars.
     os.environ.update(RANK=str(number + 1), LOCAL_RANK=str(number), LOCAL_WORLD_SIZE=str(count))
     torch.set_num_threads(usable_cores())
-    cv2.setNumThreads(usable_cores())
+    cv2.setNumThreads(0)  # After a fork, 1 would wait for threads that are gone.
     logging.getLogger("robofeed").setLevel(logging.ERROR)  # The caller says it all once.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
