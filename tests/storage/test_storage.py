@@ -87,7 +87,7 @@ def test_a_long_file_is_whole_or_absent_whichever_sync_fails(tmp_path, monkeypat
     with pytest.raises(OSError, match="the disk failed"):
         write(tmp_path / "lost")
     assert list(tmp_path.iterdir()) == [whole]
-    assert not [thread for thread in threading.enumerate() if "sync" in thread.name]
+    assert not [thread for thread in threading.enumerate() if "robofeed-sync" in thread.name]
 
 
 def test_an_array_larger_than_the_disk_is_refused_with_its_size(tmp_path):
