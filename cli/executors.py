@@ -12,11 +12,11 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import cv2
 import torch
 
 from ..episodes.errors import check_at_least, import_extra
 from ..pipeline.loading.host import usable_cores
+from ..pipeline.loading.workers import part_from_parent
 from .errors import UsageError
 
 
@@ -64,7 +64,7 @@ def _become_worker(started: Any, count: int) -> None:
     # As a launcher's ranks, they share out the GPUs and the cores. None is the first, with its bars.
     os.environ.update(RANK=str(number + 1), LOCAL_RANK=str(number), LOCAL_WORLD_SIZE=str(count))
     torch.set_num_threads(usable_cores())
-    cv2.setNumThreads(0)  # After a fork, 1 would wait for threads that are gone.
+    part_from_parent()
     logging.getLogger("robofeed").setLevel(logging.ERROR)  # The caller says it all once.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()

@@ -1,18 +1,17 @@
 """The DataLoader around our samplers."""
 
-import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
-import cv2
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 
 from ..batching.batches import BatchDataset
 from ..batching.nested import map_tensors
 from ..order.samplers import EveryRank, LeftAlone, ShardingSampler
+from .workers import part_from_parent
 
 # A worker's tensor holds a descriptor for as long as it is kept, and a copy of it holds none.
 _WORTH_SHARING_BYTES = 2**20
@@ -60,7 +59,7 @@ class BatchLoader(DataLoader[Any]):
             batch_size=None,
             sampler=LeftAlone(sampler) if route.is_placed else sampler,
             collate_fn=parcelled,
-            worker_init_fn=start_worker,
+            worker_init_fn=_start_worker,
             **route.settings,
         )
         self.route, self._sampler = route, sampler
@@ -128,11 +127,8 @@ class _Parcel:
         return map_tensors, (_spare_descriptors, self.batch)
 
 
-def start_worker(worker_id: int) -> None:
-    # OpenCV's own threads do not survive a fork, and workers already use the cores.
-    cv2.setNumThreads(0)
-    # Collecting the parent's garbage would copy its pages, and could wait for its threads.
-    gc.freeze()
+def _start_worker(worker_id: int) -> None:
+    part_from_parent()
 
 
 def _spare_descriptors(tensor: torch.Tensor) -> torch.Tensor:

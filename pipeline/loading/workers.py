@@ -1,11 +1,14 @@
 """How many processes and threads a loader gets, and how far they read ahead."""
 
+import gc
 import multiprocessing
 import shutil
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
+
+import cv2
 
 from ..options import Loading
 
@@ -35,6 +38,14 @@ def crew_for(options: Loading, work: Callable[[], ImageWork], cores: int) -> Cre
     ahead = 0 if workers else 1 if options.prefetch_factor is None else options.prefetch_factor
     threads = options.num_threads or (1 if workers else min(_MOST_THREADS, cores))
     return Crew(workers, max(threads - 1, min(1, ahead)), ahead)
+
+
+def part_from_parent() -> None:
+    """What a worker process does first."""
+    # Workers already use the cores. After a fork, 1 would wait for threads that are gone.
+    cv2.setNumThreads(0)
+    # Collecting the parent's garbage would copy its pages, and could wait for its threads.
+    gc.freeze()
 
 
 def warn_if_shared_memory_is_short(batch_bytes: int, workers: int, prefetch: int) -> None:

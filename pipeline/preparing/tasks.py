@@ -21,7 +21,7 @@ from ...storage.derived import DerivedStore
 from ...storage.notes import Line, collecting_lines
 from ...storage.parts import Parts, Work, episode_bounds, part_size
 from ...transforms.statistics import Fit, Population
-from ..loading.loader import start_worker
+from ..loading.workers import part_from_parent
 from ..opened_data import OpenedData, Recipe
 from ..populations import populations
 
@@ -62,7 +62,7 @@ def job_from(sent: tuple[Recipe, Callable[[], Any] | None], storage_options: Any
     recipe, encoder = sent
     if os.getpid() != _IMPORTED_BY:
         torch.set_num_threads(1)  # After a fork, OpenMP would wait for threads that are gone.
-        start_worker(0)
+        part_from_parent()
     options = replace(recipe.options, storage_options=storage_options)
     options = replace(options, encoder=encoder()) if encoder else options
     return Job(OpenedData(*recipe._replace(options=options)))
