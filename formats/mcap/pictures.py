@@ -61,8 +61,8 @@ class Picture(NamedTuple):
 
     @property
     def is_usual_file(self) -> bool:
-        """Whether any image viewer would show it rightly."""
-        is_odd = self.rows or self.codec or self.is_swapped or self.mosaic is not None
+        """Whether any image viewer would rightly show a compressed image of this format."""
+        is_odd = self.codec or self.is_swapped or self.mosaic is not None
         return bool(self.format) and not is_odd and "compresseddepth" not in self.format
 
     def feature(self) -> Feature:
