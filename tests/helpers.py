@@ -109,3 +109,9 @@ def write_labels(path, ids, **columns):
     lines = (",".join("" if cell is None else str(cell) for cell in row) + "\n" for row in rows)
     Path(path).write_text("".join(lines))
     return str(path)
+
+
+def first_bag(root, **options):
+    """The arrays of an MCAP dataset's first episode."""
+    module = create("mcap", root=root, **options)
+    return module.episode(module.episodes[0])

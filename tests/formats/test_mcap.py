@@ -31,7 +31,7 @@ from fakes.mcap import (
     write_file,
     write_mcap,
 )
-from helpers import all_samples, assert_same, everything
+from helpers import all_samples, assert_same, everything, first_bag
 from hypothesis import given
 from hypothesis import settings as with_settings
 from hypothesis import strategies as st
@@ -54,11 +54,6 @@ class TestContract(FormatContract):
     name = "mcap"
 
 
-def first_episode(root, **options):
-    module = McapDataModule(root, **options)
-    return module.episode(module.episodes[0])
-
-
 def latest(stored, ticks):
     return [[value for time, value in stored if time <= tick][-1] for tick in ticks]
 
@@ -78,7 +73,7 @@ def test_a_bag_gives_what_rosbags_reads_at_each_tick(tmp_path):
         max(own[0][0] for own in stored.values()),
         min(own[-1][0] for own in stored.values()),
     )
-    ticks, episode = range(first, last + 1, 50_000_000), first_episode(bag, fps=20)
+    ticks, episode = range(first, last + 1, 50_000_000), first_bag(bag, fps=20)
     assert episode[STATE].tolist() == latest(stored[STATES], ticks)
     assert episode[ACTION].tolist() == latest(stored[COMMANDS], ticks)
     assert McapDataModule(bag).episodes == ["bag"]
@@ -100,7 +95,7 @@ def test_protobuf_gives_what_mcap_reads_at_each_tick(tmp_path):
             stored.setdefault(channel.topic, []).append((message.log_time, list(arm.position)))
     ticks = range(START, START + 10**9 + 1, 40_000_000)
     left, right, action = (latest(stored[m], ticks) for m in dict.fromkeys(m[0] for m in messages))
-    episode = first_episode(tmp_path / "episode.mcap", fps=25)
+    episode = first_bag(tmp_path / "episode.mcap", fps=25)
     assert episode[STATE].tolist() == np.hstack([left, right]).tolist()
     assert episode[ACTION].tolist() == action
 
@@ -110,7 +105,7 @@ def test_protobuf_gives_what_mcap_reads_at_each_tick(tmp_path):
 def test_messages_may_be_stored_in_any_order(tmp_path_factory, first, second, fps):
     times = {STATES: [*first, 400, 0], COMMANDS: [500, *second, -30]}
     messages = [(topic, t / 1000, numbers([t])) for topic, own in times.items() for t in own]
-    episode = first_episode(
+    episode = first_bag(
         write_file(tmp_path_factory.mktemp("any") / "a.mcap", messages), fps=fps, max_age=1
     )
     for name, own in zip((STATE, ACTION), times.values(), strict=True):
@@ -128,7 +123,7 @@ def test_messages_may_be_stored_in_any_order(tmp_path_factory, first, second, fp
     ],
 )
 def test_every_kind_of_chunk_gives_the_same(tmp_path, options):
-    episode = first_episode(write_file(tmp_path / "a.mcap", messages_of(LONG), **options))
+    episode = first_bag(write_file(tmp_path / "a.mcap", messages_of(LONG), **options))
     assert episode[STATE].tolist() == LONG.states.tolist()
     assert (episode["observation.images.1"] == LONG.frames[1]).all()
 
@@ -145,9 +140,7 @@ def test_ros_1_big_endian_and_idl_messages(tmp_path):
         "/state": (*encoded(joints([]))[:4], big),
         "/cmd": ("lab/msg/Grip", "ros2idl", idl, "cdr", b"\0\1\0\0" + np.array([5.0, 6]).tobytes()),
     }
-    episode = first_episode(
-        write_file(tmp_path / "a.mcap", [(t, 0, m) for t, m in messages.items()])
-    )
+    episode = first_bag(write_file(tmp_path / "a.mcap", [(t, 0, m) for t, m in messages.items()]))
     assert (episode[STATE].tolist(), episode[ACTION].tolist()) == ([[4, 1, 2, 3]], [[5, 6]])
 
 
@@ -193,9 +186,9 @@ def test_a_topic_that_cannot_be_read_matters_only_if_it_is_named(tmp_path, key, 
     odd += [("/mixed", 0, numbers([1])), ("/mixed", 1, joints([]))]
     odd += [("/garbled", 0, (*encoded(numbers([]))[:4], b"\0\1\0\0\xff"))]
     path = write_file(tmp_path / "a.mcap", messages_of(DATA[0]) + odd)
-    assert first_episode(path).length == 3
+    assert first_bag(path).length == 3
     with pytest.raises(DatasetError, match=f"a.mcap: .*{message}"):
-        first_episode(path, keys={STATE: key})
+        first_bag(path, keys={STATE: key})
 
 
 def with_topics(path, *topics):
@@ -223,13 +216,13 @@ def test_an_episode_with_other_topics_changes_no_others_state(tmp_path, odd, cap
 def test_a_guessed_state_is_never_joined_with_the_action(tmp_path):
     path = with_topics(tmp_path / "a.mcap", "/joint_states", "/teleop/joint_states")
     with pytest.raises(DatasetError, match="found 'teleop/joint_states.data'. Name 'observation"):
-        first_episode(path, keys={ACTION: "/teleop/joint_states.data"})
-    assert first_episode(path, keys={ACTION: STATE})[ACTION].tolist() == [[0, 1]]
+        first_bag(path, keys={ACTION: "/teleop/joint_states.data"})
+    assert first_bag(path, keys={ACTION: STATE})[ACTION].tolist() == [[0, 1]]
 
 
 def test_a_part_of_the_state_that_does_not_decode_is_missed_aloud(tmp_path, caplog):
     hand = ("/hand_state", 0, ("Hand", "jsonschema", b"{}", "json", b"{}"))
-    first_episode(write_file(tmp_path / "a.mcap", [*messages_of(DATA[0]), hand]))
+    first_bag(write_file(tmp_path / "a.mcap", [*messages_of(DATA[0]), hand]))
     assert "left out '/hand_state' of 'a.mcap': messages in 'json'" in caplog.text
 
 
@@ -246,7 +239,7 @@ def test_annotations_and_empty_recordings_are_no_episodes(tmp_path, capsys):
 def test_a_message_older_than_max_age_is_an_error(tmp_path):
     write_file(tmp_path / "a.mcap", commands(31) + counting(STATES, np.arange(31) / 30))
     write_file(tmp_path / "b.mcap", commands(31) + counting(STATES, [0, 0.1, 0.6, 0.8, 1]))
-    held = first_episode(tmp_path / "b.mcap", fps=10, max_age={STATES: 0.4})
+    held = first_bag(tmp_path / "b.mcap", fps=10, max_age={STATES: 0.4})
     assert held[STATE][:, 0].tolist() == [0, 1, 1, 1, 1, 1, 2, 2, 3, 3, 4]
     message = (
         "b.mcap: '/joint_states', step 4 at 0.40 s: expected .* 0.25 s old, found one of 0.300 s"
@@ -258,23 +251,23 @@ def test_a_message_older_than_max_age_is_an_error(tmp_path):
 
 def test_a_topic_that_stops_early_ends_the_episode_unless_it_has_no_max_age(tmp_path, caplog):
     path = write_file(tmp_path / "a.mcap", counting(STATES, range(5)) + counting(COMMANDS, [0, 1]))
-    assert first_episode(path, fps=1).length == 2
+    assert first_bag(path, fps=1).length == 2
     assert f"keeps only 1.0 s of 4.0 s, from the first message of {STATES!r}" in caplog.text
-    held = first_episode(path, fps=1, max_age={COMMANDS: None, "/gone": 1})
+    held = first_bag(path, fps=1, max_age={COMMANDS: None, "/gone": 1})
     assert held[ACTION][:, 0].tolist() == [0, 1, 1, 1, 1]
     assert "`max_age` names 'gone'" in caplog.text
 
 
 def test_only_chosen_cameras_bound_the_episode(tmp_path):
     path = write_file(tmp_path / "a.mcap", [*commands(4), ("/side", 5, raw(fakes.frame(0, 0)))])
-    assert first_episode(path, cameras=[]).length == 4
+    assert first_bag(path, cameras=[]).length == 4
     with pytest.raises(DatasetError, match="commands' ends 4.900 s before '/side' begins"):
-        first_episode(path)
+        first_bag(path)
 
 
 def test_a_clock_that_jumps_by_months_is_refused_quickly(tmp_path):
     with pytest.raises(DatasetError, match="step 8 at 0.27 s"):
-        first_episode(write_file(tmp_path / "a.mcap", counting(COMMANDS, [0, 3e7])))[ACTION]
+        first_bag(write_file(tmp_path / "a.mcap", counting(COMMANDS, [0, 3e7])))[ACTION]
 
 
 @pytest.mark.parametrize("option", [{"fps": 0}, {"fps": np.nan}, {"max_age": {"/a": -1}}])
@@ -370,7 +363,7 @@ def test_joints_that_cannot_be_lined_up_are_an_error(tmp_path, states, message):
 def test_a_vector_that_changes_its_length_is_an_error(tmp_path):
     path = write_file(tmp_path / "a.mcap", timed(COMMANDS, [numbers([1, 2]), numbers([3])]))
     with pytest.raises(DatasetError, match=r"step 1: expected float64 \(2,\).*found 1 values"):
-        first_episode(path)[ACTION]
+        first_bag(path)[ACTION]
 
 
 def test_a_split_bag_is_one_episode(tmp_path):
@@ -407,7 +400,7 @@ def test_other_storage_says_how_to_convert_it(tmp_path, options, found):
     write_bag(tmp_path / "bag", commands(2), **options)
     assert detect(tmp_path) == "mcap"
     with pytest.raises(DatasetError, match=f"expected mcap, found {found}. .*ros2 bag convert"):
-        first_episode(tmp_path)
+        first_bag(tmp_path)
 
 
 def test_a_stray_recording_does_not_hide_another_format(tmp_path):

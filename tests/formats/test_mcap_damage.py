@@ -4,17 +4,12 @@ from pathlib import Path
 
 import pytest
 from fakes.mcap import commands, write_file
+from helpers import first_bag
 from mcap.reader import NonSeekingReader, make_reader
 from rosbags.interfaces import Nodetype
 
-from robofeed.datamodules import McapDataModule
 from robofeed.episodes import ACTION, DatasetError
 from robofeed.formats.mcap.schemas import harmless
-
-
-def first_episode(root, **options):
-    module = McapDataModule(root, **options)
-    return module.episode(module.episodes[0])
 
 
 @pytest.mark.parametrize("tail", [b"", bytes(5000)])
@@ -27,11 +22,11 @@ def test_a_cut_file_gives_its_whole_chunks_under_skip_broken(tmp_path, tail, cap
         for *_, message in NonSeekingReader(file).iter_messages(log_time_order=False):
             whole.append(message)
     assert 5 < len(whole) < 60
-    episode = first_episode(path, skip_broken=True)
+    episode = first_bag(path, skip_broken=True)
     assert episode[ACTION][:, 0].tolist() == list(range(len(whole)))
     assert "'a.mcap' is cut" in caplog.text
     with pytest.raises(DatasetError, match="a.mcap: file: .* a cut one. Set skip_broken"):
-        first_episode(path)
+        first_bag(path)
 
 
 def test_a_damaged_byte_gives_the_same_data_or_an_error(tmp_path):
@@ -41,7 +36,7 @@ def test_a_damaged_byte_gives_the_same_data_or_an_error(tmp_path):
         path = tmp_path / f"{place}.mcap"
         path.write_bytes(content[:place] + bytes([content[place] ^ 0x41]) + content[place + 1 :])
         try:
-            assert first_episode(path)[ACTION][:, 0].tolist() == list(range(6)), place
+            assert first_bag(path)[ACTION][:, 0].tolist() == list(range(6)), place
         except DatasetError as error:
             errors += path.name in str(error)
     assert errors > 10
@@ -55,7 +50,7 @@ def test_a_chunk_that_a_damaged_byte_hides_is_missed(tmp_path):
     content[last] = 0x86
     path.write_bytes(content)
     with pytest.raises(DatasetError, match="counts 20 messages"):
-        first_episode(path)
+        first_bag(path)
 
 
 CODE = "open('ran','w')"
@@ -78,9 +73,7 @@ CODE = "open('ran','w')"
 def test_a_schema_runs_no_code(tmp_path, name, language, text):
     message = name, language, text.encode(), "cdr", b"\0\1\0\0" + bytes(8)
     with pytest.raises(DatasetError, match="'/a': .* found a schema that does not parse"):
-        first_episode(
-            write_file(tmp_path / "a.mcap", [("/a", 0, message)]), keys={ACTION: "/a.data"}
-        )
+        first_bag(write_file(tmp_path / "a.mcap", [("/a", 0, message)]), keys={ACTION: "/a.data"})
     assert not Path("ran").exists()
 
 
