@@ -3,7 +3,7 @@
 import dis
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import PurePath
@@ -152,14 +152,16 @@ def objects_among(
 
 def _names(kinds: list[type]) -> tuple[str, ...]:
     constructors = (vars(kind).get("__init__") for kind in kinds)
-    return tuple(
-        {
-            parameter.name: None
-            for constructor in filter(inspect.isfunction, constructors)
-            for parameter in list(inspect.signature(constructor).parameters.values())[1:]
-            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        }
-    )
+    named = map(_named_parameters, filter(inspect.isfunction, constructors))
+    return tuple(dict.fromkeys(name for own in named for name in own[1:]))
+
+
+def _named_parameters(function: Any) -> Sequence[str]:
+    if not vars(function):  # Nothing has wrapped it, and `signature` would slow every start.
+        code = function.__code__
+        return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    found = inspect.signature(function).parameters.values()
+    return [p.name for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
 def _path(kind: type) -> str:
