@@ -71,7 +71,7 @@ class Contents(NamedTuple):
 def contents_of(group: h5py.Group) -> Contents:
     """Soft and hard links are followed, so a dataset is there under each of its names."""
     found, file, visits = Contents({}, {}), group.file, 0
-    waiting = [("", group, [group.id])]
+    waiting, own_number = [("", group, [group.id])], file.id.fileno
     for prefix, parent, ancestors in waiting:
         for name in map(str, parent):
             if (visits := visits + 1) > _MOST_NAMES:
@@ -79,9 +79,8 @@ def contents_of(group: h5py.Group) -> Contents:
                 raise mismatch(
                     file.filename, str(group.name), f"up to {_MOST_NAMES:,} names", "more", fix
                 )
-            link = parent.get(name, getlink=True)
-            item = None if isinstance(link, h5py.ExternalLink) else _followed(parent, name)
-            if item is None or item.id.fileno != file.id.fileno:
+            if (item := _followed(parent, name)) is None or item.id.fileno != own_number:
+                link = parent.get(name, getlink=True)
                 target = ":".join(
                     filter(None, (getattr(link, p, "") for p in ("filename", "path")))
                 )
@@ -95,10 +94,12 @@ def contents_of(group: h5py.Group) -> Contents:
 
 
 def _followed(group: h5py.Group, name: str) -> Any:
+    """None if the link leads nowhere, or names another file."""
+    kind = group.id.links.get_info(name.encode(errors="surrogateescape")).type
     try:
-        return group[name]
+        return None if kind == h5py.h5l.TYPE_EXTERNAL else group[name]
     except (KeyError, RuntimeError):
-        if isinstance(group.get(name, getlink=True), h5py.HardLink):
+        if kind == h5py.h5l.TYPE_HARD:
             raise
         return None
 
@@ -116,7 +117,7 @@ def _stored_here(file: h5py.File, dataset: h5py.Dataset) -> h5py.Dataset:
 def own_item(file: h5py.File, key: str) -> Any:
     """A group or dataset, which no link may have taken from another file."""
     item = file[key]
-    if item.file.filename != file.filename:
+    if item.id.fileno != file.id.fileno:
         raise _stored_elsewhere(file, key, item.file.filename)
     return with_filters(item) if isinstance(item, h5py.Dataset) else item
 
