@@ -139,7 +139,7 @@ class Batches(BatchDataset):
         return self.plan.layout(samples)
 
     def stream(self, requests: Iterable[Request], ahead: int) -> Iterator[Any]:
-        return map(self.layout, in_turn(first_alone(self._begin_all(requests)), ahead))
+        return map(self.layout, in_turn(first_alone(self._begin_all(requests, ahead)), ahead))
 
     def begin(self, request: Request) -> Later[Samples]:
         """Set the threads to work. Whatever may draw from a global generator is left for later."""
@@ -151,9 +151,11 @@ class Batches(BatchDataset):
             chain = chain.edited(kind, lambda s: replace(s, touches=s.touches & set(s.depths)))
         return chain
 
-    def _begin_all(self, requests: Iterable[Request]) -> Iterator[Later[Samples]]:
+    def _begin_all(self, requests: Iterable[Request], ahead: int) -> Iterator[Later[Samples]]:
         """Steps and light windows are worked out for a group of batches at once."""
         requests = iter(requests)
+        # The first batch would have to wait for a group among these.
+        yield from map(self.begin, islice(requests, 1 + ahead))
         for first in requests:
             size, light = self._grouping(len(first.indices))
             if rest := list(islice(requests, size - 1)):
