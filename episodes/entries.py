@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, NamedTuple, overload
+from operator import ne
+from typing import Any, NamedTuple, cast, overload
 
 import numpy as np
 
@@ -81,6 +82,8 @@ class Entries(Sequence[Entry]):
         return len(self.ids)
 
     def __iter__(self) -> Iterator[Entry]:
+        if None not in self.described:
+            return iter(cast(list[Entry], self.described))
         return (entry or self._made(place) for place, entry in enumerate(self.described))
 
     @overload
@@ -115,6 +118,13 @@ class Entries(Sequence[Entry]):
                 counts[int(alike[0])] = len(alike)
         return [(place, self[place], counts[place]) for place in sorted(counts)]
 
+    @cached
+    def holders(self) -> tuple[list[Entry], np.ndarray]:
+        """An entry for all episodes that lie in the same arrays, and each episode's place among those."""
+        owns = [(e.reader, e.episode.path) if e.reader.shares_arrays else e.id for e in self]
+        is_first = np.array([True, *map(ne, owns[1:], owns)])
+        return [self[place] for place in np.flatnonzero(is_first).tolist()], is_first.cumsum() - 1
+
     def holds(self, test: Callable[[Entry], bool]) -> np.ndarray:
         """For each episode, what `test` says of the one in `kinds` that stands for it."""
         found = np.zeros(len(self), bool)
@@ -135,8 +145,10 @@ class Entries(Sequence[Entry]):
     def unchecked(self, key: str) -> np.ndarray:
         """The places of the episodes that `check_array` has to be asked about."""
         passes = np.zeros(len(self), bool)
-        for owner, (_, _, bulk) in enumerate(self.origins):
-            if bulk and (own := self.is_vouched & (self.owners == owner)).any():
+        for owner, (reader, _, bulk) in enumerate(self.origins):
+            if type(reader).check_array is Reader.check_array:
+                passes[self.owners == owner] = True
+            elif bulk and (own := self.is_vouched & (self.owners == owner)).any():
                 passes[own] = bulk.passes(self.rows[own], key)
         return np.flatnonzero(~passes)
 

@@ -99,6 +99,9 @@ class Reader(ABC):
     is_resident: ClassVar[bool] = False
     """Whether a `device` means by default that the data is kept there."""
 
+    shares_arrays: ClassVar[bool] = False
+    """Whether episodes with one `path` have the same `flat` and `files_of`. It is not inherited."""
+
     landmarks: ClassVar[tuple[str, ...]] = ()
     """Suffixes and names of files and arrays that are typical of it, for an unknown file's error."""
 
@@ -110,6 +113,7 @@ class Reader(ABC):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        cls.shares_arrays = vars(cls).get("shares_arrays", False)
         # A subclass's own `read` may change the frames, so the stored files must not stand for them.
         nearest = next(vars(c) for c in cls.__mro__ if {"read", "read_encoded"} & vars(c).keys())
         if "read_encoded" not in nearest:

@@ -102,7 +102,7 @@ class Selection:
                 wanted.lengths[own] = bulk.describe(wanted.rows[own])
         is_chosen = (wanted.lengths > self.steps_lost) & (wanted.lengths <= MOST_STEPS)
         count, skipped = int(is_chosen.sum()), []
-        others = queue[~is_chosen[queue]]
+        others, pinned = queue[~is_chosen[queue]], None
         pairs = zip(others.tolist(), wanted.owners[others].tolist(), strict=True)
         for place, owner in with_progress(pairs, "Opening", total=len(others)):
             if count == most:
@@ -118,7 +118,8 @@ class Selection:
             if episode is None or episode.length <= self.steps_lost:
                 skipped.append(episode_id)
                 continue
-            reader.pins.stamp(episode.path)
+            if episode.path is not pinned:
+                reader.pins.stamp(pinned := episode.path)
             wanted.described[place] = Entry(episode_id, wanted.splits.item(place), reader, episode)
             wanted.lengths[place], is_chosen[place], count = episode.length, True, count + 1
         return wanted.take(np.flatnonzero(is_chosen)), skipped

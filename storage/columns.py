@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from ..episodes.entries import Entries, Entry
 from ..episodes.pins import Pins
 from ..episodes.reader import Encoded, Span
-from ..episodes.selection import Entry
 from .images import decode_steps
 from .packing import packed, unpacked
 
@@ -43,10 +43,11 @@ class Column(ABC):
 class MappedFiles:
     """The dataset's own files behind some tables. An edit in place would show through a mapping."""
 
-    def __init__(self, entries: Sequence[Entry], key: str) -> None:
+    def __init__(self, entries: Entries, key: str) -> None:
         places: dict[tuple[Pins, tuple[Path, ...]], int] = {}
-        own = ((e.reader.pins, tuple(e.reader.files_of(e.episode, key))) for e in entries)
-        self._place_of = np.array([places.setdefault(files, len(places)) for files in own])
+        holders, holder_of = entries.holders
+        own = ((e.reader.pins, tuple(e.reader.files_of(e.episode, key))) for e in holders)
+        self._place_of = np.array([places.setdefault(f, len(places)) for f in own])[holder_of]
         self._files = list(places)
         for pins, paths in self._files:
             for path in paths:
@@ -67,6 +68,7 @@ class TableColumn(Column):
         starts: For each episode, its first row there.
         per_step: False if each episode has one row for all its steps.
         files: Those that the tables lie in, unless they are the cache's.
+        table_of: Each episode's place in `tables`, if those are fewer.
     """
 
     def __init__(
@@ -75,12 +77,13 @@ class TableColumn(Column):
         starts: np.ndarray,
         per_step: bool = True,
         files: MappedFiles | None = None,
+        table_of: np.ndarray | slice = slice(None),
     ) -> None:
         self._files = files
         distinct = {id(table): table for table in tables}
         positions = {identity: position for position, identity in enumerate(distinct)}
         self._tables = list(distinct.values())
-        self._table_of = np.array([positions[id(table)] for table in tables])
+        self._table_of = np.array([positions[id(table)] for table in tables])[table_of]
         self._starts, self._per_step = starts, per_step
         self._is_plain = all(t.flags.c_contiguous and t.flags.aligned for t in self._tables)
         first = self._tables[0]
@@ -98,16 +101,12 @@ class TableColumn(Column):
         if len(alike) != len(columns) or len({len(column._tables) for column in alike}) > 1:
             return None
         first = alike[0]
-        joint = [_side_by_side(tables) for tables in zip(*(c._tables for c in alike), strict=True)]
-        tables = [table for table in joint if table is not None]
-        if len(tables) != len(joint):
-            return None
-        return cls(
-            [tables[position] for position in first._table_of],
-            first._starts,
-            first._per_step,
-            first._files,
-        )
+        tables = []
+        for own in zip(*(column._tables for column in alike), strict=True):
+            if (joint := _side_by_side(own)) is None:
+                return None
+            tables.append(joint)
+        return cls(tables, first._starts, first._per_step, first._files, first._table_of)
 
     def gather(self, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
         # Before as well, since reading past the end of a file that was cut kills the process.
@@ -145,6 +144,8 @@ class TableColumn(Column):
 def _side_by_side(tables: Sequence[np.ndarray]) -> np.ndarray | None:
     """The tables as one of (rows, tables, ...), if their rows take turns in memory."""
     first, row_bytes = tables[0], tables[0][0].nbytes
+    if len(tables) == 1:
+        return first[:, None]
     for position, table in enumerate(tables):
         is_alike = (table.shape, table.strides) == (first.shape, first.strides)
         if not is_alike or table.ctypes.data != first.ctypes.data + position * row_bytes:

@@ -15,7 +15,7 @@ from ..episodes.features import TEXT
 from ..episodes.naming import Cameras, Keys
 from ..episodes.progress import with_progress
 from ..episodes.reader import Reader
-from ..episodes.selection import Opened, Selection
+from ..episodes.selection import Entry, Opened, Selection
 from .cache import Cache, digest
 from .columns import Column, MappedFiles, ReaderColumn, TableColumn, TextColumn, packed_runs
 from .images import resize
@@ -200,18 +200,22 @@ class EpisodeStore(Catalog):
         return ReaderColumn(self.entries, key) if sizes_differ or (seeks and is_same) else None
 
     def _flat_column(self, key: str) -> Column | None:
-        tables = []
-        for _, _, reader, episode in self.entries:
+        def flat(entry: Entry) -> np.ndarray | None:
             try:
-                table = reader.flat(episode, key)
+                return entry.reader.flat(entry.episode, key)
             except (OSError, ValueError):
                 MappedFiles(self.entries, key)  # It says so if a file has changed.
                 raise
-            if table is None:
-                return None
-            tables.append(table)
+
+        # The first is asked alone, since `holders` makes an object of every episode.
+        if flat(self.entries[0]) is None:
+            return None
+        holders, holder_of = self.entries.holders
+        tables = [table for table in map(flat, holders) if table is not None]
+        if len(tables) < len(holders):
+            return None
         starts = np.array([entry.episode.start for entry in self.entries])
-        return TableColumn(tables, starts, files=MappedFiles(self.entries, key))
+        return TableColumn(tables, starts, True, MappedFiles(self.entries, key), holder_of)
 
     def _cached_column(self, name: str, blocks: Callable[[], Iterable[np.ndarray]]) -> Column:
         rows = self.rows_of(name)

@@ -32,6 +32,7 @@ class _Part(NamedTuple):
 class MemmapReader(Reader):
     """Reads one folder, or the shards and splits inside one. `MemmapDataModule` has the options."""
 
+    shares_arrays = True
     key_prefixes = ("actions/",)
     landmarks = ("metadata.json", "video.bin", ".bin")
 

@@ -27,7 +27,7 @@ _NAMES = {"states": STATE, "actions": ACTION, "rewards": REWARD, "terminals": DO
 class StitchedReader(Reader):
     """Reads one file, or a folder with `train` and `val` files."""
 
-    is_resident = True
+    is_resident = shares_arrays = True
     landmarks = (".npz", "traj_lengths", "states", "actions")
 
     def __init__(self, root: Path, cache: Cache | None = None) -> None:

@@ -11,6 +11,8 @@ from helpers import CAMERA, Recorder, all_samples, assert_same, collated, everyt
 from robofeed.collate import SequenceCollator, TransitionCollator, TransitionWithReturn
 from robofeed.datamodules import StitchedDataModule
 from robofeed.episodes import ACTION, STATE, DatasetError
+from robofeed.formats.stitched import StitchedReader
+from robofeed.pipeline import Feed
 
 samples = partial(all_samples, "stitched")
 
@@ -341,3 +343,14 @@ class TestParity:
         sound = ours.dones[:-horizon, 0] == 0
         assert sound.sum() > 20
         assert_same(*(batch.conditions["next_state"][:-horizon][sound] for batch in (ours, theirs)))
+
+
+def test_a_subclass_may_give_each_episode_an_array_of_its_own(tmp_path):
+    class Numbered(StitchedReader):
+        def flat(self, episode, key):
+            return super().flat(episode, key) + 1000 * int(episode.id)
+
+    data = fakes.episodes([3, 2, 4], cameras=0)
+    feed = Feed(Numbered, fakes.write_stitched(tmp_path, data), normalize={}, val_fraction=0)
+    expected = np.concatenate([each.actions + 1000 * n for n, each in enumerate(data)])
+    assert everything(feed.predict_dataloader())[ACTION][:, 0].tolist() == expected.tolist()
