@@ -146,6 +146,7 @@ class _Scaler(nn.Module):
 
     # The defaults also serve one that the first release pickled.
     _clips = _clips_back = _has_exceptions = False
+    _has_zeros = True
 
     def __init__(self, name: str, stats: Statistics, scaling: Scaling, floors: Floors) -> None:
         super().__init__()
@@ -155,6 +156,7 @@ class _Scaler(nn.Module):
         self._clips = self.is_range and (by_default if scaling.clip is None else scaling.clip)
         self._clips_back = self._clips and floors == "gr00t"
         self._has_exceptions = bool(is_raw.any() or is_zero.any())
+        self._has_zeros = bool(is_zero.any())
         self._exceptions = torch.from_numpy(np.stack([is_raw, is_zero]))
         # Casting a model to half precision must not round them, so its state holds bit patterns.
         self._rows = torch.from_numpy(np.stack([offset, scale, divisor]).astype(np.float32))
@@ -163,13 +165,14 @@ class _Scaler(nn.Module):
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         offset, _, divisor, *exceptions = self._on(values.device)
-        scaled = (values - offset) / divisor
-        scaled = scaled * 2 - 1 if self.is_range else scaled
-        scaled = scaled.clamp(-1, 1) if self._clips else scaled
+        scaled = (values - offset).div_(divisor)
+        scaled = scaled.mul_(2).sub_(1) if self.is_range else scaled
+        scaled = scaled.clamp_(-1, 1) if self._clips else scaled
         if not exceptions:
             return scaled
         is_raw, is_zero = exceptions
-        return torch.where(is_raw, values, scaled).masked_fill(is_zero, 0)
+        scaled = torch.where(is_raw, values, scaled)
+        return scaled.masked_fill_(is_zero, 0) if self._has_zeros else scaled
 
     def inverse(self, values: torch.Tensor) -> torch.Tensor:
         offset, scale, _, *exceptions = self._on(values.device)
