@@ -103,6 +103,7 @@ class RelativePoses(FeatureTransform):
 
     def _moved(self, values: torch.Tensor, state: torch.Tensor, is_forward: bool) -> torch.Tensor:
         width, state_width = 3 + WIDTHS[self.rotation], 3 + WIDTHS[self.state_rotation]
+        moved = values.to(torch.promote_types(values.dtype, _exact(state.dtype)), copy=True)
         for start, state_start in zip(self.starts, self.state_starts, strict=True):
             anchor = _columns(self, STATE, state, state_start, state_width)
             pose = _columns(self, ACTION, values, start, width)
@@ -114,10 +115,11 @@ class RelativePoses(FeatureTransform):
                 position = rotations.rotated(turn, pose[:3]) + anchor[:3]
             rotation = rotations.composed(turn, to_quaternion(pose[3:], self.rotation))
             # A model should not have to guess which of two equal quaternions was recorded.
-            rotation = rotations.upright(rotation) if is_forward else rotation
+            if is_forward and self.rotation.startswith("quat"):
+                rotation = rotations.upright(rotation)
             pose = torch.cat([position, from_quaternion(rotation, self.rotation)])
-            values = _replaced(values, start, width, pose)
-        return values
+            moved[..., start : start + width] = pose.movedim(0, -1)
+        return moved
 
 
 def stored_rotations(transforms: Iterable[object]) -> dict[int, str]:
@@ -152,7 +154,11 @@ def _columns(
         found, fix = f"the shape {tuple(values.shape[2:])}", "Correct the columns or the form."
         raise mismatch(transform, repr(name), f"the columns {start}:{start + width}", found, fix)
     columns = values[..., start : start + width].movedim(-1, 0).contiguous()
-    return columns.to(torch.promote_types(values.dtype, torch.float32))
+    return columns.to(_exact(values.dtype))
+
+
+def _exact(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
 
 
 def _replaced(values: torch.Tensor, start: int, width: int, columns: torch.Tensor) -> torch.Tensor:

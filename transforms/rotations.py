@@ -5,6 +5,7 @@ branches on a value or multiplies matrices, so it can be exported, and autocast 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -31,7 +32,8 @@ def to_quaternion(values: Tensor, form: str) -> Tensor:
         )
     if form == "axis_angle":
         half = (angle := _length(values).clamp(min=_TINY)) / 2
-        return upright(torch.cat([values * (half.sin() / angle), half.cos()]))
+        w = half.cos()
+        return torch.cat([values * (half.sin() / angle * _signs(w)), w.abs()])
     from_rows = _of_rows(values[:3], values[3:])
     return from_rows if form == "rot6d_rows" else inverted(from_rows)
 
@@ -40,9 +42,9 @@ def from_quaternion(quaternion: Tensor, form: str) -> Tensor:
     if form.startswith("quat"):
         return quaternion if form == "quat_xyzw" else quaternion.roll(1, 0)
     if form == "axis_angle":
-        axis, w = upright(quaternion).split([3, 1])
+        axis, w = quaternion.split([3, 1])
         sine = _length(axis).clamp(min=_TINY)
-        return axis * (2 * torch.atan2(sine, w) / sine)
+        return axis * (2 * _signs(w) * torch.atan2(sine, w.abs()) / sine)
     x, y, z, w = (inverted(quaternion) if form == "rot6d_columns" else quaternion).unbind()
     if form == "euler_xyz":
         return _euler(x, y, z, w)
@@ -69,14 +71,22 @@ def inverted(quaternion: Tensor) -> Tensor:
 
 def composed(outer: Tensor, inner: Tensor) -> Tensor:
     """`inner` first, and then `outer`."""
-    (u, a), (v, b) = outer.split([3, 1]), inner.split([3, 1])
-    return torch.cat([a * v + b * u + _cross(u, v), a * b - _dot(u, v)])
+    x, y, z, w = outer.unbind()
+    return _applied([[w, z, -y, -x], [-z, w, x, -y], [y, -x, w, -z], [x, y, z, w]], inner)
 
 
 def rotated(quaternion: Tensor, vector: Tensor) -> Tensor:
-    axis, w = quaternion.split([3, 1])
-    twice = _cross(2 * axis, vector)
-    return vector + w * twice + _cross(axis, twice)
+    first, second = from_quaternion(quaternion, "rot6d_columns").split(3)
+    return _applied([own.unbind() for own in (first, second, _cross(first, second))], vector)
+
+
+def _applied(columns: Sequence[Sequence[Tensor]], vector: Tensor) -> Tensor:
+    """A matrix times a vector. One matrix serves a whole chunk, so it is the small one."""
+    first, *others = (torch.stack(list(column)) for column in columns)
+    total = first * vector[0]
+    for column, number in zip(others, vector[1:].unbind(), strict=True):
+        total = total.addcmul_(column, number)
+    return total
 
 
 def _euler(x: Tensor, y: Tensor, z: Tensor, w: Tensor) -> Tensor:
