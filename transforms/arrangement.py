@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..episodes import Window
+from ..episodes.devices import sent
 from ..storage.samples import Samples
 from .value_steps import Pad
 
@@ -30,8 +32,7 @@ class Arrangement:
         return Pad(frozenset(self.widths), self.widths, {})
 
     def real_columns(self, name: str) -> torch.Tensor:
-        own, padded = self.widths[name]
-        return torch.arange(padded) < own
+        return _is_real(1, *self.widths[name])[0]
 
     def laid_out(
         self, layout: Callable[[Samples], Any], windows: Mapping[str, Window], samples: Samples
@@ -53,8 +54,7 @@ class Arrangement:
             self._rename(batch, keys, size)
             for name, (own, padded) in self.widths.items():
                 if (key := keys.get(name)) in batch and f"{key}_mask" not in batch:
-                    is_real = torch.arange(padded, device=batch[key].device) < own
-                    batch[f"{key}_mask"] = is_real.repeat(size, 1)
+                    batch[f"{key}_mask"] = sent(_is_real(size, own, padded), batch[key].device)
         return batch
 
     def in_slots(self, cameras: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -77,3 +77,9 @@ class Arrangement:
             if (is_pad := pads[camera or next(iter(own))]) is not None:
                 batch[f"{slot}_is_pad"] = is_pad.clone() if camera else torch.ones_like(is_pad)
             batch[f"{slot}_mask"] = filled[slot].new_full((size,), bool(camera), dtype=torch.bool)
+
+
+def _is_real(samples: int, own: int, padded: int) -> torch.Tensor:
+    mask = np.zeros((samples, padded), bool)
+    mask[:, :own] = True
+    return torch.from_numpy(mask)
