@@ -16,20 +16,24 @@ from robofeed.transforms import ConvertRotation, RelativePoses, StateNoise
 
 SLOTS = dict(zip(["base", "left", "right"], aloha.CAMERAS, strict=True))
 PLAIN = {"collate": WindowCollator(1, 50), "image_size": (224, 224), "image_dtype": "uint8"}
-ON_VALUES = {
-    "transforms": [
-        RelativePoses([0, 7]),
-        *(ConvertRotation("action", [at, at + 3], "axis_angle", "rot6d_rows") for at in (10, 3)),
-    ],
-    "augment": [StateNoise()],
-    "normalize": {"action": {"mode": "quantile", "skip": [9, 19], "clip": True, "per_step": True}},
-    "pad_to": {"action": 32, "observation.state": 32},
+POSES = [RelativePoses([0, 7])]
+IN_6D = [ConvertRotation("action", [at, at + 3], "axis_angle", "rot6d_rows") for at in (10, 3)]
+QUANTILES = {"mode": "quantile", "skip": [6, -1], "clip": True, "per_step": True}
+EACH_ON_VALUES = {
+    "relative poses": {"transforms": POSES},
+    "6D rotations": {"transforms": IN_6D},
+    "state noise": {"augment": [StateNoise()]},
+    "per-step quantiles": {"normalize": {"action": QUANTILES}},
+    "padded widths": {"pad_to": {"action": 32, "observation.state": 32}},
 }
+ON_VALUES = {name: value for own in EACH_ON_VALUES.values() for name, value in own.items()}
+ON_VALUES["transforms"] = POSES + IN_6D
 ON_IMAGES = {"resize": "pad", "camera_slots": SLOTS}
 OPENPI = {
     "collate": OpenPiCollator(tokenizer=lambda text: list(text.encode())),
     "default_task": "fold",
 }
+CACHED = {"cache_frames": True}
 BLIND = {"cameras": [], "image_size": None}
 SMALL = {"root": "small", "cameras": aloha.CAMERAS[:1], "image_size": None}
 CASES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
@@ -39,7 +43,8 @@ CASES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "all but the crop, with OpenPiCollator": ({}, ON_VALUES | OPENPI),
     "the same with device='cpu'": ({"device": "cpu"}, ON_VALUES | OPENPI),
     "the steps on values, with one camera of 256x256": (SMALL, ON_VALUES),
-    "the steps on values, from a raw frame cache": ({"cache_frames": True}, ON_VALUES),
+    "the steps on values, from a raw frame cache": (CACHED, ON_VALUES),
+    **{f"{name} alone, from that cache": (CACHED, own) for name, own in EACH_ON_VALUES.items()},
     "the steps on values, without cameras": (BLIND, ON_VALUES),
 }
 
