@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import lru_cache, partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -74,9 +75,9 @@ class Side:
         return float(self._process.stdout.readline())
 
 
-def compare(title: str, subject: Subject, sides: list[Side], options: Any) -> None:
-    """Prints the checkout's time as a multiple of the other commit's."""
-    cells, rounds = [title], options.rounds
+def compare(title: str, subject: Subject, sides: list[Side], options: Any) -> np.ndarray:
+    """Prints the checkout's time as a multiple of the other commit's. Gives the starts' seconds."""
+    cells, rounds, starts = [title], options.rounds, []
     for request in (("rate", 1), ("rate", len(CORES)), ("start", True), ("start", False)):
         if options.starts and request[0] == "rate":
             cells.append("")
@@ -87,14 +88,16 @@ def compare(title: str, subject: Subject, sides: list[Side], options: Any) -> No
         ).values()
         seconds = f" ({1 / np.median(now):.2f} s)" * (request[0] == "start")
         cells.append(f"{ratio(then, now):.2f}{seconds}")
+        starts += [1 / np.median([then, now], axis=1)] * (request[0] == "start")
     print(f"| {' | '.join(cells)} |", flush=True)
+    return np.array(starts)
 
 
 def main() -> None:
     arguments = parser(__doc__, rounds=15)
     arguments.add_argument("--commit", required=True)
     arguments.add_argument("--roots", nargs="+", default=[], help="datasets in place of the suites")
-    arguments.add_argument("--options", default="{}", help="for the roots' DataModules, as JSON")
+    arguments.add_argument("--options", nargs="+", default=["{}"], help="JSON, for all or each")
     arguments.add_argument("--starts", action="store_true", help="time no batches")
     options = arguments.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -104,8 +107,10 @@ def main() -> None:
         subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
         sides = [Side(old.parent), Side(Path(scratch, "now"))]
         print(HEADER)
-        for root in options.roots:
-            compare(Path(root).name, (root, options.options), sides, options)
+        roots = zip(options.roots, cycle(options.options))
+        if len(starts := [compare(Path(own[0]).name, own, sides, options) for own in roots]) > 1:
+            first, later = (f"{now / then:.2f} ({now:.2f} s)" for then, now in sum(starts))
+            print(f"| All together | | | {first} | {later} |")
         for suite, folder, workload in () if options.roots else chosen(options):
             compare(workload.name, (suite, str(folder), workload.name), sides, options)
 
