@@ -1,16 +1,19 @@
-"""Wall-clock rates with default settings: on two cores against one, and against other settings."""
+"""Rates on two cores against one and against other settings, and the CPU time of many threads."""
 
 import os
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from clocks import CORES, Rate, interleaved, ratio, use_cores, verdict, wall_rate
+from clocks import CORES, Rate, cpu_rate, interleaved, ratio, use_cores, verdict, wall_rate
 from harness import Workload, warm_page_cache
 from run import chosen, parser
 
 DECODE_BOUND = ("ALOHA JPEG, uint8", "ALOHA JPEG augmented, uint8", "LeRobot AV1, uint8")
+CROWDED, CROWD, CROWDS_BATCH = "ALOHA JPEG, uint8", 16, 64
 
 
 def python_loop(seconds: float) -> Callable[[], None]:
@@ -45,6 +48,23 @@ def scaling(workload: Workload, rounds: int) -> str:
     return f"two cores to one: {two}; with Python steps: {', '.join(with_steps)}"
 
 
+def crowding(workload: Workload, rounds: int) -> str:
+    """As many threads as a GPU's machine has cores, beside a bare pool of them that only decodes."""
+    use_cores(len(CORES))
+    floor, pool, random = workload.floor(), ThreadPoolExecutor(CROWD), np.random.default_rng(0)
+
+    def decoding() -> Iterator[object]:
+        while True:
+            samples = random.integers(floor.samples, size=(CROWDS_BATCH, 1))
+            yield list(pool.map(lambda sample: deque(floor(sample), maxlen=0), samples))
+
+    # Nothing is read ahead, which would count towards the other's time.
+    ours = workload.ours(batch_size=CROWDS_BATCH, num_threads=CROWD, prefetch_factor=0)
+    contenders = {"bare": cpu_rate(decoding(), 3), "ours": cpu_rate(ours.train_dataloader(), 3)}
+    cost = ratio(*interleaved(contenders, rounds).values())
+    return f"CPU time on {CROWD} threads, over a bare pool's: {cost:.2f}"
+
+
 def tuning(workload: Workload, rounds: int) -> str:
     use_cores(cores := len(CORES))
     settings = [
@@ -67,11 +87,14 @@ def tuning(workload: Workload, rounds: int) -> str:
 
 def main() -> None:
     arguments = parser(__doc__, rounds=5)
-    arguments.add_argument("--skip", choices=["scaling", "tuning"])
+    arguments.add_argument(
+        "--skip", choices=["scaling", "tuning", "crowding"], nargs="+", default=[]
+    )
     options = arguments.parse_args()
     for _, folder, workload in chosen(options):
         parts = [scaling] * (workload.name in DECODE_BOUND and len(CORES) > 1) + [tuning]
-        for part in (part for part in parts if part.__name__ != options.skip):
+        parts += [crowding] * (workload.name == CROWDED)
+        for part in (part for part in parts if part.__name__ not in options.skip):
             workload.ours().prepare_data()
             warm_page_cache(folder, Path(os.environ["ROBOFEED_CACHE"]))
             print(f"{workload.name}: {part(workload, options.rounds)}", flush=True)
