@@ -61,7 +61,8 @@ class Contents(NamedTuple):
     """What a group holds at any depth, by path.
 
     Attributes:
-        links: Errors about links that lead nowhere, or to another file.
+        links: Errors about links that lead nowhere, or to another file, and about names
+            that are not UTF-8.
     """
 
     datasets: dict[str, h5py.Dataset]
@@ -73,18 +74,18 @@ def contents_of(group: h5py.Group) -> Contents:
     found, file, visits = Contents({}, {}), group.file, 0
     waiting, own_number = [("", group, [group.id])], file.id.fileno
     for prefix, parent, ancestors in waiting:
-        for name in map(str, parent):
+        for name in parent:
             if (visits := visits + 1) > _MOST_NAMES:
                 fix = "Remove links between groups."
                 raise mismatch(
                     file.filename, str(group.name), f"up to {_MOST_NAMES:,} names", "more", fix
                 )
-            if (item := _followed(parent, name)) is None or item.id.fileno != own_number:
-                link = parent.get(name, getlink=True)
-                target = ":".join(
-                    filter(None, (getattr(link, p, "") for p in ("filename", "path")))
-                )
-                found.links[prefix + name] = str(_stored_elsewhere(file, prefix + name, target))
+            if not isinstance(name, str):
+                key = prefix + _printable(name)
+                fault = mismatch(file.filename, repr(key), "a name in UTF-8", name, "Rename it.")
+                found.links[key] = str(fault)
+            elif (item := _followed(parent, name)) is None or item.id.fileno != own_number:
+                found.links[prefix + name] = str(_bad_link(parent, name, prefix + name))
             elif isinstance(item, h5py.Group) and item.id not in ancestors:
                 waiting.append((f"{prefix}{name}/", item, [*ancestors, item.id]))
             elif isinstance(item, h5py.Dataset) and item.shape is not None:
@@ -95,13 +96,19 @@ def contents_of(group: h5py.Group) -> Contents:
 
 def _followed(group: h5py.Group, name: str) -> Any:
     """None if the link leads nowhere, or names another file."""
-    kind = group.id.links.get_info(name.encode(errors="surrogateescape")).type
+    kind = group.id.links.get_info(name.encode()).type
     try:
         return None if kind == h5py.h5l.TYPE_EXTERNAL else group[name]
     except (KeyError, RuntimeError):
         if kind == h5py.h5l.TYPE_HARD:
             raise
         return None
+
+
+def _bad_link(group: h5py.Group, name: str, key: str) -> DatasetError:
+    link = group.get(name, getlink=True)
+    target = ":".join(filter(None, (getattr(link, part, "") for part in ("filename", "path"))))
+    return _stored_elsewhere(group.file, key, target)
 
 
 def _stored_here(file: h5py.File, dataset: h5py.Dataset) -> h5py.Dataset:
@@ -155,7 +162,7 @@ def scalars_of(group: h5py.Group) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name in group.attrs:
         with suppress(TypeError):  # NumPy has no such type.
-            found[name] = group.attrs[name]
+            found[_printable(name)] = group.attrs[name]
     for key, dataset in contents_of(group).datasets.items():
         if not dataset.ndim:
             found[key] = with_filters(dataset)[()]

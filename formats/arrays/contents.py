@@ -115,7 +115,7 @@ def _survey_hdf5(path: Path) -> Survey:
         for name in file.attrs:
             with suppress(TypeError):  # NumPy has no such type.
                 if isinstance(value := file.attrs[name], str | bytes):
-                    texts[name] = text_of(value)
+                    texts[text_of(name)] = text_of(value)
     return {"arrays": arrays, "texts": {n: t for n, t in texts.items() if len(t) <= _MOST_LETTERS}}
 
 

@@ -1,0 +1,22 @@
+"""HDF5 files with odd names, links and types: what is not read is named."""
+
+import fakes
+import h5py
+import pytest
+from helpers import all_samples, assert_same
+
+from robofeed.datamodules import create
+
+DATA = fakes.episodes([3, 2], cameras=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "group"),
+    [("aloha", "/"), ("arrays", "/"), ("d4rl", "/"), ("robomimic", "data/demo_0")],
+)
+def test_a_name_that_is_not_utf8_spoils_nothing_else(tmp_path, name, group):
+    expected = all_samples(name, fakes.WRITERS[name.replace("arrays", "aloha")](tmp_path, DATA))
+    with h5py.File(min(tmp_path.iterdir()), "r+") as file:
+        file[group][b"temp\xe9rature"], file[group].attrs[b"op\xe9rateur"] = 1.0, "Ann"
+    assert_same(all_samples(name, tmp_path), expected)
+    assert len(create(name, root=tmp_path).table) == 2
