@@ -27,6 +27,9 @@ class Collator(ABC):
     floors: ClassVar[Literal["robofeed", "act"]] = "robofeed"
     """How the normalizer treats columns that hardly move."""
 
+    project: ClassVar[str | None] = None
+    """Whose pretrained model it serves. Its `normalization` then holds with any `stats_file`."""
+
     has_own_slots: ClassVar[bool] = False
     """Whether it places cameras itself, so that `camera_slots` would do nothing."""
 

@@ -34,6 +34,7 @@ class Gr00tCollator(VlaCollator):
     """
 
     image_dtype = "uint8"
+    project = "gr00t"
     newer_options = ("processor",)
 
     def __init__(

@@ -41,6 +41,7 @@ class OpenPiCollator(VlaCollator):
     """
 
     image_dtype = "uint8"
+    project = "openpi"
     has_own_slots = True
     newer_options = ("state_bins",)
 

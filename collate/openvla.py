@@ -47,6 +47,7 @@ class OpenVlaCollator(VlaCollator):
         max_tokens: Their length. Default: that of the batch's longest.
     """
 
+    project = "openvla"
     newer_options = ("tokenizer", "max_tokens")
 
     def __init__(

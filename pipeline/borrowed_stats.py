@@ -2,12 +2,15 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..collate import Collator
 from ..episodes.errors import mismatch
+from ..storage import EpisodeStore
 from ..transforms.foreign_stats import Columns, Fitted, Foreign, for_feature, foreign_content
 from ..transforms.scaling import STILL, Scaling
 from ..transforms.statistics import Statistics
@@ -21,6 +24,28 @@ def borrowed(foreign: Foreign, opened: OpenedData, names: Iterable[str]) -> dict
     features = {name: opened.features[name] for name in names if name in opened.features}
     found = {n: for_feature(foreign, n, f.shape, _columns(opened, n)) for n, f in features.items()}
     return {name: stats for name, stats in found.items() if stats}
+
+
+def models_modes(
+    path: object, foreign: Foreign, collator: Collator, data: EpisodeStore
+) -> dict[str, Any]:
+    """The entries of `normalize` that a pretrained model's collator sets, whatever the file."""
+    modes = {}
+    for name, entry in collator.normalization(data).items() if collator.project else ():
+        own, theirs = Scaling.of(name, entry), Scaling.of(name, foreign.modes.get(name, {}))
+        found = theirs.mode if name in foreign.modes else "nothing"
+        # A project's older files have no quantiles, and its older models take the range.
+        has_quantiles = any("q01" in stats for stats in foreign.stats.values())
+        if foreign.owner == collator.project and found == "min_max" and not has_quantiles:
+            continue
+        if foreign.names_modes and found != own.mode:
+            warnings.warn(
+                f"{path} normalizes {name!r} by {found}, but {type(collator).__name__}'s "
+                f"{own.mode} applies. Set `normalize` to what the model was trained with.",
+                stacklevel=2,
+            )
+        modes[name] = replace(own, skip=own.skip or theirs.skip, per_step=theirs.per_step).plain
+    return modes
 
 
 def warn_if_far_outside(

@@ -52,12 +52,14 @@ class Membership(NamedTuple):
     Attributes:
         statistics: Gives a feature's statistics in place of the dataset's own.
         known_groups: Gives the sides of the groups in the datasets before this one.
+        on_edit: Is told when a setting of the dataset's transforms or collator was edited.
     """
 
     statistics: Callable[[str], Statistics] | None = None
     padding: Callable[[], Mapping[str, Any]] = dict
     loading: Loading | None = None
     known_groups: Callable[[], Mapping[Any, Split]] = dict
+    on_edit: Callable[[], object] = list
 
 
 class Carried(NamedTuple):
@@ -184,6 +186,10 @@ class SplitAndStats:
         data, modes = self.opened.data, self._options.normalize
         if modes is None and self.foreign:
             modes = {name: own for name, own in self.foreign.modes.items() if name in data.features}
+            if (path := self._options.stats_file) is not None:
+                modes |= borrowed_stats.models_modes(
+                    path, self.foreign, self._options.collate, data
+                )
         modes = self._options.collate.normalization(data) if modes is None else modes
         for name in modes:
             if not data.feature(name, "`normalize`").is_numeric:

@@ -37,12 +37,14 @@ class Foreign(NamedTuple):
         stats: By our feature names where the file has fixed ones, else by its stored keys.
         modes: How its owner normalizes the state and the action, as entries of `normalize`.
         is_theirs: False for a file of ours that only keeps their formula, and goes by features.
+        names_modes: Whether `modes` stand in the file, and are not just its owner's usual ones.
     """
 
     owner: str
     stats: dict[str, Any]
     modes: dict[str, Any]
     is_theirs: bool = True
+    names_modes: bool = True
 
 
 def split_choice(path: PathLike) -> tuple[Path, str | None]:
@@ -197,7 +199,7 @@ def _with_usual_modes(owner: str, content: Mapping[str, Any]) -> Foreign:
         if mode == "quantile" and not any("q01" in own for own in stats.values())
         else mode
     )
-    return Foreign(owner, stats, dict.fromkeys((STATE, ACTION), mode))
+    return Foreign(owner, stats, dict.fromkeys((STATE, ACTION), mode), names_modes=False)
 
 
 def _tensors(path: Path) -> dict[str, Any]:
@@ -221,7 +223,7 @@ def _lerobot_processor(path: Path, steps: list[Any]) -> Foreign:
         else:
             check_choice(f"{path}: norm_map", mode, _LEROBOT_MODES)
             foreign.modes[name] = _LEROBOT_MODES[mode]
-    return foreign
+    return foreign._replace(names_modes=True)
 
 
 def _gr00t_processor(embodiment: Mapping[str, Any]) -> Foreign:

@@ -12,7 +12,7 @@ from helpers import assert_same, everything
 from safetensors.numpy import save_file
 
 from robofeed.cli import main
-from robofeed.collate import WindowCollator
+from robofeed.collate import Gr00tCollator, OpenPiCollator, OpenVlaCollator, WindowCollator
 from robofeed.datamodules import MixtureDataModule, create
 from robofeed.episodes import ACTION, STATE, DatasetError
 from robofeed.transforms import Normalizer, Processor, RelativeActions
@@ -157,6 +157,51 @@ def test_each_file_is_applied_with_its_owners_formula(root, owner, mode, expecte
     assert_same(actions(restored), batch)
     data.save_stats("ours.json")
     assert_same(actions(module(root, stats_file="ours.json")), batch)
+
+
+@pytest.fixture(scope="module")
+def filmed(tmp_path_factory):
+    episode = fakes.Episode(VALUES, VALUES, [np.zeros((34, 4, 4, 3), np.uint8)])
+    root = fakes.write_aloha(tmp_path_factory.mktemp("filmed"), [episode])
+    return lambda collate, content: create(
+        "aloha", root=root, collate=collate, default_task="go", stats_file=write("s.json", content)
+    )
+
+
+@pytest.mark.parametrize(
+    ("collate", "owner", "expected"),
+    [
+        (OpenPiCollator(tokenizer=list, state_bins=256), "openpi", stretched(1e-6)),
+        (
+            OpenPiCollator(),
+            "gr00t",
+            np.where(FLAT, 3, (VALUES - SIX["mean"]) / (SIX["std"] + FLAT)),
+        ),
+        (Gr00tCollator(), "lerobot", stretched(1e-8 * FLAT).clip(-1, 1)),
+        (OpenVlaCollator(), "openpi", stretched(1e-6).clip(-1, 1)),
+    ],
+)
+def test_a_models_collator_decides_the_mode_and_the_file_the_formula(
+    filmed, collate, owner, expected
+):
+    normalizer = filmed(collate, FILES[owner]).normalizer
+    np.testing.assert_allclose(normalizer.normalize(ACTION, VALUES), expected, atol=1e-5)
+
+
+def test_a_file_that_names_another_mode_than_the_models_gives_a_warning(filmed):
+    filmed(WindowCollator(), FILES["openpi"]).save_stats("ours.json")
+    data = filmed(Gr00tCollator(), json.loads(Path("ours.json").read_text()))
+    with pytest.warns(UserWarning, match="by mean_std, but Gr00tCollator's quantile applies"):
+        assert data.normalizer.modes[ACTION] == "quantile"
+
+
+def test_gr00ts_collator_keeps_its_files_steps_and_an_older_files_range(filmed):
+    groups = {"arm": {kind: PLAIN[kind] for kind in ("min", "max")}}
+    older = filmed(Gr00tCollator(2), {"robot": {"state": groups, "action": groups}})
+    assert older.normalizer.modes == {STATE: "min_max", ACTION: "min_max"}
+    groups, steps = {"arm": PLAIN}, {"arm": {kind: [own] * 2 for kind, own in PLAIN.items()}}
+    content = {"robot": {"state": groups, "action": groups, "relative_action": steps}}
+    assert filmed(Gr00tCollator(2), content).normalizer.entries[ACTION]["per_step"]
 
 
 def test_only_gr00t_clips_a_prediction(root):
