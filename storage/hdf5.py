@@ -123,10 +123,25 @@ def _stored_here(file: h5py.File, dataset: h5py.Dataset) -> h5py.Dataset:
 
 def own_item(file: h5py.File, key: str) -> Any:
     """A group or dataset, which no link may have taken from another file."""
-    item = file[key]
+    try:
+        item = file[key]
+    except (KeyError, RuntimeError, OSError):
+        _refuse_bad_links(file, key)
+        raise
     if item.id.fileno != file.id.fileno:
         raise _stored_elsewhere(file, key, item.file.filename)
     return with_filters(item) if isinstance(item, h5py.Dataset) else item
+
+
+def _refuse_bad_links(group: h5py.Group, key: str) -> None:
+    """HDF5 reports a link that dangles as it does damage."""
+    names = key.strip("/").split("/")
+    for depth, name in enumerate(names, 1):
+        if not (isinstance(group, h5py.Group) and group.id.links.exists(name.encode())):
+            return
+        if (item := _followed(group, name)) is None:
+            raise _bad_link(group, name, "/".join(names[:depth]))
+        group = item
 
 
 def _stored_elsewhere(file: h5py.File, key: object, where: str) -> DatasetError:

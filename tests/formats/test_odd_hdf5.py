@@ -6,6 +6,7 @@ import pytest
 from helpers import all_samples, assert_same
 
 from robofeed.datamodules import create
+from robofeed.episodes import DatasetError
 
 DATA = fakes.episodes([3, 2], cameras=1)
 
@@ -20,3 +21,12 @@ def test_a_name_that_is_not_utf8_spoils_nothing_else(tmp_path, name, group):
         file[group][b"temp\xe9rature"], file[group].attrs[b"op\xe9rateur"] = 1.0, "Ann"
     assert_same(all_samples(name, tmp_path), expected)
     assert len(create(name, root=tmp_path).table) == 2
+
+
+@pytest.mark.parametrize("link", [h5py.ExternalLink("gone", "x"), h5py.SoftLink("/gone")])
+def test_a_dangling_link_in_place_of_an_episode_is_named(tmp_path, link):
+    with h5py.File(fakes.write_robomimic(tmp_path, DATA) / "demos.hdf5", "r+") as file:
+        del file["data/demo_1"]
+        file["data/demo_1"] = link
+    with pytest.raises(DatasetError, match="'data/demo_1': expected data in.*a link to '/?gone"):
+        create("robomimic", root=tmp_path).setup("fit")
