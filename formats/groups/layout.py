@@ -14,7 +14,6 @@ from ...storage.hdf5 import (
     Contents,
     contents_of,
     foreign_filters,
-    open_hdf5,
     own_item,
     row_layout,
     unwritten,
@@ -65,6 +64,7 @@ def survey_arrays(
 def survey_transitions(
     path: Path,
     group_key: str,
+    group: h5py.Group,
     observed: tuple[str, ...],
     pictures: Mapping[str, tuple[int, ...]] | None = None,
 ) -> dict[str, Any]:
@@ -72,22 +72,21 @@ def survey_transitions(
 
     `pictures` are the shapes of the arrays that may hold an image file in each row.
     """
-    with open_hdf5(path) as file:
-        contents = contents_of(episode_group(path, file, group_key))
-        datasets = {key: dataset for key, dataset in contents.datasets.items() if dataset.shape}
-        if not (actions := [key for key in datasets if key.partition("/")[0] == "actions"]):
-            raise mismatch(path, repr(group_key), "'actions'", listing(datasets), "Exclude it.")
-        length, features = len(datasets[actions[0]]), {}
-        for key, dataset in datasets.items():
-            has_final = key.partition("/")[0] in observed and len(dataset) == length + 1
-            if dataset.ndim < 3 and (shape := (pictures or {}).get(key)):
-                features[key] = feature_of(shape, "uint8", has_final=has_final)
-            elif dataset.dtype.kind in "fiub":
-                dtype = served_dtype(key, dataset.dtype.name)
-                features[key] = feature_of(dataset.shape[1:], dtype, has_final=has_final)
-            elif dataset.ndim == 1 and h5py.check_string_dtype(dataset.dtype):
-                features[key] = Feature((), TEXT, has_final=has_final)
-        return survey_arrays(path, group_key, contents, features, length, _has_rows_apart)
+    contents = contents_of(group)
+    datasets = {key: dataset for key, dataset in contents.datasets.items() if dataset.shape}
+    if not (actions := [key for key in datasets if key.partition("/")[0] == "actions"]):
+        raise mismatch(path, repr(group_key), "'actions'", listing(datasets), "Exclude it.")
+    length, features = len(datasets[actions[0]]), {}
+    for key, dataset in datasets.items():
+        has_final = key.partition("/")[0] in observed and len(dataset) == length + 1
+        if dataset.ndim < 3 and (shape := (pictures or {}).get(key)):
+            features[key] = feature_of(shape, "uint8", has_final=has_final)
+        elif dataset.dtype.kind in "fiub":
+            dtype = served_dtype(key, dataset.dtype.name)
+            features[key] = feature_of(dataset.shape[1:], dtype, has_final=has_final)
+        elif dataset.ndim == 1 and h5py.check_string_dtype(dataset.dtype):
+            features[key] = Feature((), TEXT, has_final=has_final)
+    return survey_arrays(path, group_key, contents, features, length, _has_rows_apart)
 
 
 def _has_rows_apart(dataset: h5py.Dataset) -> bool:

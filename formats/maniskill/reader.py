@@ -7,20 +7,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import h5py
-
 from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, TRUNCATED, Feature
 from ...episodes.reader import Episode, KeyMap, Split, Traits
 from ...episodes.scalars import Columns, of_rows
 from ...storage.files import as_spelled, find_files
-from ...storage.hdf5 import HDF5_SUFFIXES, contents_of, open_hdf5
+from ...storage.hdf5 import HDF5_SUFFIXES, open_hdf5
 from ..conventions import cameras_by_name, first_stored, with_fallbacks
-from ..groups import GroupReader, episode_group, survey_transitions
+from ..groups import GroupReader
+from .layout import part_of, survey_file, survey_trajectory, trajectories_of
 from .record import Record, read_record
 
-_TRAJECTORY = re.compile(r"traj_\d+")
 _SENSOR = re.compile(r"obs/(?:sensor_data|image)/(.+)/(rgb|depth)")
 _CUSTOMARY_KEYS = {
     STATE: ("obs", "obs/state"),
@@ -41,7 +39,7 @@ class ManiSkillReader(GroupReader):
     def recognizes(cls, root: Path) -> bool:
         for path in islice(find_files(root, HDF5_SUFFIXES), 5):
             with suppress(DatasetError), open_hdf5(path) as file:
-                return any(f"{name}/actions" in file for name in _trajectories(file)[:5])
+                return any(f"{name}/actions" in file for name in trajectories_of(file)[:5])
         return False
 
     @cached
@@ -60,11 +58,8 @@ class ManiSkillReader(GroupReader):
 
     def describe(self, episode_id: str) -> Episode:
         path, group = self._locate(episode_id)
-        found = self._notes.about(
-            path,
-            [self.title, group],
-            lambda: survey_transitions(path, group, ("obs", "env_states")),
-        )
+        topic = [self.title, "trajectory", group]
+        found = self._notes.about(path, topic, lambda: survey_trajectory(path, group))
         if (steps := self._values(episode_id).get("elapsed_steps")) not in (None, found["length"]):
             claims = f"the JSON gives {episode_id!r} {steps} steps, but it has {found['length']}"
             self.remark("steps", f"{claims} actions. Is it the JSON of another file?")
@@ -91,11 +86,9 @@ class ManiSkillReader(GroupReader):
             elif sensor and sensor[2] == "depth":
                 named[f"observation.depth.{sensor[1]}"] = [key]
         named = {name: own for name, own in named.items() if own[0] not in cameras}
-        # In the order of writing, which is the one that ManiSkill flattens them in.
-        written = [key for key in self._contents(first)["order"] if key in stored]
         parts = {
-            name: [key for key in written if key.startswith(groups) and stored[key].is_numeric]
-            for name, groups in {STATE: ("obs/agent/", "obs/extra/"), ACTION: "actions/"}.items()
+            name: [key for key in stored if part_of(key) == name and stored[key].is_numeric]
+            for name in (STATE, ACTION)
         }
         return with_fallbacks(self.root, named | cameras_by_name(cameras) | chosen, parts)
 
@@ -104,13 +97,7 @@ class ManiSkillReader(GroupReader):
         return [super().fingerprint(episodes), self.pins.stamps(p for p in beside if p.exists())]
 
     def _survey_file(self, path: Path) -> dict[str, Any]:
-        with open_hdf5(path) as file:
-            if not (names := _trajectories(file)):
-                fix = "Point `root` at ManiSkill's files only."
-                raise mismatch(path, "trajectories", "groups traj_<i>", listing(file), fix)
-            group = episode_group(path, file, names[0])
-            order = sorted(contents_of(group).datasets, key=lambda key: _places(group, key))
-        return {"trajectories": names, "order": order}
+        return survey_file(path)
 
     def _values(self, episode_id: str) -> Mapping[str, Any]:
         prefix, slash, name = episode_id.rpartition("/")
@@ -121,9 +108,7 @@ class ManiSkillReader(GroupReader):
         """What the JSON says of each file in use, by the prefix of its episodes' ids."""
         files = self._sound_files
         # A replay is saved beside the download that it was made from.
-        used = [
-            p for p, path in files.items() if any(map(_is_observed, self._contents(path)["order"]))
-        ]
+        used = [p for p, path in files.items() if not self._contents(path)["is_download"]]
         if used and (others := [prefix[:-1] for prefix in files if prefix not in used]):
             self.remark("unreplayed", f"left out {listing(others)}, without observations.")
         records = {}
@@ -140,19 +125,9 @@ class ManiSkillReader(GroupReader):
         return records
 
 
-def _trajectories(file: h5py.File) -> list[str]:
-    return list(filter(_TRAJECTORY.fullmatch, map(str, file)))
-
-
 def _is_observed(key: str) -> bool:
     return key.partition("/")[0] == "obs"
 
 
 def _json_beside(path: Path) -> Path:
     return as_spelled(path.with_suffix(".json"))
-
-
-def _places(group: Any, key: str) -> list[int]:
-    """Where each name of a path comes in its group."""
-    name, _, rest = key.partition("/")
-    return [list(group).index(name), *(_places(group[name], rest) if rest else ())]

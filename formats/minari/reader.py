@@ -28,7 +28,7 @@ from ...storage.files import as_spelled, files_in, read_json
 from ...storage.hdf5 import Hdf5Rows, open_hdf5
 from ...storage.images import decode_steps
 from ..conventions import cameras_by_name, first_stored, with_fallbacks
-from ..groups import GroupReader, survey_transitions
+from ..groups import GroupReader, episode_group, survey_transitions
 from .metadata import (
     LANDMARKS,
     MAIN_FILE,
@@ -154,7 +154,9 @@ class MinariReader(GroupReader):
         if not self._is_hdf5:
             return survey_table(path, spaces)
         pictures = {key: tuple(own["shape"]) for key, own in spaces.items() if own["is_picture"]}
-        return survey_transitions(path, group, OBSERVED, pictures)
+        with open_hdf5(path) as file:
+            own = episode_group(path, file, group)
+            return survey_transitions(path, group, own, OBSERVED, pictures)
 
     def _read_run(self, episode: Episode, key: str, first: int, stop: int) -> np.ndarray:
         if self._is_hdf5:

@@ -99,3 +99,16 @@ def test_the_json_of_an_unregistered_environment_is_sound(tmp_path):
     path = write_maniskill(tmp_path, DATA, failed=[0]) / "trajectory.rgbd.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"env_info": None}))
     assert steps_of(transitions("maniskill", tmp_path, where="success")) == STEPS[3:]
+
+
+@pytest.mark.parametrize("key", ["obs/extra/tcp", "obs"])
+def test_the_first_trajectory_is_blamed_for_what_it_lacks(tmp_path, key):
+    data = fakes.episodes([1, 2])
+    write_maniskill(write_maniskill(tmp_path, data, "a"), data[1:], "b")
+    with h5py.File(tmp_path / "a.h5", "r+") as file:
+        del file[f"traj_0/{key}"]
+    with pytest.raises(DatasetError, match=f"'{key}.*as in other episodes.*exclude 'a.h5/traj_0'"):
+        all_samples("maniskill", tmp_path)
+    for options in ({"skip_broken": True}, {"exclude": "a.h5/traj_0"}):
+        states = all_samples("maniskill", tmp_path, **options)[STATE]
+        assert states[:, 0].tolist() == data[1].states.tolist() * 2
