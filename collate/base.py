@@ -64,6 +64,10 @@ class Collator(ABC):
         """Itself, with offsets that count a robot's calls where it would resample the data."""
         return self
 
+    def steps_per_call(self, data: EpisodeStore) -> float:
+        """How many stored steps lie between two calls of a robot."""
+        return 1
+
     @property
     def treats_samples_apart(self) -> bool:
         """Whether a sample is known not to depend on the others in its batch."""
@@ -89,6 +93,9 @@ class ResamplingCollator(Collator):
         (own := copy(self)).fps = None
         return own
 
+    def steps_per_call(self, data: EpisodeStore) -> float:
+        return self._stored_rate(data) / self.fps if self.fps else 1
+
     def _set_rates(self, fps: float | None, data_fps: float | None) -> None:
         for name, rate in {"fps": fps, "data_fps": data_fps}.items():
             if rate is not None and not (rate > 0 and fps):
@@ -102,10 +109,14 @@ class ResamplingCollator(Collator):
         """The stored steps nearest to a model's."""
         if not (fps := self.fps):
             return steps
-        if not (stored := data.traits.fps or self.data_fps):
-            fix = "Give the collator `data_fps`."
-            raise mismatch(data.where, f"fps={fps:g}", "a stored rate to resample", "none", fix)
+        stored = self._stored_rate(data)
         return [round(step * stored / fps) for step in steps]
+
+    def _stored_rate(self, data: EpisodeStore) -> float:
+        if not (stored := data.traits.fps or self.data_fps):
+            what, fix = f"fps={self.fps:g}", "Give the collator `data_fps`."
+            raise mismatch(data.where, what, "a stored rate to resample", "none", fix)
+        return stored
 
 
 def required_cameras(data: EpisodeStore, collator: Collator) -> list[str]:

@@ -37,6 +37,7 @@ class LiveBatches:
     Attributes:
         history: How many observations a batch needs.
         action_offsets: For each row of a prediction, its distance from the current step.
+        steps_per_call: How many of the data's steps pass from one observation to the next.
     """
 
     def __init__(self, processor: Processor, collate: Any = None) -> None:
@@ -60,6 +61,7 @@ class LiveBatches:
             expected = "batches with an observation and the actions that follow it"
             raise mismatch("Runner", "collator", expected, found, "Use the `Processor` directly.")
         self.action_offsets = list(chunks[0])
+        self.steps_per_call: float = self._collator.steps_per_call(self._data)
         self.history = 1 - min(0, *(min(window.offsets) for window in inputs))
 
     def batch(self, past: Sequence[Observation], step: int, goal: Mapping[str, Any]) -> Any:

@@ -78,7 +78,8 @@ class Runner:
     def reset(self, goal: Mapping[str, Any] | None = None) -> None:
         """Start an episode. `goal` holds raw steps by feature, if training gave a future goal."""
         self._past: deque[dict[str, Any]] = deque(maxlen=self._batches.history)
-        self._raw: deque[dict[str, Any]] = deque(maxlen=1 - min([0, *self._shift.values()]))
+        earliest = round(min([0, *self._shift.values()]) / self._batches.steps_per_call)
+        self._raw: deque[dict[str, Any]] = deque(maxlen=1 - earliest)
         self._chunks: list[_Chunk] = []
         self._goal, self._step, self._asks_at = deepcopy(dict(goal or {})), 0, 0
 
@@ -108,7 +109,7 @@ class Runner:
 
     def _shifted(self, raw: list[dict[str, Any]]) -> dict[str, Any]:
         """The latest observation, with the features that training took from earlier steps."""
-        now = dict(raw[-1])
+        now, per_call = dict(raw[-1]), self._batches.steps_per_call
         for name in self._shift.keys() & now.keys():
             if (steps := self._shift[name]) > 0:
                 found = f"that training took it {steps} steps ahead"
@@ -119,7 +120,12 @@ class Runner:
                     found,
                     "Shift the action.",
                 )
-            now[name] = raw[max(0, len(raw) - 1 + steps)].get(name, now[name])
+            calls = round(steps / per_call)
+            if round(calls * per_call) != steps:
+                expected = f"a multiple of the {per_call:g} stored steps between two calls"
+                fix = "Train with such a `shift`, or without the collator's `fps`."
+                raise mismatch("Runner", f"shift of {name!r}", expected, steps, fix)
+            now[name] = raw[max(0, len(raw) - 1 + calls)].get(name, now[name])
         return now
 
     def _ask(self, past: list[dict[str, Any]]) -> None:

@@ -356,6 +356,18 @@ def test_an_input_from_an_earlier_step_comes_from_the_history(root):
         run(runner(1), 1)
 
 
+def test_a_shift_counts_stored_steps_also_at_a_models_rate(root):
+    def runner(steps, fps):
+        options = {"shift": {STATE: steps}, "collate": c.WindowCollator(fps=fps)}
+        data = create("lerobot", root=root, cameras=[], normalize={}, **options)
+        return Runner(from_file(data), lambda batch: batch[STATE][..., :2])
+
+    assert run(runner(-3, 10), 4) == [0, 0, 1, 2]
+    assert run(runner(-1, 60), 4) == [0, 0, 0, 1]
+    with pytest.raises(DatasetError, match="a multiple of the 3 stored steps .* found -2"):
+        run(runner(-2, 10), 1)
+
+
 def test_the_anchor_of_a_history_above_the_datas_rate_is_its_last_row(root):
     data = create(
         "lerobot",
