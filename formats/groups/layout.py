@@ -7,7 +7,7 @@ from typing import Any
 
 import h5py
 
-from ...episodes.errors import listing, mismatch
+from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import TEXT, UNKNOWN_ARRAY, UNKNOWN_CAMERA, Feature
 from ...episodes.pictures import feature_of
 from ...storage.hdf5 import (
@@ -75,6 +75,8 @@ def survey_transitions(
     contents = contents_of(group)
     datasets = {key: dataset for key, dataset in contents.datasets.items() if dataset.shape}
     if not (actions := [key for key in datasets if key.partition("/")[0] == "actions"]):
+        if link := contents.links.get("actions"):
+            raise DatasetError(f"{link} Or exclude {group_key!r}.")
         raise mismatch(path, repr(group_key), "'actions'", listing(datasets), "Exclude it.")
     length, features = len(datasets[actions[0]]), {}
     for key, dataset in datasets.items():
@@ -87,6 +89,19 @@ def survey_transitions(
         elif dataset.ndim == 1 and h5py.check_string_dtype(dataset.dtype):
             features[key] = Feature((), TEXT, has_final=has_final)
     return survey_arrays(path, group_key, contents, features, length, _has_rows_apart)
+
+
+def is_unknown(feature: Feature) -> bool:
+    return feature in (UNKNOWN_ARRAY, UNKNOWN_CAMERA)
+
+
+def without_linked_groups(stored: Mapping[str, Feature]) -> dict[str, Feature]:
+    """A link where other episodes have a group is no array that those would lack."""
+    return {
+        key: feature
+        for key, feature in stored.items()
+        if not (is_unknown(feature) and any(other.startswith(f"{key}/") for other in stored))
+    }
 
 
 def _has_rows_apart(dataset: h5py.Dataset) -> bool:

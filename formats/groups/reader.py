@@ -28,6 +28,7 @@ from ...storage.hdf5 import (
 )
 from ...storage.notes import Notes
 from ...storage.remote import is_remote
+from .layout import is_unknown
 
 
 class GroupReader(Reader):
@@ -112,6 +113,9 @@ class GroupReader(Reader):
         for key, rows in found["rows"].items():
             self._rows[episode_id, key] = Hdf5Rows(path, f"{group}/{key}", rows)
         self._filters |= {(episode_id, key): own for key, own in found["filters"].items()}
+        if links := [key for key in found["faults"] if is_unknown(arrays[key])]:
+            message = f"cannot read {listing(links)}, first in {episode_id!r}."
+            self.remark(f"links {links}", f"{message} {found['faults'][links[0]]}")
         arrays = self._layouts.setdefault(tuple(arrays.items()), arrays)
         return Episode(episode_id, path, found["length"], arrays, unreadable=found["faults"])
 

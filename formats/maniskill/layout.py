@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 
 from ...episodes.errors import DatasetError, listing, mismatch
-from ...episodes.features import ACTION, STATE
+from ...episodes.features import ACTION, STATE, UNKNOWN_ARRAY, UNKNOWN_CAMERA
 from ...storage.hdf5 import contents_of, open_hdf5
 from ..groups import episode_group, survey_transitions
 
@@ -56,7 +56,9 @@ def survey_trajectory(path: Path, name: str) -> dict[str, Any]:
 
         arrays = found["arrays"]
         for key in sorted(filter(part_of, arrays), key=places):
-            arrays[key] = arrays.pop(key)
+            feature = arrays.pop(key)
+            # A link called `camera_pose` is no camera here.
+            arrays[key] = UNKNOWN_ARRAY if feature == UNKNOWN_CAMERA else feature
     return found
 
 

@@ -15,7 +15,7 @@ from ...episodes.scalars import Columns, of_rows
 from ...storage.files import as_spelled, find_files
 from ...storage.hdf5 import HDF5_SUFFIXES, open_hdf5
 from ..conventions import cameras_by_name, first_stored, with_fallbacks
-from ..groups import GroupReader
+from ..groups import GroupReader, without_linked_groups
 from .layout import part_of, survey_file, survey_trajectory, trajectories_of
 from .record import Record, read_record
 
@@ -78,6 +78,7 @@ class ManiSkillReader(GroupReader):
                 f"Or name arrays of 'env_states' as {STATE!r} in `keys`."
             )
             raise mismatch(first, "observations", "arrays under 'obs'", "none", fix)
+        stored = without_linked_groups(stored)
         named, cameras = first_stored(stored, _CUSTOMARY_KEYS), {}
         for key in filter(_is_observed, stored):
             sensor = _SENSOR.fullmatch(key)

@@ -28,7 +28,7 @@ from ...storage.files import as_spelled, files_in, read_json
 from ...storage.hdf5 import Hdf5Rows, open_hdf5
 from ...storage.images import decode_steps
 from ..conventions import cameras_by_name, first_stored, with_fallbacks
-from ..groups import GroupReader, episode_group, survey_transitions
+from ..groups import GroupReader, episode_group, survey_transitions, without_linked_groups
 from .metadata import (
     LANDMARKS,
     MAIN_FILE,
@@ -94,6 +94,7 @@ class MinariReader(GroupReader):
         return {name: own for name, own in columns.items() if name not in ("id", "total_steps")}
 
     def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
+        stored = without_linked_groups(stored)
         keys = [key for key in dict.fromkeys([*self._metadata["spaces"], *stored]) if key in stored]
         observed, actions = (
             [key for key in keys if key.partition("/")[0] == top]

@@ -15,7 +15,7 @@ from ...storage.cache import Cache
 from ...storage.files import find_files
 from ...storage.hdf5 import HDF5_SUFFIXES, open_hdf5
 from ..conventions import first_stored, robots_own, with_fallbacks
-from ..groups import GroupReader
+from ..groups import GroupReader, without_linked_groups
 from ..stored_splits import SPLIT_NAMES
 from .layout import demos_of, survey_demo, survey_file
 
@@ -90,6 +90,7 @@ class RobomimicReader(GroupReader):
         return self._episode(episode_id, found)
 
     def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
+        stored = without_linked_groups(stored)
         observed = [key for key in stored if key.startswith("obs/")]
         if not observed and not chosen:
             fix = "A raw demo file needs its simulator to rebuild observations; or name arrays in `keys`."

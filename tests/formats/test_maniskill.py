@@ -112,3 +112,26 @@ def test_the_first_trajectory_is_blamed_for_what_it_lacks(tmp_path, key):
     for options in ({"skip_broken": True}, {"exclude": "a.h5/traj_0"}):
         states = all_samples("maniskill", tmp_path, **options)[STATE]
         assert states[:, 0].tolist() == data[1].states.tolist() * 2
+
+
+def write_linked(root, *keys):
+    with h5py.File(write_maniskill(root, DATA) / "trajectory.rgbd.h5", "r+") as file:
+        for key in keys:
+            file.pop(key, None)
+            file[key] = h5py.ExternalLink("other.bin", "x")
+    return root
+
+
+@pytest.mark.parametrize("key", ["obs", "obs/agent", "obs/extra/camera_pose", "actions"])
+def test_a_link_in_the_state_or_the_action_is_refused(tmp_path, key):
+    write_linked(tmp_path, f"traj_0/{key}", f"traj_1/{key}")
+    with pytest.raises(DatasetError, match=f"'{key}': expected data in this file.*other.bin"):
+        all_samples("maniskill", tmp_path, cameras=[])
+
+
+def test_a_linked_group_costs_only_its_episode_or_is_named(tmp_path, caplog):
+    root = write_linked(tmp_path / "one", "traj_0/obs/agent")
+    assert steps_of(transitions("maniskill", root, skip_broken=True)) == STEPS[3:]
+    root = write_linked(tmp_path / "all", "traj_0/obs/sensor_data", "traj_1/obs/sensor_data")
+    assert steps_of(transitions("maniskill", root)) == STEPS
+    assert "cannot read 'obs/sensor_data', first in 'trajectory.rgbd.h5/traj_0'" in caplog.text

@@ -138,3 +138,11 @@ def test_the_recipe_gives_sequence_datasets_windows(root, stack, length, pads_st
     ]
     batch = samples(root, collate=collate)
     assert batch[STATE][..., 1].tolist() == (batch[ACTION][..., 1] - 0.5).tolist() == expected
+
+
+def test_a_link_of_any_name_is_named(tmp_path, caplog):
+    expected = samples(fakes.write_robomimic(tmp_path, fakes.episodes([2])))
+    with h5py.File(tmp_path / "demos.hdf5", "r+") as file:
+        file["data/demo_0/obs/wrist"] = h5py.ExternalLink("other.bin", "x")
+    assert_same(samples(tmp_path), expected)
+    assert "cannot read 'obs/wrist'" in caplog.text and "a link to 'other.bin:x'" in caplog.text
