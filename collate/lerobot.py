@@ -29,6 +29,7 @@ class LeRobotCollator(Collator):
 
     action_steps: int | None = None
     newer_options = ("action_steps",)
+    slot_masks = ("_mask", "_padding_mask")  # SmolVLA reads the second.
 
     def __init__(
         self,

@@ -29,6 +29,7 @@ def processor_settings(opened: OpenedData, options: Options) -> dict[str, Any]:
         "image_dtype": str(opened.image_dtype),
         "pad_to": {name: list(widths) for name, widths in arrangement.widths.items()},
         "camera_slots": dict(arrangement.slots),
+        "slot_masks": list(options.collate.slot_masks),
         "slot_sizes": {slot: list(size) for slot, size in arrangement.empty_sizes.items()},
         "transforms": [*opened.records, *map(to_stored, opened.eval_transforms)],
         "encoder": opened.encoder_record,

@@ -40,18 +40,21 @@ class Arrangement:
         """Stacked cameras get their places before the layout, and a dict its names and masks after."""
         if not (self.widths or self.slots):
             return layout(samples)
-        values, keys = dict(samples.values), {}
+        values, keys, stacked = dict(samples.values), {}, None
         for key, window in windows.items():
             if isinstance(window.feature, str):
                 keys.setdefault(window.feature, key)
             elif set(window.feature) <= set(self.slots.values()):
                 cameras = dict(zip(window.feature, values[key].unbind(2), strict=True))
-                values[key] = torch.stack(list(self.in_slots(cameras).values()), 2)
+                values[key] = stacked = torch.stack(list(self.in_slots(cameras).values()), 2)
         real = {name: own for name, (own, _) in self.widths.items()}
         batch = layout(replace(samples, values=values, widths=real))
         if isinstance(batch, dict):
             size = len(samples.anchors.steps)
-            self._rename(batch, keys, size)
+            renamed = self._rename(batch, keys)
+            if (images := stacked if renamed is None else renamed) is not None:
+                collator = getattr(layout, "__self__", None)
+                batch |= self._slot_masks(getattr(collator, "slot_masks", ["_mask"]), size, images)
             for name, (own, padded) in self.widths.items():
                 if (key := keys.get(name)) in batch and f"{key}_mask" not in batch:
                     batch[f"{key}_mask"] = sent(_is_real(size, own, padded), batch[key].device)
@@ -66,17 +69,27 @@ class Arrangement:
             given[slot] = images.clone() if any(images is own for own in given.values()) else images
         return given
 
-    def _rename(self, batch: dict[str, Any], keys: Mapping[str, str], size: int) -> None:
+    def _rename(self, batch: dict[str, Any], keys: Mapping[str, str]) -> torch.Tensor | None:
+        """Gives one slot's images, or None if the batch has no camera under its own key."""
         own = {c: keys[c] for c in self.slots.values() if c and keys.get(c) in batch}
         if not own:
-            return
+            return None
         pads = {camera: batch.pop(f"{key}_is_pad", None) for camera, key in own.items()}
         filled = self.in_slots({camera: batch.pop(key) for camera, key in own.items()})
         for slot, camera in self.slots.items():
             batch[slot] = filled[slot]
             if (is_pad := pads[camera or next(iter(own))]) is not None:
                 batch[f"{slot}_is_pad"] = is_pad.clone() if camera else torch.ones_like(is_pad)
-            batch[f"{slot}_mask"] = filled[slot].new_full((size,), bool(camera), dtype=torch.bool)
+        return next(iter(filled.values()))
+
+    def _slot_masks(
+        self, endings: Sequence[str], size: int, images: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        return {
+            slot + ending: images.new_full((size,), bool(camera), dtype=torch.bool)
+            for slot, camera in self.slots.items()
+            for ending in endings
+        }
 
 
 def _is_real(samples: int, own: int, padded: int) -> torch.Tensor:

@@ -157,7 +157,9 @@ class Processor:
         for name in masks.keys() & result.keys():
             mask, axes = torch.tensor(masks[name]["real"]), leading[name]
             samples = axes[:-1] if masks[name]["has_steps"] else axes
-            result[f"{name}_mask"] = mask.expand(samples + mask.shape).to(result[name].device)
+            endings = self._settings.get("slot_masks") if name in self.arrangement.slots else None
+            for ending in endings or ["_mask"]:
+                result[name + ending] = mask.expand(samples + mask.shape).to(result[name].device)
         return {name: result[name] for name in (*features, *result) if name in result}
 
     def action(self, prediction: Any, observation: Mapping[str, Any] | None = None) -> torch.Tensor:

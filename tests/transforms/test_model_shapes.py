@@ -7,7 +7,14 @@ import torch
 from helpers import all_samples, assert_same, everything, pixels
 from torchvision.transforms import v2
 
-from robofeed.collate import ActCollator, OpenPiCollator, WindowCollator
+from robofeed.collate import (
+    ActCollator,
+    Gr00tCollator,
+    LeRobotCollator,
+    OpenPiCollator,
+    OpenVlaCollator,
+    WindowCollator,
+)
 from robofeed.datamodules import MixtureDataModule, create
 from robofeed.episodes import ACTION, STATE, DatasetError
 from robofeed.transforms import CenterCrop, CropRotateJitter, Processor, Reorient, StateNoise
@@ -58,6 +65,30 @@ def test_slots_rename_order_and_fill_cameras(root, road):
     assert (
         pixels(data.finish_batch(next(iter(data.predict_dataloader())))[0][5]) == expected
     ).all()
+
+
+@pytest.mark.parametrize(
+    ("collate", "ending"),
+    [
+        (LeRobotCollator(action_steps=2), "_padding_mask"),
+        (Gr00tCollator(2), "_mask"),
+        (OpenVlaCollator(1), "_mask"),
+    ],
+)
+def test_every_models_dict_masks_its_empty_slots(root, collate, ending):
+    datasets = {
+        "a": create("aloha", root=root, camera_slots={"x": None, "y": 0}),
+        "b": create("aloha", root=root, camera_slots={"x": 1, "y": 0}),
+    }
+    options = {"collate": collate, "default_task": "go", "image_size": (4, 4)}
+    data, keys = (
+        MixtureDataModule(datasets, **options),
+        [f"observation.images.{s}{ending}" for s in "xy"],
+    )
+    batch = everything(data.predict_dataloader())
+    assert [batch[key].tolist() for key in keys] == [[False] * 7 + [True] * 7, [True] * 14]
+    seen = stored_processor(data, "a").observation({FIRST: fakes.frame(0, 0)})
+    assert [seen[key].tolist() for key in keys] == [False, True]
 
 
 def test_a_mixture_shares_widths_slots_and_steps_that_name_a_slot(root, tmp_path):
