@@ -25,13 +25,19 @@ class Member(NamedTuple):
 
 
 class Hdf5Arrays:
-    """They are mapped where they are stored plain, and unpacked once where not."""
+    """They are mapped where they are stored plain, and unpacked once where not.
+
+    Attributes:
+        others: The dtypes of the arrays that hold no numbers.
+        links: Errors about the links that are not followed.
+    """
 
     def __init__(self, path: Path, cache: Cache, notes: Notes) -> None:
         self.path, self._cache, self._pins = path, cache, notes.pins
+        members, self.others, self.links = notes.about(path, "arrays and links", self._survey)
         self.members = {
             key: Member(tuple(shape), np.dtype(dtype), *others)
-            for key, (shape, dtype, *others) in notes.about(path, "arrays", self._survey).items()
+            for key, (shape, dtype, *others) in members.items()
         }
 
     def load(self, key: str) -> Any:
@@ -55,14 +61,17 @@ class Hdf5Arrays:
             for start in with_progress(range(0, len(dataset), rows), f"Unpacking {key}", "block"):
                 yield dataset[start : start + rows]
 
-    def _survey(self) -> dict[str, Any]:
-        found = {}
+    def _survey(self) -> list[dict[str, Any]]:
+        found, others = {}, {}
         with open_hdf5(self.path) as file:
-            for key, dataset in contents_of(file).datasets.items():
-                if dataset.shape and dataset.dtype.kind in "fiub":
+            datasets, links = contents_of(file)
+            for key, dataset in datasets.items():
+                if dataset.dtype.kind not in "fiub":
+                    others[key] = str(dataset.dtype)
+                elif dataset.shape:
                     fault = unwritten(self.path, key, dataset)
                     is_plain = not (fault or dataset.chunks)
                     rows = Hdf5Rows(self.path, key, row_layout(dataset)) if is_plain else None
                     offset = rows and rows.plain_offset
                     found[key] = [dataset.shape, dataset.dtype.str, offset, fault and str(fault)]
-        return found
+        return [found, others, links]

@@ -62,18 +62,26 @@ def member_start(path: Path, info: zipfile.ZipInfo) -> int:
 
 
 class Npz:
-    """An archive's arrays of some dtype kinds, by default numbers. Opening it reads headers only."""
+    """An archive's arrays of some dtype kinds, by default numbers. Opening it reads headers only.
+
+    Attributes:
+        others: The dtypes of its arrays of other kinds.
+    """
 
     def __init__(self, path: Path, cache: Cache, pins: Pins, kinds: str = "fiub") -> None:
         self.path, self._cache, self._pins = path, cache, pins
         self.members: dict[str, Member] = {}
+        self.others: dict[str, str] = {}
         with pins.unchanged(path), open_zip(path, _WHOLE) as archive:
             for info in archive.infolist():
                 if info.filename.endswith(".npy"):
                     with archive.open(info) as stream:
                         member = _read_header(stream, info)
+                    key = info.filename.removesuffix(".npy")
                     if member.dtype.kind in kinds:
-                        self.members[info.filename.removesuffix(".npy")] = member
+                        self.members[key] = member
+                    else:
+                        self.others[key] = str(member.dtype)
 
     def load(self, key: str) -> np.ndarray:
         shape, dtype, is_fortran, header_bytes, info = self.members[key]

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ...episodes.cached import cached
-from ...episodes.errors import listing, mismatch
+from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import Feature
 from ...episodes.pictures import feature_of
 from ...storage.cache import Cache
@@ -23,6 +23,7 @@ OBSERVATIONS, ACTIONS, REWARDS = "observations", "actions", "rewards"
 TERMINALS, TIMEOUTS, NEXT = "terminals", "timeouts", "next_"
 # OGBench's loader adds these: 0 at a success, and 0 at a final observation.
 _MASKS, _VALIDS = "masks", "valids"
+_KNOWN = (OBSERVATIONS, NEXT + OBSERVATIONS, ACTIONS, REWARDS, TERMINALS, TIMEOUTS, _MASKS, _VALIDS)
 _SAME_WITHIN = 1e-6
 
 
@@ -33,6 +34,7 @@ class FlatFile:
         is_ogbench: Whether each episode's last row only holds its final observation.
         features: What each key holds.
         faults: For keys that cannot be served, why.
+        unread: The same for links, and for arrays that should hold numbers and do not.
     """
 
     def __init__(
@@ -48,14 +50,17 @@ class FlatFile:
             for key, member in self._source.members.items()
             if member.shape and not key.startswith("metadata/")
         }
+        self.unread = self._unread()
+        self._require(OBSERVATIONS, ACTIONS)
         if not {OBSERVATIONS, ACTIONS} <= self.shapes.keys():
             expected, fix = f"the arrays {OBSERVATIONS!r} and {ACTIONS!r}", "Name its true format."
             raise mismatch(path, "D4RL data", expected, listing(self.shapes), fix)
         self._rows = self.shapes[ACTIONS][0]
-        is_bare = self.shapes.keys().isdisjoint([REWARDS, TIMEOUTS, NEXT + OBSERVATIONS])
+        is_bare = {*self.shapes, *self.unread}.isdisjoint([REWARDS, TIMEOUTS, NEXT + OBSERVATIONS])
         seems_ogbench = is_npz(path) and (is_bare or self._has_flags(_VALIDS))
         self.is_ogbench = seems_ogbench if layout == "auto" else layout == "ogbench"
         self.features = {key: self._feature(key) for key in self.shapes if not self._is_next(key)}
+        self.features |= dict.fromkeys(self.unread, Feature((), "float32"))
         self.features |= dict.fromkeys([TERMINALS, TIMEOUTS], Feature((), "bool"))
         self.faults = {key: fault for key in self.features if (fault := self._fault(key))}
 
@@ -79,6 +84,8 @@ class FlatFile:
     @cached
     def jumps(self) -> list[int]:
         """Rows without a flag whose next observation is not the next row's."""
+        if not self.is_ogbench:
+            self._require(NEXT + OBSERVATIONS)
         if not self.has_next(OBSERVATIONS) or OBSERVATIONS in self.faults:
             return []
         return self._notes.about(self.path, "jumps", self._find_jumps)
@@ -110,10 +117,25 @@ class FlatFile:
         timeouts[last[last >= 0]] |= ~done[last[last >= 0]]
         return {TERMINALS: done, TIMEOUTS: timeouts}
 
+    def _unread(self) -> dict[str, str]:
+        links = self._source.links if isinstance(self._source, Hdf5Arrays) else {}
+        return {key: fault for key, fault in links.items() if key.split("/")[0] != "metadata"} | {
+            key: str(mismatch(self.path, repr(key), "numbers", dtype, "Save it as a plain array."))
+            for key, dtype in self._source.others.items()
+            if key in _KNOWN
+        }
+
+    def _require(self, *keys: str) -> None:
+        """An array that is not read must not pass for one that is absent."""
+        for key in filter(self.unread.__contains__, keys):
+            raise DatasetError(self.unread[key])
+
     def _has_flags(self, key: str) -> bool:
+        self._require(key)
         return self.shapes.get(key) in ((self._rows,), (self._rows, 1))
 
     def _flag(self, key: str) -> np.ndarray:
+        self._require(key)
         if (shape := self.shapes.get(key)) is None:
             return np.zeros(self._rows, bool)
         what, fix = repr(key), "Save the file again."
@@ -144,7 +166,7 @@ class FlatFile:
         if key in self.shapes and (rows := self.shapes[key][0]) != self._rows:
             expected = f"{self._rows} rows, one per action"
             return str(mismatch(self.path, repr(key), expected, rows, "Save the file again."))
-        return getattr(self._source.members.get(key), "fault", None)
+        return self.unread.get(key) or getattr(self._source.members.get(key), "fault", None)
 
     def _is_next(self, key: str) -> bool:
         return key.startswith(NEXT) and self.has_next(key.removeprefix(NEXT))

@@ -60,6 +60,8 @@ class D4rlReader(Reader):
     def list_episodes(self) -> Mapping[str, Split | None]:
         for file in self._files.values():
             self._remark_on_ends(file)
+            if unread := file.unread:
+                self.remark("unread", f"left out {listing(unread)}. {unread[min(unread)]}")
         splits: dict[str, Split] = {"train/": "train", "val/": "val"}
         return {
             f"{prefix}{number}": splits.get(prefix)

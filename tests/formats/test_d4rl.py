@@ -162,3 +162,26 @@ def test_plain_frames_in_a_bucket_are_fetched_by_rows(tmp_path, s3):
     root = write_d4rl(tmp_path, DATA, None, **{"next_images/0": None})
     remote = {"root": s3.upload(root), "storage_options": s3.options}
     assert_same(transitions("d4rl", use_img=True, **remote), transitions("d4rl", root, True))
+
+
+def with_link(root, key):
+    with h5py.File(write_d4rl(root, DATA) / "hopper.hdf5", "r+") as file:
+        del file[key]
+        file[key] = h5py.ExternalLink("other.bin", key)
+    return root
+
+
+@pytest.mark.parametrize(
+    "key", ["observations", "next_observations", "rewards", "terminals", "timeouts"]
+)
+def test_a_linked_or_pickled_array_does_not_pass_for_an_absent_one(tmp_path, key):
+    with pytest.raises(DatasetError, match=f"'{key}': expected data in.*a link to 'other.bin"):
+        transitions("d4rl", with_link(tmp_path / "linked", key))
+    np.savez(tmp_path / "pickled.npz", **ARRAYS | {key: ARRAYS[key].astype(object)})
+    with pytest.raises(DatasetError, match=f"'{key}': expected numbers, found object"):
+        transitions("d4rl", tmp_path / "pickled.npz")
+
+
+def test_a_link_that_is_not_needed_is_named(tmp_path, caplog):
+    assert steps_of(transitions("d4rl", with_link(tmp_path, "images"))) == EVERY_STEP
+    assert "left out 'images'" in caplog.text and "a link to 'other.bin:images'" in caplog.text
