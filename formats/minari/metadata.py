@@ -10,11 +10,15 @@ from typing import Any
 import numpy as np
 
 from ...episodes.errors import DatasetError, check_choice, mismatch
+from ...episodes.features import TEXT, UNKNOWN_ARRAY, Feature
+from ...episodes.pictures import feature_of
 from ...storage.files import as_spelled, find_files, read_json
 from ...storage.hdf5 import open_hdf5
 
 METADATA, MAIN_FILE = "metadata.json", "main_data.hdf5"
 LANDMARKS = (MAIN_FILE, "part-0.arrow", "part-0.parquet")
+# A space of any other type is stored as its author chose.
+_ONE_ARRAY = ("Box", "Discrete", "MultiBinary", "MultiDiscrete", "Text")
 
 
 def find_folder(root: Path) -> Path | None:
@@ -68,6 +72,30 @@ def read_metadata(path: Path) -> dict[str, Any]:
     return {"storage": storage, "total": total, "spaces": spaces}
 
 
+def hold_to_spaces(
+    path: Path, group: str, found: dict[str, Any], spaces: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Give a survey a fault for each leaf that it lacks, or the state would do without it."""
+    arrays, faults = found["arrays"], found["faults"]
+    for key, space in spaces.items():
+        own, is_text = arrays.get(key), space["type"] == "Text"
+        if space["type"] not in _ONE_ARRAY or (
+            own and key not in faults and (is_text or own.dtype != TEXT)
+        ):
+            continue
+        expected = f"the {space['type']} that the metadata declares"
+        stored = found.get("types", {}).get(key) or own or "no such array"
+        fault = mismatch(path, f"'{group}/{key}'", expected, stored, "Copy the dataset again.")
+        above = (why for link, why in faults.items() if f"{key}/".startswith(f"{link}/"))
+        faults[key] = next(above, str(fault))
+        if space["is_picture"]:
+            has_final = key.startswith("observations")
+            arrays[key] = feature_of(tuple(space["shape"]), "uint8", has_final=has_final)
+        elif is_text or not own or own.dtype == TEXT:
+            arrays[key] = Feature((), TEXT) if is_text else UNKNOWN_ARRAY
+    return found
+
+
 def _leaves(key: str, space: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     """In the order that Gymnasium flattens them in."""
     if space["type"] in ("Dict", "Tuple"):
@@ -83,4 +111,4 @@ def _leaves(key: str, space: Mapping[str, Any]) -> Iterator[tuple[str, dict[str,
         "MultiDiscrete": lambda: np.shape(space["nvec"]),
     }.get(space["type"], list)()
     is_picture = space["type"] == "Box" and space["dtype"] == "uint8" and len(shape) in (2, 3)
-    yield key, {"shape": list(map(int, shape)), "is_picture": is_picture}
+    yield key, {"shape": list(map(int, shape)), "is_picture": is_picture, "type": space["type"]}

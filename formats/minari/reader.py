@@ -35,6 +35,7 @@ from .metadata import (
     METADATA,
     dataset_below,
     find_folder,
+    hold_to_spaces,
     metadata_file,
     read_metadata,
 )
@@ -153,11 +154,12 @@ class MinariReader(GroupReader):
     def _survey(self, path: Path, group: str) -> dict[str, Any]:
         spaces = self._metadata["spaces"]
         if not self._is_hdf5:
-            return survey_table(path, spaces)
+            return hold_to_spaces(path, group, survey_table(path, spaces), spaces)
         pictures = {key: tuple(own["shape"]) for key, own in spaces.items() if own["is_picture"]}
         with open_hdf5(path) as file:
             own = episode_group(path, file, group)
-            return survey_transitions(path, group, own, OBSERVED, pictures)
+            found = survey_transitions(path, group, own, OBSERVED, pictures)
+        return hold_to_spaces(path, group, found, spaces)
 
     def _read_run(self, episode: Episode, key: str, first: int, stop: int) -> np.ndarray:
         if self._is_hdf5:
@@ -200,7 +202,7 @@ class MinariReader(GroupReader):
     @cached
     def _metadata(self) -> dict[str, Any]:
         path = metadata_file(self._folder)
-        return self._notes.about(path, "Minari metadata", lambda: read_metadata(path))
+        return self._notes.about(path, "Minari spaces", lambda: read_metadata(path))
 
     @cached
     def _spaces_id(self) -> str:

@@ -34,7 +34,7 @@ def survey_table(path: Path, spaces: Mapping[str, Any]) -> dict[str, Any]:
             schema, rows = table.schema, table.num_rows
     if "actions" not in schema.names:
         raise mismatch(path, "columns", "'actions'", listing(schema.names), "Leave it out.")
-    arrays, faults, fields, encoded = {}, {}, {}, []
+    arrays, faults, fields, encoded, types = {}, {}, {}, [], {}
     for key, names, field in _leaves(schema, "", [], spaces):
         space, kind, has_final = spaces.get(key, {}), field.type, names[0] in OBSERVED
         width = getattr(kind, "list_size", None)
@@ -50,7 +50,9 @@ def survey_table(path: Path, spaces: Mapping[str, Any]) -> dict[str, Any]:
             if width is not None and math.prod(shape) != width:
                 fix = "Correct the space in metadata.json."
                 faults[key] = str(mismatch(path, repr(key), shape, f"{width} numbers", fix))
-    found = {"length": max(0, rows - 1), "arrays": arrays, "faults": faults}
+        else:
+            types[key] = str(kind)
+    found = {"length": max(0, rows - 1), "arrays": arrays, "faults": faults, "types": types}
     return found | {"rows": {}, "filters": {}, "fields": fields, "encoded": encoded}
 
 

@@ -2,9 +2,12 @@ import json
 import shutil
 
 import fakes
+import h5py
 import numpy as np
+import pyarrow as pa
 import pytest
 from contract import FormatContract
+from fakes.damage import edit_table
 from fakes.minari import imported, write_early_minari, write_episodes, write_minari
 from helpers import all_samples, assert_same, pixels
 from transitions import TransitionContract, steps_of, transitions
@@ -180,3 +183,31 @@ def test_a_folder_of_datasets_names_one_to_point_at(tmp_path, storage):
     assert detect(tmp_path) == "minari"
     with pytest.raises(DatasetError, match="at one dataset, such as .*door/expert-v0, or"):
         all_samples("minari", tmp_path)
+
+
+def test_a_leaf_that_the_space_declares_must_be_stored(tmp_path):
+    observed = {"a": np.uint8([[1, 2], [3, 4]]), "b": np.uint8([[5], [6]])}
+    with h5py.File(write_observed(tmp_path, observed) / "data/main_data.hdf5", "r+") as file:
+        del file["episode_0/observations/b"]
+    with pytest.raises(DatasetError, match="observations/b': expected the Box.*no such array"):
+        all_samples("minari", tmp_path)
+    assert all_samples("minari", tmp_path, keys={STATE: "observations/a"})[STATE].tolist() == [
+        [[1, 2]]
+    ]
+    write_observed(tmp_path, observed, storage="parquet")
+    fields = [pa.array([[1, 2], [3, 4]], pa.list_(pa.uint8(), 2)), pa.array([[5], [6]])]
+    edit_table(
+        tmp_path / "data/0/part-0.parquet", observations=pa.StructArray.from_arrays(fields, "ab")
+    )
+    with pytest.raises(DatasetError, match="observations/b': expected the Box.*found list<"):
+        all_samples("minari", tmp_path)
+
+
+def test_a_linked_camera_is_an_error_only_if_it_is_used(tmp_path):
+    with h5py.File(write_minari(tmp_path, DATA) / "data/main_data.hdf5", "r+") as file:
+        for key in ("episode_0/observations/1", "episode_1/observations/1"):
+            del file[key]
+            file[key] = h5py.ExternalLink("other.bin", "x")
+    with pytest.raises(DatasetError, match="'observations/1': expected data in this file"):
+        all_samples("minari", tmp_path)
+    assert steps_of(transitions("minari", tmp_path, cameras=["0"])) == STEPS
