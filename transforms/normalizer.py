@@ -147,6 +147,7 @@ class _Scaler(nn.Module):
     # The defaults also serve one that the first release pickled.
     _clips = _clips_back = _has_exceptions = False
     _has_zeros = True
+    _more: torch.Tensor | None = None
 
     def __init__(self, name: str, stats: Statistics, scaling: Scaling, floors: Floors) -> None:
         super().__init__()
@@ -155,13 +156,15 @@ class _Scaler(nn.Module):
         by_default = floors in ("gr00t", "openvla")
         self._clips = self.is_range and (by_default if scaling.clip is None else scaling.clip)
         self._clips_back = self._clips and floors == "gr00t"
-        self._has_exceptions = bool(is_raw.any() or is_zero.any())
-        self._has_zeros = bool(is_zero.any())
-        self._exceptions = torch.from_numpy(np.stack([is_raw, is_zero]))
+        self._except(is_raw, is_zero)
         # Casting a model to half precision must not round them, so its state holds bit patterns.
         self._rows = torch.from_numpy(np.stack([offset, scale, divisor]).astype(np.float32))
-        self._copies: dict[torch.device, list[torch.Tensor]] = {}
         self.register_buffer("bits", self._rows.view(torch.int32).clone())
+        if floors == "openvla":  # Its flat and raw columns do not follow from the rows.
+            low, high = (stats[kind] for kind in NEEDS[scaling.mode])
+            more = stats.get("min", low), stats.get("max", high), stats.get("mask", 0 * low + 1)
+            self._more = torch.from_numpy(np.stack(more))
+            self.register_buffer("more_bits", self._more.view(torch.int64).clone())
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         offset, _, divisor, *exceptions = self._on(values.device)
@@ -181,17 +184,32 @@ class _Scaler(nn.Module):
         raw = ((held + 1) / 2 if self.is_range else held) * scale + offset
         return torch.where(exceptions[0], values, raw) if exceptions else raw
 
-    def take_loaded(self, mode: str, floors: Floors) -> Statistics | None:
+    def take_loaded(self, name: str, scaling: Scaling, floors: Floors) -> Statistics | None:
         """Go on with the bits that were loaded. If they are new: statistics that give them."""
         rows = cast(torch.Tensor, self.bits).cpu().view(torch.float32).clone()
-        if rows.equal(self._rows):
+        is_new, stats = not rows.equal(self._rows), {}
+        if self._more is not None:
+            more = cast(torch.Tensor, self.more_bits).cpu().view(torch.float64).clone()
+            is_new, self._more = is_new or not more.equal(self._more), more
+            stats = dict(zip(("min", "max", "mask"), more.numpy().copy(), strict=True))
+        if not is_new:
             return None
-        self._rows, self._copies = rows, {}
+        self._rows = rows
         offset, scale, _ = rows.double().numpy()
         scale = scale - ADDED.get(floors, 0)
         margin = ACT_RANGE_MARGIN * (floors == "act")
         ends = (offset + margin, offset + scale - margin) if self.is_range else (offset, scale)
-        return dict(zip(NEEDS[mode], map(np.asarray, ends), strict=True))
+        stats = dict(zip(NEEDS[scaling.mode], ends, strict=True)) | stats
+        stats = {kind: np.asarray(values) for kind, values in stats.items()}
+        own = formula(name, stats, scaling, floors)
+        self._except(own.is_raw, own.is_zero)
+        return stats
+
+    def _except(self, is_raw: np.ndarray, is_zero: np.ndarray) -> None:
+        self._has_exceptions = bool(is_raw.any() or is_zero.any())
+        self._has_zeros = bool(is_zero.any())
+        self._exceptions = torch.from_numpy(np.stack([is_raw, is_zero]))
+        self._copies: dict[torch.device, list[torch.Tensor]] = {}
 
     def _on(self, device: torch.device) -> tuple[torch.Tensor, ...]:
         own = [self._rows, self._exceptions] if self._has_exceptions else [self._rows]
@@ -204,7 +222,8 @@ class _Scaler(nn.Module):
 
 def _take_loaded(normalizer: Normalizer, incompatible_keys: object) -> None:
     for name, scaler in zip(sorted(normalizer.modes), normalizer.scalers, strict=True):
-        if stats := cast(_Scaler, scaler).take_loaded(normalizer.modes[name], normalizer.floors):
+        scaling = Scaling.of(name, getattr(normalizer, "entries", normalizer.modes)[name])
+        if stats := cast(_Scaler, scaler).take_loaded(name, scaling, normalizer.floors):
             normalizer.stats[name] = stats
             vars(normalizer).setdefault("loaded", set()).add(name)
 

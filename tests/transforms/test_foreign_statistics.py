@@ -164,7 +164,12 @@ def filmed(tmp_path_factory):
     episode = fakes.Episode(VALUES, VALUES, [np.zeros((34, 4, 4, 3), np.uint8)])
     root = fakes.write_aloha(tmp_path_factory.mktemp("filmed"), [episode])
     return lambda collate, content: create(
-        "aloha", root=root, collate=collate, default_task="go", stats_file=write("s.json", content)
+        "aloha",
+        root=root,
+        collate=collate,
+        default_task="go",
+        stats_file=write("s.json", content),
+        val_fraction=0,
     )
 
 
@@ -202,6 +207,23 @@ def test_gr00ts_collator_keeps_its_files_steps_and_an_older_files_range(filmed):
     groups, steps = {"arm": PLAIN}, {"arm": {kind: [own] * 2 for kind, own in PLAIN.items()}}
     content = {"robot": {"state": groups, "action": groups, "relative_action": steps}}
     assert filmed(Gr00tCollator(2), content).normalizer.entries[ACTION]["per_step"]
+
+
+@pytest.mark.parametrize("mode", ["mean_std", "min_max", "quantile"])
+@pytest.mark.parametrize("owner", ["gr00t", "openvla"])
+def test_a_models_weights_bring_their_flat_and_raw_columns(owner, mode):
+    mine = SIX | {"mask": np.array(MASK)}
+    other = {kind: values[::-1] for kind, values in mine.items()}
+    for stats in (other, mine | {"mask": other["mask"]}):
+        source, target = (
+            Normalizer({ACTION: own}, {ACTION: {"mode": mode, "skip": [1]}}, owner)
+            for own in (stats, mine)
+        )
+        target.half().load_state_dict(source.state_dict())
+        expected = source.normalize(ACTION, VALUES + 0.25)
+        assert_same(target.normalize(ACTION, VALUES + 0.25), expected)
+        stored = Normalizer.from_plain(target.to_plain())
+        torch.testing.assert_close(stored.normalize(ACTION, VALUES + 0.25), expected)
 
 
 def test_only_gr00t_clips_a_prediction(root):
