@@ -51,7 +51,7 @@ def metadata_file(folder: Path) -> Path:
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
-    """Its storage, its number of episodes, and each leaf of its spaces by stored key."""
+    """Its storage, its numbers of episodes and steps, and each leaf of its spaces by stored key."""
     if path.name.lower() == METADATA:
         content: Any = read_json(path)
     else:
@@ -69,7 +69,13 @@ def read_metadata(path: Path) -> dict[str, Any]:
         expected, fix = "'total_episodes', and spaces as Minari writes them", "Copy it again."
         raise mismatch(path, "metadata", expected, repr(error), fix) from error
     check_choice(f"{path}: data_format", storage, ("hdf5", "arrow", "parquet"))
-    return {"storage": storage, "total": total, "spaces": spaces}
+    return {"storage": storage, "total": total, "steps": steps_in(content), "spaces": spaces}
+
+
+def steps_in(metadata: Mapping[str, Any]) -> int | None:
+    """What a dataset or an episode says that it has."""
+    steps = metadata.get("total_steps")
+    return int(steps) if isinstance(steps, int | np.integer) else None
 
 
 def hold_to_spaces(

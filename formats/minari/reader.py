@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...episodes.cached import cached
-from ...episodes.errors import listing, mismatch
+from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import (
     ACTION,
     CAMERA_PREFIX,
@@ -38,6 +39,7 @@ from .metadata import (
     hold_to_spaces,
     metadata_file,
     read_metadata,
+    steps_in,
 )
 from .tables import OBSERVED, CachedFiles, read_run, survey_table
 
@@ -58,6 +60,7 @@ class MinariReader(GroupReader):
         self._cache = cache or Cache()
         self._fields: dict[str, list[str]] = {}
         self._tables: dict[str, Path] = {}
+        self._lengths: dict[str, int] = {}
         self._encoded: dict[tuple[str, str], Hdf5Rows | CachedFiles] = {}
 
     @classmethod
@@ -76,8 +79,12 @@ class MinariReader(GroupReader):
 
     def describe(self, episode_id: str) -> Episode:
         path, group = self._locate(episode_id)
-        found = self._notes.about(path, [group, self._spaces_id], lambda: self._survey(path, group))
+        topic = [self.title, group, self._spaces_id]
+        found = self._notes.about(path, topic, lambda: self._survey(path, group))
         episode = self._episode(episode_id, found)
+        self._compare_steps(
+            episode, found["steps"] if self._is_hdf5 else self._steps_beside(episode)
+        )
         self._fields |= found.get("fields", {})
         for key, feature in episode.arrays.items():
             if key in found.get("encoded", ()):
@@ -159,7 +166,25 @@ class MinariReader(GroupReader):
         with open_hdf5(path) as file:
             own = episode_group(path, file, group)
             found = survey_transitions(path, group, own, OBSERVED, pictures)
+            found["steps"] = steps_in(own.attrs)
         return hold_to_spaces(path, group, found, spaces)
+
+    def _compare_steps(self, episode: Episode, declared: int | None) -> None:
+        """The dataset's count can be judged only once all of its episodes are known."""
+        if declared not in (None, episode.length):
+            claims = f"total_steps of {episode.id!r} is {declared}, but it holds {episode.length}"
+            self.remark("steps", f"{claims}. The stored steps count.")
+        is_new, self._lengths[episode.id] = episode.id not in self._lengths, episode.length
+        if is_new and len(self._lengths) == self._metadata["total"] and "total" not in self.remarks:
+            total, stored = self._metadata["steps"], sum(self._lengths.values())
+            if total not in (None, stored):
+                self.remark("steps", f"its metadata counts {total} steps, but it holds {stored}.")
+
+    def _steps_beside(self, episode: Episode) -> int | None:
+        with suppress(DatasetError):  # Only the episode table depends on this file.
+            path = _metadata_beside(episode)
+            return self._notes.about(path, "steps", lambda: steps_in(self._own_metadata(episode)))
+        return None
 
     def _read_run(self, episode: Episode, key: str, first: int, stop: int) -> np.ndarray:
         if self._is_hdf5:
@@ -202,7 +227,7 @@ class MinariReader(GroupReader):
     @cached
     def _metadata(self) -> dict[str, Any]:
         path = metadata_file(self._folder)
-        return self._notes.about(path, "Minari spaces", lambda: read_metadata(path))
+        return self._notes.about(path, "Minari spaces and counts", lambda: read_metadata(path))
 
     @cached
     def _spaces_id(self) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from contract import FormatContract
-from fakes.damage import edit_table
+from fakes.damage import edit_json, edit_table
 from fakes.minari import imported, write_early_minari, write_episodes, write_minari
 from helpers import all_samples, assert_same, pixels
 from transitions import TransitionContract, steps_of, transitions
@@ -211,3 +211,19 @@ def test_a_linked_camera_is_an_error_only_if_it_is_used(tmp_path):
     with pytest.raises(DatasetError, match="'observations/1': expected data in this file"):
         all_samples("minari", tmp_path)
     assert steps_of(transitions("minari", tmp_path, cameras=["0"])) == STEPS
+
+
+@pytest.mark.parametrize("storage", ["hdf5", "parquet"])
+def test_steps_that_the_metadata_miscounts_are_named(tmp_path, storage, caplog):
+    folder = write_minari(tmp_path, DATA, storage) / "data"
+    assert steps_of(transitions("minari", tmp_path)) == STEPS and "but it holds" not in caplog.text
+    edit_json(folder / "metadata.json", total_steps=70)
+    assert steps_of(transitions("minari", tmp_path)) == STEPS
+    assert "counts 70 steps, but it holds 3" in caplog.text
+    if storage == "hdf5":
+        with h5py.File(folder / "main_data.hdf5", "r+") as file:
+            file["episode_0"].attrs["total_steps"] = 69
+    else:
+        edit_json(folder / "0/metadata.json", total_steps=69)
+    assert steps_of(transitions("minari", tmp_path)) == STEPS
+    assert "total_steps of 'episode_0' is 69, but it holds 2" in caplog.text
