@@ -62,7 +62,8 @@ class FlatFile:
         self.features = {key: self._feature(key) for key in self.shapes if not self._is_next(key)}
         self.features |= dict.fromkeys(self.unread, Feature((), "float32"))
         self.features |= dict.fromkeys([TERMINALS, TIMEOUTS], Feature((), "bool"))
-        self.faults = {key: fault for key in self.features if (fault := self._fault(key))}
+        faults = {key: self._fault(key) or self._next_fault(key) for key in self.features}
+        self.faults = {key: fault for key, fault in faults.items() if fault}
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_loaded": {}}
@@ -84,8 +85,8 @@ class FlatFile:
     @cached
     def jumps(self) -> list[int]:
         """Rows without a flag whose next observation is not the next row's."""
-        if not self.is_ogbench:
-            self._require(NEXT + OBSERVATIONS)
+        if fault := self._next_fault(OBSERVATIONS):
+            raise DatasetError(fault)
         if not self.has_next(OBSERVATIONS) or OBSERVATIONS in self.faults:
             return []
         return self._notes.about(self.path, "jumps", self._find_jumps)
@@ -167,6 +168,12 @@ class FlatFile:
             expected = f"{self._rows} rows, one per action"
             return str(mismatch(self.path, repr(key), expected, rows, "Save the file again."))
         return self.unread.get(key) or getattr(self._source.members.get(key), "fault", None)
+
+    def _next_fault(self, key: str) -> str | None:
+        """What is wrong with the array that holds its final observations."""
+        is_observed = key == OBSERVATIONS or self.features[key].is_image
+        is_paired = not self.is_ogbench and (is_observed or self.has_next(key))
+        return self._fault(NEXT + key) if is_paired and not self._fault(key) else None
 
     def _is_next(self, key: str) -> bool:
         return key.startswith(NEXT) and self.has_next(key.removeprefix(NEXT))

@@ -69,6 +69,7 @@ def test_without_terminals_nothing_is_done_and_trailing_steps_are_an_episode(tmp
         ({"terminals": np.zeros(6)}, "'terminals': expected 7 flags, one per action, found .6,."),
         ({"timeouts": np.full(7, np.nan)}, "'timeouts': expected 0 or 1, found nan in row 0"),
         ({"observations": np.zeros((8, 3))}, "'observations': expected 7 rows.*found 8"),
+        ({"next_observations": np.zeros((6, 3))}, "'next_observations': expected 7 rows.*found 6"),
         ({"actions": None}, "expected the arrays 'observations' and 'actions', found 'images/0'"),
     ],
 )
@@ -185,3 +186,15 @@ def test_a_linked_or_pickled_array_does_not_pass_for_an_absent_one(tmp_path, key
 def test_a_link_that_is_not_needed_is_named(tmp_path, caplog):
     assert steps_of(transitions("d4rl", with_link(tmp_path, "images"))) == EVERY_STEP
     assert "left out 'images'" in caplog.text and "a link to 'other.bin:images'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"), [(7, "7 written chunks, found 6"), (6, "7 rows, one per action, found 6")]
+)
+def test_a_cameras_missing_next_frames_fail_at_setup(tmp_path, rows, message):
+    key, shape = "next_images/0", ARRAYS["images/0"].shape[1:]
+    with h5py.File(write_d4rl(tmp_path, DATA, **{key: None}) / "hopper.hdf5", "r+") as file:
+        file.create_dataset(key, (rows, *shape), "u1", chunks=(1, *shape))[:6] = ARRAYS[key][:6]
+    with pytest.raises(DatasetError, match=f"'{key}': expected {message}"):
+        create("d4rl", root=tmp_path, collate=TransitionCollator(1, use_img=True)).setup("fit")
+    assert steps_of(transitions("d4rl", tmp_path)) == EVERY_STEP
