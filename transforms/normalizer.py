@@ -149,6 +149,8 @@ class _Scaler(nn.Module):
     _has_zeros = True
     _more: torch.Tensor | None = None
 
+    # What is kept must serve a later loss, also if it was made during validation.
+    @torch.inference_mode(False)
     def __init__(self, name: str, stats: Statistics, scaling: Scaling, floors: Floors) -> None:
         super().__init__()
         offset, scale, divisor, is_raw, is_zero = formula(name, stats, scaling, floors)
@@ -184,6 +186,7 @@ class _Scaler(nn.Module):
         raw = ((held + 1) / 2 if self.is_range else held) * scale + offset
         return torch.where(exceptions[0], values, raw) if exceptions else raw
 
+    @torch.inference_mode(False)
     def take_loaded(self, name: str, scaling: Scaling, floors: Floors) -> Statistics | None:
         """Go on with the bits that were loaded. If they are new: statistics that give them."""
         rows = cast(torch.Tensor, self.bits).cpu().view(torch.float32).clone()
@@ -215,7 +218,8 @@ class _Scaler(nn.Module):
         own = [self._rows, self._exceptions] if self._has_exceptions else [self._rows]
         if device.type != "cpu":
             if device not in self._copies:
-                self._copies[device] = [rows.to(device) for rows in own]
+                with torch.inference_mode(False):
+                    self._copies[device] = [rows.to(device) for rows in own]
             own = self._copies[device]
         return tuple(row for rows in own for row in rows.unbind())
 

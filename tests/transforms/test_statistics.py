@@ -126,6 +126,18 @@ def test_a_normalizer_uses_and_saves_the_state_that_its_model_loaded(mode, floor
     torch.testing.assert_close(found, source.normalize("x", values), atol=1e-6, rtol=1e-6)
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_normalizer_that_validation_made_and_used_serves_a_later_loss(device):
+    with torch.inference_mode():
+        normalizer = Normalizer(
+            {"x": statistics(4 * np.eye(2))}, {"x": {"mode": "min_max", "skip": [1]}}
+        )
+        normalizer.unnormalize("x", torch.zeros(2, device=device))
+    prediction = torch.zeros(2, device=device, requires_grad=True)
+    normalizer.unnormalize("x", prediction).sum().backward()
+    assert prediction.grad.is_meta or prediction.grad.tolist() == [2, 1]
+
+
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
 @pytest.mark.parametrize("mode", MODES)
 def test_a_normalizer_can_be_traced_and_exported(mode):
