@@ -65,10 +65,11 @@ class Stored(_Header, total=False):
 
 
 class Survey(TypedDict):
-    """A file's arrays, and its attributes that are short texts."""
+    """A file's arrays, and its attributes that are short texts, and the links that are not followed."""
 
     arrays: dict[str, Stored]
     texts: dict[str, str]
+    links: list[str]
 
 
 def shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
@@ -116,7 +117,8 @@ def _survey_hdf5(path: Path) -> Survey:
             with suppress(TypeError):  # NumPy has no such type.
                 if isinstance(value := file.attrs[name], str | bytes):
                     texts[text_of(name)] = text_of(value)
-    return {"arrays": arrays, "texts": {n: t for n, t in texts.items() if len(t) <= _MOST_LETTERS}}
+    short = {name: text for name, text in texts.items() if len(text) <= _MOST_LETTERS}
+    return {"arrays": arrays, "texts": short, "links": list(links)}
 
 
 def _survey_npz(file: Npz) -> Survey:
@@ -134,7 +136,7 @@ def _survey_npz(file: Npz) -> Survey:
             if member.info.file_size == member.header_bytes + rows * row_bytes:
                 runs = [[start + member.header_bytes, row_bytes], [1, rows - 1]]
                 own["rows"] = [member.dtype.str, member.shape[1:], runs]
-    return {"arrays": arrays, "texts": {}}
+    return {"arrays": arrays, "texts": {}, "links": []}
 
 
 def _is_wide(array: Any) -> bool:

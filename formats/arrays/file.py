@@ -55,6 +55,7 @@ class EpisodeFile:
         rows: The arrays of which single rows can be read.
         encoded: For each array of image files, whether they say that their colours are standard.
         flat: The arrays whose rows are the bytes of raw frames.
+        links: Errors about the links that are not followed.
     """
 
     def __init__(
@@ -62,8 +63,9 @@ class EpisodeFile:
     ) -> None:
         self.path, self._notes, self._cache = path, notes, cache
         found: contents.Survey = notes.about(
-            path, "arrays episode", lambda: contents.survey(path, cache, notes.pins)
+            path, "arrays episode and links", lambda: contents.survey(path, cache, notes.pins)
         )
+        self.links = {key: found["arrays"][key].get("fault") for key in found["links"]}
         template = settings.metadata
         self.metadata = beside.find(path, "metadata", template, {}) if template else None
         fields = self.fields()

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ...episodes.errors import DatasetError, mismatch
+from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import ACTION, CAMERA_PREFIX, DONE, TEXT, TRUNCATED, Feature
 from ...episodes.pictures import as_camera
 from ...episodes.progress import with_progress
@@ -98,6 +98,9 @@ class ArraysReader(Reader):
         file = EpisodeFile(path, self._settings, self.wishes.keys, self._notes, self._cache)
         if file.metadata and not file.metadata.is_file():
             self.remark("metadata", f"some episodes have no metadata, such as {file.metadata}.")
+        if file.links:
+            # What lies behind a link is unknown, so no default name would ever ask for it.
+            self.remark("links", f"left out {listing(file.links)}. {file.links[min(file.links)]}")
         file.features = self._layouts.setdefault(tuple(file.features.items()), file.features)
         self._files[episode_id] = file
         return Episode(episode_id, path, file.length, file.features, unreadable=file.faults)

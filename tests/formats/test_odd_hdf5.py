@@ -30,3 +30,16 @@ def test_a_dangling_link_in_place_of_an_episode_is_named(tmp_path, link):
         file["data/demo_1"] = link
     with pytest.raises(DatasetError, match="'data/demo_1': expected data in.*a link to '/?gone"):
         create("robomimic", root=tmp_path).setup("fit")
+
+
+@pytest.mark.parametrize("key", ["observations/images/0", "observations"])
+def test_arrays_names_a_link_that_may_hide_a_camera(tmp_path, caplog, key):
+    for path in fakes.write_aloha(tmp_path, DATA).iterdir():
+        with h5py.File(path, "r+") as file:
+            del file[key]
+            file[key] = h5py.ExternalLink("other.bin", "x")
+    for _ in ("first start", "from notes"):
+        caplog.clear()
+        create("arrays", root=tmp_path).setup("fit")
+        assert caplog.text.count(f"left out {key!r}") == 1
+        assert "a link to 'other.bin:x'" in caplog.text
