@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,13 @@ _CUSTOMARY_KEYS = {
 }
 
 
+@dataclass(frozen=True)
+class _Traits(Traits):
+    """Roots must agree in every trait, and the control mode says what an action means."""
+
+    control_mode: str | None = None
+
+
 class ManiSkillReader(GroupReader):
     """Reads one file, or every file with observations under a folder."""
 
@@ -45,7 +53,9 @@ class ManiSkillReader(GroupReader):
     @cached
     def traits(self) -> Traits:  # pyright: ignore[reportIncompatibleMethodOverride]
         rates = {record.fps for record in self._records.values()}
-        return Traits(fps=rates.pop() if len(rates) == 1 else None)
+        modes = (record.modes.get("control_mode") for record in self._records.values())
+        mode = next(filter(None, modes), None)
+        return _Traits(fps=rates.pop() if len(rates) == 1 else None, control_mode=mode)
 
     def list_episodes(self) -> Mapping[str, Split | None]:
         ids = []

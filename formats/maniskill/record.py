@@ -26,6 +26,9 @@ def read_record(path: Path) -> Record:
             | {name: v for name, v in own.items() if not isinstance(v, dict | list)}
             for own in content["episodes"]
         }
+        # An environment's default mode is not among its options.
+        if len(used := {own.get("control_mode") for own in episodes.values()}) == 1:
+            options = options | {"control_mode": options.get("control_mode") or used.pop()}
         modes = {n: str(options[n]) for n in ("control_mode", "obs_mode") if options.get(n)}
         rate = (options.get("sim_config") or {}).get("control_freq")
         return Record(episodes, modes, float(rate) if rate else None)

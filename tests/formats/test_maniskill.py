@@ -5,6 +5,7 @@ import h5py
 import numpy as np
 import pytest
 from contract import FormatContract
+from fakes.damage import edit_json
 from fakes.maniskill import write_maniskill
 from helpers import all_samples, assert_same
 from transitions import TransitionContract, steps_of, transitions
@@ -135,3 +136,12 @@ def test_a_linked_group_costs_only_its_episode_or_is_named(tmp_path, caplog):
     root = write_linked(tmp_path / "all", "traj_0/obs/sensor_data", "traj_1/obs/sensor_data")
     assert steps_of(transitions("maniskill", root)) == STEPS
     assert "cannot read 'obs/sensor_data', first in 'trajectory.rgbd.h5/traj_0'" in caplog.text
+
+
+def test_roots_must_share_their_control_mode(tmp_path):
+    roots = [write_maniskill(tmp_path / n, DATA, control_mode="pd_joint_pos") for n in "ab"]
+    assert steps_of(transitions("maniskill", roots)) == STEPS * 2
+    path = write_maniskill(roots[1], DATA) / "trajectory.rgbd.json"
+    edit_json(path, episodes=[{"episode_id": n, "control_mode": "pd_ee_pose"} for n in (0, 1)])
+    with pytest.raises(DatasetError, match="b: control_mode: expected pd_joint_pos.*pd_ee_pose"):
+        all_samples("maniskill", roots)
