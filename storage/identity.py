@@ -41,7 +41,7 @@ def identity(value: Any) -> Identity | None:
     """None if a part of it cannot be looked into, such as an open file or a lock."""
     walk = _Walk()
     try:
-        found = Identity(walk.digest_of(value), walk.libraries)
+        found = Identity(walk.digest_of([walk.digest_of(value), walk.environment]), walk.libraries)
     except Exception:  # An object's own way to pickle may raise anything.
         return None
     return _before_use.get(digest(found), found)
@@ -79,8 +79,17 @@ class _Walk:
     def __init__(self) -> None:
         self.libraries = {"python": str(sys.implementation.cache_tag)}
         self._seen: dict[int, tuple[Any, str]] = {}
+        self._texts: set[str] = set()
+
+    @property
+    def environment(self) -> list[tuple[str, str]]:
+        """If its code reads variables, all that any text in it names."""
+        reads_some = {"environ", "getenv"} & self._texts
+        return sorted(item for item in os.environ.items() if reads_some and item[0] in self._texts)
 
     def digest_of(self, value: Any) -> str:
+        if type(value) is str:
+            self._texts.add(value)
         if type(value) in _SCALARS:
             return repr(value)
         if id(value) not in self._seen:
@@ -145,7 +154,7 @@ class _Walk:
         members = [
             (name, getattr(member, "func", member) if hasattr(member, "attrname") else member)
             for name, member in vars(kind).items()
-            if isinstance(member, FunctionType | partialmethod)
+            if isinstance(member, FunctionType | partialmethod | staticmethod | classmethod)
             or not name.startswith(("__", "_abc_"))
         ]
         return [kind.__name__, kind.__bases__, *sorted(members)]
@@ -159,24 +168,20 @@ class _Walk:
         if {"globals", "eval", "exec"} & set(loaded := _loaded_whole(function.__code__)):
             raise LookupError("It may use anything.")
         whole = [scope[name] for name in loaded if isinstance(scope.get(name), ModuleType)]
-        texts = _texts(function.__code__) if {"environ", "getenv"} & set(names) else []
-        others = [vars(function), whole, list(map(os.environ.get, texts))]
-        return [
-            function.__code__,
-            defaults,
-            closure,
-            self._used(scope, names),
-            *filter(None, others),
+        code = function.__code__
+        keywords = code.co_varnames[
+            code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount
         ]
+        return [code, keywords, defaults, closure, self._used(names, scope), vars(function), whole]
 
-    def _used(self, scope: Mapping[str, Any], names: list[str], depth: int = 3) -> dict[str, Any]:
+    def _used(self, names: list[str], scope: Mapping[str, Any], *outer: object) -> dict[str, Any]:
         """What these names stand for. Of a user's module, only what they name in it."""
         return {
-            name: (depth and self._used(vars(value), names, depth - 1))
+            name: value not in outer and self._used(names, vars(value), *outer, value)
             if isinstance(value := scope[name], ModuleType) and not self._is_library(value.__name__)
             else value
             for name in names
-            if name in scope and not name.startswith("__")
+            if name in scope and not name[:2] == name[-2:] == "__"
         }
 
     def _is_library(self, module: str) -> bool:
@@ -214,10 +219,6 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
     yield code
     for const in code.co_consts:
         yield from _codes(const) if type(const) is CodeType else ()
-
-
-def _texts(code: CodeType) -> list[str]:
-    return [const for each in _codes(code) for const in each.co_consts if type(const) is str]
 
 
 def _loaded_whole(code: CodeType) -> list[str]:

@@ -91,6 +91,48 @@ def test_another_process_finds_the_same():
     assert result.stdout.strip() == identity_of(SOURCE).digest, result.stderr
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "__gain = 1\nmade = lambda x: x * __gain",
+        "class Gain:\n  @staticmethod\n  def __call__(x): return x * 1\nmade = Gain()",
+        "import collections\nGain = collections.namedtuple('Gain', 'by', defaults=[1])\nmade = Gain",
+        "def f(a1, a3): return a1 - a3\nmade = lambda x: f(a1=x, a3=0)",
+    ],
+)
+def test_unusual_code_counts_too(source):
+    edited = (
+        source.replace("1", "2")
+        if "a1" not in source
+        else source.replace("a1, a3): return a1 - a3", "a3, a1): return a3 - a1")
+    )
+    assert differ(identity_of(source), identity_of(edited))
+
+
+@pytest.mark.parametrize(
+    "made",
+    ["lambda: os.environ['GAIN']", "lambda: os.getenv(NAME)", "lambda n=NAME: os.environ[n]"],
+)
+def test_an_environment_variable_counts_wherever_its_name_stands(monkeypatch, made):
+    source, found = f"import os\nNAME = 'GAIN'\nmade = {made}", []
+    for name in ("GAIN", "ANOTHER", "GAIN"):
+        monkeypatch.setenv(name, str(len(found)))
+        found.append(identity_of(source))
+    assert found[0] == found[1] != found[2]
+
+
+def test_modules_are_followed_to_any_depth_and_round_a_circle():
+    source = """
+import types
+lab = inner = types.ModuleType("lab")
+for _ in range(5):
+    inner.part = inner = types.ModuleType("part")
+inner.part, inner.GAIN = lab, 1
+made = lambda: lab.part.part.part.part.part.GAIN
+"""
+    assert differ(identity_of(source), identity_of(source.replace("lab, 1", "lab, 2")))
+
+
 def test_a_users_module_is_followed(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "lab_tools.py").write_text("GAIN = 1\ndef scale(x): return x * GAIN")
