@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ..episodes.errors import DatasetError
-from .frames import OnBatch, OnSomeCameras
+from .frames import OnBatch, OnSomeCameras, check_pixels
 from .whole_batches import LUMA, colour_rounds, jittered, sampling_grid
 
 
@@ -85,6 +85,9 @@ class CropRotateJitter(OnSomeCameras):
     ) -> torch.Tensor:
         if type(self).apply is not CropRotateJitter.apply:
             return self.apply_to_tensor(images, settings, feature)
+        # Another's transform has come before, and may have normalized.
+        if images.is_floating_point() and self._applies_to(feature) and not images.is_meta:
+            check_pixels(*torch.stack(images.aminmax()).tolist())
         return self._on_batch([settings])(images[None], feature or "")[0]
 
     def for_batches(self, settings: Sequence[Settings]) -> OnBatch:

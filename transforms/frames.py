@@ -140,10 +140,14 @@ def _opencv_divides_well() -> bool:
 def as_bytes(frames: np.ndarray) -> np.ndarray:
     if frames.dtype == np.uint8:
         return frames
-    if not (frames.min() > -0.002 and frames.max() < 1.002):
+    check_pixels(frames.min(), frames.max())
+    return np.rint(frames * 255).clip(0, 255).astype(np.uint8)
+
+
+def check_pixels(lowest: float, highest: float) -> None:
+    if not (lowest > -0.002 and highest < 1.002):
         raise DatasetError(
-            f"Expected pixels from 0 to 1, found {frames.min():.3g} to {frames.max():.3g}. Images "
+            f"Expected pixels from 0 to 1, found {lowest:.3g} to {highest:.3g}. Images "
             "that are normalized cannot become uint8, which robofeed's own transforms work on too. "
             "Put those before any transform that normalizes."
         )
-    return np.rint(frames * 255).clip(0, 255).astype(np.uint8)
