@@ -50,6 +50,8 @@ class Reorient(OnSomeCameras):
     def apply_to_tensor(
         self, images: torch.Tensor, settings: Any, feature: str | None = None
     ) -> torch.Tensor:
+        if type(self).apply is not Reorient.apply:
+            return super().apply_to_tensor(images, settings, feature)
         swaps, axes = _MOVES[self.how]
         return (images.mT if swaps else images).flip(axes) if self._applies_to(feature) else images
 
