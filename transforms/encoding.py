@@ -19,11 +19,16 @@ from .storing import differs
 
 
 def best_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device(
-            "cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
-        )
-    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    if not torch.cuda.is_available():
+        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    # Asking for the current one would start CUDA, which a later fork could not use.
+    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return torch.device("cuda", own_gpu(current, torch.cuda.device_count()))
+
+
+def own_gpu(current: int, count: int) -> int:
+    """The one that the process has made current, or else that of its rank on this node."""
+    return current or int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0))) % count
 
 
 def device_of(module: nn.Module) -> torch.device:
