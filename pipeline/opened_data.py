@@ -27,7 +27,7 @@ from ..storage.trimmed import shifted
 from ..transforms import Reorient
 from ..transforms.arrangement import Arrangement
 from ..transforms.chain import Chain, compile_chain
-from ..transforms.encoding import encoder_record, weights_digest
+from ..transforms.encoding import encoder_record, glance_at, weights_digest
 from ..transforms.flow import Flow
 from ..transforms.idle import IdleFilter
 from ..transforms.image_steps import ImageDtype, Resize
@@ -77,8 +77,11 @@ class OpenedData:
         self._given_cache = cache
         self._column_names, self._among, self.chooser = column_names, among, Chooser(options)
         self._source, self._options, self._option = source, options, option
-        self._embedded_by: tuple[list[int], str] | None = None
+        self._embedded_by: tuple[list[Any], str] | None = None
         self._on_device: dict[torch.device, dict[str, torch.Tensor]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_on_device": {}}
 
     @property
     def recipe(self) -> Recipe:
@@ -164,7 +167,7 @@ class OpenedData:
             chain = self._chain_on(data).edited(
                 Change, lambda s: replace(s, touches=s.touches - {goal})
             )
-            self._embedded_by = _versions(options.encoder), weights_digest(options.encoder)
+            self._embedded_by = glance_at(options.encoder), weights_digest(options.encoder)
             embedder = Embedder(data, options.encoder, chain, options.encoder_batch_size)
             data = embedder.embedded(options.embed_goal)
         return data
@@ -243,8 +246,8 @@ class OpenedData:
         """A message, if the encoder's weights have changed since it embedded the data."""
         if (encoder := self._options.encoder) is None or self._embedded_by is None:
             return None
-        versions, weights = self._embedded_by
-        if _versions(encoder) == versions or weights_digest(encoder) == weights:
+        glance, weights = self._embedded_by
+        if glance_at(encoder) == glance or weights_digest(encoder) == weights:
             return None
         return "encoder: its weights have changed since it embedded the data. Set the option again."
 
@@ -388,9 +391,3 @@ def _threads(wanted: int | None) -> Threads | None:
 
 def _in_order(threads: int, ahead: int, tasks: Iterable[Callable[[], Any]]) -> Iterator[Any]:
     return in_turn((later(task, threads) for task in tasks), ahead)
-
-
-def _versions(encoder: torch.nn.Module) -> list[int]:
-    """Torch counts the edits of each tensor, which spares most looks at the weights."""
-    tensors = (each for each in encoder.parameters() if not each.is_inference())
-    return [tensor._version for tensor in tensors]

@@ -41,6 +41,12 @@ def weights_digest(encoder: nn.Module) -> str:
     return digest(_state_facts(list(encoder.state_dict().values())))[:12]
 
 
+def glance_at(encoder: nn.Module) -> list[Any]:
+    """Spares most looks at all weights. Torch counts a tensor's edits, but not those to its `data`."""
+    tensors = filter(torch.is_tensor, encoder.state_dict().values())
+    return [(t.is_inference() or t._version, tensor_facts(t.flatten()[:8])) for t in tensors]
+
+
 def _state_facts(state: Any) -> Any:
     if isinstance(state, Mapping):
         return [[str(key), _state_facts(item)] for key, item in state.items()]

@@ -77,6 +77,23 @@ def test_new_weights_in_an_encoder_that_has_embedded_are_pointed_out(root):
     assert first(data)[LATENT].unique().tolist() == [1]
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda norm: norm.running_var.mul_(2),
+        lambda norm: norm.weight.data.mul_(2),
+        lambda norm: setattr(norm, "bias", torch.nn.Parameter(torch.ones(3))),
+    ],
+)
+def test_so_are_weights_that_change_in_other_ways(root, edit):
+    data = create("aloha", root=root, cameras=[], encoder=(encoder := torch.nn.BatchNorm1d(3)))
+    first(data)
+    data.processor()
+    edit(encoder)
+    with pytest.raises(DatasetError, match="weights have changed"):
+        data.processor()
+
+
 @pytest.mark.parametrize("is_mixed", [False, True])
 def test_with_options_gives_a_feed_with_a_place_of_its_own(root, is_mixed):
     feed = Feed("aloha", root, cameras=[], batch_size=np.int64(4), seed=np.int64(1))
