@@ -315,6 +315,7 @@ class OpenedData:
         return self._on_device[device]
 
     def close(self) -> None:
+        self._on_device = {}
         if self.is_open:
             self.candidates.close()
 
