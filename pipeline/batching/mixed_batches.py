@@ -17,7 +17,7 @@ from ..order.samplers import Request
 from .aligner import Aligner
 from .batches import BatchDataset, Batches
 from .lane import Lane
-from .nested import map_tensors, split, tuple_like
+from .nested import indexable, map_tensors, split, tuple_like
 
 _GROUP_BYTES, _MOST_IN_GROUP = 2**25, 128
 
@@ -35,7 +35,7 @@ def _interleaved(parts: list[Any], positions: list[np.ndarray]) -> Any:
         return [items[index] for index in np.argsort(np.concatenate(positions))]
     joined = first.new_empty(size, *first.shape[1:])
     for part, own in zip(parts, positions, strict=True):
-        joined[sent(torch.from_numpy(own), joined.device)] = part
+        indexable(joined)[sent(torch.from_numpy(own), joined.device)] = indexable(part)
     return joined
 
 

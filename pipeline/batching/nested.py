@@ -1,6 +1,6 @@
 """Work on each tensor of a batch, whatever its layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from copy import copy
 from dataclasses import fields as fields_of
 from dataclasses import is_dataclass
@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def tuple_like(example: tuple[Any, ...], fields: list[Any]) -> tuple[Any, ...]:
@@ -21,16 +23,31 @@ def map_tensors(work: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any
     if isinstance(batch, tuple | list):
         fields = [map_tensors(work, field) for field in batch]
         return tuple_like(batch, fields) if isinstance(batch, tuple) else fields
-    if isinstance(batch, dict):
+    if isinstance(batch, dict) or (hasattr(batch, "keys") and isinstance(batch, MutableMapping)):
         mapped = copy(batch)
         mapped.update({key: map_tensors(work, value) for key, value in batch.items()})
         return mapped
-    if is_dataclass(batch) and not isinstance(batch, type):
-        mapped = copy(batch)
-        for field in fields_of(batch):
-            object.__setattr__(mapped, field.name, map_tensors(work, getattr(batch, field.name)))
-        return mapped
-    return batch
+    if not (names := _attributes_of(batch)):
+        return batch
+    mapped = copy(batch)
+    for name in names:
+        object.__setattr__(mapped, name, map_tensors(work, getattr(batch, name)))
+    return mapped
+
+
+def _attributes_of(batch: Any) -> list[str]:
+    """Those of a dataclass, or of any other object that holds a tensor itself."""
+    if isinstance(batch, type):
+        return []
+    if is_dataclass(batch):
+        return [field.name for field in fields_of(batch)]
+    own = getattr(batch, "__dict__", {})
+    return list(own) if any(map(torch.is_tensor, own.values())) else []
+
+
+def indexable(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of it, since torch cannot index the wider unsigned types."""
+    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
 
 
 def first_sample(batch: Any) -> Any:

@@ -21,12 +21,10 @@ from ...transforms.chain import Chain
 from ..loading.threads import Later
 from .device_batches import DeviceBatches
 from .lane import Lane
+from .nested import indexable
 from .sample_plan import SamplePlan
 
 log = logging.getLogger(__name__)
-
-# Torch cannot index the wider unsigned types.
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def copy_to_device(
@@ -102,8 +100,7 @@ class ResidentBatches(DeviceBatches):
             rows = (data.starts[episodes] + episodes * feature.has_final)[:, None] + steps
         else:
             rows = episodes[:, None] + 0 * steps
-        signed = table.view(_SIGNED.get(table.dtype, table.dtype))
-        values = signed[self.lane.send(torch.from_numpy(rows))].view(table.dtype)
+        values = indexable(table)[self.lane.send(torch.from_numpy(rows))].view(table.dtype)
         return values.movedim(-1, -3) if feature.is_image else values
 
     def _begin_images(
