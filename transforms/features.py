@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..episodes import ACTION, STATE
+from ..episodes.devices import sent
 from ..episodes.errors import check_at_least, mismatch
 from ..storage import EpisodeStore
 from ..storage.trimmed import TrimmedStore
@@ -72,7 +73,8 @@ class RelativeActions(FeatureTransform):
             fix = "Correct `absolute` or `state_columns`."
             raise mismatch(self, "columns", "a state column for each relative action", found, fix)
         origin = state.new_zeros(*state.shape[:-1], width)
-        origin[..., relative] = state[..., sources]
+        places = sent(torch.tensor([relative, sources], dtype=torch.int64), state.device)
+        origin[..., places[0]] = state[..., places[1]]
         return origin
 
 

@@ -233,10 +233,14 @@ def _shared_camera_slots(
     return slots
 
 
-def _fitted(value: Any, template: Any, size: int, is_pad: bool = False) -> Any:
+def _fitted(value: Any, template: Any, size: int, is_pad: bool = False, device: Any = None) -> Any:
     if isinstance(template, dict):
+        # Black frames are made beside the others, and need not travel.
+        there = (own.device for own in value.values() if torch.is_tensor(own) and not own.is_cpu)
+        device = next(there, None)
         return {
-            k: _fitted(value.get(k), t, size, k.endswith("_is_pad")) for k, t in template.items()
+            k: _fitted(value.get(k), t, size, k.endswith("_is_pad"), device)
+            for k, t in template.items()
         }
     if isinstance(template, tuple):
         return tuple_like(
@@ -245,5 +249,5 @@ def _fitted(value: Any, template: Any, size: int, is_pad: bool = False) -> Any:
     if not isinstance(template, torch.Tensor):
         return [type(template[0])()] * size if value is None else value
     if value is None:
-        return template.new_full((size, *template.shape[1:]), is_pad)
+        return template.new_full((size, *template.shape[1:]), is_pad, device=device)
     return widened(value, template.shape[-1]) if value.ndim > 1 else value
