@@ -114,10 +114,10 @@ class SliceCollator(Collator):
         fields += [samples.is_pad("obs/0"), samples.is_pad("actions")] if self.padding_mask else []
         if self.transform is None:
             return tuple(fields)
-        transformed = []
-        with restored_afterwards():
+        transformed, device = [], fields[0].device
+        with restored_afterwards(device):
             for index, seed in enumerate(samples.anchors.draws.seeds("transform").tolist()):
-                seed_all(seed)
+                seed_all(seed, device)
                 transformed.append(tuple(self.transform([field[index] for field in fields])))
         return tuple(default_collate(transformed))
 
