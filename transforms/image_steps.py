@@ -21,6 +21,8 @@ from .whole_batches import fitted, resized
 
 ImageDtype = Literal["float32", "uint8"]
 
+_NEED_THE_CPU = ("Lambda", "JPEG", "LinearTransformation", "ToPILImage")
+
 
 @dataclass(frozen=True)
 class Resize(Step):
@@ -113,7 +115,8 @@ class OnFrames(Step):
 
     def _on_device(self, images: torch.Tensor, work: list[OnBatch], name: str) -> torch.Tensor:
         if images.is_floating_point() != (self.dtype == "float32"):
-            images = images / 255 if self.dtype == "float32" else (images * 255).round().byte()
+            white = torch.tensor(255, dtype=torch.float32)  # Whatever torch's default dtype is.
+            images = images / white if self.dtype == "float32" else (images * 255).round().byte()
         for transform in work:
             images = transform(images, name)
         return images
@@ -231,7 +234,7 @@ def _knows_devices(transform: Any) -> bool:
     kind, parts = type(transform), getattr(transform, "transforms", ())
     is_known = (
         kind.__module__.startswith(("torchvision.", f"{__package__}."))
-        and kind.__name__ != "Lambda"
+        and kind.__name__ not in _NEED_THE_CPU
     )
     return is_known and all(map(_knows_devices, parts))
 
