@@ -81,6 +81,12 @@ class FormatDataModule(ChoosingDataModule):
         # Subclasses have set their options by now. Those that contradict each other fail at once.
         Feed(self._source(), **self._values_of(Options.names()))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # The same object, or the file of the same name, may differ by now.
+        if name in ("encoder", "transforms", "stats_file", "stats_dir") and self._feed:
+            self._feed = self._feed.reopened()
+
     @property
     def feed(self) -> Feed:
         return self._ask_mixture() if self._ask_mixture else self._own_feed()

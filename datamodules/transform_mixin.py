@@ -68,8 +68,6 @@ class TransformMixin(FormatDataModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in ("encoder", "transforms") and self._feed:  # The same object may differ by now.
-            self._feed = self._feed.reopened()
         # Only if it is needed, since Lightning ignores a model's own hook if the DataModule has one.
         if name == "images_on_device" and value:
             self.on_after_batch_transfer = self._finish_for_trainer
