@@ -136,6 +136,17 @@ class Feed(BaseFeed[Options]):
         feed._fit(OpenedData(self.source, self.options))
         return feed
 
+    def follow_edits(self) -> None:
+        """Its caller may still hold a transform or the collator, and edit a setting."""
+        if (settings := _settings(self.source, self.options)) != self._settings:
+            self._settings = settings
+            self._fit(OpenedData(self.source, self.options))
+            self._membership.on_edit()
+
+    def fit_anew(self) -> None:
+        """For a mixture, once what this feed shares with the others has changed."""
+        self._fit(self._opened)
+
     def opened_anew(self, carried: Carried, among: Collection[str] | None) -> "Feed":
         """The same feed on the data as it is now. Only `among` count, if they are given."""
         if carried.fitted_on is not None and (edited := self._opened.edited_encoder()):
@@ -189,10 +200,12 @@ class Feed(BaseFeed[Options]):
 
     @property
     def stats(self) -> dict[str, Statistics]:
+        self.follow_edits()
         return self._fitted.stats_in_force
 
     @property
     def normalizer(self) -> Normalizer:
+        self.follow_edits()
         return self.other_normalizer() if self.other_normalizer else self._fitted.normalizer
 
     @property
@@ -209,10 +222,11 @@ class Feed(BaseFeed[Options]):
         return self.stored_normalizer.unnormalize(name, self.normalizer.unnormalize(name, values))
 
     def save_stats(self, path: str | Path, style: Owner | None = None) -> None:
+        self.follow_edits()
         self._fitted.save(path, style)
 
     def processor(self) -> Processor:
-        self._follow_edits()
+        self.follow_edits()
         if edited := self._opened.edited_encoder():
             raise DatasetError(edited)
         settings, encoder = self._processor_settings(), self.options.encoder
@@ -276,7 +290,7 @@ class Feed(BaseFeed[Options]):
         self._opened.close()
 
     def batches(self, stage: Stage, threads: int, host: Host, road: Road | None = None) -> Batches:
-        self._follow_edits()
+        self.follow_edits()
         if edited := self._opened.edited_encoder():
             warnings.warn(edited, stacklevel=2)
         _ = self.normalizer  # It fails sooner than the plan, which may embed or cache every frame.
@@ -307,7 +321,7 @@ class Feed(BaseFeed[Options]):
         return self._roads.image_work(stage)
 
     def state_dict(self) -> dict[str, Any]:
-        self._follow_edits()
+        self.follow_edits()
         own = {"data": self._fitted.record(), "processor": self._processor_settings()}
         return super().state_dict() | own | self._fitted.to_plain()
 
@@ -353,12 +367,6 @@ class Feed(BaseFeed[Options]):
     def _roads(self) -> Roads:
         loading = self._membership.loading or self.options
         return Roads(self._opened, self.options, loading, self.source.reader_class.is_resident)
-
-    def _follow_edits(self) -> None:
-        """Its caller may still hold a transform or the collator, and edit a setting."""
-        if (settings := _settings(self.source, self.options)) != self._settings:
-            self._settings = settings
-            self._fit(OpenedData(self.source, self.options))
 
     def _fit(self, opened: OpenedData, keeps_stats: bool = False) -> None:
         """Start afresh on all that follows from the data, the options and the restored state."""

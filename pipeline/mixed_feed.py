@@ -60,7 +60,7 @@ class MixedFeed(BaseFeed[MixOptions]):
             statistics = None if own.stats_from in ("each", name) else self._shared_statistics
             padding, groups = partial(self._padding, name), partial(self._groups_before, name)
             choices = Lent(name, list(feeds), Choices(**own.given)) if own.given else None
-            membership = Membership(statistics, padding, own, groups)
+            membership = Membership(statistics, padding, own, groups, self._fit_anew)
             self.feeds[name] = feed.with_lent(choices, **lent).as_member(membership)
 
     def with_options(self, feeds: Mapping[str, Feed] | None = None, **options: Any) -> "MixedFeed":
@@ -121,11 +121,13 @@ class MixedFeed(BaseFeed[MixOptions]):
 
     def processor(self, dataset: str) -> Processor:
         check_choice("dataset", dataset, self.feeds)
+        self._follow_edits()
         return self.feeds[dataset].processor()
 
     def batches(
         self, stage: Stage, threads: int, host: Host, only: str | None = None
     ) -> MixedBatches:
+        self._follow_edits()
         if not self.options.allow_data_change:
             self._check_shared_statistics()
         check_split(self._parts_by_name, self.options)
@@ -163,6 +165,7 @@ class MixedFeed(BaseFeed[MixOptions]):
         return "none" if kinds == {"none"} else "threaded"
 
     def state_dict(self) -> dict[str, Any]:
+        self._follow_edits()
         states = {name: feed.state_dict() for name, feed in self.feeds.items()}
         return super().state_dict() | {"datasets": states}
 
@@ -185,6 +188,15 @@ class MixedFeed(BaseFeed[MixOptions]):
     def check_restored(self, stage: Stage, host: Host) -> None:
         for feed in self.feeds.values():
             feed.check_restored(stage, host)
+
+    def _follow_edits(self) -> None:
+        for feed in self.feeds.values():
+            feed.follow_edits()
+
+    def _fit_anew(self) -> None:
+        vars(self).pop("_paddings", None)
+        for feed in self.feeds.values() if self.options.stats_from != "each" else ():
+            feed.fit_anew()
 
     def _stream_settings(self) -> dict[str, Any]:
         weights, temperature = self.options.weights, self.options.temperature
@@ -298,6 +310,7 @@ class MixedFeed(BaseFeed[MixOptions]):
             raise DatasetError(
                 f"Each dataset has its own: use `datasets[name].{attribute}`, or set `stats_from`."
             )
+        self._follow_edits()
         self._check_shared_statistics()
         return self.feeds.get(self.options.stats_from) or next(iter(self.feeds.values()))
 

@@ -1,10 +1,12 @@
 """All options as frozen values. The DataModules' constructors explain each of them."""
 
 import math
+from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from numbers import Integral
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -266,7 +268,8 @@ def _settings_of(value: Any) -> Any:
         return repr(value.tolist()) if math.prod(value.shape) <= _MOST_WATCHED else None
     kind = type(value)
     if not (
-        isinstance(value, Collator | Described)
+        isinstance(value, Collator | Described | SimpleNamespace | Namespace)
+        or (is_dataclass(kind) and hasattr(value, "__dict__"))
         or kind.__module__.startswith("torchvision.transforms")
     ):
         return None

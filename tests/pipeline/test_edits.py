@@ -1,5 +1,7 @@
 """Objects that are edited after a feed has used them."""
 
+from types import SimpleNamespace
+
 import fakes
 import numpy as np
 import pytest
@@ -27,10 +29,10 @@ class Scale(FeatureTransform):
     by = property(lambda self: self._by, lambda self, value: setattr(self, "_by", value))
 
     def __init__(self):
-        self._by, self.shift = 1, torch.zeros(2)
+        self._by, self.shift, self.more = 1, torch.zeros(2), SimpleNamespace(shift=0)
 
     def forward(self, values, current):
-        return values * self._by + self.shift
+        return values * self._by + self.shift + self.more.shift
 
 
 @pytest.mark.parametrize("build", [create, Feed])
@@ -40,10 +42,31 @@ def test_statistics_follow_a_property_and_a_tensor(root, build):
         (int, 11.5),
         (lambda: setattr(step, "by", 2), 23),
         (lambda: step.shift.add_(1), 24),
+        (lambda: setattr(step.more, "shift", 2), 26),
     ):
         edit()
-        first(data)
         assert data.stats[ACTION]["max"][1] == highest
+
+
+@pytest.mark.filterwarnings("ignore:.*shares statistics")
+@pytest.mark.parametrize("source", ["pooled", "a"])
+def test_an_edit_to_one_dataset_reaches_the_statistics_that_all_share(root, source):
+    own = Feed("aloha", root, cameras=[], transforms=[step := Scale()], val_fraction=0)
+    mixed = MixedFeed({"b": own.with_options(transforms=[]), "a": own}, stats_from=source)
+    first(mixed)
+    step.by = 2
+    assert mixed.stats[ACTION]["max"][1] == 23
+    assert [feed.stats[ACTION]["max"][1] for feed in mixed.feeds.values()] == [23, 23]
+
+
+def test_a_statistics_file_is_read_again_when_the_option_is_set_again(root):
+    options = {"root": root, "cameras": [], "val_fraction": 0}
+    create("aloha", **options, max_episodes=1).save_stats("stats.json")
+    data = create("aloha", **options, stats_file="stats.json")
+    assert data.stats[ACTION]["count"] == len(fakes.episodes()[0])
+    create("aloha", **options).save_stats("stats.json")
+    data.stats_file = "stats.json"
+    assert data.stats[ACTION]["count"] == sum(map(len, fakes.episodes()))
 
 
 def test_setting_the_option_again_shows_even_a_private_edit(root):
