@@ -70,7 +70,7 @@ def check_used(chain: Chain, used: Collection[str], collator: object) -> None:
                 f"{transform}: expected {collator} to read {transform.changes!r}, found that it "
                 f"reads only {listing(sorted(used))}. Ask it for that feature, or drop the transform."
             )
-    for turn in (t for t in called.runs if isinstance(t, OnSomeCameras) and t.cameras):
+    for turn in (t for t in called.runs if isinstance(t, OnSomeCameras) and t.cameras is not None):
         if _misses(turn, called):
             warnings.warn(
                 f"The batches hold none of its cameras, so {turn} never runs.", stacklevel=2

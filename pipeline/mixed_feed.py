@@ -341,7 +341,8 @@ def _check(feeds: Mapping[str, Feed], options: MixOptions) -> None:
         raise DatasetError(f"feeds: expected a dict of feeds of one dataset each, found {feeds!r}.")
     check_choice("stats_from", source := options.stats_from, ["each", "pooled", *feeds])
     for name, own in ((name, feed.options) for name, feed in feeds.items()):
-        if own.images_on_device or (own.target and not options.target):
+        has_other_device = own.device not in (None, "auto", options.target)
+        if own.images_on_device or has_other_device or (own.target and not options.target):
             raise DatasetError(
                 f"{name}: a mixture cannot use `images_on_device` or `device` of one dataset. "
                 "Set the mixture's own `device`."

@@ -48,6 +48,9 @@ _KINDS = {
     "shift": (Mapping, "a dict of feature to steps"),
     "normalize": (Mapping, "a dict of feature to mode"),
 }
+_FLAGS = {"pin_memory", "persistent_workers", "allow_data_change", "resident", "decode_on_device"}
+_FLAGS |= {"skip_broken", "images_on_device", "embed_goal", "mix_batches", "pad", "val_per_dataset"}
+_SAY_NO = ("false", "no", "off", "0", "none")
 _RIVALS = [("camera_slots", "cameras"), ("camera_slots", "encoder"), ("eval_transforms", "encoder")]
 _MOST_WATCHED = 4096
 _PLAIN = (type(None), bool, int, float, str, Path, torch.device)
@@ -217,6 +220,10 @@ def accepted(name: str, value: Any) -> Any:
         if not all(isinstance(steps, Integral) for steps in value.values()):
             raise DatasetError(f"shift: expected whole numbers of steps, found {value}.")
         return {feature: int(steps) for feature, steps in value.items()}
+    if name in _FLAGS and isinstance(value, str) and value.lower() in _SAY_NO:
+        raise DatasetError(f"{name}: expected True or False, found the text {value!r}.")
+    if name == "device" and type(value) is int:
+        value = f"cuda:{value}"
     if name == "device" and value != "auto":
         try:
             torch.device(value)

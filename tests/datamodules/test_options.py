@@ -188,6 +188,11 @@ def test_a_misspelt_name_or_an_idle_transform_raises_without_setup_too(
         getattr(AlohaDataModule(root, **options), road)()
 
 
+def test_a_transform_for_no_camera_is_pointed_out(root):
+    with pytest.warns(UserWarning, match="none of its cameras, so Reorient.* never runs"):
+        AlohaDataModule(root, transforms=[Reorient("rotate_180", [])]).train_dataloader()
+
+
 def test_image_transforms_without_images_are_pointed_out(root):
     with pytest.warns(UserWarning, match="hold no image, so Reorient.* never run"):
         AlohaDataModule(root, cameras=[], augment=[Reorient("rotate_180")]).train_dataloader()
