@@ -57,6 +57,8 @@ for kind in ("images", "masks", "mixed", "domains", "balanced") if nodes == 1 el
 
 there = data("images", folder, batch_size=2, device="auto")
 results["device"] = fit(there, max_epochs=2, **ddp)["train"]
+there = data("images", folder, batch_size=2, resident=True)
+results["resident"] = fit(there, max_epochs=2, **ddp)["train"]
 
 growing = create("aloha", root=folder / "growing", batch_size=2, val_fraction=0.3)
 callbacks = [

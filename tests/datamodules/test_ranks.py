@@ -89,6 +89,8 @@ def test_two_ranks(tmp_path, nodes):
     assert_same(merged(*(rank["fabric"] for rank in ranks)), single["images"]["train"][:4])
     alone = fit(data("images", folder, device="cpu"), max_epochs=2)["train"]
     assert_same(merged(*(rank["device"] for rank in ranks)), alone)
+    alone = fit(data("images", folder, device="cpu", resident=True), max_epochs=2)["train"]
+    assert_same(merged(*(rank["resident"] for rank in ranks)), alone)
     assert_same([rank["tensor_parallel"] for rank in ranks], [single["images"]["train"][:4]] * 2)
     assert_same(merged(*(rank["accelerate"]["train"] for rank in ranks)), single["images"]["train"])
     for rank in ranks:

@@ -1,6 +1,9 @@
 """The road to a device gives the plain road's batches. It is the same code on the CPU and on CUDA."""
 
+import pickle
+from collections import UserDict
 from functools import partial
+from types import SimpleNamespace
 
 import cv2
 import fakes
@@ -24,7 +27,7 @@ from robofeed.datamodules import MixtureDataModule, create
 from robofeed.demo.rlds_writer import write_shards
 from robofeed.episodes import ACTION, DatasetError
 from robofeed.formats.aloha import AlohaReader
-from robofeed.pipeline import Feed
+from robofeed.pipeline import Feed, MixedFeed
 from robofeed.pipeline.batching.nested import map_tensors
 from robofeed.transforms import (
     CropRotateJitter,
@@ -33,6 +36,7 @@ from robofeed.transforms import (
     Reorient,
     TrimIdle,
 )
+from robofeed.transforms.encoding import own_gpu
 
 CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -218,19 +222,78 @@ def test_workers_finish_the_batch_which_is_then_sent(root, device):
     assert_same(map_tensors(torch.Tensor.cpu, found), list(build().train_dataloader()))
 
 
-def test_a_subclasss_own_way_to_transform_a_frame_is_kept(root):
-    class Dark(CropRotateJitter):
+@pytest.mark.parametrize(("kind", "argument"), [(CropRotateJitter, 0.9), (Reorient, "rotate_180")])
+def test_a_subclasss_own_way_to_transform_a_frame_is_kept(root, kind, argument):
+    class Dark(kind):
         def apply(self, frame, settings, feature=None):
             return frame // 8
 
-    expected = everything(Feed("aloha", root, transforms=[Dark()]).val_dataloader())
-    for way in WAYS.values():
-        assert_same(
-            everything(
-                Feed("aloha", root, transforms=[Dark()], device="cpu", **way).val_dataloader()
-            ),
-            expected,
-        )
+    build = partial(Feed, "aloha", root, transforms=[Dark(argument)])
+    expected = everything(build().val_dataloader())
+    others = [{"device": "cpu", **way} for way in WAYS.values()]
+    for options in (*others, {"transforms": [v2.Identity(), Dark(argument)]}):
+        assert_same(everything(build(**options).val_dataloader()), expected)
+
+
+@on_each_device
+def test_normalized_images_are_refused_there_too(device):
+    jitter, images = CropRotateJitter(), torch.linspace(-2, 1, 48, device=device).view(1, 3, 4, 4)
+    with pytest.raises(DatasetError, match="Expected pixels from 0 to 1, found -2 to 1"):
+        jitter.apply_on_device(images, jitter.draw(np.random.default_rng(0)), CAMERA)
+
+
+def test_torchvisions_transforms_that_need_the_cpu_get_it(root):
+    feed = Feed("aloha", root, image_dtype="uint8", augment=[v2.JPEG(50)], device="meta")
+    assert next(iter(feed.train_dataloader()))[CAMERA].is_meta
+
+
+@pytest.mark.parametrize("cameras", [None, []])
+@pytest.mark.parametrize("container", [UserDict, SimpleNamespace])
+def test_a_batch_of_any_kind_arrives_whole(root, container, cameras):
+    class Wrapping(WindowCollator):
+        def layout(self, samples):
+            return container(**super().layout(samples))
+
+    feed = Feed("aloha", root, collate=Wrapping(), cameras=cameras, device="meta")
+    batch = next(iter(feed.train_dataloader()))
+    assert type(batch) is container
+    assert all(own.is_meta for own in (batch if container is UserDict else vars(batch)).values())
+
+
+@on_each_device
+@on_each_way
+def test_depth_follows_its_camera_there_also_in_a_mixture(tmp_path, way, device):
+    depth = np.arange(4 * 48 * 64, dtype="u2").reshape(4, 48, 64) + 40000
+    fakes.write_aloha(tmp_path, scenes([4, 4]), storage="padded", depth_0=depth)
+    options = {"collate": WindowCollator(features=["depth_0"]), "val_fraction": 0, "cameras": [0]}
+    feed = Feed("aloha", tmp_path, transforms=[Reorient("flip_vertical")], **options)
+    mixed = MixedFeed({"a": feed, "b": feed}, batch_size=16, device=device, **WAYS[way])
+    (batch,) = mixed.predict_dataloader()
+    assert batch["depth_0"][:, 0].cpu().tolist() == np.tile(depth[:, ::-1], (4, 1, 1)).tolist()
+
+
+def test_a_rank_keeps_the_gpu_that_it_has_made_current(monkeypatch):
+    assert [own_gpu(0, 4), own_gpu(3, 4)] == [0, 3]
+    monkeypatch.setenv("SLURM_LOCALID", "2")
+    assert [own_gpu(0, 4), own_gpu(0, 1)] == [2, 0]
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert [own_gpu(0, 4), own_gpu(3, 4)] == [1, 3]
+    assert Feed("aloha", "anywhere", device=0).options.target == "cuda:0"
+
+
+def test_resident_data_is_let_go_with_the_files_and_is_never_pickled(root, caplog):
+    (feed := Feed("aloha", root, resident=True, device="cpu")).train_dataloader()
+    assert len(pickle.dumps(feed)) < 33 * 48 * 64 * 3
+    feed.val_dataloader()
+    assert caplog.text.count("Keeping") == 1
+    feed.close()
+    feed.val_dataloader()
+    assert caplog.text.count("Keeping") == 2
+
+
+def test_a_mixture_refuses_another_device_of_one_dataset(root):
+    with pytest.raises(DatasetError, match="Set the mixture's own `device`"):
+        MixedFeed({"a": Feed("aloha", root, device="meta")}, device="cpu")
 
 
 @on_each_device
@@ -255,8 +318,9 @@ def test_a_trainer_resumes_exactly_on_it(root, way, device):
     ("precision", "dtype"),
     [("bf16-true", torch.bfloat16), ("bf16-mixed", torch.float32), ("64-true", torch.float64)],
 )
-def test_every_precision_holds(root, precision, dtype, device):
-    data = create("aloha", root=root, batch_size=4, device="auto", **OPTIONS["act"])
+@on_each_way
+def test_every_precision_holds(root, precision, dtype, way, device):
+    data = create("aloha", root=root, batch_size=4, device="auto", **OPTIONS["act"], **WAYS[way])
     expected = next(
         iter(create("aloha", root=root, batch_size=4, **OPTIONS["act"]).train_dataloader())
     )
@@ -348,6 +412,7 @@ class TestDecoding:
     ("options", "message"),
     [
         ({"device": "gpu"}, "device: expected 'auto' or a device's name"),
+        ({"resident": "false"}, "resident: expected True or False, found the text 'false'"),
         ({"resident": True, "num_workers": 2}, "`resident` or `num_workers`"),
         ({"resident": True, "decode_on_device": True}, "`resident` or `decode_on_device`"),
         ({"device": "cpu", "images_on_device": True}, "`device` or `images_on_device`"),
