@@ -68,6 +68,8 @@ class ManiSkillReader(GroupReader):
 
     def describe(self, episode_id: str) -> Episode:
         path, group = self._locate(episode_id)
+        if fault := self._records[episode_id.removesuffix(group)].faults.get(group):
+            raise DatasetError(fault)
         topic = [self.title, "trajectory", group]
         found = self._notes.about(path, topic, lambda: survey_trajectory(path, group))
         if (steps := self._values(episode_id).get("elapsed_steps")) not in (None, found["length"]):

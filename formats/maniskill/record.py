@@ -1,5 +1,6 @@
 """The JSON file beside a trajectory file."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,11 +9,16 @@ from ...storage.files import read_json
 
 
 class Record(NamedTuple):
-    """Each episode's plain values by its group's name, and how the environment was set up."""
+    """Each episode's plain values by its group's name, and how the environment was set up.
+
+    Attributes:
+        faults: By group, an error about entries that contradict each other.
+    """
 
     episodes: dict[str, dict[str, Any]]
     modes: dict[str, str]
     fps: float | None = None
+    faults: Mapping[str, str] = {}
 
 
 def read_record(path: Path) -> Record:
@@ -21,17 +27,23 @@ def read_record(path: Path) -> Record:
         environment = content["env_info"] or {}  # It is null for an unregistered environment.
         options = environment.get("env_kwargs") or {}
         shared = {"env_id": environment.get("env_id")}
-        episodes = {
-            f"traj_{own['episode_id']}": shared
-            | {name: v for name, v in own.items() if not isinstance(v, dict | list)}
-            for own in content["episodes"]
-        }
+        episodes, faults = {}, {}
+        for entry in content["episodes"]:
+            name = f"traj_{entry['episode_id']}"
+            own = shared | {key: v for key, v in entry.items() if not isinstance(v, dict | list)}
+            if (first := episodes.setdefault(name, own)) != own:
+                differing = [key for key in first | own if first.get(key) != own.get(key)]
+                found = " and ".join(
+                    str({k: one.get(k) for k in differing}) for one in (first, own)
+                )
+                fix = "Remove the wrong entry, or exclude that episode."
+                faults[name] = str(mismatch(path, repr(name), "one entry", found, fix))
         # An environment's default mode is not among its options.
         if len(used := {own.get("control_mode") for own in episodes.values()}) == 1:
             options = options | {"control_mode": options.get("control_mode") or used.pop()}
         modes = {n: str(options[n]) for n in ("control_mode", "obs_mode") if options.get(n)}
         rate = (options.get("sim_config") or {}).get("control_freq")
-        return Record(episodes, modes, float(rate) if rate else None)
+        return Record(episodes, modes, float(rate) if rate else None, faults)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         expected, fix = "'env_info', and 'episodes' with an 'episode_id' each", "Copy it again."
         raise mismatch(path, "ManiSkill's JSON", expected, repr(error), fix) from error

@@ -145,3 +145,13 @@ def test_roots_must_share_their_control_mode(tmp_path):
     edit_json(path, episodes=[{"episode_id": n, "control_mode": "pd_ee_pose"} for n in (0, 1)])
     with pytest.raises(DatasetError, match="b: control_mode: expected pd_joint_pos.*pd_ee_pose"):
         all_samples("maniskill", roots)
+
+
+def test_an_episode_with_two_entries_that_differ_is_refused(tmp_path):
+    path = write_maniskill(tmp_path, DATA, failed=[1]) / "trajectory.rgbd.json"
+    first, second = json.loads(path.read_text())["episodes"]
+    edit_json(path, episodes=[first, second, first, second | {"success": True}])
+    message = "'traj_1': expected one entry, found {'success': False} and {'success': True}"
+    with pytest.raises(DatasetError, match=message):
+        all_samples("maniskill", tmp_path, where="success")
+    assert steps_of(transitions("maniskill", tmp_path, skip_broken=True)) == STEPS[:3]
