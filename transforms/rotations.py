@@ -31,7 +31,7 @@ def to_quaternion(values: Tensor, form: str) -> Tensor:
             torch.stack([x, y, cx * cy * sz - sx * sy * cz, cx * cy * cz + sx * sy * sz])
         )
     if form == "axis_angle":
-        half = (angle := _length(values).clamp(min=_TINY)) / 2
+        half = (angle := _length(values)) / 2
         w = half.cos()
         return torch.cat([values * (half.sin() / angle * _signs(w)), w.abs()])
     from_rows = _of_rows(values[:3], values[3:])
@@ -43,7 +43,7 @@ def from_quaternion(quaternion: Tensor, form: str) -> Tensor:
         return quaternion if form == "quat_xyzw" else quaternion.roll(1, 0)
     if form == "axis_angle":
         axis, w = quaternion.split([3, 1])
-        sine = _length(axis).clamp(min=_TINY)
+        sine = _length(axis)
         return axis * (2 * _signs(w) * torch.atan2(sine, w.abs()) / sine)
     x, y, z, w = (inverted(quaternion) if form == "rot6d_columns" else quaternion).unbind()
     if form == "euler_xyz":
@@ -104,7 +104,7 @@ def _of_rows(first: Tensor, second: Tensor) -> Tensor:
     is_upright = top[2:].abs() > 0.5
     spare = torch.where(is_upright, _cross(top, _axis(top, 1)), _cross(top, _axis(top, 2)))
     across = _cross(top, second)
-    is_empty = _length(across) <= (1e-4 * _length(second)).clamp(min=_TINY)
+    is_empty = _length(across) <= (1e-4 * _length(second)).clamp(min=2 * _TINY)
     middle = _unit(_cross(torch.where(is_empty, -_cross(top, spare), across), top), 1)
     (a, b, c), (d, e, f), (g, h, i) = (row.unbind() for row in (top, middle, _cross(top, middle)))
     # Each row is a multiple of the quaternion, and the longest is the most exact.
@@ -123,7 +123,7 @@ def _of_rows(first: Tensor, second: Tensor) -> Tensor:
 
 def _unit(values: Tensor, spare_axis: int) -> Tensor:
     length = _length(values)
-    return torch.where(length <= _TINY, _axis(values, spare_axis), values / length.clamp(min=_TINY))
+    return torch.where(length <= 2 * _TINY, _axis(values, spare_axis), values / length)
 
 
 def _axis(like: Tensor, place: int) -> Tensor:
@@ -137,7 +137,8 @@ def _signs(values: Tensor) -> Tensor:
 
 
 def _length(values: Tensor) -> Tensor:
-    return _dot(values, values).sqrt()
+    """Never under `_TINY`, since the root has no gradient at 0."""
+    return _dot(values, values).clamp(min=_TINY**2).sqrt()
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:

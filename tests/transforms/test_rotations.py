@@ -92,6 +92,15 @@ def test_a_6d_prediction_keeps_its_first_row_and_the_plane_of_both():
     np.testing.assert_allclose(rows[0, 0], [0, 1, 0, 1, 0, 0], atol=1e-6)
 
 
+@pytest.mark.parametrize("form", WIDTHS)
+def test_gradients_are_exact_at_the_identity(form):
+    step, still = converter("axis_angle", form), torch.zeros(1, 1, 3)
+    slopes = torch.autograd.functional.jacobian(
+        lambda turn: step.inverse(step.forward(turn, {}), {}), still
+    )
+    np.testing.assert_allclose(slopes.reshape(3, 3), np.eye(3), atol=1e-6)
+
+
 def test_columns_are_checked():
     assert ConvertRotation(ACTION, (3, 6), "euler_xyz", "quat_xyzw").columns == [3, 4, 5]
     with pytest.raises(DatasetError, match="4 in a row for quat_xyzw"):
