@@ -2,11 +2,12 @@
 
 import fakes
 import h5py
+import numpy as np
 import pytest
 from helpers import all_samples, assert_same
 
 from robofeed.datamodules import create
-from robofeed.episodes import DatasetError
+from robofeed.episodes import ACTION, DatasetError
 
 DATA = fakes.episodes([3, 2], cameras=1)
 
@@ -43,3 +44,38 @@ def test_arrays_names_a_link_that_may_hide_a_camera(tmp_path, caplog, key):
         create("arrays", root=tmp_path).setup("fit")
         assert caplog.text.count(f"left out {key!r}") == 1
         assert "a link to 'other.bin:x'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("pieces", "written", "message"),
+    [
+        ([(0, 2, 0), (2, 3, 2)], 6, None),
+        ([(0, 3, 0)], 3, None),
+        ([(0, h5py.h5s.UNLIMITED, 0)], 6, None),
+        ([(0, 2, 0)], 6, "2 values without one"),
+        ([(0, 2, 0), (1, 2, 1)], 6, "2 values without one"),
+        ([(0, 3, 0)], 2, "a part of 'raw' that was never written"),
+        ([(0, 3, 4)], 6, "a part of 'raw' that was never written"),
+    ],
+    ids=["pieces", "trimmed", "endless", "gap", "overlap", "unwritten", "past the end"],
+)
+def test_a_virtual_dataset_serves_no_fill_values(tmp_path, pieces, written, message):
+    values = np.arange(1, 13, dtype="f4").reshape(6, 2)
+    rows = 6 if pieces[0][1] > 6 else 3
+    layout = h5py.VirtualLayout((rows, 2), "f4", maxshape=(None, 2))
+    source = h5py.VirtualSource(".", "raw", (9, 2), maxshape=(None, 2))
+    for start, stop, first in pieces:
+        layout[start:stop] = source[first : first + stop - start]
+    with h5py.File(tmp_path / "0.h5", "w") as file:
+        raw = file.create_dataset("raw", (6, 2), "f4", chunks=(1, 2), maxshape=(None, 2))
+        raw[:written] = values[:written]
+        file.create_virtual_dataset("inner", layout)
+        outer = h5py.VirtualLayout((rows, 2), "f4")
+        outer[...] = h5py.VirtualSource(".", "inner", (rows, 2))
+        file.create_virtual_dataset("action", outer)
+    for name in ("aloha", "arrays"):
+        if message:
+            with pytest.raises(DatasetError, match=f"'action': expected a written .*{message}"):
+                create(name, root=tmp_path).setup("fit")
+        else:
+            assert all_samples(name, tmp_path)[ACTION][:, 0].tolist() == values[:rows].tolist()
