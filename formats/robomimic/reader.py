@@ -143,6 +143,18 @@ class RobomimicReader(GroupReader):
         }
         if len({stored.get(demo) for demo in demos} - {None}) < 2:
             return dict.fromkeys(demos)
+        shared = {
+            demo
+            for name, split in SPLIT_NAMES.items()
+            for demo in masks.get(prefix + name, ())
+            if stored[demo] != split
+        }
+        for side in ("val", "test"):
+            if own := [demo for demo in demos if demo in shared and stored[demo] == side]:
+                message = (
+                    f"the masks put {listing(own)} in several splits. They go to {side!r} only."
+                )
+                self.remark(f"{side} of {path}", f"{path.name}: {message}")
         if unassigned := [demo for demo in demos if demo not in stored]:
             message = f"left out {len(unassigned)} demos that no split names: {listing(unassigned)}"
             self.remark(f"split of {path}", f"{path.name}: {message}")

@@ -146,3 +146,11 @@ def test_a_link_of_any_name_is_named(tmp_path, caplog):
         file["data/demo_0/obs/wrist"] = h5py.ExternalLink("other.bin", "x")
     assert_same(samples(tmp_path), expected)
     assert "cannot read 'obs/wrist'" in caplog.text and "a link to 'other.bin:x'" in caplog.text
+
+
+def test_a_demo_in_two_splits_is_named_with_its_side(tmp_path, caplog):
+    masks = {"train": [0, 1], "valid": [1, 2], "val": [2]}
+    path = fakes.write_robomimic(tmp_path, fakes.episodes([1, 1, 1]), masks=masks) / "demos.hdf5"
+    module = RobomimicDataModule(path)
+    assert (module.train_episodes, module.val_episodes) == (["demo_0"], ["demo_1", "demo_2"])
+    assert "put 'demo_1' in several splits. They go to 'val' only" in caplog.text
