@@ -13,6 +13,7 @@ from ...storage.parquet import opened
 from .images import EncodedImages
 from .metadata import Metadata
 from .parquet import as_array
+from .usual import is_as_declared, opening
 
 
 def describe_columns(
@@ -26,12 +27,23 @@ def describe_columns(
         for key in (key for key in firsts if firsts[key].null_count):
             others = file.read([key], use_threads=False).column(0).combine_chunks().drop_null()
             firsts[key] = others[:1] if len(others) else firsts[key]
+        for key in (key for key in firsts if meta.kinds.get(key) != "image"):
+            if (found := _array(key, firsts[key], meta)) and not is_as_declared(meta, key, found):
+                column = file.read([key], use_threads=False).column(0).combine_chunks()
+                firsts[key] = _usual_row(key, column.drop_null(), meta) or firsts[key]
     return {
         key: _image(key, images.first(path, key, first[0].as_py()), meta)
         if meta.kinds.get(key) == "image"
         else _array(key, first, meta)
         for key, first in firsts.items()
     }
+
+
+def _usual_row(key: str, column: Any, meta: Metadata) -> Any:
+    """The first episode of a shared file may be the odd one."""
+    rows = list(opening(range(len(column)), lambda row: column[row : row + 1]))
+    kinds = [_array(key, row, meta) for row in rows]
+    return rows[kinds.index(max(kinds, key=kinds.count))] if rows else None
 
 
 def _image(key: str, encoded: bytes, meta: Metadata) -> Feature:

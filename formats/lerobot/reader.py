@@ -42,6 +42,7 @@ from .metadata import INFO, Metadata
 from .parquet import ParquetColumns, check_column
 from .rows import Rows
 from .table import EpisodeTable, run_starts
+from .usual import opening, usual_columns
 from .videos import VideoCamera
 
 log = logging.getLogger(__name__)
@@ -70,6 +71,7 @@ class LeRobotReader(Reader):
         )
         self._features: dict[str, Feature] = {}
         self._has_task_column = False
+        self._wanted: list[str] = []
         self._last_described: tuple[Path | None, dict[str, Feature | None]] = None, {}
 
     @classmethod
@@ -106,6 +108,8 @@ class LeRobotReader(Reader):
         return self._meta.unfinished | self._rows.unlisted()
 
     def prepare_episodes(self, episode_ids: Sequence[str]) -> None:
+        if not self._features:
+            self._wanted += episode_ids
         if self._snapshot:
             indices = list(map(int, episode_ids))
             if table := self._meta.table:
@@ -121,7 +125,7 @@ class LeRobotReader(Reader):
             return None
         path = self._rows.file_of(index)
         if not self._features:
-            self._features = self._features_in(path)
+            self._features, self._wanted = self._features_in(path), []
         return Episode(episode_id, path, length, self._features)
 
     def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
@@ -153,7 +157,7 @@ class LeRobotReader(Reader):
             )
             self._snapshot.fetch(files, self._files.all_names)
         for key, camera in cameras.items():
-            if size := camera.size(self._by_video(episodes, camera)):
+            if size := camera.size(self._by_video(episodes, camera), self._features[key].shape[:2]):
                 self._features[key] = Feature((*size, 3), "uint8", is_image=True)
 
     def has_files(self, key: str) -> bool:
@@ -326,7 +330,7 @@ class LeRobotReader(Reader):
             images = [
                 self._images.fingerprint(path, k) for k in names if meta.kinds.get(k) == "image"
             ]
-            topic = [self.pins.stamp(self._info_path), images]
+            topic = ["usual rows", self.pins.stamp(self._info_path), images]
             find = partial(describe_columns, path, meta, self._images)
             self._last_described = path, self._notes.about(path, topic, find)
         return self._last_described[1]
@@ -337,7 +341,8 @@ class LeRobotReader(Reader):
 
     def _features_in(self, path: Path) -> dict[str, Feature]:
         """A video's size is found out when its camera is chosen."""
-        meta, columns = self._meta, self._columns_in(path)
+        sample = opening(self._wanted, lambda name: self._columns_in(self._rows.file_of(int(name))))
+        columns = usual_columns(meta := self._meta, self._columns_in(path), sample)
         features = {key: feature for key, feature in columns.items() if feature}
         self._has_task_column = TASK in features
         features |= dict.fromkeys(self._videos, UNKNOWN_CAMERA)

@@ -1,7 +1,9 @@
 """A LeRobot dataset's video cameras, and which frame belongs to which row."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from .metadata import Metadata
 from .rows import Rows
 from .spans import Share, Span, counted_firsts, shares_of, tolerance, whole
 from .table import EpisodeTable, grouped
+from .usual import is_declared_size, opening
 
 
 class VideoCamera:
@@ -47,12 +50,14 @@ class VideoCamera:
     def has_files(self, indices: Iterable[int]) -> bool:
         return any(map(self._exists, indices))
 
-    def size(self, indices: Iterable[int]) -> tuple[int, int] | None:
-        """By the first file that opens."""
-        for index in indices:
-            with suppress(DatasetError):
-                return self._video_of(index).size
-        return None
+    def size(self, indices: Sequence[int], settled: tuple[int, ...]) -> tuple[int, int] | None:
+        """The first file's if it is as declared or as `settled` before, and else that of most."""
+        is_declared = partial(is_declared_size, self._meta, self._key)
+        sizes = opening(indices, lambda index: self._video_of(index).size)
+        if (first := next(sizes, None)) is None or first == settled or is_declared(first):
+            return first
+        votes = Counter([first, *sizes])
+        return max(votes, key=lambda size: (votes[size], is_declared(size)))
 
     def files_by_row(self, table: EpisodeTable) -> np.ndarray:
         """Equal numbers for rows of the table that name one file, and -1 where that is unsure."""

@@ -93,7 +93,8 @@ class ZarrReader(Reader):
 
     def prepare_arrays(self, episodes: Sequence[Episode], keys: KeyMap) -> None:
         for key, *_ in keys.values():
-            if videos := self._videos_of(key):
+            # Only once, since episodes that have passed are not checked again.
+            if (videos := self._videos_of(key)) and self._features[key] == UNKNOWN_CAMERA:
                 self._features[key] = Feature((*videos.size(episodes, key), 3), "uint8", True)
 
     def check_array(self, episode: Episode, key: str) -> None:

@@ -1,5 +1,6 @@
 """Diffusion Policy's real-robot videos, `videos/<episode>/<camera>.mp4` beside the buffer."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,8 @@ from ...storage.files import files_in
 from ...storage.notes import Notes
 from ...storage.runs import from_runs, to_runs
 from ...storage.video import Video
+
+_VOTERS = 5
 
 
 class RobotVideos:
@@ -31,11 +34,14 @@ class RobotVideos:
         return Video(usual, self._notes) if known is None else known
 
     def size(self, episodes: Sequence[Episode], key: str) -> tuple[int, int]:
-        """By the first file that opens."""
-        for episode in episodes:
+        """That of most among a few files, which are spread through the episodes."""
+        sizes, stride = [], math.ceil(len(episodes) / _VOTERS)
+        for episode in (own for start in range(stride) for own in episodes[start::stride]):
             with suppress(DatasetError):
-                return self.video(episode, key).size
-        return 0, 0
+                sizes.append(self.video(episode, key).size)
+            if len(sizes) == _VOTERS:
+                break
+        return max(sizes, key=sizes.count, default=(0, 0))
 
     def match(
         self,
