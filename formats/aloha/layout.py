@@ -162,7 +162,10 @@ def _holds_pictures(dataset: h5py.Dataset, length: int) -> bool:
         return picture_size(dataset.shape[1:]) is not None
     if len(dataset) != length or dataset.shape[1:] > (MOST_ENCODED_BYTES,):
         return False
-    return bytes(with_filters(dataset)[0]).startswith(IMAGE_STARTS)
+    # The first row is blank if the camera was slow to start.
+    rows = (bytes(with_filters(dataset)[row]) for row in (0, length // 2, length - 1))
+    row = next((row for row in rows if row.strip(b"\0")), b"")
+    return row.startswith(IMAGE_STARTS) or row[8:12] == b"WEBP"
 
 
 def _describe_frames(key: str, dataset: h5py.Dataset, first: bytes | None) -> Feature:

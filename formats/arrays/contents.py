@@ -33,6 +33,8 @@ SUFFIXES = (*HDF5_SUFFIXES, ".npz")
 
 _NPZ_KINDS = "fiubSUO"
 _MOST_LETTERS = 2000
+# Also WebP, TIFF in both byte orders, and BMP.
+_IMAGE_STARTS = (*IMAGE_STARTS, b"RIFF", b"II*\0", b"MM\0*", b"BM")
 # XPolicyLab's JPEG comment segment, which says that red and blue are where they belong.
 _STANDARD_MARK = b"\xff\xfe\x00\x0aXPL-RGB1"
 
@@ -47,7 +49,7 @@ class Stored(_Header, total=False):
 
     Attributes:
         dtype: `object` for anything but numbers.
-        image: The shape and dtype of the first row's image, if that is an image file.
+        image: The shape and dtype of its first image, if its rows are image files.
         is_standard: Whether that file itself says that its colours are not swapped.
         row_bytes: The first row's size, if it is a run of bytes.
         rows: Its `row_layout`, if it is wide and single rows can be read.
@@ -164,6 +166,13 @@ def _looked_at(path: Path, key: str, array: Any, values: Callable[[], Any]) -> S
             if missing := missing_last_image(path, key, bytes(values()[-1])):
                 own["fault"] = missing
             return own
+        # A camera that was slow to start must not pass for an array of bytes.
+        later = () if first.strip(b"\0") else (shape[0] // 2, shape[0] - 1)
+        for image in filter(None, (_image_in(bytes(values()[row])) for row in later)):
+            fix = "Cut off the rows before its first frame, or leave the camera out of `cameras`."
+            fault = mismatch(path, repr(key), "an image in its first row", "none", fix)
+            own["image"], own["fault"] = image, str(fault)
+            return own
     if not is_numbers:
         first = values()[(0,) * len(shape)]
         if isinstance(first, np.ndarray):
@@ -178,5 +187,5 @@ def _looked_at(path: Path, key: str, array: Any, values: Callable[[], Any]) -> S
 
 def _image_in(row: bytes) -> list[Any] | None:
     with suppress(ValueError):
-        return list(peek(row)) if row.startswith(IMAGE_STARTS) else None
+        return list(peek(row)) if row.startswith(_IMAGE_STARTS) else None
     return None

@@ -1,10 +1,11 @@
 """HDF5 files with odd names, links and types: what is not read is named."""
 
+import cv2
 import fakes
 import h5py
 import numpy as np
 import pytest
-from helpers import all_samples, assert_same
+from helpers import all_samples, assert_same, pixels
 
 from robofeed.datamodules import create
 from robofeed.episodes import ACTION, DatasetError
@@ -79,3 +80,31 @@ def test_a_virtual_dataset_serves_no_fill_values(tmp_path, pieces, written, mess
                 create(name, root=tmp_path).setup("fit")
         else:
             assert all_samples(name, tmp_path)[ACTION][:, 0].tolist() == values[:rows].tolist()
+
+
+def with_encoded_camera(root, kind, is_text, blank_rows=0):
+    files = [cv2.imencode(kind, frame[..., ::-1])[1].tobytes() for frame in DATA[0].frames[0]]
+    rows = np.array([b""] * blank_rows + files[blank_rows:], "S1000")
+    stored = rows if is_text else rows.view("u1").reshape(3, -1)
+    fakes.write_aloha(root, fakes.episodes([3], 0), observations__images__top__rgb=stored)
+    return root
+
+
+@pytest.mark.parametrize("is_text", [False, True])
+class TestEncodedCameras:
+    @pytest.mark.parametrize(
+        ("name", "kind"),
+        [("arrays", ".webp"), ("arrays", ".tiff"), ("arrays", ".bmp"), ("aloha", ".webp")],
+    )
+    def test_other_kinds_of_image(self, tmp_path, name, kind, is_text):
+        order, camera = ("bgr", "top.rgb") if name == "aloha" else ("standard", "top")
+        batch = all_samples(name, with_encoded_camera(tmp_path, kind, is_text), channel_order=order)
+        assert (pixels(batch[f"observation.images.{camera}"][:, 0]) == DATA[0].frames[0]).all()
+
+    @pytest.mark.parametrize(
+        ("name", "expected"), [("arrays", "an image in its first row"), ("aloha", "uint8 frames")]
+    )
+    def test_a_blank_first_row_does_not_hide_one(self, tmp_path, name, expected, is_text):
+        with_encoded_camera(tmp_path, ".png", is_text, blank_rows=2)
+        with pytest.raises(DatasetError, match=f"top/rgb': expected {expected}"):
+            create(name, root=tmp_path).setup("fit")
