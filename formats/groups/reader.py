@@ -105,7 +105,7 @@ class GroupReader(Reader):
         """What `_contents` remembers about a file."""
 
     def _contents(self, path: Path) -> dict[str, Any]:
-        return self._notes.about(path, [self.title, "file"], lambda: self._survey_file(path))
+        return self._notes.about(path, [self.title, "contents"], lambda: self._survey_file(path))
 
     def _episode(self, episode_id: str, found: Mapping[str, Any]) -> Episode:
         """From what `survey_arrays` has found."""

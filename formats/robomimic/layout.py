@@ -14,6 +14,7 @@ from ...episodes.pictures import feature_of
 from ...storage.hdf5 import contents_of, open_hdf5, own_item
 from ..conventions import usual_rows
 from ..groups import episode_group, survey_arrays
+from ..stored_splits import SPLIT_NAMES
 from ..texts import text_of
 
 _DEMO = re.compile(r"demo_?\d+")
@@ -32,14 +33,23 @@ def survey_file(path: Path) -> dict[str, Any]:
             fix = "Point `root` at robomimic files only."
             raise mismatch(path, "demos", "groups data/demo_<i>", listing(file), fix)
         group = own_item(file, "mask") if "mask" in file else None
-        datasets = contents_of(group).datasets if isinstance(group, h5py.Group) else {}
+        datasets, links = contents_of(group) if isinstance(group, h5py.Group) else ({}, {})
+        if lost := [name for name in SPLIT_NAMES if name in links]:
+            raise DatasetError(f"{links[lost[0]]} It is the mask of a split.")
         masks = {name: list(map(text_of, dataset[()])) for name, dataset in datasets.items()}
         options = _json_attribute(file["data"], "env_args").get("env_kwargs")
         others = sorted(set(map(str, own_item(file, "data"))).difference(demos))
         total = _count(file["data"], "num_demos")
     rate = options.get("control_freq") if isinstance(options, dict) else None
     fps = float(rate) if isinstance(rate, int | float) else None
-    return {"demos": demos, "masks": masks, "fps": fps, "others": others, "total": total}
+    return {
+        "demos": demos,
+        "masks": masks,
+        "links": links,
+        "fps": fps,
+        "others": others,
+        "total": total,
+    }
 
 
 def survey_demo(path: Path, group_key: str) -> dict[str, Any]:

@@ -131,6 +131,10 @@ class RobomimicReader(GroupReader):
             self.remark(
                 "masks", f"the masks of {path.name} name demos that it lacks: {listing(absent)}"
             )
+        for name, fault in contents["links"].items():
+            if self._mask and name in (self._mask, *(f"{self._mask}_{n}" for n in SPLIT_NAMES)):
+                raise DatasetError(fault)
+            self.remark(f"mask {name}", f"left out the mask {name!r}. {fault}")
         if self._mask is not None:
             check_choice(f"{path}: mask", self._mask, masks)
             demos = [demo for demo in demos if demo in masks[self._mask]]

@@ -155,3 +155,10 @@ def test_an_episode_with_two_entries_that_differ_is_refused(tmp_path):
     with pytest.raises(DatasetError, match=message):
         all_samples("maniskill", tmp_path, where="success")
     assert steps_of(transitions("maniskill", tmp_path, skip_broken=True)) == STEPS[:3]
+
+
+def test_a_link_in_place_of_the_first_trajectory_costs_only_that(tmp_path):
+    assert detect(write_linked(tmp_path, "traj_0")) == "maniskill"
+    with pytest.raises(DatasetError, match="'traj_0': expected data in this file.*other.bin"):
+        all_samples("maniskill", tmp_path)
+    assert steps_of(transitions("maniskill", tmp_path, skip_broken=True)) == STEPS[3:]

@@ -154,3 +154,28 @@ def test_a_demo_in_two_splits_is_named_with_its_side(tmp_path, caplog):
     module = RobomimicDataModule(path)
     assert (module.train_episodes, module.val_episodes) == (["demo_0"], ["demo_1", "demo_2"])
     assert "put 'demo_1' in several splits. They go to 'val' only" in caplog.text
+
+
+def write_dangling(root, key):
+    masks = {"train": [0, 1], "valid": [2]}
+    path = fakes.write_robomimic(root, fakes.episodes([1, 1, 1]), masks=masks) / "demos.hdf5"
+    with h5py.File(path, "r+") as file:
+        file.pop(key, None)
+        file[key] = h5py.ExternalLink("gone.h5", "x")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("key", "mask"),
+    [("mask", None), ("mask/valid", None), ("mask/few", "few"), ("data/demo_0", None)],
+)
+def test_a_link_in_place_of_a_demo_or_a_mask_in_use_is_refused(tmp_path, key, mask):
+    with pytest.raises(DatasetError, match=f"{key.split('/')[-1]}': expected data.*'gone.h5:x'"):
+        samples(write_dangling(tmp_path, key), mask=mask)
+
+
+def test_such_a_link_costs_nothing_else(tmp_path, caplog):
+    path = write_dangling(tmp_path / "demo", "data/demo_0")
+    assert RobomimicDataModule(path, skip_broken=True).episodes == ["demo_1", "demo_2"]
+    assert RobomimicDataModule(write_dangling(tmp_path, "mask/few")).val_episodes == ["demo_2"]
+    assert "left out the mask 'few'" in caplog.text
