@@ -172,8 +172,8 @@ class McapReader(Reader):
         return None if files is None else Encoded(files)
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
-        opened = (self._opened[episode.id] for episode in episodes)
-        return [[self.pins.stamps(own.recording.paths), own.grid] for own in opened]
+        own = ((self._bags[episode.id], self._opened[episode.id].grid) for episode in episodes)
+        return [[self.pins.stamps(bag.files), bag.values, grid] for bag, grid in own]
 
     def array_fingerprint(self, episodes: Sequence[Episode], key: str) -> object:
         return [self.column_names(key), self._clock.ages]

@@ -459,3 +459,10 @@ def test_inspect_lists_the_topics_also_if_their_names_tell_nothing(tmp_path, cap
     output, error = capsys.readouterr()
     assert "/x std_msgs/msg/Float64MultiArray 2 2.0" in " ".join(output.split())
     assert "Name them in `keys`" in error
+
+
+def test_an_edit_to_a_bags_custom_data_reaches_the_table(tmp_path):
+    path = write_bag(tmp_path / "run", commands(2)) / "metadata.yaml"
+    assert McapDataModule(tmp_path).table.operator[0] == "left-handed"
+    path.write_text(path.read_text().replace("left-handed", "another"))
+    assert McapDataModule(tmp_path).table.operator[0] == "another"
