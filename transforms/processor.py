@@ -193,7 +193,9 @@ class Processor:
         features = live_columns.where_plain(self._sources, observation)
         if self.default_task is not None and TASK in features:
             texts = np.array(features[TASK], object)
-            is_blank = np.char.strip(texts.astype(str)) == ""
+            is_blank = np.reshape(
+                [t is None or not str(t).strip() for t in texts.flat], texts.shape
+            )
             features[TASK] = np.where(is_blank, self.default_task, texts).tolist()
         for name in features:
             if not live_columns.is_source(self._sources, name):

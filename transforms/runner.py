@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -10,8 +11,9 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ..episodes import ACTION, TASK
+from ..episodes import ACTION, STATE, TASK
 from ..episodes.errors import DatasetError, check_at_least, mismatch
+from ..episodes.features import TEXT
 from .encoding import device_of
 from .live_batches import LiveBatches
 from .poses import stored_rotations
@@ -85,9 +87,7 @@ class Runner:
 
     def step(self, observation: Mapping[str, Any]) -> np.ndarray:
         """From one raw observation by feature name, to one action in the robot's units and width."""
-        default = {TASK: ""} if self.processor.default_task is not None else {}
-        # A driver may fill the same arrays again for the next step.
-        given = deepcopy(self.processor.completed(default | dict(observation)))
+        given = self._checked(observation)
         now = self._shifted([*self._raw, given])
         if self._step >= self._asks_at:
             self._ask([*self._past, now][-self._batches.history :])
@@ -106,6 +106,24 @@ class Runner:
                 own, torch.from_numpy(weights), form
             ).numpy()
         return mean.astype(actions.dtype)
+
+    def _checked(self, observation: Mapping[str, Any]) -> dict[str, Any]:
+        """A copy, since a driver may fill the same arrays again for the next step."""
+        processor = self.processor
+        default = {TASK: ""} if processor.default_task is not None else {}
+        given = {name: values for name, values in observation.items() if values is not None}
+        for name, feature in processor.settings["features"].items():
+            if feature["dtype"] == TEXT and name in given:
+                given[name] = _text(name, given[name])
+        given = deepcopy(processor.completed(default | given))
+        # Clipping or a tokenizer's bins would hide these from the check of the prediction.
+        for name in given.keys() & {STATE, *processor.normalizer.modes}:
+            own = given[name]
+            if not np.isfinite(
+                np.asarray(own.tolist() if torch.is_tensor(own) else own, float)
+            ).all():
+                raise mismatch("Runner", repr(name), "finite numbers", own, "Stop the robot.")
+        return given
 
     def _shifted(self, raw: list[dict[str, Any]]) -> dict[str, Any]:
         """The latest observation, with the features that training took from earlier steps."""
@@ -166,6 +184,15 @@ class Runner:
                 "Runner", "prediction", expected, found, "Return a chunk as training had it."
             )
         return prediction.shape[1] - self._first_row
+
+
+def _text(name: str, given: Any) -> str:
+    text = given.item() if isinstance(given, np.ndarray) and not given.ndim else given
+    with suppress(UnicodeDecodeError):
+        text = text.decode() if isinstance(text, bytes) else text
+    if not isinstance(text, str):
+        raise mismatch("Runner", repr(name), "one text", repr(given), "Give a str, or UTF-8.")
+    return text
 
 
 def _on_device_of(policy: Any, batch: Any) -> Any:

@@ -234,6 +234,25 @@ def test_mistakes_are_named(root, tmp_path):
         Runner(masks.processor(), print)
 
 
+def test_bad_live_inputs_never_reach_the_policy(root):
+    collate, tasks = c.WindowCollator(features=["task"]), []
+    data = create("lerobot", root=root, collate=collate, cameras=[], default_task="tidy")
+    runner = Runner(from_file(data), lambda b: tasks.extend(b["task"]) or torch.zeros(1, 1, 2))
+    for task in ("déjà".encode(), np.array(b"pick"), None, b""):
+        runner.step({STATE: np.zeros(3), "task": task})
+    for bad, message in [
+        ({"task": 3}, "one text, found 3"),
+        ({"task": b"\xff"}, "one text"),
+        ({STATE: None}, "expected 'observation.state'"),
+        ({STATE: [0, np.nan, 0]}, "'observation.state': expected finite numbers"),
+        ({STATE: torch.full((3,), torch.inf)}, "finite numbers"),
+    ]:
+        with pytest.raises(DatasetError, match=message):
+            runner.step({STATE: np.zeros(3)} | bad)
+    assert tasks == ["déjà", "pick", "tidy", "tidy"]
+    assert runner.processor.observation({"task": [None, "go"]}) == {"task": ["tidy", "go"]}
+
+
 def test_a_collator_that_cannot_be_stored_is_passed(root):
     class Own(c.WindowCollator):
         def layout(self, samples):
