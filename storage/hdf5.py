@@ -285,6 +285,10 @@ def _row_offsets(dataset: h5py.Dataset) -> list[list[int]] | None:
     is_filtered = dataset.id.get_create_plist().get_nfilters() > 0
     if is_filtered or dataset.dtype.hasobject or dataset.file.userblock_size or not dataset.size:
         return None
+    # NumPy has no numbers with a bit offset or unused bits, so HDF5 has to convert those.
+    is_number = dataset.dtype.kind in "fiu"
+    if is_number and dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True):
+        return None
     row_bytes = math.prod(dataset.shape[1:]) * dataset.dtype.itemsize
     if dataset.chunks is None:
         start = dataset.id.get_offset()

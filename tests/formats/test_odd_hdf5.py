@@ -9,6 +9,7 @@ from helpers import all_samples, assert_same, pixels
 
 from robofeed.datamodules import create
 from robofeed.episodes import ACTION, DatasetError
+from robofeed.storage.hdf5 import row_layout
 
 DATA = fakes.episodes([3, 2], cameras=1)
 
@@ -108,3 +109,21 @@ class TestEncodedCameras:
         with_encoded_camera(tmp_path, ".png", is_text, blank_rows=2)
         with pytest.raises(DatasetError, match=f"top/rgb': expected {expected}"):
             create(name, root=tmp_path).setup("fit")
+
+
+@pytest.mark.parametrize("name", ["aloha", "arrays", "d4rl"])
+def test_integers_with_a_bit_offset_keep_their_values(tmp_path, name):
+    values, kind = np.arange(90, dtype="u2").reshape(3, 5, 6), h5py.h5t.STD_U16LE.copy()
+    kind.set_precision(12)
+    kind.set_offset(4)
+    fakes.WRITERS[name.replace("arrays", "aloha")](tmp_path, DATA[:1])
+    with h5py.File(min(tmp_path.iterdir()), "r+") as file:
+        file.create_dataset("touch", values.shape, h5py.Datatype(kind))[...] = values
+    module = create(name, root=tmp_path)
+    assert module.episode(module.episodes[0])["touch"].tolist() == values.tolist()
+
+
+def test_numpys_own_types_are_read_by_offset(tmp_path):
+    with h5py.File(tmp_path / "0.h5", "w") as file:
+        for dtype in ("u1", "i1", "?", "<u2", ">u2", "i8", "f2", "<f4", ">f4", "f8", "S9"):
+            assert row_layout(file.create_dataset(dtype, data=np.ones((2, 2), dtype)))[2], dtype
