@@ -11,7 +11,7 @@ from .bitstream import FRAME, KEYFRAME, STREAMS, Stream
 from .container import Place, Schema
 from .pictures import Picture, picture_of
 from .schemas import Members, decoder_for
-from .values import Value, has_joint_list, joints_of, values_of
+from .values import Value, has_empty_list, has_joint_list, joints_of, values_of
 from .video import Decoder
 
 TIME, KIND, FILE, PLACE, COLUMNS = 0, 1, 2, slice(3, 7), 7
@@ -81,13 +81,13 @@ class Topic:
         self._picture: Feature | None = None
         self._kinds: dict[object, tuple[int, dict[str, Value]]] = {}
         self._known: dict[tuple[int, bytes], int] = {}
-        self._is_uniform = False
+        self._uniform_kind: int | None = None
 
     def add(self, schema: Schema, time: int, file: int, place: Place, content: bytes) -> None:
-        kind = 0
+        kind = self._uniform_kind or 0
         if schema != self.schema:
             self.fault = f"two schemas, of {self.schema.name!r} and {schema.name!r}"
-        if not (self.fault or self._is_uniform):
+        if not self.fault and self._uniform_kind is None:
             try:
                 kind, place = self._look_at(content, place)
             except DatasetError:
@@ -146,7 +146,7 @@ class Topic:
             return self._kind_of_values(members, content), place
         self.is_picture = True
         if picture.rows:
-            self._picture, self._is_uniform = picture.feature(), True
+            self._picture, self._uniform_kind = picture.feature(), 0
             return 0, place
         start = place[2] + content.index(picture.content)
         return self._kind_of_compressed(picture), (*place[:2], start, start + len(picture.content))
@@ -168,11 +168,12 @@ class Topic:
 
     def _kind_of_values(self, members: Members, content: bytes) -> int:
         values, joints = values_of(members), joints_of(members)
+        if not has_joint_list(members):
+            return self._kind_without_joints(members, values, len(content))
         layout = tuple((path, v.array.shape, frozenset(v.names)) for path, v in values.items())
         kind, _ = self._kinds.setdefault(layout, (len(self._kinds), values))
         if kind >= MOST_JOINT_SETS:
             raise ValueError(f"more than {MOST_JOINT_SETS} different sets of joints")
-        self._is_uniform = not has_joint_list(members)
         if len(self._known) >= MOST_JOINT_SETS:
             self._known.clear()
         # Messages of one size that spell the same names are alike, and need no decoding.
@@ -182,4 +183,15 @@ class Topic:
                 max(0, content.find(first) - 4) : content.rfind(last) + len(last) + 1
             ]
             self._known[len(content), spelling] = kind
+        return kind
+
+    def _kind_without_joints(self, members: Members, values: dict[str, Value], size: int) -> int:
+        """A list may be empty at first. From its first values on, every message has to hold it."""
+        _, earlier = next(reversed(self._kinds.values()), (0, {}))
+        values = earlier | {path: own for path, own in values.items() if path not in earlier}
+        kind, _ = self._kinds.setdefault(tuple(values), (len(self._kinds), values))
+        if len(values) > len(earlier) or len(self._known) >= MOST_JOINT_SETS:
+            self._known.clear()
+        self._known[size, b""] = kind
+        self._uniform_kind = None if has_empty_list(members) else kind
         return kind

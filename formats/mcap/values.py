@@ -25,6 +25,11 @@ def has_joint_list(members: Members) -> bool:
     return any(_is_list(members.get(field)) for field in (*_JOINT_LISTS, "joints"))
 
 
+def has_empty_list(members: Members) -> bool:
+    own = (member for name, member in members.items() if name not in _BOOKKEEPING)
+    return any(not len(m) if _is_list(m) else has_empty_list(members_of(m)) for m in own)
+
+
 def joints_of(members: Members) -> tuple[str, ...]:
     for names in (members.get(field, ()) for field in _JOINT_LISTS):
         if _is_list(names) and len(names) and isinstance(names[0], str):

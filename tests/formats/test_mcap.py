@@ -466,3 +466,12 @@ def test_an_edit_to_a_bags_custom_data_reaches_the_table(tmp_path):
     assert McapDataModule(tmp_path).table.operator[0] == "left-handed"
     path.write_text(path.read_text().replace("left-handed", "another"))
     assert McapDataModule(tmp_path).table.operator[0] == "another"
+
+
+@pytest.mark.parametrize("keys", [{}, {ACTION: f"{COMMANDS}.data"}])
+def test_a_list_that_is_empty_at_first_begins_with_its_first_values(tmp_path, keys):
+    messages = timed(COMMANDS, map(numbers, [[], [], [1, 2], [3, 4], [5, 6]]))
+    path = write_file(tmp_path / "a.mcap", messages + counting(STATES, np.arange(5) / 30))
+    episode = first_bag(path, keys=keys)
+    assert episode[ACTION].tolist() == [[1, 2], [3, 4], [5, 6]]
+    assert episode[STATE].tolist() == [[2], [3], [4]]
