@@ -41,7 +41,8 @@ class ProcessorModule(nn.Module):
         self._selected, self._action_widths = partial(where_plain, columns), action_widths
         self._chain = Chain(each for step in chain.steps for each in _in_torch(step))
         self._features, self._stored = dict(features), stored.normalize
-        self._depths = chain.find(Resize).depths
+        resize = chain.find(Resize)
+        self._depths, self._sizing = resize.depths, resize.sizing
         self.encoders = nn.ModuleList(s.encoder for s in chain.steps if isinstance(s, Embed))
         self.action = _Inverse(self._run_back)
 
@@ -67,14 +68,17 @@ class ProcessorModule(nn.Module):
     def _checked(self, name: str, values: torch.Tensor) -> torch.Tensor:
         check_choice("observation", name, self._features)
         feature = self._features[name]
-        fits = (
-            values.shape[-1] == 3 if feature.is_image else tuple(values.shape[2:]) == feature.shape
-        )
+        dtype, is_resized = str(values.dtype).removeprefix("torch."), self._sizing.of(name)
+        if feature.is_image and is_resized:
+            fits = values.shape[-1:] == (3,)
+        else:
+            fits = tuple(values.shape[2:]) == feature.shape
+        # The range of float pixels cannot be checked in a graph.
+        if feature.is_image and feature.dtype == "uint8" and dtype != "uint8":
+            fits = False
         if values.ndim != 2 + len(feature.shape) or not fits:
-            expected = f"(batch, steps) of {feature}"
-            raise mismatch(
-                "Processor", repr(name), expected, tuple(values.shape), "Give it in that shape."
-            )
+            expected, found = f"(batch, steps) of {feature}", f"{dtype} {tuple(values.shape)}"
+            raise mismatch("Processor", repr(name), expected, found, "Give it in that form.")
         if name in self._depths:
             raise mismatch(
                 "Processor", repr(name), "no depth map", "one", "Use `observation` for it."

@@ -405,9 +405,13 @@ def test_the_module_selects_columns_and_checks_widths(root):
     )
     module = data.processor().as_module()
     assert module({STATE: torch.tensor([[[1.0, 2, 3]]])})[STATE].tolist() == [[[2, 3, 0, 0]]]
+    frames = torch.full((1, 1, *fakes.SIZE, 3), 255, dtype=torch.uint8)
+    assert module({CAMERAS[0]: frames})[CAMERAS[0]].unique().tolist() == [1]
     for call in (
         lambda: module({STATE: torch.zeros(1, 1, 1)}),
         lambda: module.action(torch.zeros(1, 1, 3)),
+        lambda: module({CAMERAS[0]: frames.float()}),
+        lambda: module({CAMERAS[0]: frames[:, :, 1:]}),
     ):
         with pytest.raises(DatasetError, match="batch, steps"):
             call()
