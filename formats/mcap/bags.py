@@ -1,5 +1,6 @@
 """Which files make an episode: those that a ROS 2 bag's folder lists, or else one alone."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
@@ -15,12 +16,21 @@ _BAG_FILES = (".mcap", ".db3", ".mcap.zstd", ".db3.zstd")
 
 
 class Bag(NamedTuple):
-    """`fault` is an error message. `values` are a bag's custom data."""
+    """A bag's folder, or a file that no bag lists.
+
+    Attributes:
+        values: A bag's custom data.
+        fault: An error message.
+        messages: How many its metadata counts.
+        is_stray: Whether it is named like a further part of the bag beside it.
+    """
 
     path: Path
     files: list[Path]
     values: dict[str, str]
     fault: str = ""
+    messages: int = 0
+    is_stray: bool = False
 
 
 def holds_recordings(root: Path) -> bool:
@@ -38,19 +48,20 @@ def find_bags(root: Path, notes: Notes) -> Iterator[Bag]:
         if bag := _listed_by(metadata, paths, notes) if is_bag else None:
             yield bag
         others = (path for path in paths if _is_mcap(path) and not (bag and path in bag.files))
-        yield from (Bag(path, [path], {}) for path in others)
+        parts = set(map(_unnumbered, bag.files if bag else ()))
+        yield from (Bag(path, [path], {}, is_stray=_unnumbered(path) in parts) for path in others)
 
 
 def _listed_by(metadata: Path, there: list[Path], notes: Notes) -> Bag | None:
     folder = metadata.parent
     try:
-        if (found := notes.about(metadata, "bag", lambda: _read(metadata))) is None:
+        if (found := notes.about(metadata, "counted bag", lambda: _read(metadata))) is None:
             return None
     except DatasetError as error:
         if isinstance(error.__cause__, OSError):
             raise
         return Bag(folder, there, {}, str(error))
-    names, values, storage = found
+    names, values, storage, messages = found
     files = [as_spelled(folder / name) for name in names]
     if storage != "mcap":
         fix = "Rewrite the bag as plain MCAP, with `ros2 bag convert` or `rosbags-convert`."
@@ -60,7 +71,7 @@ def _listed_by(metadata: Path, there: list[Path], notes: Notes) -> Bag | None:
         return Bag(
             folder, files, {}, str(mismatch(metadata, absent.name, "this file", "none", fix))
         )
-    return Bag(folder, files, values)
+    return Bag(folder, files, values, messages=messages)
 
 
 def _read(metadata: Path) -> list[Any] | None:
@@ -83,7 +94,13 @@ def _read(metadata: Path) -> list[Any] | None:
         raise unreadable(metadata, "a bag's metadata", repr(error), fix) from error
     if mode.lower() != "none":
         storage += f" with each {mode.lower()} compressed"
-    return [names, {name: text for name, text in values if isinstance(text, str)}, storage]
+    texts = {name: text for name, text in values if isinstance(text, str)}
+    count = str(bag.get("message_count"))
+    return [names, texts, storage, int(count) if re.fullmatch("[0-9]{1,20}", count) else 0]
+
+
+def _unnumbered(path: Path) -> str:
+    return re.sub("_[0-9]+$", "", path.stem)
 
 
 def _is_mcap(path: Path) -> bool:

@@ -81,6 +81,7 @@ class McapReader(Reader):
                 fix = "Set skip_broken to use its whole chunks, or run `mcap recover` on it."
                 raise mismatch(recording.paths[file], "file", "its end", "a cut one", fix)
             self.remark(f"cut {episode_id}", f"{episode_id!r} is cut. Its whole chunks are used.")
+        self._remark_on_metadata(episode_id, survey)
         if not survey.has_steps:
             return None
         self._remark_on_topics(episode_id, survey)
@@ -199,6 +200,17 @@ class McapReader(Reader):
         if (bag := self._bags[episode_id]).fault:
             raise DatasetError(bag.fault)
         return Recording(bag.files, self._cache, self._notes)
+
+    def _remark_on_metadata(self, episode_id: str, survey: Survey) -> None:
+        bag, count = self._bags[episode_id], sum(own.messages for own in survey.topics.values())
+        if count < bag.messages and not survey.cut:
+            claims = f"counts {bag.messages} messages, but its files hold {count}, which are used"
+            fix = "Copy it again, or run `ros2 bag reindex`. Other bags may be short too."
+            self.remark("message_count", f"the metadata.yaml of {episode_id!r} {claims}. {fix}")
+        if bag.is_stray:
+            claims = "is named like a part of its folder's bag, but metadata.yaml does not list it"
+            fix = "It counts as an episode of its own. To join them, run `ros2 bag reindex`."
+            self.remark(f"stray {bag.path.parent}", f"{episode_id!r} {claims}. {fix}")
 
     def _remark_on_topics(self, episode_id: str, survey: Survey) -> None:
         for name, topic in survey.topics.items():

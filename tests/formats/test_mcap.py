@@ -475,3 +475,16 @@ def test_a_list_that_is_empty_at_first_begins_with_its_first_values(tmp_path, ke
     episode = first_bag(path, keys=keys)
     assert episode[ACTION].tolist() == [[1, 2], [3, 4], [5, 6]]
     assert episode[STATE].tolist() == [[2], [3], [4]]
+
+
+def test_a_bag_whose_files_contradict_its_metadata_is_named(tmp_path, caplog):
+    bag = write_bag(tmp_path / "run", commands(5))
+    (listed,) = bag.glob("*.mcap")
+    write_file(bag / "other_1.mcap", commands(2))
+    assert len(McapDataModule(tmp_path).episodes) == 2 and not caplog.messages
+    write_file(listed, commands(3))
+    write_file(bag / "run_1.mcap", commands(2))
+    assert McapDataModule(tmp_path).episodes == ["run", "run/other_1.mcap", "run/run_1.mcap"]
+    short, stray = caplog.messages
+    assert "of 'run' counts 5 messages, but its files hold 3" in short
+    assert "'run/run_1.mcap' is named like a part of its folder's bag, but metadata.yaml" in stray
