@@ -159,7 +159,8 @@ def _looked_at(path: Path, key: str, array: Any, values: Callable[[], Any]) -> S
     if not math.prod(shape) or row_bytes > MOST_ENCODED_BYTES:
         return own
     if has_byte_rows(array):
-        first = bytes(values()[0])
+        # NumPy cuts the zeros off the end of a fixed-width string, and a TIFF ends with some.
+        first = bytes(values()[0]).ljust(row_bytes * (array.dtype.kind == "S"), b"\0")
         own["row_bytes"] = len(first) if array.dtype.hasobject else row_bytes
         if image := _image_in(first):
             own["image"], own["is_standard"] = image, _STANDARD_MARK in first

@@ -97,6 +97,7 @@ class TestEncodedCameras:
         ("name", "kind"),
         [("arrays", ".webp"), ("arrays", ".tiff"), ("arrays", ".bmp"), ("aloha", ".webp")],
     )
+    @pytest.mark.filterwarnings("error:Truncated")
     def test_other_kinds_of_image(self, tmp_path, name, kind, is_text):
         order, camera = ("bgr", "top.rgb") if name == "aloha" else ("standard", "top")
         batch = all_samples(name, with_encoded_camera(tmp_path, kind, is_text), channel_order=order)
