@@ -83,7 +83,7 @@ class Runner:
         earliest = round(min([0, *self._shift.values()]) / self._batches.steps_per_call)
         self._raw: deque[dict[str, Any]] = deque(maxlen=1 - earliest)
         self._chunks: list[_Chunk] = []
-        self._goal, self._step, self._asks_at = deepcopy(dict(goal or {})), 0, 0
+        self._goal, self._step, self._asks_at = deepcopy(_detached(dict(goal or {}))), 0, 0
 
     def step(self, observation: Mapping[str, Any]) -> np.ndarray:
         """From one raw observation by feature name, to one action in the robot's units and width."""
@@ -115,7 +115,7 @@ class Runner:
         for name, feature in processor.settings["features"].items():
             if feature["dtype"] == TEXT and name in given:
                 given[name] = _text(name, given[name])
-        given = deepcopy(processor.completed(default | given))
+        given = deepcopy(processor.completed(default | _detached(given)))
         # Clipping or a tokenizer's bins would hide these from the check of the prediction.
         for name in given.keys() & {STATE, *processor.normalizer.modes}:
             own = given[name]
@@ -158,7 +158,7 @@ class Runner:
             result if isinstance(result, torch.Tensor) else torch.tensor(np.array(result))
         ).cpu()
         rows = self._checked_rows(prediction)
-        prediction = prediction.to(torch.promote_types(prediction.dtype, torch.float32))
+        prediction = prediction.detach().to(torch.promote_types(prediction.dtype, torch.float32))
         actions = self.processor.action(prediction, past[-1])[0, self._first_row :].numpy()
         if not (prediction.isfinite().all() and np.isfinite(actions).all()):
             raise mismatch(
@@ -184,6 +184,10 @@ class Runner:
                 "Runner", "prediction", expected, found, "Return a chunk as training had it."
             )
         return prediction.shape[1] - self._first_row
+
+
+def _detached(features: dict[str, Any]) -> dict[str, Any]:
+    return tree_map_only(torch.Tensor, torch.Tensor.detach, features)
 
 
 def _text(name: str, given: Any) -> str:

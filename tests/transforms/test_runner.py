@@ -253,6 +253,12 @@ def test_bad_live_inputs_never_reach_the_policy(root):
     assert runner.processor.observation({"task": [None, "go"]}) == {"task": ["tidy", "go"]}
 
 
+def test_a_state_and_a_prediction_may_require_grad(root):
+    chunk = torch.ones(1, 3, 2, requires_grad=True)
+    runner = Runner(counting_runner(root)[0].processor, lambda _: chunk)
+    assert runner.step({STATE: torch.ones(3, requires_grad=True) * 2}).tolist() == [3, 3]
+
+
 def test_a_collator_that_cannot_be_stored_is_passed(root):
     class Own(c.WindowCollator):
         def layout(self, samples):
