@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -152,11 +153,16 @@ class Metadata:
 
     def split_ranges(self) -> Iterator[tuple[range, Split | None]]:
         """They may outrun the episodes that are there. Where they overlap, the last counts."""
-        if not isinstance(splits := self.info.get("splits") or {}, dict):
-            raise mismatch(self.root / INFO, "splits", "ranges by name", splits, "Correct it.")
-        for name, text in splits.items():
-            if bounds := re.fullmatch(r"(\d+):(\d+)", str(text)):
-                yield range(int(bounds[1]), int(bounds[2])), SPLIT_NAMES.get(name)
+        return ((chosen, SPLIT_NAMES.get(name)) for name, chosen in self._named_ranges())
+
+    def split_overlaps(self) -> Iterator[str]:
+        for (name, one), (later, other) in combinations(self._named_ranges(), 2):
+            is_shared = max(one.start, other.start) < min(one.stop, other.stop)
+            if is_shared and SPLIT_NAMES.get(name) != SPLIT_NAMES.get(later):
+                yield (
+                    f"the splits {name!r} ({one.start}:{one.stop}) and {later!r} "
+                    f"({other.start}:{other.stop}) of {INFO} overlap. There, {later!r} counts."
+                )
 
     def read_tasks(self) -> dict[int, str]:
         path = as_spelled(
@@ -175,6 +181,13 @@ class Metadata:
             raise mismatch(
                 path, "tasks", "task_index and task", repr(error), "Correct it."
             ) from error
+
+    def _named_ranges(self) -> Iterator[tuple[str, range]]:
+        if not isinstance(splits := self.info.get("splits") or {}, dict):
+            raise mismatch(self.root / INFO, "splits", "ranges by name", splits, "Correct it.")
+        for name, text in splits.items():
+            if bounds := re.fullmatch(r"(\d+):(\d+)", str(text)):
+                yield name, range(int(bounds[1]), int(bounds[2]))
 
     @cached
     def _listed_tasks(self) -> list[Any]:

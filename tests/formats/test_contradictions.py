@@ -339,3 +339,14 @@ class TestAnOddFirstEpisode:
                 fakes.write_numbered_video(tmp_path / f"videos/{number}/0.mp4", range(len(episode)))
         fakes.write_video(min(tmp_path.rglob("*.mp4")), [fakes.numbered_frame(0, (16, 32))] * 3)
         assert sound_ones(name, tmp_path, r"expected \(32, 64\).*found \(16, 32\)") == [1, 2, 3]
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_of_splits_that_overlap_the_last_counts_with_a_warning(tmp_path, caplog, version):
+    splits = {"train": "0:2", "test": "3:4", "val": "1:3"}
+    module = create(
+        "lerobot", root=fakes.write_lerobot(tmp_path, DATA, version, info={"splits": splits})
+    )
+    assert (module.train_episodes, module.val_episodes) == (["0"], ["1", "2"])
+    (message,) = caplog.messages
+    assert "'train' (0:2) and 'val' (1:3) of meta/info.json overlap" in message
