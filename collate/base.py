@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import copy
+from numbers import Real
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -101,9 +102,9 @@ class ResamplingCollator(Collator):
 
     def _set_rates(self, fps: float | None, data_fps: float | None) -> None:
         for name, rate in {"fps": fps, "data_fps": data_fps}.items():
-            if rate is not None and not (rate > 0 and fps):
+            if rate is not None and not (isinstance(rate, Real) and float(rate) > 0 and fps):
                 raise DatasetError(
-                    f"{name}: expected a rate above 0, with `fps` set, found {rate}."
+                    f"{name}: expected a rate above 0, with `fps` set, found {rate!r}."
                 )
         if fps:
             self.fps, self.data_fps = fps, data_fps

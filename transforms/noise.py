@@ -22,11 +22,12 @@ class StateNoise(Described):
     """
 
     def __init__(self, std: float | list[float] = 0.01, feature: str = STATE) -> None:
-        self.std, self.feature = np.asarray(std, float).tolist(), feature
-        if np.ndim(std) > 1 or not np.all((np.asarray(std) >= 0) & np.isfinite(std)):
+        own = np.asarray(std)
+        if own.dtype.kind not in "iuf" or own.ndim > 1 or not np.all((own >= 0) & np.isfinite(own)):
             raise DatasetError(
-                f"std: expected a number from 0, or one for each column, found {std}."
+                f"std: expected a number from 0, or one for each column, found {std!r}."
             )
+        self.std, self.feature = own.astype(float).tolist(), feature
 
     @property
     def changes(self) -> str:

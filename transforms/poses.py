@@ -1,7 +1,8 @@
 """Steps on the rotations and poses inside a feature."""
 
 from collections.abc import Iterable, Mapping
-from typing import get_args
+from operator import index
+from typing import Any, get_args
 
 import torch
 
@@ -30,8 +31,9 @@ class ConvertRotation(FeatureTransform):
     ) -> None:
         check_choice("source", source, get_args(Rotation))
         check_choice("target", target, get_args(Rotation))
-        given = [columns.start or 0, columns.stop] if isinstance(columns, slice) else list(columns)
-        places = list(range(*given)) if len(given) == 2 else list(map(int, given))
+        given = [columns.start or 0, columns.stop] if isinstance(columns, slice) else columns
+        given = _column_list("columns", given)
+        places = list(range(*given)) if len(given) == 2 else given
         if (
             not places
             or places[0] < 0
@@ -79,8 +81,8 @@ class RelativePoses(FeatureTransform):
         state_starts: list[int] | None = None,
         state_rotation: Rotation | None = None,
     ) -> None:
-        self.starts, self.rotation = list(map(int, starts or [0])), rotation
-        self.state_starts = list(map(int, state_starts or self.starts))
+        self.starts, self.rotation = _column_list("starts", starts) or [0], rotation
+        self.state_starts = _column_list("state_starts", state_starts) or list(self.starts)
         self.state_rotation = state_rotation or rotation
         for form in (self.rotation, self.state_rotation):
             check_choice("rotation", form, get_args(Rotation))
@@ -144,6 +146,15 @@ def stored_rotations(transforms: Iterable[object]) -> dict[int, str]:
         ):
             break  # A user's step may have moved any column.
     return found
+
+
+def _column_list(option: str, given: Any) -> list[int]:
+    try:
+        return [] if given is None else list(map(index, given))
+    except TypeError:
+        raise DatasetError(
+            f"{option}: expected a list of column numbers, found {given!r}."
+        ) from None
 
 
 def _columns(

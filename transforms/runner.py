@@ -54,6 +54,9 @@ class Runner:
         ensemble: float | None = None,
         collate: Any = None,
     ) -> None:
+        if not isinstance(processor, Processor):
+            fix = "A DataModule's `processor()` gives one."
+            raise mismatch("Runner", "processor", "a Processor", type(processor).__name__, fix)
         self.processor, self.policy, self.ensemble = processor, policy, ensemble
         self._batches = LiveBatches(processor, collate)
         offsets = self._batches.action_offsets
@@ -65,7 +68,8 @@ class Runner:
             raise DatasetError(
                 f"execute: expected up to a chunk's {len(self._delays)} actions, found {execute}."
             )
-        if ensemble is not None and (isinstance(ensemble, bool) or not np.isfinite(ensemble)):
+        is_number = np.asarray(ensemble).dtype.kind in "iuf"
+        if ensemble is not None and not (is_number and np.isfinite(ensemble)):
             raise DatasetError(f"ensemble: expected a number such as 0.01, found {ensemble!r}.")
         self.execute = execute or (None if ensemble is None else 1)
         self._rotations, shift = (
@@ -109,6 +113,9 @@ class Runner:
 
     def _checked(self, observation: Mapping[str, Any]) -> dict[str, Any]:
         """A copy, since a driver may fill the same arrays again for the next step."""
+        if not isinstance(observation, Mapping):
+            found, fix = type(observation).__name__, f"Name each array, as in {{{STATE!r}: state}}."
+            raise mismatch("Runner", "observation", "a dict by feature", found, fix)
         processor = self.processor
         default = {TASK: ""} if processor.default_task is not None else {}
         given = {name: values for name, values in observation.items() if values is not None}

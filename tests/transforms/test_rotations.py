@@ -109,6 +109,11 @@ def test_columns_are_checked():
         converter("euler_xyz", "axis_angle", 3).forward(torch.zeros(1, 1, 5), {})
     with pytest.raises(DatasetError, match="separate poses"):
         RelativePoses([0, 5])
+    assert RelativePoses(np.array([0, 7])).state_starts == [0, 7]
+    with pytest.raises(DatasetError, match="starts: expected a list of column numbers, found 7"):
+        RelativePoses(7)
+    with pytest.raises(DatasetError, match="columns: expected a list of column numbers, found 3"):
+        ConvertRotation(ACTION, 3, "euler_xyz", "quat_xyzw")
 
 
 @pytest.mark.parametrize("device", [None, "cpu"])

@@ -234,6 +234,19 @@ def test_mistakes_are_named(root, tmp_path):
         Runner(masks.processor(), print)
 
 
+def test_arguments_of_a_wrong_type_are_named(root):
+    runner, _ = counting_runner(root)
+    for call, message in [
+        (lambda: Runner(runner.processor, print, ensemble="0.01"), "found '0.01'"),
+        (lambda: Runner(create("lerobot", root=root), print), "found LeRobotDataModule"),
+        (lambda: runner.step(np.zeros(3)), "a dict by feature, found ndarray"),
+        (lambda: c.WindowCollator(fps="10"), "fps: .* found '10'"),
+        (lambda: t.StateNoise("a"), "std: .* found 'a'"),
+    ]:
+        with pytest.raises(DatasetError, match=message):
+            call()
+
+
 def test_bad_live_inputs_never_reach_the_policy(root):
     collate, tasks = c.WindowCollator(features=["task"]), []
     data = create("lerobot", root=root, collate=collate, cameras=[], default_task="tidy")
