@@ -3,13 +3,17 @@
 import numpy as np
 
 from ..episodes.errors import DatasetError
+from ..episodes.features import TEXT
 from ..episodes.progress import with_progress
 from .packing import hashed
-from .store import SCANNED_STEP_BYTES, EpisodeStore
+from .store import BLOCK_BYTES, SCANNED_STEP_BYTES, EpisodeStore
 
 
 def broken_episodes(data: EpisodeStore, names: list[str]) -> dict[str, str]:
-    """By id, why an episode cannot serve one of these features. No frame is decoded."""
+    """By id, why an episode cannot serve one of these features. Ask again once those are gone.
+
+    Only frames that set-up would unpack anyway are decoded.
+    """
     broken = {}
     for episode in with_progress(_doubtful(data, names), "Looking for broken episodes"):
         entry = data.entries[episode]
@@ -31,7 +35,45 @@ def broken_episodes(data: EpisodeStore, names: list[str]) -> dict[str, str]:
     for episode in data.cache.json(facts, find):
         if fault := _first_fault(data, narrow, episode):
             broken[data.ids[episode]] = fault
+    # What this unpacks is of use only if no episode leaves.
+    broken = broken or _unreadable(data, [name for name in names if name not in narrow])
     return {name: broken[name] for name in data.ids if name in broken}
+
+
+def _unreadable(data: EpisodeStore, names: list[str]) -> dict[str, str]:
+    """Set-up's own pass over a feature is the test, so that sound data is read only once."""
+
+    def read_in_full() -> list[str]:
+        return [n for n in names if data.features[n].dtype == TEXT or data.is_unpacked(n)]
+
+    def find() -> list[int]:
+        for place, name in enumerate(whole):
+            try:
+                data.column(name)
+            except DatasetError:
+                episodes = with_progress(range(len(data.ids)), "Looking for unreadable steps")
+                return [own for own in episodes if _read_fault(data, whole[place:], own)]
+        return []
+
+    sources = [[name, *map(str, data.parts[name])] for name in names]
+    if not (
+        whole := names and data.cache.json(["in full", data.fingerprint, sources], read_in_full)
+    ):
+        return {}
+    suspects = data.cache.json(["unreadable", list(map(data.facts, whole))], find)
+    return {data.ids[own]: fault for own in suspects if (fault := _read_fault(data, whole, own))}
+
+
+def _read_fault(data: EpisodeStore, names: list[str], episode: int) -> str | None:
+    try:
+        for name in names:
+            steps = np.arange((feature := data.features[name]).rows(data.lengths[episode]))
+            at_once = max(1, BLOCK_BYTES // max(1, feature.step_bytes))
+            for start in range(0, len(steps), at_once):
+                data.read(name, episode, steps[start : start + at_once])
+    except DatasetError as error:
+        return str(error)
+    return None
 
 
 def _doubtful(data: EpisodeStore, names: list[str]) -> list[int]:
