@@ -34,6 +34,11 @@ class Stream(ABC):
         self._keyframes = self._counter_bits = 0
         self._due: int | None = None
 
+    @property
+    def sequence(self) -> tuple[bytes, ...]:
+        """The settings that the frame size follows from. Those for pictures may change often."""
+        return tuple(unit for (kind, _), unit in self._units.items() if kind != self._SETTINGS[-1])
+
     def kind_of(self, packet: bytes) -> int:
         """Frames before the first keyframe, and from a lost one up to the next, count as none."""
         before, *units = packet.split(_START)

@@ -75,6 +75,12 @@ class Picture(NamedTuple):
             size, dtype = shape[:2], dtype if len(shape) == 2 else "uint8"
         return Feature((*size, 3), dtype, True) if dtype == "uint8" else Feature(size, dtype)
 
+    def size_mark(self, size: tuple[int, ...]) -> tuple[bytes, int]:
+        """The bytes with which a JPEG or PNG tells this size, and their offset. Else no bytes."""
+        height, width = (side.to_bytes(4, "big") for side in size)
+        marks = b"IHDR" + width + height, b"\x08" + height[2:] + width[2:]
+        return next(((m, at) for m in marks if (at := self.content.find(m)) >= 0), (b"", 0))
+
     def decode_into(self, out: np.ndarray, shape: tuple[int, ...]) -> None:
         """A colour image of `shape` is resized to `out`."""
         if self.mosaic is not None:

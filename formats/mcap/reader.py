@@ -22,7 +22,7 @@ from .choice import fields_in_use, overview_of
 from .grid import DEFAULT_FPS, DEFAULT_MAX_AGE, Clock, Grid, MaxAge
 from .proposal import cameras_of, guessed, roles_in
 from .recording import Recording, Survey
-from .series import BadStep, Series, rows_needed
+from .series import BadStep, Series, first_flaw, rows_needed
 from .topics import Field
 
 
@@ -141,7 +141,10 @@ class McapReader(Reader):
             return
 
         def check() -> None:
-            grid.check(episode.path, recording.topics()[field.topic].table, field, max_age)
+            topic = recording.topics()[field.topic]
+            grid.check(episode.path, topic.table, field, max_age)
+            if bad := first_flaw(field, topic, grid):
+                raise _error_about(bad, episode, key)
             if field.is_picture and self._unpacks_images:
                 self._series(episode, key)
 
@@ -163,10 +166,7 @@ class McapReader(Reader):
             else:
                 series.read_values(steps, out, self._order(series.field))
         except BadStep as bad:
-            step, found = bad.args
-            expected = f"{episode.arrays[key]}, as at the topic's start"
-            fix = f"Repair the file, or exclude {episode.id!r}."
-            raise mismatch(episode.path, f"{key!r}, step {step}", expected, found, fix) from None
+            raise _error_about(bad, episode, key) from None
 
     def read_encoded(self, episode: Episode, key: str, steps: np.ndarray) -> Encoded | None:
         files = self._checked_series(episode, key).image_files(steps)
@@ -257,6 +257,13 @@ class McapReader(Reader):
         place = recording.unpacked if self._unpacks_images else recording.in_place
         series = Series(field, topic, place(topic.table[rows]), numbers)
         return self._cameras.setdefault((episode.id, key), series)
+
+
+def _error_about(bad: BadStep, episode: Episode, key: str) -> DatasetError:
+    step, found = bad.args
+    expected = f"{episode.arrays[key]}, as at the topic's start"
+    fix = f"Repair the file, or exclude {episode.id!r}."
+    return mismatch(episode.path, f"{key!r}, step {step}", expected, found, fix)
 
 
 def _most_common(votes: Counter[tuple[str, ...]]) -> list[str]:

@@ -16,7 +16,7 @@ from ...storage.notes import Notes
 from .container import Container, Schema, read_places
 from .topics import COLUMNS, FILE, PLACE, TIME, Field, Topic
 
-_INDEX = "mcap index 4"
+_INDEX = "mcap index 5"
 
 
 class Summary(NamedTuple):
@@ -52,6 +52,7 @@ class Indexed(NamedTuple):
     table: np.ndarray
     format: str | None
     settings: list[tuple[int, str]]
+    flaws: list[tuple[int, str]]
 
 
 class Messages(NamedTuple):
@@ -143,7 +144,8 @@ class Recording:
             summaries[name], schema = _summary(topic), list(topic.schema)
             schema[2] = base64.b64encode(topic.schema.text).decode()
             rows = stop, (stop := stop + len(topic.table()))
-            details[name] = schema, rows, topic.format, topic.video.settings if topic.video else []
+            settings = topic.video.settings if topic.video else []
+            details[name] = schema, rows, topic.format, settings, topic.flaws
         metadata = {name: text for each in containers for name, text in each.metadata.items()}
         cut = [file for file, container in enumerate(containers) if container.is_cut]
         out.write(json.dumps([[summaries, fields, metadata, cut], details]).encode() + b"\n")

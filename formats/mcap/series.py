@@ -36,6 +36,16 @@ def rows_needed(field: Field, table: np.ndarray, grid: Grid) -> tuple[np.ndarray
     return rows, rows.searchsorted(latest).astype(np.int32)
 
 
+def first_flaw(field: Field, topic: Indexed, grid: Grid) -> BadStep | None:
+    """What the index has seen in an image that a step takes."""
+    starts, flaws = zip(*topic.flaws, strict=True)
+    if any(flaws):
+        runs = np.searchsorted(starts, grid.latest(topic.table, field.lanes[0]), "right") - 1
+        for step in np.flatnonzero(np.array(list(map(bool, flaws)))[runs])[:1]:
+            return BadStep(step, flaws[runs[step]])
+    return None
+
+
 class Series:
     """`messages` and `numbers` are of `rows_needed`."""
 

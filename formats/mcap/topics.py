@@ -7,7 +7,7 @@ import numpy as np
 
 from ...episodes.errors import DatasetError
 from ...episodes.features import TEXT, Feature
-from .bitstream import FRAME, KEYFRAME, STREAMS, Stream
+from .bitstream import FRAME, KEYFRAME, NO_FRAME, STREAMS, Stream
 from .container import Place, Schema
 from .pictures import Picture, picture_of
 from .schemas import Members, decoder_for
@@ -70,6 +70,7 @@ class Topic:
         fault: What was found that cannot be read.
         format: That of compressed images. Their places are those of the image alone, so that
             reading one decodes no message.
+        flaws: From which row on the images have which flaw, or again none.
     """
 
     def __init__(self, name: str, schema: Schema) -> None:
@@ -77,7 +78,11 @@ class Topic:
         self.is_picture = False
         self.video: Stream | None = None
         self.format: str | None = None
+        self.flaws: list[tuple[int, str]] = [(0, "")]
         self._rows = array("q")
+        self._is_raw = False
+        self._size_mark: tuple[bytes, int] | None = None
+        self._shapes: dict[tuple[bytes, ...], tuple[int, ...]] = {}
         self._picture: Feature | None = None
         self._kinds: dict[object, tuple[int, dict[str, Value]]] = {}
         self._known: dict[tuple[int, bytes], int] = {}
@@ -93,15 +98,18 @@ class Topic:
             except DatasetError:
                 raise
             except ValueError as error:
-                self.fault = str(error)
+                if self._is_raw:
+                    self._note_flaw(str(error))
+                else:
+                    self.fault = str(error)
         self._rows.extend((time, kind, file, *place))
 
     def table(self) -> np.ndarray:
         return np.frombuffer(self._rows, np.int64).reshape(-1, COLUMNS)
 
     def fields(self) -> list[Field]:
-        if self.video and not (self._picture or self.fault):
-            self.fault = f"{self.video.name} without a keyframe"
+        if self.is_picture and not (self._picture or self.fault):
+            self.fault = f"{self.video.name} without a keyframe" if self.video else "empty images"
         if self.fault:
             return []
         if picture := self._picture:
@@ -143,11 +151,20 @@ class Topic:
                 return kind, place
         members = decoder_for(self.schema)(content)
         if (picture := picture_of(members)) is None:
+            if self._is_raw:
+                raise ValueError("a message without an image")
             return self._kind_of_values(members, content), place
         self.is_picture = True
+        if not (picture.content or picture.codec or self.video):
+            self._note_flaw("an empty image")
+            return KEYFRAME if self._picture else NO_FRAME, place
         if picture.rows:
-            self._picture, self._uniform_kind = picture.feature(), 0
-            return 0, place
+            feature = picture.feature()
+            self._picture, self._is_raw = self._picture or feature, True
+            self._note_flaw("" if feature == self._picture else f"an image of {feature}")
+            # Further messages of this length need no decoding.
+            self._known[len(content), b""] = KEYFRAME
+            return KEYFRAME, place
         start = place[2] + content.index(picture.content)
         return self._kind_of_compressed(picture), (*place[:2], start, start + len(picture.content))
 
@@ -157,14 +174,44 @@ class Topic:
         self.format = picture.format
         if not (codec := picture.codec):
             self._picture = self._picture or picture.feature()
-            return 0
+            self._note_flaw(self._flaw_of_file(picture, self._picture.shape[:2]))
+            return KEYFRAME
         self.video = self.video or STREAMS[codec]()
         kind = self.video.kind_of(picture.content)
-        if kind == KEYFRAME and not self._picture:
-            packet = bytes.fromhex(self.video.settings[0][1]) + picture.content
-            frame = Decoder(codec).frame(self, 0, 0, lambda _: [packet])
-            self._picture = Feature(frame.shape, "uint8", True)
+        if kind == KEYFRAME:
+            shape = self._shape_from(picture, self.video)
+            self._picture = self._picture or Feature(shape, "uint8", True)
+            self._note_flaw("" if shape == self._picture.shape else f"an image of shape {shape}")
         return kind
+
+    def _shape_from(self, keyframe: Picture, video: Stream) -> tuple[int, ...]:
+        if video.sequence not in self._shapes:
+            packet = bytes.fromhex(video.settings[-1][1]) + keyframe.content
+            try:
+                frame = Decoder(keyframe.codec).frame(self, 0, 0, lambda _: [packet])
+            except ValueError:
+                if not self._picture:
+                    raise
+                return self._picture.shape  # Reading it says what is wrong.
+            self._shapes[video.sequence] = frame.shape
+        return self._shapes[video.sequence]
+
+    def _flaw_of_file(self, picture: Picture, size: tuple[int, ...]) -> str:
+        """A header is parsed only if the size does not stand where it stood before."""
+        if self._size_mark and picture.content.startswith(*self._size_mark):
+            return ""
+        try:
+            if (feature := picture.feature()).shape[:2] != size:
+                return f"an image of {feature}"
+        except ValueError as error:
+            return str(error)
+        self._size_mark = picture.size_mark(size)
+        return ""
+
+    def _note_flaw(self, flaw: str) -> None:
+        if flaw != self.flaws[-1][1]:
+            self.flaws.append((len(self._rows) // COLUMNS, flaw))
+            self._known.clear()
 
     def _kind_of_values(self, members: Members, content: bytes) -> int:
         values, joints = values_of(members), joints_of(members)

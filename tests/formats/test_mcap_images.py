@@ -226,3 +226,36 @@ def test_a_damaged_h264_frame_is_an_error(tmp_path):
     with pytest.raises(DatasetError, match="step 6: .*found a video that does not"):
         episode.read(TOP, [6])
     assert (episode.read(TOP, [3]) == decoded(packets[:4])[3]).all()
+
+
+def as_jpeg(image):
+    return compressed(fakes.jpeg(image))
+
+
+@pytest.mark.parametrize(
+    ("sound", "odd", "found"),
+    [
+        (raw(RGB), raw(RGB[:6]), r"an image of uint8 \(6, 16, 3\)"),
+        (raw(RGB), fakes.mcap.ros("sensor_msgs/msg/Image"), "an empty image"),
+        (as_jpeg(RGB), as_jpeg(RGB[:6]), r"an image of uint8 \(6, 16, 3\)"),
+        (as_jpeg(RGB), compressed(b""), "an empty image"),
+        (as_jpeg(RGB), compressed(b"text"), "bytes that start with b'text'"),
+        (compressed(png(RGB), "png"), compressed(png(RGB[:, :8]), "png"), r".*\(12, 8, 3\)"),
+    ],
+)
+def test_an_empty_or_resized_image_fails_at_setup_if_a_step_takes_it(tmp_path, sound, odd, found):
+    path = write(tmp_path, [sound, sound, sound, odd, sound])
+    with pytest.raises(DatasetError, match=f"a.mcap: 'camera/top/.*', step 3: .*found {found}"):
+        McapDataModule(path, val_fraction=0).setup("fit")
+    assert episode_of(path, fps=15)[TOP].shape == (3, 12, 16, 3)
+
+
+def test_a_video_that_changes_its_size_fails_at_setup(tmp_path):
+    packets = packets_of(FRAMES[:3]) + packets_of([frame[:32] for frame in FRAMES[:2]])
+    with pytest.raises(DatasetError, match=r"step 3: .*found an image of shape \(32, 128, 3\)"):
+        McapDataModule(write(tmp_path, video(packets)), val_fraction=0).setup("fit")
+
+
+def test_a_camera_begins_with_its_first_image_that_is_not_empty(tmp_path):
+    episode = episode_of(write(tmp_path, [compressed(b"", ""), compressed(png(FLAT), "png")]))
+    assert episode["action"].tolist() == [[1]] and (episode[TOP] == FLAT[..., ::-1]).all()
