@@ -76,7 +76,7 @@ def survey_transitions(
     datasets = {key: dataset for key, dataset in contents.datasets.items() if dataset.shape}
     if not (actions := [key for key in datasets if key.partition("/")[0] == "actions"]):
         if link := contents.links.get("actions"):
-            raise DatasetError(f"{link} Or exclude {group_key!r}.")
+            raise DatasetError(f"{link} Or exclude the episode of {group_key!r}.")
         raise mismatch(path, repr(group_key), "'actions'", listing(datasets), "Exclude it.")
     length, features = len(datasets[actions[0]]), {}
     for key, dataset in datasets.items():
