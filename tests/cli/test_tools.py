@@ -2,6 +2,7 @@ import json
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import av
 import cv2
@@ -260,15 +261,27 @@ def test_without_a_writable_home_the_cache_is_temporary(root, tmp_path, monkeypa
     )
 
 
-@pytest.mark.parametrize("command", ["inspect", "check", "stats", "preview", "bench"])
-def test_every_tool_takes_the_formats_name(tool, root, command):
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("inspect", "check", "stats", "preview", "bench --seconds=0.05", "view --port=0"),
+        *("prepare --workers=1", "export --out=out --fps=10 --codec=png --workers=1"),
+    ],
+)
+def test_every_tool_takes_the_formats_name(tool, root, line, monkeypatch, caplog):
+    def press_ctrl_c(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("robofeed.cli.view.time", SimpleNamespace(sleep=press_ctrl_c))
+    caplog.set_level(0, "robofeed.pipeline.choosing")  # `view` changes it, and this restores it.
+    command, *options = line.split()
     root = min(root.iterdir())  # Several files with unknown names would be `arrays`.
     with h5py.File(root, "r+") as file:
         file.move("observations", "seen")
-    tool(command, root, status=2)
+    tool(command, root, *options, status=2)
     keys = json.dumps({STATE: "seen/qpos", CAMERA: "seen/images/0"})
-    short = ["--seconds=0.05"] * (command == "bench")
-    assert tool(command, root, "--format", "aloha", f"--data.keys={keys}", *short)
+    output = tool(command, root, "--format", "aloha", f"--data.keys={keys}", *options)
+    assert output or Path("out/meta/info.json").exists()
 
 
 def test_check_offers_other_options_in_place_of_excluding_every_episode(tool, tmp_path):
