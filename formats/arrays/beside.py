@@ -3,20 +3,55 @@
 import glob
 import json
 import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from ...episodes.errors import listing, mismatch, suggestion
-from ...storage.files import as_spelled, files_in, read_json
+from ...storage.files import as_spelled, read_json
 
 _FIELD = re.compile(r"\{([^{}]*)\}")
 _SERIAL = re.compile(r"\d{8,}")
+_WILD = re.compile(r"[][*?]")
 
 
-def find(episode: Path, option: str, template: str, fields: Mapping[str, Any]) -> Path:
+class Listings:
+    """Lists a folder once, and searches it by how names start or end, as it may hold all episodes."""
+
+    def __init__(self) -> None:
+        self._known: dict[Path, list[list[tuple[str, str]]]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Listings, ()
+
+    def matches(self, folder: Path, pattern: str) -> list[Path]:
+        """What a glob finds, with its suffix in any case. Hidden names are litter."""
+        if folder not in self._known:
+            own = [(_lower_suffix(p.name), p.name) for p in folder.glob("*") if p.name[0] != "."]
+            self._known[folder] = [sorted(own), sorted((text[::-1], name) for text, name in own)]
+        forwards, backwards = self._known[folder]
+        plain = _WILD.split(pattern := _lower_suffix(pattern))
+        near = [
+            (names, bisect_left(names, (text,)), bisect_left(names, (text + "\U0010ffff",)))
+            for names, text in ((forwards, plain[0]), (backwards, plain[-1][::-1]))
+        ]
+        names, start, stop = min(near, key=lambda own: own[2] - own[1])
+        found = (name for _, name in names[start:stop] if fnmatchcase(_lower_suffix(name), pattern))
+        return sorted(folder / name for name in found)
+
+
+def _lower_suffix(name: str) -> str:
+    stem, dot, suffix = name.rpartition(".")
+    return stem + dot + suffix.lower() if dot and suffix.isalnum() else name
+
+
+def find(
+    episode: Path, option: str, template: str, fields: Mapping[str, Any], listings: Listings
+) -> Path:
     """Where a template leads from an episode's folder. Nothing need be there."""
     folder = episode.parent
     known = {**fields, "stem": episode.stem, "folder": folder.name, "parent": folder.parent.name}
@@ -36,7 +71,7 @@ def find(episode: Path, option: str, template: str, fields: Mapping[str, Any]) -
     path = folder / _FIELD.sub(value, name)
     if "*" not in name:
         return as_spelled(path)
-    found = files_in(folder, _FIELD.sub(lambda match: glob.escape(value(match)), name))
+    found = listings.matches(folder, _FIELD.sub(lambda match: glob.escape(value(match)), name))
     if len(found) > 1:
         names = listing(each.name for each in found)
         raise mismatch(path, option, "one file", names, "Make the pattern narrower.")

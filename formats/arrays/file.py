@@ -59,15 +59,21 @@ class EpisodeFile:
     """
 
     def __init__(
-        self, path: Path, settings: Settings, keys: Keys, notes: Notes, cache: Cache
+        self,
+        path: Path,
+        settings: Settings,
+        keys: Keys,
+        notes: Notes,
+        cache: Cache,
+        listings: beside.Listings,
     ) -> None:
-        self.path, self._notes, self._cache = path, notes, cache
+        self.path, self._notes, self._cache, self._listings = path, notes, cache, listings
         found: contents.Survey = notes.about(
             path, ["arrays episode", 4], lambda: contents.survey(path, cache, notes.pins)
         )
         self.links = {key: found["arrays"][key].get("fault") for key in found["links"]}
         template = settings.metadata
-        self.metadata = beside.find(path, "metadata", template, {}) if template else None
+        self.metadata = beside.find(path, "metadata", template, {}, listings) if template else None
         fields = self.fields()
         serials = beside.serials_of(settings.videos, fields)
         roles = {key: beside.with_roles(key, serials) for key in found["arrays"] if serials}
@@ -153,7 +159,8 @@ class EpisodeFile:
         for camera, template in settings.videos.items():
             self.features[key := f"{VIDEOS}{camera}"] = UNKNOWN_CAMERA
             try:
-                video = Video(beside.find(self.path, "videos", template, fields), self._notes)
+                path = beside.find(self.path, "videos", template, fields, self._listings)
+                video = Video(path, self._notes)
                 self.videos[key] = SideVideo(video, rows, settings.drop_last, has_final)
             except DatasetError as error:
                 self.faults[key] = str(error)

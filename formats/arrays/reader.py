@@ -24,7 +24,7 @@ from ..conventions import usual_rows
 from ..frame_rows import swap_colours
 from ..stored_splits import SPLIT_NAMES, splits_by_folder
 from ..texts import not_utf8, text_of
-from .beside import instruction_in
+from .beside import Listings, instruction_in
 from .contents import SUFFIXES, shapes_in
 from .file import EpisodeFile, Settings
 from .names import METADATA, by_custom, named_in
@@ -63,6 +63,7 @@ class ArraysReader(Reader):
         self._order, self._fps, self._cache = channel_order, fps, cache or Cache()
         self._notes = Notes(root, cache, self.pins)
         self._folder = root if root.is_dir() else root.parent
+        self._listings = Listings()
         self._files: dict[str, EpisodeFile] = {}
         self._layouts: dict[tuple[object, ...], dict[str, Feature]] = {}
         self._cameras: set[str] = set()
@@ -95,7 +96,9 @@ class ArraysReader(Reader):
 
     def describe(self, episode_id: str) -> Episode:
         path = self._folder / episode_id
-        file = EpisodeFile(path, self._settings, self.wishes.keys, self._notes, self._cache)
+        file = EpisodeFile(
+            path, self._settings, self.wishes.keys, self._notes, self._cache, self._listings
+        )
         if file.metadata and not file.metadata.is_file():
             self.remark("metadata", f"some episodes have no metadata, such as {file.metadata}.")
         if file.links:

@@ -1,0 +1,51 @@
+"""How a `*` finds the files beside an episode."""
+
+import numpy as np
+import pytest
+from fakes.arrays import write_file
+
+from robofeed.datamodules import create
+from robofeed.formats.arrays.beside import Listings
+from robofeed.storage.files import files_in
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["e1_*.json", "e1*.json", "*_e1.json", "*e1*.json", "[[]e]*.json", "*[1_]a.json"],
+)
+def test_a_listing_matches_as_a_glob_does(tmp_path, pattern):
+    for name in [
+        "e1_a.json",
+        "e1_b.JSON",
+        "e10_a.json",
+        "a.b_e1.json",
+        "._e1.json",
+        "e1_a.txt",
+        "[e]1.json",
+    ]:
+        (tmp_path / name).touch()
+    assert Listings().matches(tmp_path, pattern) == files_in(tmp_path, pattern)
+
+
+def test_a_folder_is_listed_once(tmp_path):
+    listings = Listings()
+    (tmp_path / "e1_a.json").touch()
+    assert listings.matches(tmp_path, "e0_*.json") == []
+    (tmp_path / "e1_b.json").touch()
+    assert listings.matches(tmp_path, "e1_*.json") == [tmp_path / "e1_a.json"]
+
+
+def test_each_episode_finds_its_own_file_and_each_start_looks_again(tmp_path):
+    for number in (1, 10):
+        write_file(tmp_path / f"e{number}.npz", {"action": np.ones((3, 2))})
+    for number, expected in ((1, [1]), (10, [1, 10])):
+        (tmp_path / f"e{number}_meta.json").write_text(f'{{"take": {number}}}')
+        table = create("arrays", root=tmp_path, metadata="{stem}_*.json").table
+        assert table["take"].dropna().tolist() == expected
+
+
+@pytest.mark.parametrize("pattern", ["E1_*", "E1_a.*"])
+def test_a_star_may_stand_for_the_suffix(tmp_path, pattern):
+    (tmp_path / "E1_a.JSON").touch()
+    assert Listings().matches(tmp_path, pattern) == [tmp_path / "E1_a.JSON"]
+    assert Listings().matches(tmp_path / "absent", pattern) == []
