@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+from h5py import h5l  # pyright: ignore[reportAttributeAccessIssue]
 
 from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, mismatch
@@ -99,9 +100,9 @@ def _followed(group: h5py.Group, name: str) -> Any:
     """None if the link leads nowhere, or names another file."""
     kind = group.id.links.get_info(name.encode()).type
     try:
-        return None if kind == h5py.h5l.TYPE_EXTERNAL else group[name]
+        return None if kind == h5l.TYPE_EXTERNAL else group[name]
     except (KeyError, RuntimeError):
-        if kind == h5py.h5l.TYPE_HARD:
+        if kind == h5l.TYPE_HARD:
             raise
         return None
 
