@@ -1,5 +1,6 @@
 """Arrays that hold a frame in each row, as pixels or as an image file."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,12 @@ from ..episodes.pictures import colours_of
 from ..storage.images import swap_red_and_blue
 
 MOST_ENCODED_BYTES = 2**28
-IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
+# JPEG, PNG, TIFF in both byte orders, WebP and BMP.
+_IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|II\*\0|MM\0\*|RIFF.{4}WEBP|BM.{4}\0{4}", re.S)
+
+
+def starts_as_image(row: bytes) -> bool:
+    return bool(_IMAGE_START.match(row))
 
 
 def has_byte_rows(array: Any) -> bool:

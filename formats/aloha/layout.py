@@ -22,7 +22,7 @@ from ...storage.hdf5 import (
 )
 from ...storage.images import peek
 from ..conventions import usual_rows
-from ..frame_rows import IMAGE_STARTS, MOST_ENCODED_BYTES, has_byte_rows, missing_last_image
+from ..frame_rows import MOST_ENCODED_BYTES, has_byte_rows, missing_last_image, starts_as_image
 from ..texts import not_utf8, text_of
 
 ACTION_KEY, STATE_KEY, BASE_KEY = "action", "observations/qpos", "base_action"
@@ -164,8 +164,7 @@ def _holds_pictures(dataset: h5py.Dataset, length: int) -> bool:
         return False
     # The first row is blank if the camera was slow to start.
     rows = (bytes(with_filters(dataset)[row]) for row in (0, length // 2, length - 1))
-    row = next((row for row in rows if row.strip(b"\0")), b"")
-    return row.startswith(IMAGE_STARTS) or row[8:12] == b"WEBP"
+    return starts_as_image(next((row for row in rows if row.strip(b"\0")), b""))
 
 
 def _describe_frames(key: str, dataset: h5py.Dataset, first: bytes | None) -> Feature:

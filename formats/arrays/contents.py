@@ -26,15 +26,13 @@ from ...storage.hdf5 import (
 )
 from ...storage.images import peek
 from ...storage.npz import Npz, is_npz, member_start
-from ..frame_rows import IMAGE_STARTS, MOST_ENCODED_BYTES, has_byte_rows, missing_last_image
+from ..frame_rows import MOST_ENCODED_BYTES, has_byte_rows, missing_last_image, starts_as_image
 from ..texts import not_utf8, text_of
 
 SUFFIXES = (*HDF5_SUFFIXES, ".npz")
 
 _NPZ_KINDS = "fiubSUO"
 _MOST_LETTERS = 2000
-# Also WebP, TIFF in both byte orders, and BMP.
-_IMAGE_STARTS = (*IMAGE_STARTS, b"RIFF", b"II*\0", b"MM\0*", b"BM")
 # XPolicyLab's JPEG comment segment, which says that red and blue are where they belong.
 _STANDARD_MARK = b"\xff\xfe\x00\x0aXPL-RGB1"
 
@@ -188,5 +186,5 @@ def _looked_at(path: Path, key: str, array: Any, values: Callable[[], Any]) -> S
 
 def _image_in(row: bytes) -> list[Any] | None:
     with suppress(ValueError):
-        return list(peek(row)) if row.startswith(_IMAGE_STARTS) else None
+        return list(peek(row)) if starts_as_image(row) else None
     return None
