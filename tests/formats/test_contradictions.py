@@ -345,6 +345,7 @@ class TestAnOddFirstEpisode:
 
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 def test_of_splits_that_overlap_the_last_counts_with_a_warning(tmp_path, caplog, version):
+    caplog.set_level("WARNING")
     splits = {"train": "0:2", "test": "3:4", "val": "1:3"}
     module = create(
         "lerobot", root=fakes.write_lerobot(tmp_path, DATA, version, info={"splits": splits})

@@ -463,9 +463,9 @@ def test_inspect_lists_the_topics_also_if_their_names_tell_nothing(tmp_path, cap
 
 def test_an_edit_to_a_bags_custom_data_reaches_the_table(tmp_path):
     path = write_bag(tmp_path / "run", commands(2)) / "metadata.yaml"
-    assert McapDataModule(tmp_path).table.operator[0] == "left-handed"
+    assert McapDataModule(tmp_path, val_fraction=0).table.operator[0] == "left-handed"
     path.write_text(path.read_text().replace("left-handed", "another"))
-    assert McapDataModule(tmp_path).table.operator[0] == "another"
+    assert McapDataModule(tmp_path, val_fraction=0).table.operator[0] == "another"
 
 
 @pytest.mark.parametrize("keys", [{}, {ACTION: f"{COMMANDS}.data"}])
@@ -478,6 +478,7 @@ def test_a_list_that_is_empty_at_first_begins_with_its_first_values(tmp_path, ke
 
 
 def test_a_bag_whose_files_contradict_its_metadata_is_named(tmp_path, caplog):
+    caplog.set_level("WARNING")
     bag = write_bag(tmp_path / "run", commands(5))
     (listed,) = bag.glob("*.mcap")
     write_file(bag / "other_1.mcap", commands(2))
