@@ -40,7 +40,7 @@ class Grid(NamedTuple):
                 rows = self.latest(table, lane, steps)
                 ages = (self._ticks(steps) - table[rows, TIME] - _SLACK_NS) / 1e9
                 for bad in np.flatnonzero((rows < 0) | (ages > max_age))[:1]:
-                    age = None if rows[bad] < 0 else ages[bad]
+                    age = None if rows[bad] < 0 else float(ages[bad])
                     raise self._too_old(where, field, lane, int(steps[bad]), age, max_age)
 
     def _ticks(self, steps: np.ndarray) -> np.ndarray:
