@@ -6,13 +6,13 @@ from ..episodes.errors import DatasetError
 from ..episodes.features import TEXT
 from ..episodes.progress import with_progress
 from .packing import hashed
-from .store import BLOCK_BYTES, SCANNED_STEP_BYTES, EpisodeStore
+from .store import SCANNED_STEP_BYTES, EpisodeStore
 
 
 def broken_episodes(data: EpisodeStore, names: list[str]) -> dict[str, str]:
-    """By id, why an episode cannot serve one of these features. Ask again once those are gone.
+    """By id, why an episode cannot serve one of these features. No frame is decoded.
 
-    Only frames that set-up would unpack anyway are decoded.
+    Ask again once those are gone.
     """
     broken = {}
     for episode in with_progress(_doubtful(data, names), "Looking for broken episodes"):
@@ -21,59 +21,26 @@ def broken_episodes(data: EpisodeStore, names: list[str]) -> dict[str, str]:
             broken[entry.id] = str(fault)
     features = {name: data.features[name] for name in names}
     narrow = [n for n, f in features.items() if f.is_numeric and f.step_bytes <= SCANNED_STEP_BYTES]
+    # It is read through all episodes at once, so only when no broken one is left among them.
+    texts = [] if broken else [name for name in names if features[name].dtype == TEXT]
+    read = narrow + texts
     is_other = ~np.fromiter(map(broken.__contains__, data.ids), bool, len(data.ids))
 
     def find() -> list[int]:
         is_sound = np.ones_like(is_other)
         for name in narrow:
             is_sound &= data.finite_in_bulk(name, is_other)
+        # Set-up's own pass is the test, so that sound text is read only once.
+        is_sound &= all(_is_readable(data, name) for name in texts)
         episodes = with_progress(np.flatnonzero(is_other & ~is_sound).tolist(), "Looking for NaN")
-        return [episode for episode in episodes if _first_fault(data, narrow, episode)]
+        return [episode for episode in episodes if _first_fault(data, read, episode)]
 
     # A fault may pass, so the cache only says which episodes to look at again.
-    facts = ["suspect", hashed(is_other), list(map(data.facts, narrow))]
+    facts = ["suspect", hashed(is_other), list(map(data.facts, read))]
     for episode in data.cache.json(facts, find):
-        if fault := _first_fault(data, narrow, episode):
+        if fault := _first_fault(data, read, episode):
             broken[data.ids[episode]] = fault
-    # What this unpacks is of use only if no episode leaves.
-    broken = broken or _unreadable(data, [name for name in names if name not in narrow])
     return {name: broken[name] for name in data.ids if name in broken}
-
-
-def _unreadable(data: EpisodeStore, names: list[str]) -> dict[str, str]:
-    """Set-up's own pass over a feature is the test, so that sound data is read only once."""
-
-    def read_in_full() -> list[str]:
-        return [n for n in names if data.features[n].dtype == TEXT or data.is_unpacked(n)]
-
-    def find() -> list[int]:
-        for place, name in enumerate(whole):
-            try:
-                data.column(name)
-            except DatasetError:
-                episodes = with_progress(range(len(data.ids)), "Looking for unreadable steps")
-                return [own for own in episodes if _read_fault(data, whole[place:], own)]
-        return []
-
-    sources = [[name, *map(str, data.parts[name])] for name in names]
-    if not (
-        whole := names and data.cache.json(["in full", data.fingerprint, sources], read_in_full)
-    ):
-        return {}
-    suspects = data.cache.json(["unreadable", list(map(data.facts, whole))], find)
-    return {data.ids[own]: fault for own in suspects if (fault := _read_fault(data, whole, own))}
-
-
-def _read_fault(data: EpisodeStore, names: list[str], episode: int) -> str | None:
-    try:
-        for name in names:
-            steps = np.arange((feature := data.features[name]).rows(data.lengths[episode]))
-            at_once = max(1, BLOCK_BYTES // max(1, feature.step_bytes))
-            for start in range(0, len(steps), at_once):
-                data.read(name, episode, steps[start : start + at_once])
-    except DatasetError as error:
-        return str(error)
-    return None
 
 
 def _doubtful(data: EpisodeStore, names: list[str]) -> list[int]:
@@ -87,11 +54,20 @@ def _doubtful(data: EpisodeStore, names: list[str]) -> list[int]:
     return np.flatnonzero(is_doubtful).tolist()
 
 
+def _is_readable(data: EpisodeStore, name: str) -> bool:
+    try:
+        data.column(name)
+    except DatasetError:
+        return False
+    return True
+
+
 def _first_fault(data: EpisodeStore, names: list[str], episode: int) -> str | None:
     for name in names:
         steps = np.arange(data.features[name].rows(data.lengths[episode]))
         try:
-            if not np.isfinite(data.read(name, episode, steps)).all():
+            values = data.read(name, episode, steps)
+            if data.features[name].is_numeric and not np.isfinite(values).all():
                 return f"{data.entries[episode].episode.path}: {name!r} holds NaN or infinity."
         except DatasetError as error:
             return str(error)

@@ -9,10 +9,8 @@ import h5py
 import numpy as np
 import psutil
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from fakes import edit_json, edit_table
-from fakes.minari import write_minari
 from helpers import CAMERA, all_samples, assert_same, pixels
 
 from robofeed.collate import WindowCollator
@@ -355,30 +353,11 @@ def test_of_splits_that_overlap_the_last_counts_with_a_warning(tmp_path, caplog,
     assert "'train' (0:2) and 'val' (1:3) of meta/info.json overlap" in message
 
 
-class TestFeaturesThatSetUpReadsInFull:
-    def left(self, name, root, message, **options):
-        with pytest.raises(DatasetError, match=message):
-            create(name, root=root, **options).setup("fit")
-        batch = all_samples(name, root, skip_broken=True, **options)
-        assert_same(all_samples(name, root, skip_broken=True, **options)[ACTION], batch[ACTION])
-        return sorted({-int(first) for first in batch[ACTION][:, 0, 0]})
-
-    def test_an_unknown_task(self, root):
-        edit_table(root / FIRST, task_index=[0, 0, 0, 0, 9])
-        collate = WindowCollator(features=["task"])
-        assert self.left("lerobot", root, "a task of meta/", collate=collate) == [0, 2, 3]
-
-    def test_a_null_among_frames_in_lists(self, tmp_path):
-        features = {CAMERA: {"dtype": "uint8", "shape": [8, 8, 3]}}
-        fakes.write_lerobot(tmp_path, DATA, info={"features": features})
-        frames = [None if row == 6 else [[[row] * 3] * 8] * 8 for row in range(12)]
-        edit_table(tmp_path / FIRST, **{CAMERA: frames})
-        assert self.left("lerobot", tmp_path, "from row 5.*null") == [0, 1, 3]
-
-    def test_a_null_frame_in_a_minari_table(self, tmp_path):
-        write_minari(tmp_path, fakes.episodes([3, 2, 4]), storage="parquet")
-        (path,) = tmp_path.glob("data/1/*.parquet")
-        rows = (table := pq.read_table(path)).to_pylist()
-        rows[1]["observations"]["0"] = None
-        pq.write_table(pa.Table.from_pylist(rows, table.schema), path)
-        assert self.left("minari", tmp_path, "null") == [0, 2]
+def test_an_episode_with_an_unknown_task_is_refused_or_skipped(root):
+    edit_table(root / FIRST, task_index=[0, 0, 0, 0, 9])
+    collate = WindowCollator(features=["task"])
+    with pytest.raises(DatasetError, match="a task of meta/"):
+        create("lerobot", root=root, collate=collate).setup("fit")
+    for _ in ("first start", "later start"):
+        batch = all_samples("lerobot", root, skip_broken=True, collate=collate)
+        assert batch[ACTION][:, 0, 0].unique().tolist() == [-3, -2, 0]
