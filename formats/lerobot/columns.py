@@ -10,10 +10,11 @@ from ...episodes.features import CAMERA_PREFIX, UNKNOWN_CAMERA, Feature
 from ...episodes.pictures import picture_size
 from ...storage.images import peek
 from ...storage.parquet import opened
+from ..voters import votes_of
 from .images import EncodedImages
 from .metadata import Metadata
 from .parquet import as_array
-from .usual import is_as_declared, opening
+from .usual import is_as_declared
 
 
 def describe_columns(
@@ -41,7 +42,7 @@ def describe_columns(
 
 def _usual_row(key: str, column: Any, meta: Metadata) -> Any:
     """The first episode of a shared file may be the odd one."""
-    rows = list(opening(range(len(column)), lambda row: column[row : row + 1]))
+    rows = list(votes_of(range(len(column)), lambda row: column[row : row + 1]))
     kinds = [_array(key, row, meta) for row in rows]
     return rows[kinds.index(max(kinds, key=kinds.count))] if rows else None
 

@@ -33,6 +33,7 @@ from ...storage.files import as_spelled, find_files
 from ...storage.images import decode_steps
 from ...storage.notes import Notes
 from ..conventions import cameras_by_name, first_stored, robots_own, with_fallbacks
+from ..voters import votes_of
 from .bulk import LeRobotBulk
 from .columns import describe_columns
 from .hub import fetch_metadata, snapshot_at
@@ -42,7 +43,7 @@ from .metadata import INFO, Metadata
 from .parquet import ParquetColumns, check_column
 from .rows import Rows
 from .table import EpisodeTable, run_starts
-from .usual import opening, usual_columns
+from .usual import usual_columns
 from .videos import VideoCamera
 
 log = logging.getLogger(__name__)
@@ -343,7 +344,9 @@ class LeRobotReader(Reader):
 
     def _features_in(self, path: Path) -> dict[str, Feature]:
         """A video's size is found out when its camera is chosen."""
-        sample = opening(self._wanted, lambda name: self._columns_in(self._rows.file_of(int(name))))
+        sample = votes_of(
+            self._wanted, lambda name: self._columns_in(self._rows.file_of(int(name)))
+        )
         columns = usual_columns(meta := self._meta, self._columns_in(path), sample)
         features = {key: feature for key, feature in columns.items() if feature}
         self._has_task_column = TASK in features

@@ -3,33 +3,14 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from itertools import islice
-from typing import TypeVar
+from collections.abc import Iterator
 
-from ...episodes.errors import DatasetError
 from ...episodes.features import UNKNOWN_CAMERA, Feature
 from .metadata import Metadata
 
-_VOTERS = 5
 _ARRAY_KINDS = re.compile(r"image|string|bool|(u?int|float)\d+")
 
 Layout = dict[str, Feature | None]
-Item = TypeVar("Item")
-Found = TypeVar("Found")
-
-
-def opening(items: Sequence[Item], look: Callable[[Item], Found]) -> Iterator[Found]:
-    """What `look` finds in a few that open, from the first on and spread through all."""
-
-    def all_found() -> Iterator[Found]:
-        for start in range(stride := math.ceil(len(items) / _VOTERS)):
-            for item in items[start::stride]:
-                with suppress(DatasetError):
-                    yield look(item)
-
-    return islice(all_found(), _VOTERS)
 
 
 def usual_columns(meta: Metadata, first: Layout, sample: Iterator[Layout]) -> Layout:

@@ -14,12 +14,13 @@ from ...episodes.reader import Episode
 from ...storage.notes import Notes
 from ...storage.runs import from_runs, to_runs
 from ...storage.video import Video
+from ..voters import votes_of
 from .locations import Files, Locations, Names
 from .metadata import Metadata
 from .rows import Rows
 from .spans import Share, Span, counted_firsts, shares_of, tolerance, whole
 from .table import EpisodeTable, grouped
-from .usual import is_declared_size, opening
+from .usual import is_declared_size
 
 
 class VideoCamera:
@@ -53,7 +54,7 @@ class VideoCamera:
     def size(self, indices: Sequence[int], settled: tuple[int, ...]) -> tuple[int, int] | None:
         """The first file's if it is as declared or as `settled` before, and else that of most."""
         is_declared = partial(is_declared_size, self._meta, self._key)
-        sizes = opening(indices, lambda index: self._video_of(index).size)
+        sizes = votes_of(indices, lambda index: self._video_of(index).size)
         if (first := next(sizes, None)) is None or first == settled or is_declared(first):
             return first
         votes = Counter([first, *sizes])

@@ -1,21 +1,18 @@
 """Diffusion Policy's real-robot videos, `videos/<episode>/<camera>.mp4` beside the buffer."""
 
-import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from ...episodes.errors import DatasetError, mismatch
+from ...episodes.errors import mismatch
 from ...episodes.reader import Episode
 from ...episodes.selection import natural_key
 from ...storage.files import files_in
 from ...storage.notes import Notes
 from ...storage.runs import from_runs, to_runs
 from ...storage.video import Video
-
-_VOTERS = 5
+from ..voters import votes_of
 
 
 class RobotVideos:
@@ -35,12 +32,7 @@ class RobotVideos:
 
     def size(self, episodes: Sequence[Episode], key: str) -> tuple[int, int]:
         """That of most among a few files, which are spread through the episodes."""
-        sizes, stride = [], math.ceil(len(episodes) / _VOTERS)
-        for episode in (own for start in range(stride) for own in episodes[start::stride]):
-            with suppress(DatasetError):
-                sizes.append(self.video(episode, key).size)
-            if len(sizes) == _VOTERS:
-                break
+        sizes = list(votes_of(episodes, lambda episode: self.video(episode, key).size))
         return max(sizes, key=sizes.count, default=(0, 0))
 
     def match(
