@@ -68,6 +68,14 @@ class Normalizer(nn.Module):
         self.scalers = nn.ModuleList(self._scalers[name] for name in sorted(self.modes))
         self.register_load_state_dict_post_hook(_take_loaded)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "entries" in state:
+            super().__setstate__(state)
+            return
+        # The first release pickled it. A model's weights may have changed its bits.
+        Normalizer.__init__(self, state["stats"], state["modes"], state["floors"])
+        self.load_state_dict(state["_modules"]["scalers"].state_dict(prefix="scalers."))
+
     def normalize(self, name: str, values: Any) -> torch.Tensor:
         """Normalize one feature. Any leading axes are kept."""
         values = torch.as_tensor(values)
@@ -89,7 +97,7 @@ class Normalizer(nn.Module):
     def to_plain(self) -> dict[str, Any]:
         return {
             "stats": to_plain(self.stats),
-            "modes": dict(getattr(self, "entries", self.modes)),
+            "modes": dict(self.entries),
             "floors": str(self.floors),
             "features": self.features,
         }
@@ -102,7 +110,7 @@ class Normalizer(nn.Module):
 
     def save(self, path: PathLike) -> None:
         """Write JSON that `load` reads, and that also serves as a `stats_file`."""
-        write_stats_json(path, self.to_plain() | getattr(self, "fitted_after", {}))
+        write_stats_json(path, self.to_plain() | self.fitted_after)
 
     @classmethod
     def load(cls, path: PathLike) -> "Normalizer":
@@ -144,9 +152,6 @@ class Normalizer(nn.Module):
 class _Scaler(nn.Module):
     """(x - offset) / scale, which for a range is then stretched from [0, 1] to [-1, 1]."""
 
-    # The defaults also serve one that the first release pickled.
-    _clips = _clips_back = _has_exceptions = False
-    _has_zeros = True
     _more: torch.Tensor | None = None
 
     # What is kept must serve a later loss, also if it was made during validation.
@@ -226,10 +231,10 @@ class _Scaler(nn.Module):
 
 def _take_loaded(normalizer: Normalizer, incompatible_keys: object) -> None:
     for name, scaler in zip(sorted(normalizer.modes), normalizer.scalers, strict=True):
-        scaling = Scaling.of(name, getattr(normalizer, "entries", normalizer.modes)[name])
+        scaling = Scaling.of(name, normalizer.entries[name])
         if stats := cast(_Scaler, scaler).take_loaded(name, scaling, normalizer.floors):
             normalizer.stats[name] = stats
-            vars(normalizer).setdefault("loaded", set()).add(name)
+            normalizer.loaded.add(name)
 
 
 def _needed(stats: Mapping[str, Statistics], name: str, mode: str) -> Statistics:

@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -232,6 +233,12 @@ class TestStoredByVersion1:
     """These files were written by the first release. They never change, and must always open."""
 
     FOLDER = TESTS / "fixtures/v1"
+
+    def test_a_normalizer_that_was_pickled_with_a_model(self):
+        normalizer = pickle.loads((self.FOLDER / "normalizer.pickle").read_bytes())
+        assert normalizer.normalize(ACTION, [3.0, 0.0]).tolist() == [1, -0.5]
+        assert normalizer.unnormalize(STATE, [3.0]).tolist() == [3]
+        assert normalizer.to_plain()["modes"] == {ACTION: "mean_std"}
 
     def module(self, root, **options):
         transforms = [
