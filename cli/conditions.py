@@ -1,10 +1,10 @@
-"""Keeps a condition on the command line as the text that was typed."""
+"""Keeps a condition or an instruction on the command line as the text that was typed."""
 
 import json
 import re
 
 _CONDITION = re.compile(
-    r"(--data(?:\.\w+)*?)(?:\.init_args)?\.((?:val_|test_)?where)(?:=(.*))?", re.S
+    r"(--data(?:\.\w+)*?)(?:\.init_args)?\.((?:val_|test_)?where|default_task)(?:=(.*))?", re.S
 )
 
 
