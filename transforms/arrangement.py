@@ -1,8 +1,8 @@
 """`pad_to` and `camera_slots`: fixed widths and fixed cameras, whatever a dataset has."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -11,6 +11,14 @@ from ..episodes import Window
 from ..episodes.devices import sent
 from ..storage.samples import Samples
 from .value_steps import Pad
+
+
+class LaysOut(Protocol):
+    """A collator, which this package does not import."""
+
+    slot_masks: ClassVar[tuple[str, ...]]
+
+    def layout(self, samples: Samples) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -34,12 +42,10 @@ class Arrangement:
     def real_columns(self, name: str) -> torch.Tensor:
         return _is_real(1, *self.widths[name])[0]
 
-    def laid_out(
-        self, layout: Callable[[Samples], Any], windows: Mapping[str, Window], samples: Samples
-    ) -> Any:
+    def laid_out(self, collator: LaysOut, windows: Mapping[str, Window], samples: Samples) -> Any:
         """Stacked cameras get their places before the layout, and a dict its names and masks after."""
         if not (self.widths or self.slots):
-            return layout(samples)
+            return collator.layout(samples)
         values, keys, stacked = dict(samples.values), {}, None
         for key, window in windows.items():
             if isinstance(window.feature, str):
@@ -48,13 +54,12 @@ class Arrangement:
                 cameras = dict(zip(window.feature, values[key].unbind(2), strict=True))
                 values[key] = stacked = torch.stack(list(self.in_slots(cameras).values()), 2)
         real = {name: own for name, (own, _) in self.widths.items()}
-        batch = layout(replace(samples, values=values, widths=real))
+        batch = collator.layout(replace(samples, values=values, widths=real))
         if isinstance(batch, dict):
             size = len(samples.anchors.steps)
             renamed = self._rename(batch, keys)
             if (images := stacked if renamed is None else renamed) is not None:
-                collator = getattr(layout, "__self__", None)
-                batch |= self._slot_masks(getattr(collator, "slot_masks", ["_mask"]), size, images)
+                batch |= self._slot_masks(collator.slot_masks, size, images)
             for name, (own, padded) in self.widths.items():
                 if (key := keys.get(name)) in batch and f"{key}_mask" not in batch:
                     batch[f"{key}_mask"] = sent(_is_real(size, own, padded), batch[key].device)

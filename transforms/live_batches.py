@@ -78,7 +78,7 @@ class LiveBatches:
         own = np.array([step])
         anchors = Anchors(0 * own, own, own + 1, Draws(0, own, step))
         samples = Samples(self._data, anchors, values, steps, BufferPool())
-        batch = self._processor.arrangement.laid_out(self._collator.layout, self._windows, samples)
+        batch = self._processor.arrangement.laid_out(self._collator, self._windows, samples)
         return _without(batch, unknown) | self._of_mixture() if isinstance(batch, dict) else batch
 
     def _is_observed(self, key: str) -> bool:

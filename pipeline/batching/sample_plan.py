@@ -94,7 +94,7 @@ class SamplePlan:
                 log.info("%s keeps %d of %d samples.", each, len(self.anchors), before)
 
     def layout(self, samples: Samples) -> Any:
-        return self.arrangement.laid_out(self.collator.layout, self._asked, samples)
+        return self.arrangement.laid_out(self.collator, self._asked, samples)
 
     def anchors_of(self, episodes: np.ndarray, must_exist: bool = False) -> AnchorRanges:
         anchors = self.anchors.of(episodes)
