@@ -223,17 +223,6 @@ def test_the_demo_learns_the_task(capsys):
 def test_an_instruction_or_a_condition_with_a_colon_stays_text(tmp_path):
     given = {"default_task": "pick: the cup", "where": "id != 'a: b'"}
     arguments = [word for name, text in given.items() for word in (f"--data.{name}", text)]
-    assert (
-        main(
-            [
-                "export",
-                str(fakes.write_aloha(tmp_path / "a", fakes.episodes([3], cameras=0))),
-                "--out=out",
-                "--fps=10",
-                "--workers=1",
-                *arguments,
-            ]
-        )
-        == 0
-    )
+    root = fakes.write_aloha(tmp_path / "a", fakes.episodes([3], cameras=0))
+    assert main(["export", str(root), "--out=out", "--fps=10", "--workers=1", *arguments]) == 0
     assert create("lerobot", root="out", val_fraction=0).episode(0)["task"][0] == "pick: the cup"
