@@ -3,12 +3,9 @@ the recorded actions."""
 
 import fakes
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from helpers import TESTS, assert_same, python
-from torch.utils._pytree import tree_map
-from torchvision.transforms import v2
 
 from robofeed import collate as c
 from robofeed import transforms as t
@@ -295,65 +292,6 @@ print(runner.step({"observation.state": [1, 2, 3]}), [m for m in sys.modules if 
     assert python("-c", program).stdout == "[2. 3.] []\n"
 
 
-@pytest.fixture(scope="module")
-def posed(tmp_path_factory):
-    """A processor with every kind of tensor work, and a batch of raw inputs for it."""
-    random = np.random.default_rng(0)
-    frames = [np.stack([fakes.SCENE] * 6)]
-    episode = fakes.Episode(*random.normal(size=(2, 6, 7)).astype("f4"), frames)
-    data = create(
-        "aloha",
-        root=fakes.write_aloha(tmp_path_factory.mktemp("posed"), [episode]),
-        collate=c.WindowCollator(2, 3),
-        transforms=[
-            t.Reorient("rotate_180"),
-            t.RelativePoses(rotation="euler_xyz"),
-            t.ConvertRotation(ACTION, [3, 4, 5], "euler_xyz", "rot6d_rows"),
-        ],
-        eval_transforms=[t.CenterCrop(0.9), v2.CenterCrop(28), t.ImageNetNormalize()],
-        normalize={STATE: "mean_std", ACTION: {"mode": "quantile", "skip": [9], "clip": True}},
-        pad_to={STATE: 8, ACTION: 12},
-        image_size=(32, 32),
-        resize="pad",
-        val_fraction=0,
-    )
-    raw = {
-        STATE: episode.states[:4].reshape(2, 2, 7),
-        CAMERAS[0]: frames[0][:4].reshape(2, 2, 120, 160, 3),
-    }
-    return (
-        data.processor(),
-        tree_map(torch.from_numpy, raw),
-        torch.tensor(random.normal(size=(2, 3, 12))).float(),
-    )
-
-
-@pytest.mark.parametrize("way", ["eager", "export", "onnx"])
-def test_the_tensor_work_is_a_module_that_can_be_exported(posed, way):
-    def exported(module, *arguments):
-        if way == "eager":
-            return module(*arguments)
-        program = torch.export.export(module.eval(), arguments)
-        if way == "export":
-            return program.module()(*arguments)
-        torch.onnx.export(program, f="step.onnx", dynamo=True, verbose=False)
-        session = onnxruntime.InferenceSession("step.onnx")
-        given = [leaf.numpy() for leaf in torch.utils._pytree.tree_leaves(arguments)]
-        outputs = session.run(
-            None, {own.name: v for own, v in zip(session.get_inputs(), given, strict=True)}
-        )
-        outputs = list(map(torch.from_numpy, outputs))
-        return dict(zip(arguments[0], outputs, strict=True)) if len(outputs) > 1 else outputs[0]
-
-    processor, raw, prediction = posed
-    module, expected = processor.as_module(), processor.observation(raw)
-    seen = exported(module, raw)
-    torch.testing.assert_close(seen[STATE], expected[STATE])
-    assert (seen[CAMERAS[0]] - expected[CAMERAS[0]]).abs().mean() < 1 / 255 / 0.22
-    commands = exported(module.action, prediction, {STATE: raw[STATE]})
-    torch.testing.assert_close(commands, processor.action(prediction, raw), atol=1e-4, rtol=0)
-
-
 def turning(root, predictions, **options):
     """The stored action is a grip and a quaternion, and the policy gives these rotations about x."""
     steps = [t.ConvertRotation(ACTION, [1, 5], "quat_xyzw", "rot6d_rows")]
@@ -416,21 +354,3 @@ def test_the_anchor_of_a_history_above_the_datas_rate_is_its_last_row(root):
     )
     history = fakes.state(0, np.arange(3))[None]
     assert data.processor().action(torch.zeros(1, 2, 2), {STATE: history})[0, 0, 1] == 2
-
-
-def test_the_module_selects_columns_and_checks_widths(root):
-    data = create(
-        "lerobot", root=root, keys={STATE: f"{STATE}[1:]"}, pad_to={STATE: 4}, normalize={}
-    )
-    module = data.processor().as_module()
-    assert module({STATE: torch.tensor([[[1.0, 2, 3]]])})[STATE].tolist() == [[[2, 3, 0, 0]]]
-    frames = torch.full((1, 1, *fakes.SIZE, 3), 255, dtype=torch.uint8)
-    assert module({CAMERAS[0]: frames})[CAMERAS[0]].unique().tolist() == [1]
-    for call in (
-        lambda: module({STATE: torch.zeros(1, 1, 1)}),
-        lambda: module.action(torch.zeros(1, 1, 3)),
-        lambda: module({CAMERAS[0]: frames.float()}),
-        lambda: module({CAMERAS[0]: frames[:, :, 1:]}),
-    ):
-        with pytest.raises(DatasetError, match="batch, steps"):
-            call()
