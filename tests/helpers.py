@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
@@ -65,6 +66,12 @@ def pixels(images):
     """(..., 3, height, width) tensors as uint8 frames."""
     images = (images * 255).round().byte() if images.is_floating_point() else images
     return images.movedim(-3, -1).numpy()
+
+
+def assert_colours(images, expected):
+    """JPEG blurs the white corner, so the far one is compared."""
+    found = pixels(images)[:, 0, -1, -1].astype(int)
+    np.testing.assert_allclose(found, np.asarray(expected)[:, -1, -1], atol=3)
 
 
 def trainer(kind=Trainer, **options):
