@@ -1,8 +1,6 @@
 """A user's own `TrajectoryDataset`, or anything that has its methods."""
 
 import hashlib
-import os
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +12,7 @@ from torch.utils.data import Dataset
 from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import ACTION, EXTRA_PREFIX, GOAL, STATE, Feature, camera_feature
+from ...episodes.locks import process_lock
 from ...episodes.progress import with_progress
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
 
@@ -22,8 +21,6 @@ PACKED_BYTES = 2**30
 
 _SMALLEST_IMAGE_SIDE = 4
 _RECENT_READS = 64
-# By process, since a fork may come while another thread holds the parent's.
-_user_code: dict[int, Any] = {}
 
 
 class _Source(NamedTuple):
@@ -81,7 +78,7 @@ class TrajectoryDatasetReader(Reader):
             out[...] = table[episode.start + steps] if source.feature.per_step else table[number]
             return
         # One call gives every camera, which are asked for one after another.
-        with _user_code.setdefault(os.getpid(), threading.Lock()):
+        with process_lock("get_frames"):
             if (number, steps.tobytes()) not in self._recent:
                 if len(self._recent) >= _RECENT_READS:
                     del self._recent[next(iter(self._recent))]

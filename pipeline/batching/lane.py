@@ -3,8 +3,6 @@
 Other devices than CUDA take the same steps with torch's stand-ins, which do nothing.
 """
 
-import os
-import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +13,7 @@ import numpy as np
 import torch
 
 from ...episodes.devices import sent
+from ...episodes.locks import process_lock
 from ...storage.buffers import WORTH_REUSING_BYTES
 from ..loading.threads import Later, in_turn
 from .nested import map_tensors
@@ -76,7 +75,7 @@ class Lane:
         if not self._is_cuda:
             yield
             return
-        with _decoder_lock(os.getpid()), torch.cuda.stream(self._decoding):
+        with process_lock("nvJPEG"), torch.cuda.stream(self._decoding):
             try:
                 yield
             finally:
@@ -146,8 +145,3 @@ def _streams(device: torch.device) -> list[Any]:
     return [
         torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream() for _ in range(2)
     ]
-
-
-@cache
-def _decoder_lock(process_id: int) -> Any:
-    return threading.Lock()

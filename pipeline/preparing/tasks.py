@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from ...episodes import DatasetError, Reader
 from ...episodes.bulk import DOUBTFUL, Bulk
 from ...episodes.cached import cached
 from ...episodes.errors import mismatch
+from ...episodes.locks import process_lock
 from ...storage import Cache
 from ...storage.derived import DerivedStore
 from ...storage.notes import Line, collecting_lines
@@ -125,7 +126,8 @@ def write_part(place: "Place", name: str, start: int, stop: int) -> bool:
     """False if this worker would compute something else than the parts that have this name."""
     if (parts := place.parts()) is None or parts.folder.name != name:
         return False
-    with _users_code(os.getpid()) if place.runs_users_code else nullcontext():
+    # An encoder's mode and the generators that transforms draw from are the whole process's.
+    with process_lock("transforms") if place.runs_users_code else nullcontext():
         parts.write(start, stop)
     return True
 
@@ -198,9 +200,3 @@ class Pass:
 
 
 Place = Table | Pass
-
-
-@cache
-def _users_code(process_id: int) -> threading.Lock:
-    """An encoder's mode and the generators that transforms draw from are the whole process's."""
-    return threading.Lock()

@@ -1,7 +1,6 @@
 """Listing a store and reading one version of an object, for each kind of store."""
 
 import os
-import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,6 +12,7 @@ import fsspec
 from fsspec.asyn import sync
 
 from ...episodes.errors import import_extra
+from ...episodes.locks import process_lock
 
 _TAGS = ("ETag", "etag", "generation", "blob_id", "md5Hash", "CRC", "Last-Modified")
 _TAGS += ("LastModified", "last_modified", "mtime", "created")
@@ -57,7 +57,7 @@ class Client:
     def fs(self) -> Any:
         """This process's. An inherited one shares its parent's sockets, and is never touched."""
         if (process := os.getpid()) not in self._by_process:
-            with _connecting.setdefault(process, threading.Lock()):
+            with process_lock("connecting"):
                 if process not in self._by_process:
                     self._by_process[process] = self._connect()
         return self._by_process[process]
@@ -241,7 +241,6 @@ class HttpClient(Client):
 
 _CLIENTS = {"s3": S3Client, "s3a": S3Client, "gs": GcsClient, "gcs": GcsClient, "hf": HubClient}
 _CLIENTS |= {"http": HttpClient, "https": HttpClient}
-_connecting: dict[int, threading.Lock] = {}
 
 
 def client_for(url: str, options: Mapping[str, Any]) -> Client:

@@ -13,6 +13,7 @@ from helpers import assert_same
 from robofeed.datamodules import AlohaDataModule
 from robofeed.episodes import TrajectoryDataset
 from robofeed.episodes.cached import cached
+from robofeed.episodes.locks import process_lock
 from robofeed.pipeline import Feed
 from robofeed.pipeline.loading.threads import later
 from robofeed.transforms import FrameTransform
@@ -46,6 +47,12 @@ def test_a_value_that_a_thread_is_computing_does_not_hold_a_child_up():
     assert begun.wait(60) and ends_in_a_fork(lambda: Slow(int).value)
     goes_on.set()
     assert (slow := Slow(object)).value is slow.value
+
+
+def test_a_child_gets_a_lock_of_its_own():
+    with process_lock("test"):
+        assert process_lock("test").locked() and not process_lock("other").locked()
+        assert ends_in_a_fork(lambda: process_lock("test").acquire())
 
 
 class Locking(FrameTransform):
