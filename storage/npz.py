@@ -5,13 +5,14 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 
 from ..episodes.errors import DatasetError, mismatch
+from ..episodes.locks import process_lock
 from ..episodes.pins import Pins
 from ..episodes.progress import with_progress
 from .cache import Cache
@@ -34,6 +35,11 @@ class Member(NamedTuple):
 
 def is_npz(path: Path) -> bool:
     return path.suffix.lower() == ".npz"
+
+
+def parsing_header() -> AbstractContextManager[object]:
+    """NumPy does so with `ast`, which can fail on two threads at once before Python 3.11.8."""
+    return process_lock("ast")
 
 
 @contextmanager
@@ -123,5 +129,6 @@ def _read_header(stream: IO[bytes], info: zipfile.ZipInfo) -> Member:
     formats = np.lib.format
     is_first_version = formats.read_magic(stream) == (1, 0)
     read = formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0
-    shape, is_fortran, dtype = read(stream)
+    with parsing_header():
+        shape, is_fortran, dtype = read(stream)
     return Member(shape, dtype, is_fortran, stream.tell(), info)

@@ -1,5 +1,6 @@
 """Single arrays in .pth, .npy and .pkl files: mapped where possible, and never run as code."""
 
+import io
 import pickle
 import zipfile
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from ..episodes.errors import DatasetError, mismatch
 from .files import unreadable
 from .notes import Notes
-from .npz import open_zip
+from .npz import open_zip, parsing_header
 from .pickles import load_plain_pickle
 from .remote import is_remote, local_copy
 
@@ -75,8 +76,7 @@ def _load(file: Path, path: Path) -> tuple[np.ndarray, bool]:
     suffix, is_mapped = path.suffix.lower(), False
     try:
         if suffix == ".npy":
-            is_large = file.stat().st_size > _SMALL_BYTES
-            content = np.load(file, mmap_mode="r" if is_large else None, allow_pickle=False)
+            content = _load_npy(file)
         elif suffix == ".pkl":
             content = load_plain_pickle(path)
         else:
@@ -94,6 +94,13 @@ def _load(file: Path, path: Path) -> tuple[np.ndarray, bool]:
             path, "content", "an array of numbers", type(content).__name__, "Save it as one."
         )
     return array, is_mapped
+
+
+def _load_npy(file: Path) -> Any:
+    is_large = file.stat().st_size > _SMALL_BYTES
+    source = file if is_large else io.BytesIO(file.read_bytes())  # Others need not wait for a disk.
+    with parsing_header():
+        return np.load(source, mmap_mode="r" if is_large else None, allow_pickle=False)
 
 
 def _load_torch(file: Path, path: Path) -> tuple[Any, bool]:
