@@ -20,11 +20,11 @@ from ..demo import Policy
 from ..storage.files import read_metadata
 from ..storage.remote import harmless
 from .completing import completed
-from .conditions import with_conditions_quoted
 from .errors import UsageError
 from .final_checkpoint import FinalCheckpoint
 from .names import register_short_names
 from .quiet import quiet_lightning, show_our_log
+from .quoting import with_texts_quoted
 
 _FOUND_BY_TRAINER = re.compile("last|best|hpc|registry(:.*)?")
 
@@ -118,7 +118,7 @@ def run(command: str, arguments: list[str]) -> int:
             trainer_defaults={"callbacks": [FinalCheckpoint()]},
             parser_class=_Parser,
             parser_kwargs={"prog": "robofeed", "exit_on_error": False},
-            args=[command, *with_conditions_quoted(completed(arguments))],
+            args=[command, *with_texts_quoted(completed(arguments))],
         )
     except MisconfigurationException as error:
         raise UsageError(str(error)) from error

@@ -15,10 +15,10 @@ from ..formats.registry import BUILT_IN, format_names
 from ..storage.files import existing, read_metadata
 from ..storage.remote import is_url
 from .completing import config_path, detected
-from .conditions import with_conditions_quoted
 from .errors import UsageError
 from .names import class_path, register_short_names
 from .quiet import quiet_lightning, show_our_log
+from .quoting import with_texts_quoted
 
 CHUNKS = {"class_path": "robofeed.collate.WindowCollator", "init_args": {"action_steps": 16}}
 """The collator for a path that comes without a config."""
@@ -58,7 +58,7 @@ def parse(
     data_parser.add_subclass_arguments(RobotDataModule, "data", required=True)
     options.sections = _sections(options.source, options.format, defaults, overrides)
     section = json.dumps(options.sections["data"], default=str)
-    config = data_parser.parse_args(["--data", section, *with_conditions_quoted(overrides)])
+    config = data_parser.parse_args(["--data", section, *with_texts_quoted(overrides)])
     options.config = yaml.safe_load(data_parser.dump(config))["data"]
     try:
         return options, data_parser.instantiate_classes(config)["data"]

@@ -3,16 +3,16 @@
 import json
 import re
 
-_CONDITION = re.compile(
+_TEXT_OPTION = re.compile(
     r"(--data(?:\.\w+)*?)(?:\.init_args)?\.((?:val_|test_)?where|default_task)(?:=(.*))?", re.S
 )
 
 
-def with_conditions_quoted(arguments: list[str]) -> list[str]:
+def with_texts_quoted(arguments: list[str]) -> list[str]:
     """The parser reads each value as YAML, and would make a mapping of `task = 'a: b'`."""
     quoted, waiting = [], iter(arguments)
     for argument in waiting:
-        if not (match := _CONDITION.fullmatch(argument)):
+        if not (match := _TEXT_OPTION.fullmatch(argument)):
             quoted.append(argument)
             continue
         owner, option, value = match.groups()
