@@ -206,7 +206,7 @@ class Feed(BaseFeed[Options]):
     @property
     def normalizer(self) -> Normalizer:
         self.follow_edits()
-        return self.other_normalizer() if self.other_normalizer else self._fitted.normalizer
+        return self._normalizer
 
     @property
     def stored_normalizer(self) -> Normalizer:
@@ -293,7 +293,7 @@ class Feed(BaseFeed[Options]):
         self.follow_edits()
         if edited := self._opened.edited_encoder():
             warnings.warn(edited, stacklevel=2)
-        _ = self.normalizer  # It fails sooner than the plan, which may embed or cache every frame.
+        _ = self._normalizer  # It fails sooner than the plan, which may embed or cache every frame.
         plan, options, trains = self._opened.plan, self.options, stage == "train"
         self._opened.check_used([*options.augment, *options.eval_transforms])
         self.check_restored(stage, host)
@@ -348,7 +348,7 @@ class Feed(BaseFeed[Options]):
         stacks = any(w.is_image and w.is_stacked for w in self._opened.plan.windows.values())
         stacks |= bool(self.embedded_cameras)
         now = processor_settings(self._opened, self.options) | {
-            "normalizer": self.normalizer.to_plain()
+            "normalizer": self._normalizer.to_plain()
         }
         grave, mild = differences.of_inputs(then["processor"], now, stacks)
         fine_tunes = host.is_fitting and not host.trainer.ckpt_path
@@ -362,6 +362,10 @@ class Feed(BaseFeed[Options]):
 
     def _option_names(self) -> list[str]:
         return ["root", *Options.names(), *options_of(self.source.reader_class)]
+
+    @property
+    def _normalizer(self) -> Normalizer:
+        return self.other_normalizer() if self.other_normalizer else self._fitted.normalizer
 
     @property
     def _roads(self) -> Roads:
@@ -387,7 +391,7 @@ class Feed(BaseFeed[Options]):
         filled = frozenset(n for w in windows if w.window.fill is not None for n in w.features)
         chain = self._opened.chain(self.options.of_stage(training))
         return chain.then(
-            Fill(filled), Normalize.by(self.normalizer), self._opened.plan.arrangement.step
+            Fill(filled), Normalize.by(self._normalizer), self._opened.plan.arrangement.step
         )
 
     def _width(self, name: str) -> int:
@@ -397,7 +401,7 @@ class Feed(BaseFeed[Options]):
 
     def _processor_settings(self) -> dict[str, Any]:
         return processor_settings(self._opened, self.options) | {
-            "normalizer": self.normalizer.to_plain(),
+            "normalizer": self._normalizer.to_plain(),
             "stored_normalizer": self.stored_normalizer.to_plain(),
             "padding": self._membership.padding(),
         }
