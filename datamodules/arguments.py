@@ -14,6 +14,7 @@ import yaml
 from jsonargparse.typing import register_type
 
 from ..episodes.errors import mismatch
+from ..formats.source import named_parameters
 from ..pipeline.choosing.choices import CHOICES
 from ..storage.remote import harmless
 from ..transforms.storing import from_stored, to_stored
@@ -152,16 +153,15 @@ def objects_among(
 
 def _names(kinds: list[type]) -> tuple[str, ...]:
     constructors = (vars(kind).get("__init__") for kind in kinds)
-    named = map(_named_parameters, filter(inspect.isfunction, constructors))
+    named = map(_parameter_names, filter(inspect.isfunction, constructors))
     return tuple(dict.fromkeys(name for own in named for name in own[1:]))
 
 
-def _named_parameters(function: Any) -> Sequence[str]:
+def _parameter_names(function: Any) -> Sequence[str]:
     if not vars(function):  # Nothing has wrapped it, and `signature` would slow every start.
         code = function.__code__
         return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    found = inspect.signature(function).parameters.values()
-    return [p.name for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return list(named_parameters(function))
 
 
 def _path(kind: type) -> str:

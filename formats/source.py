@@ -35,17 +35,17 @@ class Source:
         for name, parameter in options_of(self.reader_class).items():
             if name in self.options and get_origin(parameter.annotation) is Literal:
                 check_choice(name, self.options[name], get_args(parameter.annotation))
-        stand_in = next(iter(_parameters(self.reader_class.without_root)), None)
+        stand_in = next(iter(named_parameters(self.reader_class.without_root)), None)
         if stand_in and bool(self.root) == (self.options.get(stand_in) is not None):
             found = "both" if self.root else "neither"
             raise DatasetError(f"Expected `root` or `{stand_in}`, found {found}.")
-        for name, parameter in _parameters(self.reader_class).items() if stand_in else ():
+        for name, parameter in named_parameters(self.reader_class).items() if stand_in else ():
             if not self.root and self.options.get(name, parameter.default) != parameter.default:
                 raise DatasetError(f"`{name}`: such options need a `root`, found a `{stand_in}`.")
 
     def at(self, root: Roots) -> "Source":
         """The same format and options, for other data."""
-        stand_ins = _parameters(self.reader_class.without_root)
+        stand_ins = named_parameters(self.reader_class.without_root)
         kept = {name: value for name, value in self.options.items() if name not in stand_ins}
         return replace(self, root=root, options=kept)
 
@@ -62,7 +62,7 @@ class Source:
         self, cache: Cache, option: str = "root", storage_options: Mapping[str, Any] | None = None
     ) -> list[Reader]:
         root = self.root
-        if not root and _parameters(self.reader_class.without_root):
+        if not root and named_parameters(self.reader_class.without_root):
             root = self.reader_class.without_root(**self._taken_by(self.reader_class.without_root))
         if isinstance(root, Reader):
             return [root]
@@ -74,7 +74,7 @@ class Source:
 
     def reader(self, root: Path, cache: Cache) -> Reader:
         """The constructor gets the cache, and whether there are other roots, if it asks for them."""
-        wanted, options = _parameters(self.reader_class), self._taken_by(self.reader_class)
+        wanted, options = named_parameters(self.reader_class), self._taken_by(self.reader_class)
         if "cache" in wanted and "Cache" in str(wanted["cache"].annotation):
             options["cache"] = cache
         if "is_one_of_several" in wanted:
@@ -84,19 +84,21 @@ class Source:
 
     def _taken_by(self, function: Callable[..., Any]) -> dict[str, Any]:
         return {
-            name: value for name, value in self.options.items() if name in _parameters(function)
+            name: value
+            for name, value in self.options.items()
+            if name in named_parameters(function)
         }
 
 
 @cache
 def options_of(reader_class: type[Reader]) -> dict[str, inspect.Parameter]:
     """The options that a format has of its own."""
-    own = list(_parameters(reader_class).items())[1:]
-    named = dict(own) | _parameters(reader_class.without_root)
+    own = list(named_parameters(reader_class).items())[1:]
+    named = dict(own) | named_parameters(reader_class.without_root)
     return {name: p for name, p in named.items() if name not in ("cache", "is_one_of_several")}
 
 
 @cache
-def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     found = inspect.signature(function).parameters.items()
     return {name: p for name, p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
