@@ -3,7 +3,7 @@
 import math
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from numbers import Integral
 from pathlib import Path
 from types import SimpleNamespace
@@ -48,8 +48,6 @@ _KINDS = {
     "shift": (Mapping, "a dict of feature to steps"),
     "normalize": (Mapping, "a dict of feature to mode"),
 }
-_FLAGS = {"pin_memory", "persistent_workers", "allow_data_change", "resident", "decode_on_device"}
-_FLAGS |= {"skip_broken", "images_on_device", "embed_goal", "mix_batches", "pad", "val_per_dataset"}
 _SAY_NO = ("false", "no", "off", "0", "none")
 _RIVALS = [("camera_slots", "cameras"), ("camera_slots", "encoder"), ("eval_transforms", "encoder")]
 _MOST_WATCHED = 4096
@@ -194,6 +192,11 @@ class MixOptions(Choices, Loading):
             raise DatasetError("Expected `weights` or `temperature`, found both. Drop one.")
         if self.temperature is not None and not self.temperature > 0:
             raise DatasetError(f"temperature: expected a number above 0, found {self.temperature}.")
+
+
+_FLAGS = {
+    own.name for own in fields(Options) + fields(MixOptions) if own.type in (bool, bool | None)
+}
 
 
 def accepted(name: str, value: Any) -> Any:
