@@ -106,8 +106,8 @@ class FormatDataModule(ChoosingDataModule):
     def normalizer(self) -> Normalizer:
         (own,) = self._restored_feed.parts
         if arguments.overrides(type(self), "stats"):
-            return own.normalizer_of(cast(Any, self).stats)
-        return own.normalizer
+            return own.stats.normalizer_of(cast(Any, self).stats)
+        return own.stats.normalizer
 
     @property
     def skipped_episodes(self) -> dict[str, str]:

@@ -308,8 +308,9 @@ class BaseFeed(ABC, Generic[OwnOptions]):
             return
         self.check_restored(stage, host)
         for then, now in zip(built_on, parts, strict=True):
-            is_same_split = then.indices(stage).tolist() == now.indices(stage).tolist()
-            if not is_same_split or first_difference(then.normalizer.stats, now.normalizer.stats):
+            is_same_split = then.split.indices(stage).tolist() == now.split.indices(stage).tolist()
+            stats = (part.stats.normalizer.stats for part in (then, now))
+            if not is_same_split or first_difference(*stats):
                 raise DatasetError(
                     "Expected a loader with the restored or refreshed split and statistics, found one "
                     "that was built before they were loaded. Build it afterwards, or give `fit` the "

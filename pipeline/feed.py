@@ -35,6 +35,7 @@ from .choosing.choices import DRAWING, Lent
 from .choosing.division import Division
 from .choosing.refreshing import refresh
 from .choosing.table import Table
+from .data_split import Carried
 from .loading.host import Host, Stage
 from .loading.workers import ImageWork
 from .opened_data import OpenedData
@@ -43,7 +44,7 @@ from .order.chances import Chances, Weighted
 from .order.lazy_order import LazyOrder
 from .order.stream import Order, Shuffled
 from .processor_settings import processor_settings
-from .split_and_stats import Carried, Membership, SplitAndStats
+from .split_and_stats import Membership, SplitAndStats
 
 # What `with_options` can keep: the first of these need nothing anew, the second no file.
 _FOR_BATCHES = {*Loading.names(), "augment", "images_on_device"} - {"allow_data_change"}
@@ -201,7 +202,7 @@ class Feed(BaseFeed[Options]):
     @property
     def stats(self) -> dict[str, Statistics]:
         self.follow_edits()
-        return self._fitted.stats_in_force
+        return self._fitted.stats.in_force
 
     @property
     def normalizer(self) -> Normalizer:
@@ -210,7 +211,7 @@ class Feed(BaseFeed[Options]):
 
     @property
     def stored_normalizer(self) -> Normalizer:
-        return self._fitted.stored_normalizer
+        return self._fitted.stats.stored_normalizer
 
     @property
     def parts(self) -> list[SplitAndStats]:
@@ -223,7 +224,7 @@ class Feed(BaseFeed[Options]):
 
     def save_stats(self, path: str | Path, style: Owner | None = None) -> None:
         self.follow_edits()
-        self._fitted.save(path, style)
+        self._fitted.stats.save(path, style)
 
     def processor(self) -> Processor:
         self.follow_edits()
@@ -234,13 +235,13 @@ class Feed(BaseFeed[Options]):
         return Processor(settings, encoder, transforms, check=False, collate=self.options.collate)
 
     def indices(self, stage: Stage) -> np.ndarray:
-        return self._fitted.indices(stage)
+        return self._fitted.split.indices(stage)
 
     def ids(self, stage: Stage) -> list[str]:
         return [self.data.ids[index] for index in self.indices(stage).tolist()]
 
     def plain_table(self) -> Table:
-        return self._fitted.table
+        return self._fitted.split.table
 
     def split_of(self, data: EpisodeStore) -> dict[Split, np.ndarray]:
         """The episode indices of each split, as these options divide other episodes."""
@@ -279,8 +280,8 @@ class Feed(BaseFeed[Options]):
         ImageBatcher(plan, self._opened.chain(options.of_stage(trains)))
         if trains:
             plan.anchors_of(self.indices("train"), must_exist=True)
-            _ = self._fitted.chances
-        _ = self._fitted.modes
+            _ = self._fitted.split.chances
+        _ = self._fitted.stats.modes
         # Computed statistics wait, since a checkpoint that replaces them may yet be loaded.
         if options.stats_file is not None or options.stats_dir is not None:
             _ = self.normalizer
@@ -322,7 +323,7 @@ class Feed(BaseFeed[Options]):
 
     def state_dict(self) -> dict[str, Any]:
         self.follow_edits()
-        own = {"data": self._fitted.record(), "processor": self._processor_settings()}
+        own = {"processor": self._processor_settings()}
         return super().state_dict() | own | self._fitted.to_plain()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -331,20 +332,20 @@ class Feed(BaseFeed[Options]):
                 "Expected one dataset's state, found a mixture's. Put it in a mixture, under its name."
             )
         super().load_state_dict(state_dict)
-        self._carried = self._carried and self._fitted.carried_past(state_dict.get("data"))
+        self._carried = self._carried and self._fitted.split.carried_past(state_dict.get("data"))
         self._fit(self._opened)
 
     def changes(self, beside_additions: bool = False) -> list[str]:
         if not (then := (self.restored or {}).get("data")):
             return []
         compare = differences.of_known_data if beside_additions else differences.of_data
-        return compare(then, self._fitted.record()) + super().changes(beside_additions)
+        return compare(then, self._fitted.split.record()) + super().changes(beside_additions)
 
     def check_restored(self, stage: Stage, host: Host) -> None:
         if (then := self.restored) is None:
             return
         if "data" in then and stage in ("val", "test"):
-            differences.warn_of_leak(then["data"], self._fitted.record(), stage)
+            differences.warn_of_leak(then["data"], self._fitted.split.record(), stage)
         stacks = any(w.is_image and w.is_stacked for w in self._opened.plan.windows.values())
         stacks |= bool(self.embedded_cameras)
         now = processor_settings(self._opened, self.options) | {
@@ -365,7 +366,7 @@ class Feed(BaseFeed[Options]):
 
     @property
     def _normalizer(self) -> Normalizer:
-        return self.other_normalizer() if self.other_normalizer else self._fitted.normalizer
+        return self.other_normalizer() if self.other_normalizer else self._fitted.stats.normalizer
 
     @property
     def _roads(self) -> Roads:
@@ -381,9 +382,9 @@ class Feed(BaseFeed[Options]):
         self._fitted = SplitAndStats(opened, self.options, *state)
 
     def _orders(self, batches: Batches) -> tuple[Order, LazyOrder]:
-        chances, seed = self._fitted.chances, self.options.seed
+        chances, seed = self._fitted.split.chances, self.options.seed
         whole = Weighted(chances, seed) if chances else Shuffled(len(batches), seed)
-        chances = chances or Chances.even(self._fitted.samples[self.indices("train")])
+        chances = chances or Chances.even(self._fitted.split.samples[self.indices("train")])
         return whole, LazyOrder([chances], [1], seed, self.options.shuffle_window)
 
     def _chain(self, training: bool) -> Chain:

@@ -215,9 +215,9 @@ class MixedFeed(BaseFeed[MixOptions]):
         shares = [options.weights[name] for name in self.feeds] if options.weights else shares
         joint = joint_chances(self.parts, options)
         shares = [each.total for each in joint] if joint else shares
-        chances = joint or [part.chances for part in self.parts]
+        chances = joint or [part.split.chances for part in self.parts]
         datasets = [
-            own or Chances.even(part.samples[part.indices("train")])
+            own or Chances.even(part.split.samples[part.split.indices("train")])
             for own, part in zip(chances, self.parts, strict=True)
         ]
         seed, apart = options.seed, not options.mix_batches
@@ -233,7 +233,7 @@ class MixedFeed(BaseFeed[MixOptions]):
             return {}
         parts, place = list(self._parts_by_name.items()), list(self.feeds).index(name)
         # After a refresh, a later dataset may have had a group first.
-        later = (part.division.settled_groups for _, part in parts[place + 1 :])
+        later = (part.split.division.settled_groups for _, part in parts[place + 1 :])
         return ChainMap(groups_in(dict(parts[:place])), *later)
 
     def _segments(self, batches: MixedBatches) -> list[int]:
@@ -268,7 +268,7 @@ class MixedFeed(BaseFeed[MixOptions]):
                 f"{name!r} shares statistics, but not its transforms: {steps}.", stacklevel=2
             )
         if (source := self.options.stats_from) in self.feeds:
-            if self.feeds[source].parts[0].foreign:
+            if self.feeds[source].parts[0].stats.foreign:
                 fix = "Their formula would be lost: give every dataset that `stats_file`."
                 raise mismatch(source, "stats_from", "our own statistics", "another project's", fix)
             return self.feeds[source].stats[name]
@@ -277,21 +277,14 @@ class MixedFeed(BaseFeed[MixOptions]):
             raise DatasetError(
                 f"{name!r}: expected one shape to pool, found {shapes}. Set stats_from='each'."
             )
-        parts = [feed.parts[0] for feed in having.values()]
-        populations = [part.training_steps(name) for part in parts]
-        if (
-            len(
-                kinds := {
-                    (part.is_per_step(name), len(own))
-                    for part, own in zip(parts, populations, strict=True)
-                }
-            )
-            > 1
-        ):
+        fitted = [feed.parts[0].stats for feed in having.values()]
+        populations = [own.training_steps(name) for own in fitted]
+        per_step = {own.is_per_step(name) for own in fitted}
+        if len(per_step) > 1 or len(set(map(len, populations))) > 1:
             raise DatasetError(
                 f"{name!r}: expected one `per_step` and window to pool, found several."
             )
-        return describe_steps(parts[0].opened.data.cache, populations, kinds.pop()[0])
+        return describe_steps(fitted[0].opened.data.cache, populations, per_step.pop())
 
     def _check_shared_statistics(self) -> None:
         restored = [

@@ -62,7 +62,7 @@ class Dataset:
         """The split of training. If that would stop, the one that it would have if it did not."""
         (part,) = self.feed.parts
         try:
-            ids, split = part.opened.recorded.ids, part.split
+            ids, split = part.opened.recorded.ids, part.split.by_side
         except DatasetError:
             ids, split = self.stored.ids, self.feed.split_of(self.stored)
         sides = {ids[place]: side for side, own in split.items() for place in own.tolist()}

@@ -19,7 +19,7 @@ def groups_in(parts: Mapping[str, SplitAndStats]) -> dict[Any, Split]:
     """Each group's side, which must be the same in all datasets that hold something out."""
     sides: dict[Any, Split] = {}
     for name, part in parts.items():
-        division = part.division
+        division = part.split.division
         if division.options.holds_nothing_out:
             continue
         for group, side in zip(division.groups or (), division.sides, strict=False):
@@ -32,7 +32,7 @@ def groups_in(parts: Mapping[str, SplitAndStats]) -> dict[Any, Split]:
 def check_split(parts: Mapping[str, SplitAndStats], options: MixOptions) -> None:
     for side, option in HELD_OUT_BY.items():
         if (condition := getattr(options, option)) is not None and not any(
-            np.any(part.division.named.get(side, False)) for part in parts.values()
+            np.any(part.split.division.named.get(side, False)) for part in parts.values()
         ):
             raise unmet(listing(parts), option, condition)
     if options.group_by is not None:
@@ -43,15 +43,17 @@ def joint_chances(parts: list[SplitAndStats], options: MixOptions) -> list[Chanc
     """Each dataset's part of one draw over all, if the mixture's columns decide their shares."""
     if options.weights or options.temperature or not (options.balance_by or options.weight_by):
         return None
-    own = [part.division.weighted(part.samples) for part in parts]
+    own = [part.split.division.weighted(part.split.samples) for part in parts]
     if not options.balance_by:
-        final = [part.chances or each for part, each in zip(parts, own, strict=True)]
+        final = [part.split.chances or each for part, each in zip(parts, own, strict=True)]
         return [
             replace(chances, rates=chances.rates * each.total / chances.total)
             for chances, each in zip(final, own, strict=True)
         ]
     whole = Chances(*(np.concatenate(arrays) for arrays in zip(*map(_arrays, own), strict=True)))
-    values = [value for part in parts for value in part.division.drawn_by["balance_by"].values()]
+    values = [
+        value for part in parts for value in part.split.division.drawn_by["balance_by"].values()
+    ]
     cuts = np.cumsum([len(each.counts) for each in own[:-1]], dtype=int)
     pieces = (np.split(array, cuts) for array in _arrays(whole.balanced(values)))
     return [Chances(*arrays) for arrays in zip(*pieces, strict=True)]

@@ -7,8 +7,9 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from ...episodes.errors import DatasetError, listing
+from ..data_split import Carried
 from ..order.stream import Progress
-from ..split_and_stats import Carried, SplitAndStats
+from ..split_and_stats import SplitAndStats
 
 
 class Refreshable(Protocol):
@@ -44,10 +45,10 @@ def refresh(
     added, size, trains_on_more = [], 0, False
     for prefix, feed in feeds.items():
         (part,) = feed.parts
-        episodes = zip(part.opened.recorded.ids, part.division.sides, strict=True)
+        episodes = zip(part.opened.recorded.ids, part.split.division.sides, strict=True)
         new = {i: side for i, side in episodes if i not in carried[prefix].sides}
         added += [prefix + episode for episode in new]
-        size += int(part.samples[part.split["train"]].sum())
+        size += int(part.split.samples[part.split.by_side["train"]].sum())
         trains_on_more |= "train" in new.values()
     if added or not progress.resumes:
         progress.go_on_with(size, starts_pass=trains_on_more)

@@ -54,7 +54,12 @@ def prepare(datasets: Sequence[SplitAndStats], executor: Executor | None) -> Non
         fill(workers, [(o, name) for o in all_opened for name in _read_after_embedding(o)], True)
         _fit(workers, datasets)
     for dataset in datasets:
-        _ = dataset.opened.plan, dataset.normalizer, dataset.chances, dataset.opened.content
+        _ = (
+            dataset.opened.plan,
+            dataset.stats.normalizer,
+            dataset.split.chances,
+            dataset.opened.content,
+        )
 
 
 def _note(workers: Dispatcher, doing: str, all_tasks: Sequence[Task]) -> None:
@@ -210,7 +215,7 @@ def _fit(workers: Dispatcher, datasets: Sequence[SplitAndStats]) -> None:
         for dataset in datasets:
             try:
                 with deferring():
-                    _ = dataset.normalizer
+                    _ = dataset.stats.normalizer
             except Deferred as deferred:
                 # One that is asked for again has a transform that changes as it runs.
                 if (key := (id(dataset), deferred.fits[0].populations[0].origin.name)) not in asked:
