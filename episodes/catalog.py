@@ -9,7 +9,7 @@ import numpy as np
 from .bulk import Bulk
 from .cached import cached
 from .column_order import ColumnOrder
-from .entries import Entries, Entry
+from .entries import Entries, Entry, taken
 from .errors import DatasetError, listing, mismatch, suggestion
 from .features import ACTION, CAMERA_PREFIX, DONE, REWARD, STATE, TEXT, TRUNCATED, Feature
 from .naming import (
@@ -124,6 +124,16 @@ class Catalog:
             kinds.setdefault(id(episode if episode.unreadable else episode.arrays), entry)
         return list(kinds.values())
 
+    @cached
+    def _rare(self) -> dict[str, str]:
+        """The stored keys that fewer than half of the episodes have, each with a listing of those."""
+        rare = {}
+        for key in {key for own in self.keys.values() for key in own}:
+            has_it = self.entries.holds(lambda entry, key=key: key in entry.episode.arrays)
+            if 2 * has_it.sum() < len(has_it):
+                rare[key] = listing(taken(self.ids, np.flatnonzero(has_it)))
+        return rare
+
     def feature(self, name: str, needed_by: str = "This", other_fix: str = "") -> Feature:
         """Look a feature up, with an error that lists the others if it is absent."""
         if name not in self.features:
@@ -183,6 +193,8 @@ class Catalog:
             return DatasetError(f"{episode.unreadable[key]} {advice}")
         if feature is None:
             expected, found = "an array, as in other episodes", listing(episode.arrays)
+            if few := self._rare.get(key):
+                fix = f"{without}, or exclude the few that have it: {few}."
             return mismatch(episode.path, repr(key), expected, f"only {found}", fix)
         if (usual := self._stored[key]).has_final and not feature.has_final:
             expected = "the observation after the last action, as in most episodes"

@@ -115,6 +115,16 @@ def test_the_first_trajectory_is_blamed_for_what_it_lacks(tmp_path, key):
         assert states[:, 0].tolist() == data[1].states.tolist() * 2
 
 
+def test_a_trajectory_with_a_part_too_many_is_the_one_to_exclude(tmp_path):
+    write_maniskill(tmp_path, data := fakes.episodes([1, 2, 2]), "a")
+    with h5py.File(tmp_path / "a.h5", "r+") as file:
+        file["traj_1/obs/agent/more"] = np.zeros((3, 1), np.float32)
+    with pytest.raises(DatasetError, match="more'.*exclude the few that have it: 'a.h5/traj_1'"):
+        all_samples("maniskill", tmp_path)
+    states = all_samples("maniskill", tmp_path, exclude="a.h5/traj_1")[STATE]
+    assert states[:, 0].tolist() == data[0].states.tolist() + data[2].states.tolist()
+
+
 def write_linked(root, *keys):
     with h5py.File(write_maniskill(root, DATA) / "trajectory.rgbd.h5", "r+") as file:
         for key in keys:
