@@ -1,5 +1,6 @@
 import ast
 import re
+from functools import cache
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
@@ -18,8 +19,11 @@ def floor_of(module):
     return FLOORS[module.split(".")[1]]
 
 
+@cache
 def nodes(module):
-    return ast.walk(ast.parse(SOURCES[module].read_text()))
+    """Its imports and calls, which are all that these tests look at."""
+    found = ast.walk(ast.parse(SOURCES[module].read_text()))
+    return [node for node in found if isinstance(node, ast.ImportFrom | ast.Call)]
 
 
 def imports_of(module):
@@ -61,8 +65,7 @@ def test_library_code_never_prints_or_exits():
 
 
 def test_no_property_caches_under_a_lock():
-    names = [(module, node) for module in SOURCES for node in nodes(module)]
-    assert not [m for m, node in names if getattr(node, "name", "") == "cached_property"]
+    assert [m for m, path in SOURCES.items() if "cached_property" in path.read_text()] == []
 
 
 def test_every_package_is_installed():
