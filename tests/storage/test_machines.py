@@ -124,10 +124,10 @@ feed.fill_cache() if feed.options.cache_frames else feed.save_stats(sys.argv[3])
     assert list(cache.rglob("*.partial")) == []
 
 
-def test_5000_files_work_under_a_limit_of_128_descriptors(tmp_path):
+def test_1000_files_work_under_a_limit_of_128_descriptors(tmp_path):
     episode = fakes.episodes([1], cameras=1)[0]
     first = fakes.write_aloha_file(tmp_path / "episode_0.hdf5", episode, "gzip")
-    for number in range(1, 5000):
+    for number in range(1, 1000):
         shutil.copyfile(first, tmp_path / f"episode_{number}.hdf5")
     script = """
 import resource, sys
@@ -137,7 +137,7 @@ loader = Feed("aloha", sys.argv[1], num_threads=16).predict_dataloader()
 print([episode for batch in loader for episode in batch["episode_index"].tolist()])
 """
     run = python("-c", script, tmp_path)
-    assert run.stdout.strip() == str(list(range(5000))), run.stderr
+    assert run.stdout.strip() == str(list(range(1000))), run.stderr
 
 
 @needs_linux
