@@ -77,7 +77,7 @@ class Shard:
     def __init__(self, path: Path, keys: list[str], cache: Cache, pins: Pins) -> None:
         self.path, self._columns = path, {key: column for column, key in enumerate(keys)}
         write = pins.unchanged(path)(self._write_index)
-        facts = ["tfrecord index", pins.stamp(path), keys]
+        facts = ["tfrecord records", pins.stamp(path), keys]
         with cache.file(facts, write, is_read_once=True).open("rb") as index:
             self._offsets, self._faults, count = json.loads(index.readline())
             numbers = np.frombuffer(index.read(), "<i8")
@@ -152,8 +152,9 @@ def _records_in(file: BinaryIO, size: int) -> Iterator[tuple[int, bytes, str]]:
         if not fits or stored not in (0, checksum(header[:8])):
             yield offset, b"", f"a damaged or cut one, of {length} bytes in a file of {size}"
             return
-        payload, (stored,) = file.read(length), _FOOTER.unpack(file.read(_FOOTER.size))
-        is_whole = stored in (0, checksum(payload))
+        payload, (footer,) = file.read(length), _FOOTER.unpack(file.read(_FOOTER.size))
+        # Zeros after a header that has a checksum are a copy's unwritten end.
+        is_whole = footer == stored == 0 or footer == checksum(payload)
         yield offset, payload * is_whole, "" if is_whole else "a wrong checksum"
 
 

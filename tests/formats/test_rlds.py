@@ -109,6 +109,7 @@ def test_a_frame_is_read_without_its_episode(tmp_path):
             lambda data, at: data[: at + 40],
             "record 1 at offset {at}: expected a whole record, found a damaged or cut",
         ),
+        (lambda data, at: data[:-20] + bytes(20), "record 1 at offset {at}: .*a wrong checksum"),
         (lambda data, at: data[:at], "record 1: .*the file's end at offset {at}"),
         (
             lambda data, at: data[: at + 99] + b"\xff" + data[at + 100 :],
