@@ -13,7 +13,7 @@ from ...episodes.selection import natural_key
 from ...storage.files import as_spelled, files_in, inside, read_json
 
 INFO, FEATURES = "dataset_info.json", "features.json"
-_SHARD = re.compile(r"[^.](.*)\.tfrecord-(\d+)-of-\d+", re.I)
+_SHARD = re.compile(r"([^.].*)\.tfrecord-(\d+)-of-(\d+)", re.I)
 
 
 class Leaf(NamedTuple):
@@ -49,7 +49,8 @@ def read_shards(folder: Path) -> tuple[str, dict[str, list[tuple[Path | None, in
             )
         for split in info["splits"]:
             paths = _shard_paths(folder, str(info.get("name", "")), split)
-            splits[split["name"]] = list(zip(paths, map(int, split["shardLengths"]), strict=True))
+            lengths = map(int, split["shardLengths"]) if paths else ()
+            splits[split["name"]] = list(zip(paths, lengths, strict=True))
         return str(info.get("name", folder.parent.name)), splits
     except DatasetError:
         raise
@@ -61,10 +62,10 @@ def read_shards(folder: Path) -> tuple[str, dict[str, list[tuple[Path | None, in
 
 def _shard_paths(folder: Path, name: str, split: dict[str, Any]) -> list[Path | None]:
     """By TFDS's template, or else by the usual end of their names: datasets get renamed."""
-    shards = filter(None, (_SHARD.fullmatch(path.name) for path in folder.iterdir()))
-    ending = f"-{split['name'].lower()}"
-    usual = {int(m[2]): folder / m[0] for m in shards if m[1].lower().endswith(ending)}
-    count, paths = len(split["shardLengths"]), []
+    count, paths = len(split.get("shardLengths", ())), []
+    usual = _usual_shards(folder, name, split["name"], count)
+    if usual and "shardLengths" not in split:  # TFDS leaves it out only for an empty split.
+        raise KeyError("shardLengths")
     fields = {
         "DATASET": name,
         "SPLIT": split["name"],
@@ -78,6 +79,21 @@ def _shard_paths(folder: Path, name: str, split: dict[str, Any]) -> list[Path | 
         named = inside(folder, re.sub(r"\{(\w+)\}", lambda field: fields[field[1]], template))
         paths.append(named if template and named.is_file() else usual.get(index))
     return paths
+
+
+def _usual_shards(folder: Path, name: str, split: str, count: int) -> dict[int, Path]:
+    """By index, and of one build: another may have left its shards in the folder."""
+    builds: dict[tuple[str, int], dict[int, Path]] = {}
+    for match in filter(None, (_SHARD.fullmatch(path.name) for path in folder.iterdir())):
+        if (prefix := match[1].lower()).endswith(f"-{split}".lower()):
+            builds.setdefault((prefix, int(match[3])), {})[int(match[2])] = folder / match[0]
+    fits = {own: (own[1] == count, own[0] == f"{name}-{split}".lower()) for own in builds}
+    best = [builds[own] for own, fit in fits.items() if fit == max(fits.values())]
+    if len(best) > 1:
+        found = listing(sorted(min(shards.values()).name for shards in best))
+        fix = "Move those of the others away."
+        raise mismatch(folder, f"shards of {split!r}", "those of one build", found, fix)
+    return best[0] if best else {}
 
 
 def read_leaves(folder: Path) -> tuple[dict[str, Leaf], list[str]]:

@@ -250,6 +250,33 @@ def test_shards_are_found_by_their_template(tmp_path, template, name):
     assert_same(samples(tmp_path), expected)
 
 
+def test_shards_that_another_build_left_behind_are_never_read(tmp_path):
+    def write(first, count):
+        write_shards(tmp_path, {"train": [ending([first + e, 1.0]) for e in range(count)]}, 1)
+
+    def first_actions():
+        return samples(tmp_path)[ACTION][::2].ravel().tolist()
+
+    for first, count in ((50, 3), (70, 4), (10, 2)):
+        write(first, count)
+    assert first_actions() == [10, 11]
+    (tmp_path / "demo-train.tfrecord-00001-of-00002").unlink()
+    assert first_actions() == [10]
+    (tmp_path / "demo-train.tfrecord-00000-of-00002").unlink()
+    with pytest.raises(DatasetError, match="those of one build.*00000-of-00003.*00000-of-00004"):
+        first_actions()
+
+
+def test_only_a_split_without_shards_may_lack_their_lengths(tmp_path):
+    expected = samples(fakes.write_rlds(tmp_path))
+    train = {"name": "train", "shardLengths": [5, 5, 2]}
+    fakes.edit_json(tmp_path / "dataset_info.json", splits=[train, {"name": "val"}])
+    assert_same(samples(tmp_path), expected)
+    fakes.edit_json(tmp_path / "dataset_info.json", splits=[{"name": "train"}])
+    with pytest.raises(DatasetError, match="expected names and shardLengths"):
+        samples(tmp_path)
+
+
 def test_a_gzipped_shard_is_not_called_cut(tmp_path):
     path = min(fakes.write_rlds(tmp_path).glob("*.tfrecord-*"))
     path.write_bytes(gzip.compress(path.read_bytes()))
