@@ -26,7 +26,7 @@ def _report(module: Any) -> dict[str, Any]:
     examiner = Examiner(module.feed)
     findings = list(examiner.all_findings())
     errors = [finding for finding in findings if finding.severity == "error"]
-    options, excluded = examiner.ways_round(errors)
+    options, excluded = examiner.ways_round(findings)
     return {
         "errors": len(errors),
         "warnings": len(findings) - len(errors),

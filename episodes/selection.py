@@ -136,7 +136,7 @@ class Selection:
     def _warn_of_idle_patterns(self, ids: list[str]) -> None:
         known = set(ids)
         for option, given in (("exclude", self.exclude), ("include", self.include)):
-            for pattern in [] if given is None or callable(given) else _spelled(given):
+            for pattern in [] if callable(given) else spelled_patterns(given):
                 if pattern not in known and not any(fnmatchcase(i, pattern) for i in ids):
                     near = suggestion(pattern, ids)
                     warnings.warn(
@@ -184,13 +184,13 @@ def _within_limits(episode: Episode | None) -> Episode | None:
     return episode
 
 
-def _spelled(patterns: Patterns) -> list[str]:
-    return list(map(str, [patterns] if isinstance(patterns, str | int) else patterns))
+def spelled_patterns(patterns: Patterns | None) -> list[str]:
+    return list(map(str, [patterns] if isinstance(patterns, str | int) else patterns or ()))
 
 
 def _matching(patterns: Patterns, ids: list[str]) -> set[str]:
     known, matched = set(ids), set()
-    for pattern in _spelled(patterns):
+    for pattern in spelled_patterns(patterns):
         # An id with brackets in it is not a glob.
         matched.update(
             [pattern] if pattern in known else (i for i in ids if fnmatchcase(i, pattern))

@@ -1,6 +1,7 @@
 """Reads a whole dataset, and notes everything in it that would spoil a run."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ import numpy as np
 from ..episodes import ACTION, STATE, DatasetError
 from ..episodes.features import CAMERA_PREFIX
 from ..episodes.progress import with_progress
+from ..episodes.selection import spelled_patterns
 from ..storage.store import BLOCK_BYTES
 from ..transforms import Normalizer
 from ..transforms.scaling import Scaling
@@ -20,6 +22,7 @@ from .feed import Feed
 _BLACK_LEVEL = 8
 _FROZEN_STEPS, _FEWEST_FROZEN_STEPS = 20, 3
 _EXTREME = 25
+_DUPLICATE, _LEAK = "duplicate", "duplicate across splits"
 
 
 @dataclass
@@ -87,23 +90,41 @@ class Examiner:
                 message = f"Its {data.lengths[episode]} steps give no sample."
                 yield Finding("warning", "too short", message, data.ids[episode])
 
-    def ways_round(self, errors: list[Finding]) -> tuple[dict[str, Any], list[str]]:
-        """Options that get past the errors, and the episodes to exclude beside them.
+    def ways_round(self, findings: list[Finding]) -> tuple[dict[str, Any], list[str]]:
+        """Options that get past the errors, and a value for `exclude` beside them, if one is needed.
 
-        Those are never all episodes: a camera, or a part of a joined feature, goes in their place.
+        That is never all episodes: a camera, or a part of a joined feature, goes in their place.
         """
         data, options = self._data, {}
-        if set(data.ids) <= {error.episode for error in errors}:
-            broken = {error.feature or "" for error in errors}
-            if broken & set(data.cameras):
-                sound = [camera for camera in data.cameras if camera not in broken]
-                options["cameras"] = [camera.removeprefix(CAMERA_PREFIX) for camera in sound]
-            parts = {name: self._sound_parts(name) for name in data.keys if name in broken}
-            keys = {name: own for name, own in parts.items() if 0 < len(own) < len(data.keys[name])}
-            options |= {"keys": dict(self._feed.options.keys or {}) | keys} if keys else {}
-            errors = [error for error in errors if error.feature not in (*data.cameras, *keys)]
-        excluded = list(dict.fromkeys(error.episode for error in errors if error.episode))
-        return ({}, []) if set(data.ids) <= set(excluded) else (options, excluded)
+        errors = [finding for finding in findings if finding.severity == "error"]
+        is_drawn = any(
+            own not in ("train", data.entries.splits[e]) for e, own in self._split.items()
+        )
+        if is_drawn and any(error.kind == _LEAK for error in errors):
+            # Without those the split is drawn anew, and might part two others.
+            errors += [finding for finding in findings if finding.kind == _DUPLICATE]
+        if set(data.ids) <= set(_episodes_of(errors)):
+            for name, _ in Counter(error.feature or "" for error in errors).most_common():
+                if 2 * len(set(_episodes_of(errors)).intersection(data.ids)) <= len(data.ids):
+                    break
+                if option := self._doing_without(name, options):
+                    options |= option
+                    errors = [error for error in errors if error.feature != name]
+        if set(data.ids) <= set(excluded := _episodes_of(errors)):
+            return {}, []
+        return options, spelled_patterns(self._feed.options.exclude) + excluded if excluded else []
+
+    def _doing_without(self, name: str, so_far: dict[str, Any]) -> dict[str, Any]:
+        """The option that leaves out what is wrong with a feature, if there is one."""
+        if name in self._data.cameras:
+            cameras = [camera.removeprefix(CAMERA_PREFIX) for camera in self._data.cameras]
+            others = list(so_far.get("cameras", cameras))
+            others.remove(name.removeprefix(CAMERA_PREFIX))
+            return {"cameras": others}
+        parts = self._sound_parts(name) if name in self._data.keys else []
+        if parts and len(parts) < len(self._data.keys[name]):
+            return {"keys": {**so_far.get("keys", self._feed.options.keys or {}), name: parts}}
+        return {}
 
     def _sound_parts(self, name: str) -> list[str]:
         return [
@@ -228,10 +249,14 @@ class Examiner:
                 message = (
                     f"This {here} episode repeats the {there} episode {self._data.ids[first]!r}."
                 )
-                kind = "duplicate" if here == there else "duplicate across splits"
+                kind = _DUPLICATE if here == there else _LEAK
                 yield Finding(
                     "warning" if here == there else "error", kind, message, self._data.ids[episode]
                 )
+
+
+def _episodes_of(findings: list[Finding]) -> list[str]:
+    return list(dict.fromkeys(finding.episode for finding in findings if finding.episode))
 
 
 def _frozen_steps(digests: list[bytes], vectors: np.ndarray | None) -> list[int]:

@@ -299,6 +299,22 @@ def test_check_offers_other_options_in_place_of_excluding_every_episode(tool, tm
     assert 'cameras: ["0"]' in tool("check", tmp_path, status=1)
 
 
+def test_check_keeps_a_camera_that_few_episodes_lack_and_what_was_excluded(tool, tmp_path):
+    fakes.write_lerobot(tmp_path, fakes.numbered([3] * 4, 2), "v2.1", {})
+    for path in [*tmp_path.glob("videos/*/*.0/*.mp4"), *tmp_path.glob("videos/*/*.1/*2.mp4")]:
+        path.write_bytes(b"")
+    report = tool("check", tmp_path, "--json", '--data.exclude=["0"]', status=1)
+    assert (report["options"], report["exclude"]) == ({"cameras": ["1"]}, ["0", "2"])
+
+
+def test_no_duplicate_is_left_for_the_new_split_to_part(tool, tmp_path):
+    fakes.write_lerobot(tmp_path, fakes.episodes([3] * 10, cameras=0) * 2, "v2.1")
+    command = "check", tmp_path, "--json", "--data.val_fraction=0.2"
+    exclude = tool(*command, status=1)["exclude"]
+    assert sorted(int(episode) % 10 for episode in exclude) == list(range(10))
+    assert tool(*command, "--data.exclude", json.dumps(exclude))["errors"] == 0
+
+
 def test_check_names_short_videos_unlisted_episodes_and_repairs(tool, tmp_path):
     fakes.write_lerobot(
         tmp_path, fakes.numbered([3, 3, 3, 3]), video={}, info={"total_episodes": 4}
