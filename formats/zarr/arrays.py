@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from .shards import sharding_of
 from .store import METADATA_NAMES, FolderStore
 
 _MOST_ABSENT_CHUNKS = 10**6
+_CHUNK = re.compile(r"(\w+/.+?)/(c[./])?\d+((\.\d+)*|(/\d+)*)")
 _IMAGE_FILES = re.compile("imagecodecs_(jpeg2k|jpegxl|png|webp|avif)")
 
 
@@ -28,6 +29,15 @@ def arrays_of(store: FolderStore, notes: Notes) -> Iterator["ZarrArray"]:
         key, _, file_name = name.rpartition("/")
         if file_name in METADATA_NAMES and "shape" in (metadata := store.metadata(name)):
             yield ZarrArray(store, key, metadata, notes)
+
+
+def lost_arrays(store: FolderStore, keys: Iterable[str]) -> list[str]:
+    """Beside the arrays `keys`: folders of chunks without metadata, and links that lead nowhere."""
+    known = tuple(f"{key}/" for key in keys)
+    others = [name for name in store.names if not name.startswith(known)]
+    lost = {match[1] for name in others if (match := _CHUNK.fullmatch(name))}
+    stamps = (store.pins.stamp(*store.files([name])) for name in others)
+    return sorted(lost | {name for name, stamp in zip(others, stamps, strict=True) if not stamp})
 
 
 class ZarrArray:

@@ -18,7 +18,7 @@ from ...storage.cache import Cache, digest
 from ...storage.notes import Notes
 from ..conventions import cameras_by_name, first_stored, robots_own, with_fallbacks
 from ..float_images import to_uint8, white_level
-from .arrays import ZarrArray, arrays_of
+from .arrays import ZarrArray, arrays_of, lost_arrays
 from .store import ENDS, find_store
 from .videos import RobotVideos
 
@@ -207,6 +207,10 @@ class ZarrReader(Reader):
         return {array.key: array for array in arrays_of(self._store, self._notes)}
 
     @cached
+    def _lost(self) -> list[str]:
+        return lost_arrays(self._store, self._arrays)
+
+    @cached
     def _bounds(self) -> list[int]:
         """Each episode's first row, and the row after the last."""
         _ = self._arrays  # It says so if this is no replay buffer.
@@ -227,6 +231,7 @@ class ZarrReader(Reader):
     def _hides_block(self) -> bool:
         """Push-T's state is the agent's position, and then the block's pose."""
         shapes = {key: array.shape[1:] for key, array in self._arrays.items()}
+        shapes |= {key: _PUSHT_SHAPES.get(key) for key in self._lost}
         return self._pusht_state == "agent" and _PUSHT_SHAPES.items() <= shapes.items()
 
     @cached
@@ -235,6 +240,9 @@ class ZarrReader(Reader):
         own = {key: array for key, array in self._arrays.items() if key.startswith("data/")}
         if others := [key for key, array in own.items() if not array.shape or array.dtype is None]:
             self.remark("unread", f"left out {listing(others)}, which are no rows of numbers.")
+        if self._lost:
+            why = "which have no .zarray or zarr.json, or link to nothing. Copy the store again."
+            self.remark("lost", f"left out {listing(self._lost)}, {why}")
         return {key: array for key, array in own.items() if key not in others}
 
     @cached

@@ -5,12 +5,12 @@ import os
 import zipfile
 import zlib
 from collections import UserDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from ...episodes.cached import cached
-from ...episodes.errors import import_extra
+from ...episodes.errors import import_extra, mismatch
 from ...episodes.pins import Pins
 from ...episodes.reader import Span
 from ...storage.files import check_text_size, files_in, find_files, for_library, unreadable
@@ -34,6 +34,8 @@ class FolderStore:
     def names(self) -> set[str]:
         """The path of every file under `data/` and `meta/`."""
         folders = [folder for name in ("data", "meta") if (folder := self.root / name).is_dir()]
+        if not is_remote(self.root):
+            return {name for folder in folders for name in _walk(str(folder), folder.name, [])}
         chunks = [path for folder in folders for path in find_files(folder, ("",))]
         hidden = [path for folder in folders for path in folder.rglob(".zarray")]
         return {path.relative_to(self.root).as_posix() for path in chunks + hidden}
@@ -85,6 +87,26 @@ class FolderStore:
 
     def _open_on_disk(self, zarr: Any, key: str) -> Any:
         return zarr.open_array(str(self.root), path=key, mode="r")
+
+
+def _walk(folder: str, key: str, above: list[str]) -> Iterator[str]:
+    """Through links, as zarr goes. Two may lead to one array, but none back up."""
+    try:
+        with os.scandir(folder) as found:
+            entries = [entry for entry in found if entry.name[0] != "." or entry.name == ".zarray"]
+    except OSError as error:
+        fix = "Check its permissions."
+        raise mismatch(folder, "folder", "to list it", error.strerror, fix) from error
+    for entry in entries:
+        name = f"{key}/{entry.name}"
+        if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):  # noqa: PTH112
+            yield name
+        elif not entry.is_symlink():
+            yield from _walk(entry.path, name, above)
+        else:
+            target, passed = Path(entry).resolve(), [*above, os.path.realpath(folder)]
+            if not any(Path(own).is_relative_to(target) for own in passed):
+                yield from _walk(entry.path, name, passed)
 
 
 class _Contents(UserDict[str, Any]):

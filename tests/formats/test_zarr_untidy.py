@@ -1,0 +1,65 @@
+"""Replay buffers with links, damaged files and uneven timestamps."""
+
+import shutil
+from functools import partial
+
+import fakes
+import numpy as np
+import pytest
+import zarr
+from helpers import CAMERA, all_samples, assert_same, pixels
+
+samples = partial(all_samples, "zarr")
+needs_zarr3 = pytest.mark.skipif(zarr.__version__[0] == "2", reason="needs zarr 3")
+DATA = fakes.episodes([2, 2])
+
+
+def move_and_link(folder, target):
+    shutil.move(folder, target)
+    folder.symlink_to(target)
+
+
+def write_real_robot(root, times):
+    """Videos at 30 Hz, and an episode for each row of `times`."""
+    blind = fakes.episodes(list(map(len, times)), cameras=0)
+    extra = {"data/timestamp": 1.7e9 + np.concatenate(times)}
+    fakes.write_zarr(root / "replay_buffer.zarr", blind, extra=extra, rows_per_chunk=99)
+    first = root / "videos/0/0.mp4"
+    fakes.write_numbered_video(first, range(9))
+    for episode in range(1, len(times)):
+        shutil.copytree(first.parent, root / f"videos/{episode}")
+    return root
+
+
+def served(root, **options):
+    return fakes.frame_numbers(pixels(samples(root, **options)[CAMERA][:, 0])).tolist()
+
+
+def test_linked_arrays_are_read_and_loops_are_not_followed(tmp_path, caplog):
+    root = fakes.write_zarr(tmp_path / "store", DATA)
+    expected = samples(root)
+    move_and_link(root / "data/1", tmp_path / "big")
+    (root / "data/twin").symlink_to("0")
+    (root / "data/up").symlink_to("..")
+    (tmp_path / "big/back").symlink_to(root / "data")
+    batch = samples(root)
+    assert_same(batch.pop("observation.images.twin"), expected[CAMERA])
+    del batch["observation.images.twin_is_pad"]
+    assert_same(batch, expected)
+    assert "left out" not in caplog.text
+
+
+def test_a_linked_folder_of_videos_is_read(tmp_path):
+    root = write_real_robot(tmp_path / "robot", [[0, 0.1, 0.2]])
+    move_and_link(root / "videos/0", tmp_path / "big")
+    assert served(root) == [0, 3, 6]
+
+
+@pytest.mark.parametrize("zarr_format", [2, pytest.param(3, marks=needs_zarr3)])
+def test_chunks_without_metadata_and_dead_links_are_named(tmp_path, caplog, zarr_format):
+    root = fakes.write_zarr(tmp_path, DATA, zarr_format=zarr_format)
+    (root / "data/1" / (".zarray" if zarr_format == 2 else "zarr.json")).unlink()
+    (root / "data/far").symlink_to("unmounted")
+    (root / "data/notes.txt").write_text("no array")
+    assert [name for name in samples(root) if "images" in name] == [CAMERA, f"{CAMERA}_is_pad"]
+    assert "left out 'data/1', 'data/far', which have no .zarray" in caplog.text
