@@ -120,6 +120,10 @@ class Rows:
                 (first, stop), *_ = self._columns.outline(path).runs[index]
                 self._meta.add_found(index, stop - first)
 
+    def all_files(self) -> list[tuple[Path, int]]:
+        """The data files that open, in order, each with one of its episodes."""
+        return sorted({p: index for index, own in self._by_search.items() for p in own}.items())
+
     def unlisted(self) -> dict[str, str]:
         """Errors about episodes that info.json counts and the data holds, but the table lacks."""
         episodes, counts = self._meta.episodes, self._meta.totals

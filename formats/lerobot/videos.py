@@ -171,11 +171,21 @@ class VideoCamera:
     def _share_by_rows(self, episode: Episode, video: Video) -> Share | str:
         """Without spans, a video has to hold just the frames of its data file."""
         first, rows = self._rows.first(episode), self._rows.count(episode.path)
-        if rows == episode.length:
-            return whole(video, self._meta.fps)
-        if rows == len(video):
-            return Share(first, first + episode.length, ())
-        return f"{len(video)} frames for the {rows} rows of {episode.path.name}, and no spans"
+        if rows != len(video):
+            return f"{len(video)} frames for the {rows} rows of {episode.path.name}, and no spans"
+        if self._meta.unfinished and (odd := self._first_unequal) and odd < episode.path:
+            return f"no spans, and a video of another length beside the earlier {odd.name}"
+        return Share(first, first + episode.length, ())
+
+    @cached
+    def _first_unequal(self) -> Path | None:
+        """A recorder starts new videos on their own schedule, so later lengths agree by chance."""
+        for path, index in self._rows.all_files():
+            with suppress(DatasetError):
+                beside = self._files.find(self._files.video_beside(path, index, self._key))
+                if len(self._video_at(beside)) != self._rows.count(path):
+                    return path
+        return None
 
     def _files_of(self, table: EpisodeTable) -> Files:
         return self._files.of_all(table, self._key)

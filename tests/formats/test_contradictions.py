@@ -160,6 +160,20 @@ def test_a_killed_v3_recording_keeps_the_frames_of_its_finished_files(tmp_path):
     assert fakes.frame_numbers(pixels(frames)).tolist() == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.parametrize(
+    "videos", [[range(4), range(4, 10)], [range(6), range(6, 8), range(8, 10)]]
+)
+def test_a_killed_recordings_videos_that_are_cut_elsewhere_prove_nothing(tmp_path, videos):
+    fakes.write_lerobot(tmp_path, fakes.numbered([2] * 5), video={}, per_file=4)
+    for number, frames in enumerate(videos):
+        path = tmp_path / f"videos/{CAMERA}/chunk-000/file-{number:03d}.mp4"
+        fakes.write_numbered_video(path, frames)
+    os.truncate(tmp_path / TABLE, 900)
+    with pytest.raises(DatasetError, match="no spans"):
+        samples(tmp_path, skip_broken=True, include=[4])
+    assert len(samples(tmp_path, skip_broken=True, cameras=[])[ACTION]) == 10
+
+
 def test_a_killed_v2_recording(tmp_path):
     path = fakes.write_lerobot(tmp_path, DATA, "v2.1") / "meta/episodes.jsonl"
     os.truncate(path, path.stat().st_size - 9)
