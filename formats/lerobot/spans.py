@@ -57,9 +57,14 @@ def shares_of(video: Video, spans: Sequence[Span], fps: float) -> dict[int, Shar
     firsts, claimed = frame([span.start for span in spans]), frame(_ends(spans, fps, half))
     limits = [*firsts[1:], len(video)]
     shares: dict[int, Share | str] = {}
-    doubt = None
+    doubt, is_long = None, False
     # From the back: a span after an overlap is right if it and all later ones fill the file.
     fills = list(accumulate(map(int.__ge__, claimed[::-1], limits[::-1]), min))[::-1]
+    is_whole = [b - a == span.length for a, b, span in zip(firsts, limits, spans, strict=True)]
+    # Counting the rows back from the file's end proves a start, whatever the ends say.
+    proven = list(accumulate(is_whole[::-1], min))[::-1]
+    # Ends are all too late if even the last lies as far beyond the file.
+    late = (spans[-1].end or 0) + origin - float(video.seconds[-1]) - video.period
     for place, span in enumerate(spans):
         first, stop = firsts[place], min(claimed[place], limits[place])
         shares[span.episode] = Share(first, stop, (origin + span.start,))
@@ -67,14 +72,17 @@ def shares_of(video: Video, spans: Sequence[Span], fps: float) -> dict[int, Shar
             other = spans[place - 1].episode
             found = f"that episodes {other} and {span.episode} both start at {span.start:.3f} s"
             shares[other] = shares[span.episode] = found
-        elif doubt and not fills[place]:
+        elif doubt and not (proven if is_long else fills)[place]:
             shares[span.episode] = doubt
-        if span.end is not None and claimed[place] > stop and stop - first < span.length:
-            doubt = (
+        if span.end is None or claimed[place] == stop:
+            continue
+        after, has_enough = spans[place + 1], stop - first >= span.length
+        if not (has_enough and (proven[place + 1] or abs(span.end - after.start - late) < half)):
+            is_long |= has_enough
+            shares[span.episode] = doubt = (
                 f"that episode {span.episode} lasts until {span.end:.3f} s, but episode "
-                f"{spans[place + 1].episode} starts at {spans[place + 1].start:.3f} s"
+                f"{after.episode} starts at {after.start:.3f} s"
             )
-            shares[span.episode] = doubt
     return shares
 
 
