@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...episodes.cached import cached
-from ...episodes.errors import DatasetError, import_extra, mismatch
+from ...episodes.errors import DatasetError, import_extra, listing, mismatch
 from ...episodes.reader import Span
 from ...storage.files import refuse_lfs_pointer
 from ...storage.notes import Notes
@@ -64,8 +64,9 @@ class ZarrArray:
                 self._separator = separator or ("/" if is_default else ".")
                 self._prefix = f"c{self._separator}" if is_default else ""
             self.chunks = tuple(max(1, int(size)) for size in chunks)
-            self._sharding = sharding_of(metadata, self.chunks)
-        except (KeyError, TypeError, ValueError) as error:
+            codecs = metadata.get("codecs") or []
+            self._sharding = sharding_of(codecs, self.chunks, range(len(self.chunks)))
+        except (LookupError, TypeError, ValueError) as error:
             fix = "Copy the store again."
             raise mismatch(self.where, "metadata", "a zarr array's", repr(error), fix) from error
         self.dtype, self._counts = _numeric_dtype(dtype), self._count_chunks()
@@ -87,6 +88,10 @@ class ZarrArray:
         """What was expected and found, if some of these rows are not stored."""
         if not (self.absent_chunks or self._empty_chunks or self._sharding):
             return None
+        if self._sharding and (unknown := self._sharding.unknown_codecs):
+            expected = "a codec that lets absent chunks be found, such as zstd"
+            fix = "Save it without that, or set missing_chunks='fill' to read it unchecked."
+            raise mismatch(self.where, "around its shards", expected, listing(unknown), fix)
         for block in range(start // self.chunks[0], -(-stop // self.chunks[0])):
             if block in self.absent_chunks:
                 return f"the chunk {self.absent_chunks[block]!r}", "no such file"
@@ -173,7 +178,7 @@ class ZarrArray:
                     self._sharding.holes, self.store, f"{self.key}/{name}", corner, self.shape
                 )
                 (file,) = self.store.files([f"{self.key}/{name}"])
-                holes += self._notes.about(file, [self.key, name, self._metadata], find)
+                holes += self._notes.about(file, ["holes", self.key, name, self._metadata], find)
             self._holes[block] = holes
         return self._holes.get(block, [])
 

@@ -1,5 +1,6 @@
 """Replay buffers with links, damaged files and uneven timestamps."""
 
+import json
 import shutil
 from functools import partial
 
@@ -8,6 +9,8 @@ import numpy as np
 import pytest
 import zarr
 from helpers import CAMERA, all_samples, assert_same, pixels
+
+from robofeed.episodes import DatasetError
 
 samples = partial(all_samples, "zarr")
 needs_zarr3 = pytest.mark.skipif(zarr.__version__[0] == "2", reason="needs zarr 3")
@@ -63,3 +66,56 @@ def test_chunks_without_metadata_and_dead_links_are_named(tmp_path, caplog, zarr
     (root / "data/notes.txt").write_text("no array")
     assert [name for name in samples(root) if "images" in name] == [CAMERA, f"{CAMERA}_is_pad"]
     assert "left out 'data/1', 'data/far', which have no .zarray" in caplog.text
+
+
+FRAMES = np.random.default_rng(0).integers(1, 256, (7, 4, 6, 3), np.uint8)
+BYTES, CRC = {"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}
+ZSTD = {"name": "zstd", "configuration": {"level": 1, "checksum": False}}
+TRANSPOSE = {"name": "transpose", "configuration": {"order": [1, 2, 0, 3]}}
+
+
+def shard(chunk=(1, 4, 6, 3), codecs=(BYTES,), index_codecs=(BYTES, CRC), **settings):
+    settings |= {"chunk_shape": chunk, "codecs": codecs, "index_codecs": index_codecs}
+    return {"name": "sharding_indexed", "configuration": settings}
+
+
+def write_sharded(root, codecs, frames=FRAMES):
+    """Episodes of 4, 1 and 2 steps, in two shards. Black chunks are not written."""
+    fakes.write_zarr(root, fakes.episodes([4, 1, 2], cameras=0), zarr_format=3, rows_per_chunk=7)
+    options = {"shape": frames.shape, "dtype": frames.dtype, "chunks": (4, 4, 6, 3)}
+    codecs = json.loads(json.dumps(codecs))
+    zarr.create(store=root, path="data/0", codecs=codecs, **options)[:] = frames
+    return root
+
+
+def frames_of(root, **options):
+    return pixels(samples(root, **options)[CAMERA][:, 0]).tolist()
+
+
+@needs_zarr3
+@pytest.mark.filterwarnings("ignore:Combining a `sharding_indexed`")
+@pytest.mark.parametrize(
+    "codecs",
+    [
+        [shard(), ZSTD, CRC],
+        [TRANSPOSE, shard((2, 2, 1, 3))],
+        [shard((2, 4, 6, 3), [shard((1, 2, 6, 3), index_location="start")])],
+        [shard((2, 4, 6, 3), [TRANSPOSE, shard((4, 2, 1, 3)), ZSTD])],
+    ],
+    ids=["compressed", "transposed", "nested", "all"],
+)
+def test_an_absent_chunk_is_found_in_any_kind_of_shard(tmp_path, codecs):
+    frames = FRAMES.copy()
+    frames[4] = 0
+    write_sharded(tmp_path, codecs, frames)
+    with pytest.raises(DatasetError, match="episode 1: expected a chunk for row 4"):
+        samples(tmp_path)
+    assert frames_of(tmp_path, skip_broken=True) == FRAMES[[0, 1, 2, 3, 5, 6]].tolist()
+
+
+@needs_zarr3
+def test_shards_inside_an_unknown_codec_are_refused(tmp_path):
+    write_sharded(tmp_path, [shard()])
+    fakes.edit_json(tmp_path / "data/0/zarr.json", codecs=[shard(), {"name": "numcodecs.pickle"}])
+    with pytest.raises(DatasetError, match="around its shards.*found 'numcodecs.pickle'"):
+        samples(tmp_path)
