@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import combinations
+from itertools import accumulate, combinations, pairwise, starmap
 from pathlib import Path
 from typing import Any
 
@@ -117,7 +117,17 @@ class Metadata:
         return [str(n) for part in names for n in (part if isinstance(part, list) else [part])]
 
     def column_groups(self, key: str) -> dict[str, range]:
-        """Those of GR00T's modality.json."""
+        """Those of GR00T's modality.json, or else those without which the names would repeat."""
+        return self._modality_groups(key) or self._name_groups(key)
+
+    def _name_groups(self, key: str) -> dict[str, range]:
+        lists, names = self.info["features"].get(key, {}).get("names"), self.column_names(key) or []
+        if not isinstance(lists, dict) or len(set(names)) == len(names):
+            return {}
+        stops = accumulate(len(own) if isinstance(own, list) else 1 for own in lists.values())
+        return dict(zip(lists, starmap(range, pairwise([0, *stops])), strict=True))
+
+    def _modality_groups(self, key: str) -> dict[str, range]:
         if not (path := as_spelled(self.root / "meta/modality.json")).exists():
             return {}
         modalities = read_json(path)

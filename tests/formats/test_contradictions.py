@@ -1,5 +1,6 @@
 """Metadata that contradicts itself or the data, and recordings that were killed."""
 
+import json
 import os
 import shutil
 from functools import partial
@@ -24,6 +25,8 @@ TABLE, FIRST, SECOND = (
     "data/chunk-000/file-000.parquet",
     "data/chunk-000/file-001.parquet",
 )
+ARMS, SWAPPED = {"left": (0, 2), "right": (2, 4)}, {"left": (2, 4), "right": (0, 2)}
+MOTORS = [f"motor_{place}" for place in range(4)]
 samples = partial(all_samples, "lerobot")
 
 
@@ -249,6 +252,50 @@ class TestColumnNames:
         assert "['x', 'y', 'z'], and are taken for ['a', 'b', 'c']" in caplog.text
         with pytest.raises(DatasetError, match="expected 'a', 'b', 'c', found 'b', 'x', 'c'"):
             samples([first, self.named(tmp_path / "c", list("bxc"))])
+
+    def arms(self, root, values, names=None, groups=None):
+        (data,) = fakes.episodes([2], cameras=0)
+        data.actions = np.float32([values] * 2)
+        features = {ACTION: {"dtype": "float32", "names": names}}
+        fakes.write_lerobot(root, [data], info={"features": features})
+        if groups:
+            spans = {name: {"start": a, "end": b} for name, (a, b) in groups.items()}
+            (root / "meta/modality.json").write_text(json.dumps({"action": spans}))
+        return root
+
+    @pytest.mark.parametrize(
+        ("first", "second", "names"),
+        [
+            (
+                ([1, 2, 3, 4], {"left": ["j", "grip"], "right": ["j", "grip"]}),
+                ([4, 3, 1, 2], {"right": ["grip", "j"], "left": ["j", "grip"]}),
+                None,
+            ),
+            (([1, 2, 3, 4], None, ARMS), ([3, 4, 1, 2], None, SWAPPED), None),
+            (([1, 2, 3, 4], MOTORS, ARMS), ([3, 4, 1, 2], MOTORS, SWAPPED), tuple(MOTORS)),
+            (([1, 2, 3, 4], list("agbg")), ([1, 2, 3, 4], list("agbg")), None),
+        ],
+    )
+    def test_groups_line_up_what_names_do_not(self, tmp_path, first, second, names):
+        roots = [self.arms(tmp_path / "a", *first), self.arms(tmp_path / "b", *second)]
+        assert samples(roots)[ACTION][:, 0].tolist() == [[1, 2, 3, 4]] * 4
+        module = create("lerobot", root=roots[0], stats_dir=roots[1])
+        assert module.stats[ACTION]["max"].tolist() == [1, 2, 3, 4]
+        assert module.features[ACTION].names == names
+
+    @pytest.mark.parametrize(
+        ("first", "second", "message"),
+        [
+            ([list("agbg")], [list("bgag")], "expected 'a', 'g', 'b', 'g', found 'b', 'g', 'a'"),
+            ([None, ARMS], [None, {"left": (1, 3)}], r"'left': \[0, 1\].*found {'left': \[1, 2\]}"),
+        ],
+    )
+    def test_an_order_that_nothing_settles_is_refused(self, tmp_path, first, second, message):
+        roots = [
+            self.arms(tmp_path / n, range(4), *own) for n, own in (("a", first), ("b", second))
+        ]
+        with pytest.raises(DatasetError, match=message):
+            samples(roots)
 
 
 def test_an_unused_array_of_another_length_does_no_harm(tmp_path):
