@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -18,15 +19,17 @@ from ...storage.cache import Cache, digest
 from ...storage.notes import Notes
 from ..conventions import cameras_by_name, first_stored, robots_own, with_fallbacks
 from ..float_images import to_uint8, white_level
+from ..voters import votes_of
 from .arrays import ZarrArray, arrays_of, lost_arrays
 from .store import ENDS, find_store
-from .videos import RobotVideos
+from .videos import RobotVideos, rate_of
 
 MissingChunks = Literal["error", "fill"]
 
 PushTState = Literal["all", "agent"]
 
 _STATE_KEY, _TIMES_KEY = "data/state", "data/timestamp"
+_TIMED_ROWS = 100
 _PUSHT_SHAPES = {_STATE_KEY: (5,), "data/keypoint": (9, 2), "data/n_contacts": (1,)}
 _UMI_ACTION = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
 _CUSTOMARY_KEYS = {
@@ -65,7 +68,7 @@ class ZarrReader(Reader):
 
     @property
     def traits(self) -> Traits:
-        return Traits(fps=round(1 / self._step_seconds, 3) if self._videos else None)
+        return Traits(fps=self._rate if self._videos else None)
 
     def list_episodes(self) -> Mapping[str, Split | None]:
         return dict.fromkeys(map(str, range(len(self._bounds) - 1)))
@@ -174,7 +177,10 @@ class ZarrReader(Reader):
         return self._videos if key.startswith("videos/") else None
 
     def _seconds(self, episode: Episode) -> np.ndarray:
-        _ = self._step_seconds  # It says so if there are no timestamps.
+        if (times := self._features.get(_TIMES_KEY)) is None or times.size > 1:
+            fix = "Without it, rows cannot be matched to the videos' frames: set cameras=[]."
+            found = times or "none"
+            raise mismatch(self._store.root, repr(_TIMES_KEY), "a time for each row", found, fix)
         self.check_array(episode, _TIMES_KEY)
         rows = slice(episode.start, episode.start + episode.length)
         return self._arrays[_TIMES_KEY].decode(rows).astype(np.float64).ravel()
@@ -190,14 +196,17 @@ class ZarrReader(Reader):
         return RobotVideos(folder, self._notes) if is_real_robot else None
 
     @cached
-    def _step_seconds(self) -> float:
-        """The gap between the first two timestamps, as in Diffusion Policy."""
-        array = self._arrays.get(_TIMES_KEY)
-        times = array.decode(slice(2)).ravel() if array else ()
-        if len(times) < 2 or not times[1] > times[0]:
-            fix = "Without it, rows cannot be matched to the videos' frames."
-            raise mismatch(self._store.root, "'data/timestamp'", "rising times", list(times), fix)
-        return float(times[1] - times[0])
+    def _rate(self) -> float | None:
+        def first_gaps(episode: Episode) -> list[float]:
+            start = replace(episode, length=min(episode.length, _TIMED_ROWS))
+            facts = ["gaps between rows", self._store_digest, self._fills_missing, episode.id]
+            return self._cache.json(facts, lambda: np.diff(self._seconds(start)).tolist())
+
+        episodes = [e for e in map(self.describe, self.list_episodes()) if e.length > 1]
+        rate = rate_of([gap for gaps in votes_of(episodes, first_gaps) for gap in gaps])
+        if episodes and rate is None:
+            self.remark("rate", f"it has no rate, since {_TIMES_KEY!r} gives no rising times.")
+        return rate
 
     @cached
     def _arrays(self) -> dict[str, ZarrArray]:

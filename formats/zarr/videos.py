@@ -14,6 +14,20 @@ from ...storage.runs import from_runs, to_runs
 from ...storage.video import Video
 from ..voters import votes_of
 
+_MOST_ROUNDING = 0.01
+
+
+def rate_of(gaps: Sequence[float]) -> float | None:
+    """Rows in a second, as the roundest number that the jitter of the gaps between them allows."""
+    seconds = np.sort(np.array(gaps)[np.isfinite(gaps)])
+    if not len(seconds) or (usual := seconds[(len(seconds) - 1) // 2]) <= 0:
+        return None
+    regular = seconds[np.abs(seconds - usual) < usual / 2]
+    rate = float(1 / regular.mean())
+    doubt = rate * min(np.ptp(regular) * rate, _MOST_ROUNDING)
+    rounded = (round(rate, digits) for digits in range(3))
+    return next((own for own in rounded if abs(own - rate) <= doubt), round(rate, 3))
+
 
 class RobotVideos:
     """Cameras by the key `videos/<camera>`. They usually run faster than the buffer's rows."""

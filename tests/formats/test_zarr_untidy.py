@@ -10,7 +10,8 @@ import pytest
 import zarr
 from helpers import CAMERA, all_samples, assert_same, pixels
 
-from robofeed.episodes import DatasetError
+from robofeed.datamodules import ZarrDataModule
+from robofeed.episodes import ACTION, DatasetError
 
 samples = partial(all_samples, "zarr")
 needs_zarr3 = pytest.mark.skipif(zarr.__version__[0] == "2", reason="needs zarr 3")
@@ -119,3 +120,37 @@ def test_shards_inside_an_unknown_codec_are_refused(tmp_path):
     fakes.edit_json(tmp_path / "data/0/zarr.json", codecs=[shard(), {"name": "numcodecs.pickle"}])
     with pytest.raises(DatasetError, match="around its shards.*found 'numcodecs.pickle'"):
         samples(tmp_path)
+
+
+def test_equal_first_timestamps_spoil_only_their_episodes_video(tmp_path):
+    root = write_real_robot(tmp_path, [[0, 0, 0.2], [60, 60.1, 60.2], [90, 90.1, 90.2]])
+    with pytest.raises(DatasetError, match="0/0.mp4: episode 0.*no new one for row 1"):
+        samples(root)
+    assert served(root, skip_broken=True) == served(root, exclude=["0"]) == [0, 3, 6] * 2
+    assert ZarrDataModule(root, cameras=[]).data.traits.fps == 10
+
+
+def test_without_timestamps_only_the_videos_are_refused(tmp_path, caplog):
+    root = write_real_robot(tmp_path, [[0, 0.1, 0.2]])
+    shutil.rmtree(root / "replay_buffer.zarr/data/timestamp")
+    with pytest.raises(DatasetError, match="expected a time for each row, found none"):
+        samples(root)
+    assert len(samples(root, cameras=[])[ACTION]) == 3
+    assert "it has no rate" in caplog.text
+
+
+def test_roots_whose_timestamps_jitter_have_one_rate(tmp_path):
+    roots = [
+        write_real_robot(tmp_path / name, [times])
+        for name, times in {"a": [0, 0.1004, 0.2003], "b": [0, 0.0997, 0.1998]}.items()
+    ]
+    assert served(roots) == [0, 3, 6] * 2
+    assert ZarrDataModule(roots).data.traits.fps == 10
+
+
+@pytest.mark.parametrize(
+    ("times", "rate"),
+    [(np.r_[0:5, 6:9] / 29.97, 29.97), ([0, 0.1337, 0.2668], 7.5), ([0, 0, 0], None)],
+)
+def test_a_rate_is_rounded_only_as_far_as_its_jitter_goes(tmp_path, times, rate):
+    assert ZarrDataModule(write_real_robot(tmp_path, [times]), cameras=[]).data.traits.fps == rate
