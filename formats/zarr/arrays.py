@@ -16,7 +16,7 @@ from ...episodes.errors import DatasetError, import_extra, listing, mismatch
 from ...episodes.reader import Span
 from ...storage.files import refuse_lfs_pointer
 from ...storage.notes import Notes
-from .shards import sharding_of
+from .shards import DamagedShard, sharding_of
 from .store import METADATA_NAMES, FolderStore
 
 _MOST_ABSENT_CHUNKS = 10**6
@@ -49,6 +49,7 @@ class ZarrArray:
         self.store, self.key, self.where = store, key, store.root / key
         self._metadata, self._notes = metadata, notes
         self._holes: dict[int, list[list[int]]] = {}
+        self._damaged: dict[int, tuple[str, str]] = {}
         self._opened: dict[int, Any] = {}
         self._last_block: tuple[int, np.ndarray] | None = None
         try:
@@ -86,7 +87,7 @@ class ZarrArray:
 
     def absent_in(self, start: int, stop: int) -> tuple[str, str] | None:
         """What was expected and found, if some of these rows are not stored."""
-        if not (self.absent_chunks or self._empty_chunks or self._sharding):
+        if not (self.absent_chunks or self._sharding):
             return None
         if self._sharding and (unknown := self._sharding.unknown_codecs):
             expected = "a codec that lets absent chunks be found, such as zstd"
@@ -95,11 +96,21 @@ class ZarrArray:
         for block in range(start // self.chunks[0], -(-stop // self.chunks[0])):
             if block in self.absent_chunks:
                 return f"the chunk {self.absent_chunks[block]!r}", "no such file"
-            if block in self._empty_chunks:
-                return f"the chunk {self._empty_chunks[block]!r}", "an empty file"
             for first, end in self._holes_in(block):
                 if first < stop and start < end:
                     return f"a chunk for row {max(first, start)}", "none in its shard"
+        return None
+
+    def damage_in(self, start: int, stop: int) -> tuple[str, str] | None:
+        """The same for a file that is there, but plainly not whole."""
+        if not (self._empty_chunks or self._sharding):
+            return None
+        for block in range(start // self.chunks[0], -(-stop // self.chunks[0])):
+            if block in self._empty_chunks:
+                return f"the chunk {self._empty_chunks[block]!r}", "an empty file"
+            self._holes_in(block)
+            if block in self._damaged:
+                return self._damaged[block]
         return None
 
     def check_codecs(self) -> None:
@@ -170,15 +181,21 @@ class ZarrArray:
 
     def _holes_in(self, block: int) -> list[list[int]]:
         """The first row and the row after the last of each absent chunk in a block's shards."""
-        if self._sharding and block not in self._holes:
+        if self._sharding and block not in self._holes and not self._sharding.unknown_codecs:
             places, holes = itertools.product(*map(range, self._counts[1:])), []
             for place, name in zip(places, self._chunks_of(block), strict=True):
+                if f"{self.key}/{name}" not in self.store.names:
+                    continue
                 corner = [n * side for n, side in zip((block, *place), self.chunks, strict=True)]
                 find = partial(
                     self._sharding.holes, self.store, f"{self.key}/{name}", corner, self.shape
                 )
                 (file,) = self.store.files([f"{self.key}/{name}"])
-                holes += self._notes.about(file, ["holes", self.key, name, self._metadata], find)
+                topic = ["holes of a whole shard", self.key, name, self._metadata]
+                try:
+                    holes += self._notes.about(file, topic, find)
+                except DamagedShard as found:
+                    self._damaged[block] = f"the whole shard {name!r}", str(found)
             self._holes[block] = holes
         return self._holes.get(block, [])
 

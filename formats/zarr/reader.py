@@ -92,6 +92,7 @@ class ZarrReader(Reader):
             if key.startswith("meta/") and key != ENDS and array.dtype is not None
             if tuple(array.shape) in ((count,), (count, 1))
             if self._fills_missing or not array.absent_in(0, count)
+            if not array.damage_in(0, count)
         }
 
     def prepare_arrays(self, episodes: Sequence[Episode], keys: KeyMap) -> None:
@@ -108,6 +109,12 @@ class ZarrReader(Reader):
         array, stop = self._arrays[key], episode.start + episode.length
         if stop > self._sound_rows(array):
             raise self._wrong_length(array)
+        if damage := array.damage_in(episode.start, stop):
+            fix = (
+                "Copy the store again, or do without this array (cameras=[] for images). "
+                f"Or set skip_broken, or exclude {episode.id!r}."
+            )
+            raise mismatch(array.where, f"episode {episode.id}", *damage, fix)
         if not self._fills_missing and (absent := array.absent_in(episode.start, stop)):
             fewer = f"set max_episodes={episode.id}, " if episode.id != "0" else ""
             fix = (
@@ -229,7 +236,9 @@ class ZarrReader(Reader):
     def _read_bounds(self) -> list[int]:
         array = self._arrays[ENDS]
         ends = array.decode(slice(None))
-        is_absent = ends.ndim == 1 and array.absent_in(0, len(ends))
+        is_absent = ends.ndim == 1 and (
+            array.absent_in(0, len(ends)) or array.damage_in(0, len(ends))
+        )
         if ends.ndim != 1 or is_absent or (np.diff(ends.astype(int), prepend=0) < 0).any():
             found = "absent chunks" if is_absent else np.array2string(ends, threshold=8)
             expected = "the rising row numbers at which episodes end"
@@ -303,7 +312,7 @@ class ZarrReader(Reader):
 
 def _present_blocks(array: ZarrArray) -> Iterator[np.ndarray]:
     for index, start in enumerate(range(0, array.shape[0], array.chunks[0])):
-        if index not in array.absent_chunks:
+        if index not in array.absent_chunks and not array.damage_in(start, start + 1):
             yield array.decode(slice(start, start + array.chunks[0]))
 
 

@@ -2,9 +2,12 @@
 
 import io
 import math
+import zipfile
+import zlib
 from collections.abc import Sequence
 from typing import IO, Any, NamedTuple
 
+import google_crc32c
 import numpy as np
 
 from ...episodes.errors import import_extra
@@ -17,6 +20,10 @@ _WRAPPERS = {"blosc", "bz2", "gzip", "lz4", "lzma", "shuffle", "zlib", "zstd"}
 _WRAPPERS |= {"adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"}
 
 Codec = dict[str, Any]
+
+
+class DamagedShard(Exception):
+    """Says what was found."""
 
 
 class Sharding(NamedTuple):
@@ -42,7 +49,7 @@ class Sharding(NamedTuple):
         try:
             with store.stream(name) as file:
                 return self._holes(file, 0, store.size(name), np.array(corner), shape)
-        except (OSError, ValueError) as error:
+        except (OSError, zipfile.BadZipFile, zlib.error) as error:
             raise unreadable(store.root / name, "a shard", error) from error
 
     def _holes(
@@ -69,13 +76,21 @@ class Sharding(NamedTuple):
         entries, declared = math.prod(self.counts), str(self.index_codecs)
         length = entries * _ENTRY_BYTES + _CHECKSUM_BYTES * ("crc32c" in declared)
         if size < length:
-            raise ValueError(f"{size} bytes, where its index alone takes {length}")
+            raise DamagedShard(f"{size} bytes, where its index alone takes {length}")
         file.seek(start if self.index_is_first else start + size - length)
         content = file.read(length)
-        index = np.frombuffer(content, ">u8" if "'big'" in declared else "<u8", 2 * entries)
+        if len(content) < length:
+            raise OSError("it ends early")
+        listed, checksum = content[: entries * _ENTRY_BYTES], content[entries * _ENTRY_BYTES :]
+        if checksum and int.from_bytes(checksum, "little") != google_crc32c.value(listed):
+            raise DamagedShard("an index that fails its checksum")
+        index = np.frombuffer(listed, ">u8" if "'big'" in declared else "<u8")
         order = _transposed(range(len(self.counts) + 1), self.index_codecs)
         index = index.reshape([[*self.counts, 2][axis] for axis in order])
-        return index.transpose(np.argsort(order)).reshape(-1, 2)
+        index = index.transpose(np.argsort(order)).reshape(-1, 2)
+        if (index[index[:, 0] != _ABSENT].sum(axis=1, dtype=float) > size).any():
+            raise DamagedShard(f"{size} bytes, and an index of chunks past those")
+        return index
 
 
 def sharding_of(codecs: list[Codec], shard: Sequence[int], axes: Sequence[int]) -> Sharding | None:
@@ -117,5 +132,5 @@ def _unwrapped(content: bytes, wrappers: list[Codec]) -> bytes:
         try:
             content = bytes(numcodecs.get_codec(settings | {"id": name}).decode(content))
         except Exception as error:  # Each codec has errors of its own.
-            raise ValueError(f"bytes that {name} cannot decode: {error!r}") from error
+            raise DamagedShard(f"bytes that {name} cannot decode: {error!r}") from error
     return content

@@ -1,6 +1,7 @@
 """Replay buffers with links, damaged files and uneven timestamps."""
 
 import json
+import os
 import shutil
 from functools import partial
 
@@ -154,3 +155,24 @@ def test_roots_whose_timestamps_jitter_have_one_rate(tmp_path):
 )
 def test_a_rate_is_rounded_only_as_far_as_its_jitter_goes(tmp_path, times, rate):
     assert ZarrDataModule(write_real_robot(tmp_path, [times]), cameras=[]).data.traits.fps == rate
+
+
+@needs_zarr3
+@pytest.mark.filterwarnings("ignore:Combining a `sharding_indexed`")
+@pytest.mark.parametrize(
+    ("codecs", "missing_chunks", "found"),
+    [
+        ([shard()], "error", "an index that fails its checksum"),
+        ([shard(index_location="start")], "fill", "an index of chunks past those"),
+        ([shard(index_codecs=[BYTES])], "error", "an index of chunks past those"),
+        ([shard(), ZSTD], "error", "bytes that zstd cannot decode"),
+    ],
+)
+def test_a_cut_shard_spoils_only_its_episodes(tmp_path, codecs, missing_chunks, found):
+    # Floats, since the search for their white level starts at the first shard.
+    write_sharded(tmp_path, codecs, FRAMES.astype(np.float32))
+    os.truncate(tmp_path / "data/0/c/0/0/0/0", 200)
+    with pytest.raises(DatasetError, match=f"episode 0: expected the whole shard 'c/0.*{found}"):
+        ZarrDataModule(tmp_path, missing_chunks=missing_chunks).setup("fit")
+    options = {"missing_chunks": missing_chunks, "skip_broken": True}
+    assert frames_of(tmp_path, **options) == FRAMES[4:].tolist()
