@@ -17,18 +17,36 @@ from ...episodes.reader import Span
 from ...storage.files import refuse_lfs_pointer
 from ...storage.notes import Notes
 from .shards import DamagedShard, sharding_of
-from .store import METADATA_NAMES, FolderStore
+from .store import ENDS, METADATA_NAMES, FolderStore
 
 _MOST_ABSENT_CHUNKS = 10**6
 _CHUNK = re.compile(r"(\w+/.+?)/(c[./])?\d+((\.\d+)*|(/\d+)*)")
 _IMAGE_FILES = re.compile("imagecodecs_(jpeg2k|jpegxl|png|webp|avif)")
 
 
-def arrays_of(store: FolderStore, notes: Notes) -> Iterator["ZarrArray"]:
+def arrays_of(store: FolderStore, notes: Notes) -> tuple[dict[str, "ZarrArray"], dict[str, str]]:
+    """By key, the arrays, and the errors of those whose metadata is damaged."""
+    arrays, faults = {}, {}
     for name in sorted(store.names):
         key, _, file_name = name.rpartition("/")
-        if file_name in METADATA_NAMES and "shape" in (metadata := store.metadata(name)):
-            yield ZarrArray(store, key, metadata, notes)
+        if file_name not in METADATA_NAMES:
+            continue
+        try:
+            metadata = store.metadata(name)
+            if not (isinstance(metadata, dict) and metadata.get("node_type") == "group"):
+                arrays[key] = ZarrArray(store, key, metadata, notes)
+        except DatasetError as error:
+            # An I/O error may pass, so nothing is built on it.
+            if key == ENDS or isinstance(error.__cause__, OSError):
+                raise
+            faults[key] = str(error)
+    return arrays, {key: why for key, why in faults.items() if key not in arrays}
+
+
+def has_image_chunks(store: FolderStore, key: str) -> bool:
+    """Without metadata, only the names of its chunks tell how many axes an array has."""
+    frames = re.compile(rf"{re.escape(key)}/(c[./])?\d+([./]\d+){{3}}")
+    return any(map(frames.fullmatch, store.names))
 
 
 def lost_arrays(store: FolderStore, keys: Iterable[str]) -> list[str]:
@@ -65,9 +83,11 @@ class ZarrArray:
                 self._separator = separator or ("/" if is_default else ".")
                 self._prefix = f"c{self._separator}" if is_default else ""
             self.chunks = tuple(max(1, int(size)) for size in chunks)
+            if len(self.chunks) != len(self.shape):
+                raise ValueError(f"chunks of {self.chunks} for the shape {self.shape}")
             codecs = metadata.get("codecs") or []
             self._sharding = sharding_of(codecs, self.chunks, range(len(self.chunks)))
-        except (LookupError, TypeError, ValueError) as error:
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
             fix = "Copy the store again."
             raise mismatch(self.where, "metadata", "a zarr array's", repr(error), fix) from error
         self.dtype, self._counts = _numeric_dtype(dtype), self._count_chunks()

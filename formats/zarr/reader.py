@@ -11,7 +11,7 @@ import numpy as np
 
 from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, listing, mismatch
-from ...episodes.features import ACTION, DONE, REWARD, STATE, UNKNOWN_CAMERA, Feature
+from ...episodes.features import ACTION, DONE, REWARD, STATE, UNKNOWN_ARRAY, UNKNOWN_CAMERA, Feature
 from ...episodes.pins import Pins
 from ...episodes.reader import Episode, KeyMap, Reader, Span, Split, Traits
 from ...episodes.scalars import Columns
@@ -20,7 +20,7 @@ from ...storage.notes import Notes
 from ..conventions import cameras_by_name, first_stored, robots_own, with_fallbacks
 from ..float_images import to_uint8, white_level
 from ..voters import votes_of
-from .arrays import ZarrArray, arrays_of, lost_arrays
+from .arrays import ZarrArray, arrays_of, has_image_chunks, lost_arrays
 from .store import ENDS, find_store
 from .videos import RobotVideos, rate_of
 
@@ -82,7 +82,8 @@ class ZarrReader(Reader):
 
     def describe(self, episode_id: str) -> Episode:
         start, stop = self._bounds[int(episode_id) : int(episode_id) + 2]
-        return Episode(episode_id, self._store.root, stop - start, self._features, start)
+        path, faults = self._store.root, self._faults
+        return Episode(episode_id, path, stop - start, self._features, start, unreadable=faults)
 
     def episode_values(self, episodes: Sequence[Episode]) -> Columns:
         count, rows = len(self._bounds) - 1, [int(episode.id) for episode in episodes]
@@ -106,6 +107,8 @@ class ZarrReader(Reader):
             seconds = partial(self._seconds, episode)
             videos.match(episode, key, seconds, self._store_digest)
             return
+        if key in self._faults:
+            raise DatasetError(self._faults[key])
         array, stop = self._arrays[key], episode.start + episode.length
         if stop > self._sound_rows(array):
             raise self._wrong_length(array)
@@ -216,15 +219,35 @@ class ZarrReader(Reader):
         return rate
 
     @cached
-    def _arrays(self) -> dict[str, ZarrArray]:
+    def _found(self) -> tuple[dict[str, ZarrArray], dict[str, str]]:
         if not self._store.is_replay_buffer:
             fix = "Point `root` at the .zarr folder or .zip file that holds `data` and `meta`."
             raise mismatch(self.root, "replay buffer", f"the array {ENDS!r}", "none", fix)
-        return {array.key: array for array in arrays_of(self._store, self._notes)}
+        return arrays_of(self._store, self._notes)
+
+    @property
+    def _arrays(self) -> dict[str, ZarrArray]:
+        return self._found[0]
+
+    @cached
+    def _stand_ins(self) -> dict[str, Feature]:
+        """For arrays with damaged metadata. They keep their roles, so that no other takes one."""
+        return {
+            key: UNKNOWN_CAMERA if has_image_chunks(self._store, key) else UNKNOWN_ARRAY
+            for key in self._found[1]
+            if key.startswith("data/")
+        }
+
+    @cached
+    def _faults(self) -> dict[str, str]:
+        return {
+            key: self._found[1][key] + " Or leave the camera out of `cameras`." * feature.is_image
+            for key, feature in self._stand_ins.items()
+        }
 
     @cached
     def _lost(self) -> list[str]:
-        return lost_arrays(self._store, self._arrays)
+        return lost_arrays(self._store, [*self._arrays, *self._found[1]])
 
     @cached
     def _bounds(self) -> list[int]:
@@ -249,7 +272,7 @@ class ZarrReader(Reader):
     def _hides_block(self) -> bool:
         """Push-T's state is the agent's position, and then the block's pose."""
         shapes = {key: array.shape[1:] for key, array in self._arrays.items()}
-        shapes |= {key: _PUSHT_SHAPES.get(key) for key in self._lost}
+        shapes |= {key: _PUSHT_SHAPES.get(key) for key in [*self._lost, *self._faults]}
         return self._pusht_state == "agent" and _PUSHT_SHAPES.items() <= shapes.items()
 
     @cached
@@ -258,6 +281,8 @@ class ZarrReader(Reader):
         own = {key: array for key, array in self._arrays.items() if key.startswith("data/")}
         if others := [key for key, array in own.items() if not array.shape or array.dtype is None]:
             self.remark("unread", f"left out {listing(others)}, which are no rows of numbers.")
+        if damaged := self._found[1]:
+            self.remark("metadata", f"cannot read {listing(damaged)}, whose metadata is damaged.")
         if self._lost:
             why = "which have no .zarray or zarr.json, or link to nothing. Copy the store again."
             self.remark("lost", f"left out {listing(self._lost)}, {why}")
@@ -271,7 +296,7 @@ class ZarrReader(Reader):
         return {
             key: _describe(shapes.get(key, array.shape[1:]), np.dtype(array.dtype))
             for key, array in self._steps.items()
-        } | dict.fromkeys(videos, UNKNOWN_CAMERA)
+        } | (self._stand_ins | dict.fromkeys(videos, UNKNOWN_CAMERA))
 
     @cached
     def _longest(self) -> int:

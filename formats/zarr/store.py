@@ -60,7 +60,7 @@ class FolderStore:
             check_text_size(self.size(name))
             return json.loads(self.read(name))
         except (OSError, ValueError, RecursionError, zipfile.BadZipFile, zlib.error) as error:
-            raise unreadable(self.root / name, "JSON", error) from error
+            raise unreadable(self.root / name, "JSON", error, "Copy the store again.") from error
 
     def fingerprint(self) -> object:
         return self.pins.stamps(self.files(sorted(self.names)))

@@ -176,3 +176,23 @@ def test_a_cut_shard_spoils_only_its_episodes(tmp_path, codecs, missing_chunks, 
         ZarrDataModule(tmp_path, missing_chunks=missing_chunks).setup("fit")
     options = {"missing_chunks": missing_chunks, "skip_broken": True}
     assert frames_of(tmp_path, **options) == FRAMES[4:].tolist()
+
+
+@pytest.mark.parametrize("content", ["", "null", "{}"])
+def test_a_camera_with_damaged_metadata_can_be_left_out(tmp_path, content):
+    expected = samples(fakes.write_zarr(tmp_path, DATA), cameras=["0"])
+    (tmp_path / "data/1/.zarray").write_text(content)
+    with pytest.raises(DatasetError, match="data/1.*leave the camera out of `cameras`"):
+        samples(tmp_path)
+    assert_same(samples(tmp_path, cameras=["0"]), expected)
+
+
+def test_damaged_metadata_matters_only_where_its_array_is_used(tmp_path, caplog):
+    fakes.write_zarr(tmp_path, DATA, extra={"data/robot_joint": np.ones((4, 3))})
+    path = tmp_path / "data/state/.zarray"
+    path.write_text("")
+    with pytest.raises(DatasetError, match="state/.zarray: file: expected JSON"):
+        samples(tmp_path)
+    batch = samples(tmp_path, keys={"observation.state": "robot_joint"})
+    assert batch["observation.state"].tolist() == [[[1, 1, 1]]] * 4
+    assert "cannot read 'data/state', whose metadata is damaged" in caplog.text
