@@ -81,6 +81,12 @@ class Metadata:
                 root / "meta", "metadata", expected, repr(error), "Correct it."
             ) from error
 
+    @property
+    def table_paths(self) -> list[Path]:
+        """The files of a v3 episode table, without those that were never finished."""
+        root = self.root
+        return [p for p in self._paths if p.relative_to(root).as_posix() not in self.unfinished]
+
     def add_found(self, index: int, length: int) -> None:
         """An episode that the data holds, and an unfinished table lacks."""
         self._rows[index] = {"length": length}
@@ -210,9 +216,7 @@ class Metadata:
     def _other_columns(self, indices: list[int]) -> Columns:
         owners: list[int] = []
         columns: Columns = {}
-        for path in self._paths:
-            if path.relative_to(self.root).as_posix() in self.unfinished:
-                continue
+        for path in self.table_paths:
             with self._notes.pins.unchanged(path), opened(path) as file:
                 names = [f.name for f in file.schema_arrow if not f.type.num_fields]
                 names = [name for name in names if not LAYOUT_COLUMNS.fullmatch(name)]

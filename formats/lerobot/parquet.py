@@ -138,6 +138,19 @@ class ParquetColumns:
             import_extra("pyarrow", "lerobot").default_memory_pool().release_unused()
 
 
+def numbers_in(file: Any, key: str) -> np.ndarray | None:
+    """A column of an open file, if it has one number in each row. NaN stands for a null."""
+    with suppress(ValueError, IndexError):
+        if key in file.schema_arrow.names:
+            column = file.read([key], use_threads=False).column(0).combine_chunks()
+            is_number = str(column.type) in _NUMBERS
+            column = (
+                column.cast("float64", safe=False) if column.null_count and is_number else column
+            )
+            return as_array(column).astype(np.float64).reshape(file.metadata.num_rows)
+    return None
+
+
 def _survey(path: Path) -> list[Any]:
     with opened(path) as file:
         rows, names = file.metadata.num_rows, file.schema_arrow.names

@@ -301,7 +301,8 @@ class LeRobotReader(Reader):
 
     @cached
     def _rows(self) -> Rows:
-        return Rows(self._meta, self._files, self._columns, self._snapshot, self.remark)
+        parts = self._meta, self._files, self._columns, self._notes
+        return Rows(*parts, self._snapshot, self.remark)
 
     @cached
     def _videos(self) -> dict[str, VideoCamera]:

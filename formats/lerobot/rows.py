@@ -11,9 +11,11 @@ from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.reader import Episode
 from ...storage.files import files_in
+from ...storage.notes import Notes
 from .hub import Snapshot
 from .locations import Locations
 from .metadata import INFO, Metadata
+from .numbering import Numbering
 from .parquet import ParquetColumns
 from .table import EpisodeTable, grouped
 
@@ -31,11 +33,13 @@ class Rows:
         meta: Metadata,
         files: Locations,
         columns: ParquetColumns,
+        notes: Notes,
         snapshot: Snapshot | None,
         remark: Callable[[str, str], None],
     ) -> None:
         self._meta, self._files, self._columns = meta, files, columns
         self._snapshot, self._remark = snapshot, remark
+        self._numbering = Numbering(meta, files, columns, notes)
         self._places: dict[int, tuple[Path, int]] = {}
         self.paths: list[Path] = []
         self.files = np.full(len(meta.table or ()), -1, np.int32)
@@ -55,6 +59,8 @@ class Rows:
                 if self._columns.pins.stamp(path := self._files.find(names[file])) is None:
                     continue
                 firsts = self._columns.outline(path).firsts(table.indices[own], table.lengths[own])
+                if disputed := self._numbering.disputed(names[file]):
+                    firsts[np.isin(table.indices[own], list(disputed))] = -1
                 if len(sound := own[firsts >= 0]):
                     self.paths.append(path)
                     self._firsts[own], self.files[sound] = firsts, len(self.paths) - 1
@@ -187,6 +193,8 @@ class Rows:
                 self._snapshot.fetch([names])
             listed = self._files.find(names)
             is_there = self._columns.pins.stamp(listed) is not None
+            if is_there and self._meta.version == 3:
+                self._numbering.check(names, index)
             if is_there and (
                 self._meta.version == 2 or index in self._columns.outline(listed).runs
             ):

@@ -155,6 +155,32 @@ def test_episodes_that_were_taken_out_of_the_table_and_its_totals_are_named(root
     assert caplog.messages == [f"{root}: left out episodes that the table does not list: 3"]
 
 
+@pytest.mark.parametrize("order", [[0, 1, 2], [1, 0, 2]], ids=["in bulk", "row by row"])
+def test_a_renumbered_table_over_rows_with_their_old_episodes(tmp_path, order):
+    fakes.write_lerobot(tmp_path, fakes.episodes([2] * 4, cameras=0))
+    edit_table(tmp_path / FIRST, [0, 1, 4, 5, 6, 7], index=np.arange(6))
+    edit_table(tmp_path / TABLE, order, dataset_from_index=2 * np.array(order))
+    assert sound_ones("lerobot", tmp_path, "episode 1, whose dataset_from_index is 2") == [0]
+    with pytest.raises(DatasetError, match="is 4: expected episode_index 2 in the row.*found 3"):
+        samples(tmp_path, include=[2])
+
+
+@pytest.mark.parametrize(
+    ("index", "starts"),
+    [
+        (range(8), [4, 6, 8]),
+        (range(2, 10), [0, 2, 4]),
+        ([0, 1] * 4, [0, 0, 0]),
+        (range(8), [2, None, 0]),
+    ],
+)
+def test_counts_that_restart_or_have_gaps_dispute_nothing(tmp_path, index, starts):
+    fakes.write_lerobot(tmp_path, fakes.episodes([2] * 4, cameras=0))
+    edit_table(tmp_path / FIRST, index=np.array(index))
+    edit_table(tmp_path / TABLE, [0, 1, 2], dataset_from_index=starts)
+    assert samples(tmp_path)[ACTION][::2, 0, 0].tolist() == [0, -1, -2]
+
+
 def test_a_killed_v3_recording_keeps_the_frames_of_its_finished_files(tmp_path):
     fakes.write_lerobot(tmp_path, fakes.numbered([3, 2, 4]), video={}, per_file=2)
     for name in (TABLE, SECOND):
