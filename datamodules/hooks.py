@@ -294,5 +294,9 @@ class _Hyperparameters(AttributeDict):
         if name in arguments.our_names(type(self._module)):
             setattr(self._module, name, value)
 
+    def update(self, *given: Any, **named: Any) -> None:
+        for name, value in dict(*given, **named).items():
+            self[name] = value
+
     def __reduce__(self) -> tuple[Any, ...]:
         return AttributeDict, (dict(self),)
