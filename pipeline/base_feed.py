@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from ..episodes import DatasetError
+from ..episodes.errors import mismatch
 from ..storage.episode_arrays import EpisodeArrays
 from ..transforms.checkpoints import (
     STATE_MARKER,
@@ -20,7 +21,7 @@ from ..transforms.checkpoints import (
     state_to_adopt,
     states_in,
 )
-from ..transforms.statistics import first_difference
+from ..transforms.statistics import first_difference, from_plain
 from .batching.batches import BatchDataset
 from .batching.lane import Lane, Road
 from .choosing.table import Table
@@ -263,6 +264,8 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         """Called as an iteration starts."""
         if not isinstance(sampler, TrainSampler):
             self._check_loader(stage, host, built_on)
+            if not (host.trainer or self.restored or self.options.allow_data_change):
+                _check_against_callers_checkpoint(built_on)
             return Progress()
         trainer = host.trainer if host.is_fitting else self._resuming_or_overfitting_caller()
         self._check_loader(stage, host, built_on)
@@ -316,3 +319,22 @@ class BaseFeed(ABC, Generic[OwnOptions]):
                     "that was built before they were loaded. Build it afterwards, or give `fit` the "
                     "DataModule."
                 )
+
+
+def _check_against_callers_checkpoint(parts: list[SplitAndStats]) -> None:
+    """Lightning hands a bare loader no state when it evaluates from `ckpt_path`."""
+    if not ((trainer := calling_trainer()) and trainer.ckpt_path and trainer.state.fn != "fit"):
+        return
+    try:
+        states = states_in(read_checkpoint(trainer.ckpt_path))
+    except DatasetError:  # Lightning has loaded it, so it is in a strategy's own format.
+        return
+    datasets = [own for state in states for own in state.get("datasets", {"": state}).values()]
+    for stats in (part.stats.normalizer.stats for part in parts):
+        found = [first_difference(from_plain(own["stats"]), stats) for own in datasets]
+        if found and all(found):
+            fix = (
+                "Pass the DataModule, or call `adopt_checkpoint` before building the loader. To "
+                "evaluate with the data's own, set allow_data_change=True."
+            )
+            raise mismatch(trainer.ckpt_path, "statistics", "the checkpoint's", found[0], fix)

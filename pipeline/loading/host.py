@@ -13,6 +13,7 @@ from ...transforms.encoding import best_device
 
 Stage = Literal["train", "val", "test", "predict"]
 
+_LOOPS = (".loops.fit_loop", ".loops.evaluation_loop", ".loops.prediction_loop")
 _FABRICS = ("lightning.fabric.fabric", "lightning_fabric.fabric")
 
 
@@ -96,6 +97,6 @@ def calling_trainer() -> Any:
     if not (frame and frame.f_globals.get("__name__", "").endswith(".utilities.combined_loader")):
         return None
     while frame := frame.f_back:
-        if frame.f_globals.get("__name__", "").endswith(".loops.fit_loop"):
+        if frame.f_globals.get("__name__", "").endswith(_LOOPS):
             return getattr(frame.f_locals.get("self"), "trainer", None)
     return None

@@ -97,3 +97,19 @@ def test_each_runs_checkpoint_replaces_the_last_ones_even_at_the_same_path(
     for module, mean in [(trained, 2), (longer, 4)]:
         trainer().validate(Recorder(), other, ckpt_path=save(module, "last.ckpt"), verbose=False)
         assert mean_of(other) == mean
+
+
+@pytest.mark.parametrize("stage", ["validate", "predict"])
+def test_a_bare_loader_with_other_statistics_is_not_evaluated(trained, other, stage):
+    def evaluate(module):
+        loader = module.predict_dataloader()
+        getattr(trainer(), stage)(model := Recorder(), loader, ckpt_path="run.ckpt")
+        return len(model.seen["val"] + model.seen["predict"])
+
+    save(trained, "run.ckpt")
+    with pytest.raises(DatasetError, match="run.ckpt: statistics: expected the checkpoint's"):
+        evaluate(other)
+    assert evaluate(trained) == 1
+    assert evaluate(create("zarr", root=other.root, allow_data_change=True)) == 2
+    other.adopt_checkpoint("run.ckpt")
+    assert evaluate(other) == 2
