@@ -268,8 +268,17 @@ def snapshot(value: Any) -> Any:
         return snapshot(vars(value))
     if type(value) in (list, tuple, dict):
         return list(map(snapshot, value.items() if isinstance(value, dict) else value))
-    # The object's id cannot pass to another while it is held here, nor be compared in its place.
-    return [id(value), (value,), snapshot(_settings_of(value))]
+    return [_Itself(value), snapshot(_settings_of(value))]
+
+
+@dataclass(eq=False)
+class _Itself:
+    """Equal only for the same object. Unlike its id, that still holds after both were pickled."""
+
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Itself) and other.value is self.value
 
 
 def _settings_of(value: Any) -> Any:
