@@ -1,6 +1,6 @@
 """Several datasets, of any formats, as one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from copy import copy
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ from ..collate import Collator
 from ..episodes.errors import DatasetError, check_choice
 from ..pipeline import Feed, MixedFeed
 from ..pipeline.choosing.choices import check_agreement
-from ..pipeline.options import Augmentation, MixOptions, Transform, copied, snapshot
+from ..pipeline.options import Augmentation, MixOptions, Transform, accepted, copied, snapshot
 from ..storage.sizing import ResizeMode
 from ..transforms import Processor
 from ..transforms.image_steps import ImageDtype
@@ -159,8 +159,11 @@ class MixtureDataModule(ChoosingDataModule):
     def _arguments(self) -> dict[str, Any]:
         if self._subclass_arguments is not None:
             return self._subclass_arguments
-        datasets = {name: member.as_given() for name, member in self._own_members().items()}
-        return super()._arguments() | {"datasets": datasets}
+        members = self._own_members()
+        # An option that one dataset was given since is saved with each, and not with the mixture.
+        apart = {o for name, member in members.items() for o in member.set_since(self._lent(name))}
+        datasets = {name: member.as_given(apart) for name, member in members.items()}
+        return super()._arguments() | dict.fromkeys(apart) | {"datasets": datasets}
 
     def _own_members(self) -> dict[str, "_Member"]:
         """Whatever has been put into `datasets` is replaced by a copy."""
@@ -210,13 +213,23 @@ class _Member:
         self._own: dict[str, Any] = {}
         self._lent: dict[str, Any] = {}
 
-    def as_given(self) -> FormatDataModule:
+    def as_given(self, keeping: Collection[str]) -> FormatDataModule:
         """Without what the mixture has lent it, which a checkpoint must not take for its own."""
         module = copy(self.module)
-        vars(module).update(self._own)
+        vars(module).update({name: own for name, own in self._own.items() if name not in keeping})
         return module
 
+    def set_since(self, lent: Mapping[str, Any]) -> set[str]:
+        """The shared options that its user has set after the mixture did."""
+        self._take(lent)
+        own = self.module._values_of(name for name in _SHARED if name in lent and name != "seed")
+        return {n for n, value in own.items() if snapshot(value) != snapshot(accepted(n, lent[n]))}
+
     def feed(self, lent: Mapping[str, Any]) -> Feed:
+        self._take(lent)
+        return self.module._own_feed()
+
+    def _take(self, lent: Mapping[str, Any]) -> None:
         for name in self._lent.keys() - lent.keys():
             setattr(self.module, name, self._own.pop(name))
         for name, value in lent.items():
@@ -225,4 +238,3 @@ class _Member:
                 setattr(self.module, name, value)
         self.module._set_later = self.module._set_later - lent.keys()
         self._lent = {name: snapshot(value) for name, value in lent.items()}
-        return self.module._own_feed()
