@@ -93,7 +93,13 @@ def of_inputs(
     for name in filter(shared.__contains__, was | is_now):
         if was.get(name) != is_now.get(name):
             grave.append(f"{name!r} was normalized by {was.get(name)} and is by {is_now.get(name)}")
-    if (was := list(then["cameras"])) != (is_now := now["cameras"]):
+    # A mixture has the last word on the order. The first release did not record that.
+    placed = [{**each, **each["padding"]} if "padding" in then else each for each in (then, now)]
+    was, is_now = (each.get("dataset_index") for each in placed)
+    if was != is_now and None not in (was, is_now):
+        mild.append(f"dataset_index was {was} and is {is_now}")
+    was, is_now = (list(each["cameras"]) for each in placed)
+    if was != is_now:
         is_swapped = stacks_cameras and sorted(was) == sorted(is_now)
         (grave if is_swapped else mild).append(f"the cameras were {was} and are {is_now}")
     for option in ("image_size", "image_dtype", "resize") if now["cameras"] else ():

@@ -348,10 +348,7 @@ class Feed(BaseFeed[Options]):
             differences.warn_of_leak(then["data"], self._fitted.split.record(), stage)
         stacks = any(w.is_image and w.is_stacked for w in self._opened.plan.windows.values())
         stacks |= bool(self.embedded_cameras)
-        now = processor_settings(self._opened, self.options) | {
-            "normalizer": self._normalizer.to_plain()
-        }
-        grave, mild = differences.of_inputs(then["processor"], now, stacks)
+        grave, mild = differences.of_inputs(then["processor"], self._processor_settings(), stacks)
         fine_tunes = host.is_fitting and not host.trainer.ckpt_path
         if grave and not (self.options.allow_data_change or fine_tunes):
             raise DatasetError(

@@ -179,6 +179,12 @@ class MixedFeed(BaseFeed[MixOptions]):
             elif self.options.stats_from != "each":
                 first = next(iter(stored.values()))
                 feed.load_state_dict({key: value for key, value in first.items() if key != "data"})
+            else:
+                warnings.warn(
+                    f"The checkpoint has statistics for {listing(stored)}, so those of {name!r} are "
+                    "fitted on its own data. If it is one of them, give it that name.",
+                    stacklevel=2,
+                )
 
     def changes(self, beside_additions: bool = False) -> list[str]:
         feeds = self.feeds.items()
