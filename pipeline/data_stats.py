@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ..episodes.cached import cached
 from ..episodes.errors import mismatch
 from ..transforms import FeatureTransform, Normalizer
 from ..transforms.foreign_stats import Foreign
-from ..transforms.scaling import OWNERS, Scaling
+from ..transforms.scaling import NEEDS, OWNERS, Scaling
 from ..transforms.statistics import (
     Population,
     Statistics,
@@ -38,15 +38,37 @@ from .options import Options
 from .populations import populations
 
 
+class Shared(NamedTuple):
+    """What a mixture gives a dataset in place of its own statistics.
+
+    Attributes:
+        normalizer: Gives the one that the mixture hands out, or None if that is this dataset's.
+    """
+
+    statistics: Callable[[str], Statistics]
+    normalizer: Callable[[], Normalizer | None]
+
+
 class DataStats:
-    """A function of the split and the options. Each part is computed once."""
+    """A function of the split and the options. Each part is computed once.
+
+    A model may hold the normalizer and load other statistics into it. So where one would come out
+    as that of the feed before, or of the dataset that a mixture shares it with, it is that object.
+    """
 
     def __init__(
-        self, split: DataSplit, options: Options, shared: Callable[[str], Statistics] | None
+        self,
+        split: DataSplit,
+        options: Options,
+        shared: Shared | None,
+        before: "DataStats | None",
     ) -> None:
         self._split, self._options, self._shared = split, options, shared
         self.opened, self._restored = split.opened, split.restored
         self._carried_stats = split.carried.stats if split.carried else None
+        self._earlier: Normalizer | None = None
+        if before and before._restored is self._restored and before._named == self._named:
+            self._earlier = vars(before).get("normalizer", before._earlier)
 
     @cached
     def foreign(self) -> Foreign | None:
@@ -94,7 +116,18 @@ class DataStats:
 
     @cached
     def normalizer(self) -> Normalizer:
-        return self.normalizer_of(self.by_feature)
+        own = self.normalizer_of(self.by_feature)
+        for held in self._held():
+            if _stands_for(held, own):
+                held.features = list(dict.fromkeys([*(held.features or ()), *self._names]))
+                return held
+        if self._earlier and self._earlier.loaded:
+            warnings.warn(
+                "The statistics that came with the model's weights no longer fit the options, so "
+                "the data's own apply. Give the model the new `normalizer`.",
+                stacklevel=2,
+            )
+        return own
 
     def normalizer_of(self, statistics: Mapping[str, Statistics]) -> Normalizer:
         floors: Any = self.foreign.owner if self.foreign else self._options.collate.floors
@@ -117,7 +150,8 @@ class DataStats:
     @property
     def in_force(self) -> dict[str, Statistics]:
         """A model that holds the normalizer may have loaded others into it."""
-        for name in self.normalizer.loaded if "normalizer" in vars(self) else ():
+        is_held = "normalizer" in vars(self) or any(held.loaded for held in self._held())
+        for name in self.normalizer.loaded if is_held else ():
             self.by_feature[name] = {**self.by_feature[name], **self.normalizer.stats[name]}
         return self.by_feature
 
@@ -163,6 +197,9 @@ class DataStats:
         known = filter(self.opened.data.features.__contains__, stats := self.in_force)
         return {"stats": to_plain(stats), "steps": {n: self.opened.steps_of(n) for n in known}}
 
+    def _held(self) -> list[Normalizer]:
+        return list(filter(None, [self._shared and self._shared.normalizer(), self._earlier]))
+
     @property
     def _named(self) -> Any:
         return self._options.stats_file or self._options.stats_dir
@@ -199,7 +236,8 @@ class DataStats:
         episodes = (
             self._split.fitted_on if opened is self.opened else np.arange(len(opened.data.ids))
         )
-        stats = _OnDemand(self._shared or partial(_describe, opened, episodes, self.modes))
+        own = partial(_describe, opened, episodes, self.modes)
+        stats = _OnDemand(self._shared.statistics if self._shared else own)
         for name in self._wanted:
             if name in self.modes or name in opened.data.features:
                 _ = stats[name]
@@ -240,6 +278,23 @@ class DataStats:
         )
         warnings.warn(message, stacklevel=2)
         return self._own_stats_of(name)
+
+
+def _stands_for(held: Normalizer, own: Normalizer) -> bool:
+    """Whether they are the same, apart from values that were loaded."""
+    first, second = (
+        (each.entries, each.floors, each.fitted_after["after"]) for each in (held, own)
+    )
+    if first != second:
+        return False
+    for name, stats in own.stats.items():
+        if lists_differ(*(each.fitted_after["steps"][name] for each in (held, own))):
+            return False
+        for kind in NEEDS[own.modes[name]] if name in held.loaded else stats:
+            then, now = held.stats[name].get(kind), stats[kind]
+            if np.shape(then) != now.shape or not (name in held.loaded or np.all(then == now)):
+                return False
+    return True
 
 
 def _describe(

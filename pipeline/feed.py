@@ -90,7 +90,7 @@ class Feed(BaseFeed[Options]):
         super().__init__(Options(**options))
         self._settings = _settings(source, self.options)
         self._carried: Carried | None = None
-        self._fit(OpenedData(source, self.options))
+        self._fit(OpenedData(source, self.options), goes_on=False)
         self._roads.check_workers()
 
     def with_options(self, source: Source | None = None, **options: Any) -> "Feed":
@@ -155,7 +155,8 @@ class Feed(BaseFeed[Options]):
         feed = copy(self)
         feed._carried = carried
         feed.restored = self.restored if carried.fitted_on is not None else None
-        feed._fit(OpenedData(self.source, self.options, among=among), keeps_stats=True)
+        opened = OpenedData(self.source, self.options, among=among)
+        feed._fit(opened, keeps_stats=True, goes_on=carried.fitted_on is not None)
         feed.fill_cache()
         return feed
 
@@ -170,7 +171,7 @@ class Feed(BaseFeed[Options]):
         feed = copy(self)
         feed._membership, feed.progress = membership, copy(self.progress)
         feed._roads.check_workers()
-        feed._fit(self._opened)
+        feed._fit(self._opened, goes_on=self._membership.loading is not None)
         return feed
 
     @property
@@ -370,13 +371,20 @@ class Feed(BaseFeed[Options]):
         loading = self._membership.loading or self.options
         return Roads(self._opened, self.options, loading, self.source.reader_class.is_resident)
 
-    def _fit(self, opened: OpenedData, keeps_stats: bool = False) -> None:
-        """Start afresh on all that follows from the data, the options and the restored state."""
+    def _fit(self, opened: OpenedData, keeps_stats: bool = False, goes_on: bool = True) -> None:
+        """Start afresh on all that follows from the data, the options and the restored state.
+
+        Args:
+            keeps_stats: Whether those that a refresh carries over still hold.
+            goes_on: Whether a model that holds the normalizer so far will get these batches.
+        """
         self._opened, self._finishers = opened, {}
         if self._carried and not keeps_stats:
             self._carried = self._carried._replace(stats=None)
         state = self.restored, self._membership, self._carried
-        self._fitted = SplitAndStats(opened, self.options, *state)
+        self._fitted = SplitAndStats(
+            opened, self.options, *state, self._fitted if goes_on else None
+        )
 
     def _orders(self, batches: Batches) -> tuple[Order, LazyOrder]:
         chances, seed = self._fitted.split.chances, self.options.seed

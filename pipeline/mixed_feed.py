@@ -31,6 +31,7 @@ from .choosing.choices import Choices, Lent
 from .choosing.mixed_choices import check_split, groups_in, joint_chances
 from .choosing.refreshing import refresh
 from .choosing.table import Table
+from .data_stats import Shared
 from .feed import Feed
 from .loading.host import Host, Stage
 from .loading.workers import ImageWork
@@ -57,10 +58,12 @@ class MixedFeed(BaseFeed[MixOptions]):
         lent = {"seed": own.seed} | ({"allow_data_change": True} if own.allow_data_change else {})
         self.feeds: dict[str, Feed] = {}
         for name, feed in feeds.items():
-            statistics = None if own.stats_from in ("each", name) else self._shared_statistics
+            shared = None
+            if own.stats_from not in ("each", name):
+                shared = Shared(self._shared_statistics, partial(self._normalizer_beside, name))
             padding, groups = partial(self._padding, name), partial(self._groups_before, name)
             choices = Lent(name, list(feeds), Choices(**own.given)) if own.given else None
-            membership = Membership(statistics, padding, own, groups, self._fit_anew)
+            membership = Membership(shared, padding, own, groups, self._fit_anew)
             self.feeds[name] = feed.with_lent(choices, **lent).as_member(membership)
 
     def with_options(self, feeds: Mapping[str, Feed] | None = None, **options: Any) -> "MixedFeed":
@@ -130,6 +133,7 @@ class MixedFeed(BaseFeed[MixOptions]):
         self._follow_edits()
         if not self.options.allow_data_change:
             self._check_shared_statistics()
+        self._check_loaded_statistics()
         check_split(self._parts_by_name, self.options)
         _warn_of_column_orders(self.feeds)
         road = self._road(stage, host)
@@ -311,7 +315,25 @@ class MixedFeed(BaseFeed[MixOptions]):
             )
         self._follow_edits()
         self._check_shared_statistics()
+        return self._lead
+
+    @property
+    def _lead(self) -> Feed:
         return self.feeds.get(self.options.stats_from) or next(iter(self.feeds.values()))
+
+    def _normalizer_beside(self, name: str) -> Normalizer | None:
+        return None if self.feeds[name] is self._lead else self._lead.parts[0].stats.normalizer
+
+    def _check_loaded_statistics(self) -> None:
+        if self.options.stats_from == "each":
+            return
+        lead = self._lead.parts[0].stats.normalizer
+        for name, part in self._parts_by_name.items() if lead.loaded else ():
+            if found := first_difference(lead.stats, part.stats.normalizer.stats):
+                fix = (
+                    "Give all datasets one `normalize` and `transforms`, or use `adopt_checkpoint`."
+                )
+                raise mismatch(name, "statistics", "those of the model's weights", found, fix)
 
 
 def _check_latent_slots(cameras: Mapping[str, list[str]]) -> None:

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 from ..episodes.reader import Split
 from ..transforms.checkpoints import PACKED_STATE_VERSION, STATE_MARKER
-from ..transforms.statistics import Statistics
 from .data_split import Carried, DataSplit
-from .data_stats import DataStats
+from .data_stats import DataStats, Shared
 from .opened_data import OpenedData
 from .options import Loading, Options
 from .packed_records import PACKED
@@ -17,12 +16,11 @@ class Membership(NamedTuple):
     """What a mixture lends a feed that it owns.
 
     Attributes:
-        statistics: Gives a feature's statistics in place of the dataset's own.
         known_groups: Gives the sides of the groups in the datasets before this one.
         on_edit: Is told when a setting of the dataset's transforms or collator was edited.
     """
 
-    statistics: Callable[[str], Statistics] | None = None
+    shared: Shared | None = None
     padding: Callable[[], Mapping[str, Any]] = dict
     loading: Loading | None = None
     known_groups: Callable[[], Mapping[Any, Split]] = dict
@@ -38,11 +36,12 @@ class SplitAndStats:
         options: Options,
         restored: Mapping[str, Any] | None,
         membership: Membership,
-        carried: Carried | None = None,
+        carried: Carried | None,
+        before: "SplitAndStats | None",
     ) -> None:
         self.opened = opened
         self.split = DataSplit(opened, options, restored, membership.known_groups, carried)
-        self.stats = DataStats(self.split, options, membership.statistics)
+        self.stats = DataStats(self.split, options, membership.shared, before and before.stats)
 
     def to_carry(self, is_resuming: bool, keeps_stats: bool) -> Carried:
         sides, ids = self.split.known_sides(is_resuming), self.opened.recorded.ids
