@@ -291,8 +291,8 @@ def _stands_for(held: Normalizer, own: Normalizer) -> bool:
         if lists_differ(*(each.fitted_after["steps"][name] for each in (held, own))):
             return False
         for kind in NEEDS[own.modes[name]] if name in held.loaded else stats:
-            then, now = held.stats[name].get(kind), stats[kind]
-            if np.shape(then) != now.shape or not (name in held.loaded or np.all(then == now)):
+            then, now = held.stats[name].get(kind, np.empty(0)), stats[kind]
+            if then.shape != now.shape or not (name in held.loaded or np.all(then == now)):
                 return False
     return True
 
