@@ -16,6 +16,7 @@ from ...storage.parquet import opened
 
 _NUMBERS = {"halffloat": "float16", "float": "float32", "double": "float64"}
 _NUMBERS |= {name: name for bits in (8, 16, 32, 64) for name in (f"int{bits}", f"uint{bits}")}
+_TIMED_ROWS = 4096
 
 
 def check_column(path: Path, names: Collection[str], key: str) -> None:
@@ -59,11 +60,20 @@ class Outline:
 
     Attributes:
         disordered: The episodes whose rows repeat or go back.
+        period: The usual seconds between the first rows' timestamps, or 0 if they do not tell.
     """
 
-    def __init__(self, rows: int, names: list[str], pieces: Any, disordered: list[int]) -> None:
+    def __init__(
+        self,
+        rows: int,
+        names: list[str],
+        pieces: Any,
+        disordered: list[int],
+        period: float,
+        tasks: Any,
+    ) -> None:
         self.rows, self.names, self._pieces = rows, list(map(sys.intern, names)), pieces
-        self.disordered = set(disordered)
+        self.disordered, self.period, self._tasks = set(disordered), period, tasks
 
     @property
     def pieces(self) -> list[np.ndarray]:
@@ -77,6 +87,15 @@ class Outline:
         for episode, first, stop in zip(*(own.tolist() for own in self.pieces), strict=True):
             runs.setdefault(episode, []).append((first, stop))
         return runs
+
+    def tasks_at(self, firsts: np.ndarray | int) -> np.ndarray:
+        """The `task_index` in these first rows of episodes, or -1."""
+        rows, numbers = self._task_changes
+        return numbers[rows.searchsorted(firsts, "right") - 1]
+
+    @cached
+    def _task_changes(self) -> list[np.ndarray]:
+        return list(map(unpacked, self._tasks))
 
     def firsts(self, episodes: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """The first row of each episode that lies here in one orderly piece of its length, else -1."""
@@ -128,7 +147,7 @@ class ParquetColumns:
     def outline(self, path: Path) -> Outline:
         if path not in self._outlines:
             self._outlines[path] = Outline(
-                *self._notes.about(path, "pieces", lambda: _survey(path))
+                *self._notes.about(path, "outline", lambda: _survey(path))
             )
         return self._outlines[path]
 
@@ -143,10 +162,6 @@ def numbers_in(file: Any, key: str) -> np.ndarray | None:
     with suppress(ValueError, IndexError):
         if key in file.schema_arrow.names:
             column = file.read([key], use_threads=False).column(0).combine_chunks()
-            is_number = str(column.type) in _NUMBERS
-            column = (
-                column.cast("float64", safe=False) if column.null_count and is_number else column
-            )
             return as_array(column).astype(np.float64).reshape(file.metadata.num_rows)
     return None
 
@@ -156,11 +171,9 @@ def _survey(path: Path) -> list[Any]:
         rows, names = file.metadata.num_rows, file.schema_arrow.names
 
         def numbers(key: str) -> np.ndarray | None:
-            with suppress(ValueError, IndexError):
-                if key in names:
-                    column = file.read([key], use_threads=False).column(0).combine_chunks()
-                    return np.nan_to_num(as_array(column).astype(np.float64), nan=-1).reshape(rows)
-            return None
+            if (values := numbers_in(file, key)) is not None:
+                values[~np.isfinite(values)] = -1
+            return values
 
         owners, steps = numbers("episode_index"), numbers("frame_index")
         owners = np.full(rows, -1) if owners is None else owners.astype(np.int64)
@@ -169,7 +182,23 @@ def _survey(path: Path) -> list[Any]:
         # Some writers fill frame_index with anything.
         if goes_back.any() and (seconds := numbers("timestamp")) is not None:
             goes_back &= np.diff(seconds) <= 0
+        period, tasks = _period(file, goes_on), numbers("task_index")
     bounds = np.r_[0, np.flatnonzero(~goes_on) + 1, rows][: None if rows else 0]
+    tasks = np.full(len(bounds[:-1]), -1) if tasks is None else tasks[bounds[:-1]]
+    tasks = tasks.clip(-1, 2**53).astype(np.int64)
+    is_new = np.diff(tasks, prepend=tasks[:1] - 1) != 0
+    changes = [packed(bounds[:-1][is_new]), packed(tasks[is_new])]
     is_owned = owners[bounds[:-1]] >= 0
     pieces = [packed(own[is_owned]) for own in (owners[bounds[:-1]], bounds[:-1], bounds[1:])]
-    return [rows, names, pieces, sorted(set(owners[1:][goes_back].tolist()))]
+    return [rows, names, pieces, sorted(set(owners[1:][goes_back].tolist())), period, changes]
+
+
+def _period(file: Any, goes_on: np.ndarray) -> float:
+    with suppress(ValueError, IndexError, StopIteration):
+        if "timestamp" in file.schema_arrow.names:
+            batch = next(file.iter_batches(_TIMED_ROWS, columns=["timestamp"], use_threads=False))
+            seconds = as_array(batch.column(0)).astype(np.float64).reshape(len(batch))
+            gaps = np.diff(np.where(np.isfinite(seconds), seconds, np.nan))
+            gaps = np.sort(gaps[goes_on[: len(gaps)] & np.isfinite(gaps)])
+            return float(gaps[(len(gaps) - 1) // 2])
+    return 0.0

@@ -205,6 +205,8 @@ class LeRobotReader(Reader):
                 (self._meta.tasks(index) or [""])[0] if task is None else task
                 for task, index in zip(columns[TASK], indices, strict=True)
             ]
+        else:
+            self._rows.check_tasks(indices, columns[TASK], self._task_table)
         return columns
 
     def read_all(self, episodes: Sequence[Episode], key: str) -> np.ndarray:
@@ -383,6 +385,8 @@ class LeRobotReader(Reader):
         if unknown := set(indices) - self._task_table.keys():
             fix = "Correct the tasks."
             raise mismatch(episode.path, "'task_index'", "a task of meta/", unknown, fix)
+        if len(steps) and steps[0] == 0:
+            self._rows.check_task(int(episode.id), self._task_table[indices[0]])
         return [self._task_table[index] for index in indices]
 
 

@@ -1,9 +1,10 @@
 """Where each episode's rows lie, by the table and despite its errors."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from .metadata import INFO, Metadata
 from .numbering import Numbering
 from .parquet import ParquetColumns
 from .table import EpisodeTable, grouped
+
+_JITTER = 0.1
 
 
 class Rows:
@@ -62,6 +65,7 @@ class Rows:
                 if disputed := self._numbering.disputed(names[file]):
                     firsts[np.isin(table.indices[own], list(disputed))] = -1
                 if len(sound := own[firsts >= 0]):
+                    self._check_rate(path)
                     self.paths.append(path)
                     self._firsts[own], self.files[sound] = firsts, len(self.paths) - 1
         return self.files[rows] >= 0
@@ -118,6 +122,35 @@ class Rows:
         has_steps = "frame_index" in names
         steps = self.values(episode, "frame_index").ravel() if has_steps else range(episode.length)
         return np.array(steps) / self._meta.fps
+
+    def check_tasks(self, indices: list[int], listed: list[Any], texts: Mapping[int, str]) -> None:
+        """`check_task` for many. `listed` holds each one's only task, or None."""
+        if (found := list(map(texts.get, self._first_tasks(indices).tolist()))) != listed:
+            for index, task, only in zip(indices, found, listed, strict=True):
+                if task not in (None, only) and not self.check_task(index, task):
+                    return
+
+    def check_task(self, index: int, first: str | None) -> bool:
+        """Whether the table lists the task of an episode's first row. If not, it warns."""
+        own = self._meta.tasks(index)
+        if not own or first in (own if isinstance(own, list) else [own]):
+            return True
+        claims = f"meta/ lists {own!r} for episode {index}, but its task_index says {first!r}"
+        uses = "`where` goes by the list if that has one task, and batches by task_index."
+        self._remark("tasks", f"{claims}. {uses}")
+        return False
+
+    def _first_tasks(self, indices: list[int]) -> np.ndarray:
+        found, files = np.full((2, len(indices)), -1)
+        if table := self._meta.table:
+            files = self.files[rows := table.indices.searchsorted(indices)]
+            for file, own in grouped(files).items():
+                outline = self._columns.outline(self.paths[file])
+                found[own] = outline.tasks_at(self._firsts[rows[own]])
+        for place in np.flatnonzero(files < 0).tolist():
+            path, first = self._place(indices[place])
+            found[place] = self._columns.outline(path).tasks_at(first)
+        return found
 
     def recover(self) -> None:
         """List the episodes that a table which was never finished would have held."""
@@ -237,7 +270,18 @@ class Rows:
             raise mismatch(path, what, f"{length} rows, as meta/ says", stop - first, fix)
         if index in outline.disordered or (self._meta.version == 2 and outline.disordered):
             raise mismatch(path, what, "a rising frame_index", "rows that repeat or go back", fix)
+        self._check_rate(path)
         return first
+
+    def _check_rate(self, path: Path) -> None:
+        period, fps = self._columns.outline(path).period, self._meta.fps
+        if period > 0 and abs(period * fps - 1) > _JITTER:
+            claims = (
+                f"{INFO} says {fps:g} fps, but the rows of {path.name} are {period:.3g} s apart"
+            )
+            self._remark(
+                "fps", f"{claims}. Offsets in seconds go by fps; correct it if it is wrong."
+            )
 
     @cached
     def _by_search(self) -> dict[int, list[Path]]:

@@ -14,6 +14,7 @@ import pytest
 from fakes import edit_json, edit_table
 from helpers import CAMERA, all_samples, assert_same, pixels
 
+from robofeed.cli import main
 from robofeed.collate import WindowCollator
 from robofeed.datamodules import create
 from robofeed.demo.rlds_writer import write_shards
@@ -62,6 +63,10 @@ def sound_ones(name, root, message):
         (
             lambda root: edit_json(root / "meta/info.json", total_episodes=9),
             "9 episodes and 12 frames, but the table has 4",
+        ),
+        (
+            lambda root: edit_table(root / SECOND, timestamp=np.r_[0:4, 0:3] / 10),
+            "says 30 fps, but the rows of file-001.parquet are 0.1 s apart",
         ),
         (lambda root: edit_json(root / "meta/info.json", total_frames=5), "5 frames, but"),
         (
@@ -448,3 +453,19 @@ def test_an_episode_with_an_unknown_task_is_refused_or_skipped(root):
     for _ in ("first start", "later start"):
         batch = all_samples("lerobot", root, skip_broken=True, collate=collate)
         assert batch[ACTION][:, 0, 0].unique().tolist() == [-3, -2, 0]
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_a_listed_task_that_the_rows_contradict_is_named(tmp_path, caplog, capsys, version):
+    caplog.set_level("WARNING", "robofeed")
+    root = fakes.write_lerobot(tmp_path, DATA, version, per_file=2)
+    assert create("lerobot", root=root, where="task == 'task 1'").episodes == ["1", "3"]
+    assert not caplog.messages
+    path = max(root.glob("data/*/*"))
+    edit_table(path, task_index=[0] * (3 if version == "v2.1" else 7))
+    assert create("lerobot", root=root, where="task == 'task 1'").episodes == ["1", "3"]
+    (message,) = caplog.messages
+    assert "lists ['task 1'] for episode 3, but its task_index says 'task 0'" in message
+    for _ in ("first start", "later start"):
+        main(["check", str(root), "--json"])
+        assert "its task_index says 'task 0'" in capsys.readouterr().out
