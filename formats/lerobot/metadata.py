@@ -26,6 +26,8 @@ from .table import EpisodeTable, is_a_place, kind_of_place
 INFO = "meta/info.json"
 
 _CAMERA_KINDS = re.compile(r"video|image|depth\w*|string|bool|(u?int|float)\d+")
+DEEP_GREY = re.compile(r"grayf?\d+[lb]e|gray1\d")
+"""Pixel formats of one channel with more than 8 bits, which RGB bytes would flatten."""
 LAYOUT_COLUMNS = re.compile(
     r"(data|videos|meta|stats)/.*|dataset_(from|to)_index|episode_index|length"
 )
@@ -104,6 +106,11 @@ class Metadata:
 
     def is_depth(self, key: str) -> bool:
         return "depth" in key.lower() or _is_flagged_as_depth(self.info["features"].get(key, {}))
+
+    def may_be_depth(self, key: str) -> bool:
+        """Whether its name or shape suggests so, and no pixel format is declared."""
+        is_declared = "pix_fmt" in _video_info(self.info["features"][key])
+        return not is_declared and (self.is_depth(key) or 1 in self.shape(key))
 
     def shape(self, key: str) -> tuple[int, ...]:
         """As declared, which is often wrong."""
@@ -309,9 +316,14 @@ def _number(value: Any, kind: type) -> Any:
     return None if value is None or not math.isfinite(float(value)) else kind(value)
 
 
-def _is_flagged_as_depth(feature: dict[str, Any]) -> bool:
+def _video_info(feature: dict[str, Any]) -> dict[str, Any]:
     info = feature.get("info") or feature.get("video_info") or {}
-    return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
+    return {name.removeprefix("video."): value for name, value in info.items() if value}
+
+
+def _is_flagged_as_depth(feature: dict[str, Any]) -> bool:
+    info = _video_info(feature)
+    return "is_depth_map" in info or bool(DEEP_GREY.fullmatch(str(info.get("pix_fmt"))))
 
 
 def _kind(key: str, feature: dict[str, Any]) -> str:

@@ -353,6 +353,10 @@ class LeRobotReader(Reader):
         columns = usual_columns(meta := self._meta, self._columns_in(path), sample)
         features = {key: feature for key, feature in columns.items() if feature}
         self._has_task_column = TASK in features
+        for key, camera in list(self._videos.items()):
+            if camera.is_depth(self._wanted, self._snapshot):
+                meta.kinds[key] = "depth"
+                del self._videos[key]
         features |= dict.fromkeys(self._videos, UNKNOWN_CAMERA)
         if unread := [key for key in meta.kinds | columns if key not in features]:
             if any(key.startswith(("observation", "action")) for key in unread):

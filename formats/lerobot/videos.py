@@ -14,9 +14,11 @@ from ...episodes.reader import Episode
 from ...storage.notes import Notes
 from ...storage.runs import from_runs, to_runs
 from ...storage.video import Video
+from ...storage.video_index import open_video, video_errors
 from ..voters import votes_of
+from .hub import Snapshot
 from .locations import Files, Locations, Names
-from .metadata import Metadata
+from .metadata import DEEP_GREY, Metadata
 from .rows import Rows
 from .spans import Share, Span, counted_firsts, shares_of, tolerance, whole
 from .table import EpisodeTable, grouped
@@ -59,6 +61,18 @@ class VideoCamera:
             return first
         votes = Counter([first, *sizes])
         return max(votes, key=lambda size: (votes[size], is_declared(size)))
+
+    def is_depth(self, ids: Sequence[str], snapshot: Snapshot | None) -> bool:
+        """Whether it is an undeclared depth video, by the first of these episodes that opens."""
+
+        def pixel_format(episode_id: str) -> str:
+            if snapshot and (names := self.names(int(episode_id))):
+                snapshot.fetch([names])
+            path = self._video_of(int(episode_id)).path
+            return self._notes.about(path, "pixel format", partial(_pixel_format, path))
+
+        formats = votes_of(ids if self._meta.may_be_depth(self._key) else (), pixel_format)
+        return bool(DEEP_GREY.fullmatch(next(formats, "")))
 
     def files_by_row(self, table: EpisodeTable) -> np.ndarray:
         """Equal numbers for rows of the table that name one file, and -1 where that is unsure."""
@@ -225,3 +239,9 @@ class VideoCamera:
                     spans.setdefault(own, []).append(Span(start, end, row["length"], other))
             self._spans = spans
         return self._spans[self.names(index)]
+
+
+def _pixel_format(path: Path) -> str:
+    with video_errors(path), open_video(path) as container:
+        codec = container.streams.video[0].codec_context
+        return str(codec and codec.pix_fmt)
