@@ -5,6 +5,7 @@ import json
 import os
 import re
 import uuid
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -20,6 +21,7 @@ Admit = Callable[[int], AbstractContextManager[Any]]
 MOST_TEXT_BYTES = 2**29
 # Large writes let the kernel cache a file in huge pages, which map and gather faster.
 _WRITE_BUFFER_BYTES = 2**23
+_SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
 _LFS_HEADER = b"version https://git-lfs"
 
 
@@ -62,9 +64,14 @@ def find_files(root: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
             continue
         visited.add(real)
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        for name in sorted(names):
-            if name.lower().endswith(suffixes) and not name.startswith("."):
+        for name in sorted(name for name in names if not name.startswith(".")):
+            if name.lower().endswith(suffixes):
                 yield Path(folder, name)
+            elif not _SUFFIX.search(name) and not (link := Path(folder, name)).exists():
+                message = (
+                    f"{link} links to nothing. If it is a folder of episodes, those are left out."
+                )
+                warnings.warn(message, stacklevel=2)
 
 
 def files_in(folder: Path, pattern: str) -> list[Path]:

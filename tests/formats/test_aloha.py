@@ -307,3 +307,10 @@ class TestActStatisticsFile:
             module(stats_file=path).setup("fit")
         with pytest.raises(DatasetError, match=r"expected shape \(4,\), found \(2,\).*base_action"):
             module(stats_file=path, normalize=None).setup("fit")
+
+
+def test_a_link_to_a_folder_that_is_gone_is_named(tmp_path):
+    root = fakes.write_aloha(tmp_path / "data", fakes.episodes([2, 3]))
+    (root / "2024.05").symlink_to(tmp_path / "unmounted")
+    with pytest.warns(UserWarning, match=r"2024\.05 links to nothing"):
+        assert len(all_samples("aloha", root)[ACTION]) == 5
