@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..episodes import ACTION, LATENT, STATE
-from ..episodes.errors import listing
+from ..episodes.errors import DatasetError, listing
 from ..storage import EpisodeStore
 from ..storage.packing import hashed
 from ..transforms.storing import lists_differ, spelled
@@ -83,7 +83,20 @@ def warn_of_leak(then: Mapping[str, Any], now: Mapping[str, Any], stage: str) ->
         warnings.warn(message, stacklevel=2)
 
 
-def of_inputs(
+def check_inputs(
+    then: Mapping[str, Any], now: Mapping[str, Any], stacks_cameras: bool, may_differ: bool
+) -> None:
+    grave, mild = _of_inputs(then, now, stacks_cameras)
+    if grave and not may_differ:
+        raise DatasetError(
+            f"Expected the batches that the checkpoint was trained on, found that "
+            f"{'; '.join(grave)}. Use training's options, or set allow_data_change=True."
+        )
+    if found := "; ".join(grave + mild):
+        warnings.warn(f"The checkpoint was trained on other batches: {found}.", stacklevel=3)
+
+
+def _of_inputs(
     then: Mapping[str, Any], now: Mapping[str, Any], stacks_cameras: bool
 ) -> tuple[list[str], list[str]]:
     """How two processors' settings differ: what spoils a trained model's input, and what may."""

@@ -349,15 +349,9 @@ class Feed(BaseFeed[Options]):
             differences.warn_of_leak(then["data"], self._fitted.split.record(), stage)
         stacks = any(w.is_image and w.is_stacked for w in self._opened.plan.windows.values())
         stacks |= bool(self.embedded_cameras)
-        grave, mild = differences.of_inputs(then["processor"], self._processor_settings(), stacks)
         fine_tunes = host.is_fitting and not host.trainer.ckpt_path
-        if grave and not (self.options.allow_data_change or fine_tunes):
-            raise DatasetError(
-                f"Expected the batches that the checkpoint was trained on, found that "
-                f"{'; '.join(grave)}. Use training's options, or set allow_data_change=True."
-            )
-        if found := "; ".join(grave + mild):
-            warnings.warn(f"The checkpoint was trained on other batches: {found}.", stacklevel=2)
+        may_differ = self.options.allow_data_change or fine_tunes
+        differences.check_inputs(then["processor"], self._processor_settings(), stacks, may_differ)
 
     def _option_names(self) -> list[str]:
         return ["root", *Options.names(), *options_of(self.source.reader_class)]
