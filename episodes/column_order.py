@@ -1,7 +1,7 @@
 """Lines up the columns of roots that name them in different orders."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from .errors import listing, mismatch
 from .features import Feature
@@ -12,18 +12,36 @@ _FIX = "Give them the same names, or put the datasets in a MixtureDataModule."
 _Groups = dict[str, list[int]]
 
 
+class _Stated:
+    """What a reader says of its columns, without its files or the keys to their storage."""
+
+    def __init__(self, reader: "Reader | _Stated", keys: Collection[str]) -> None:
+        self.root = str(reader.root)
+        self.column_names = {key: reader.column_names(key) for key in keys}.get
+        self._groups = {key: reader.column_groups(key) for key in keys}
+
+    def column_groups(self, key: str) -> Mapping[str, range]:
+        return self._groups.get(key, {})
+
+    def remark(self, topic: str, message: str) -> None:
+        """The reader has done so."""
+
+
+_Root = Reader | _Stated
+
+
 class _Names(dict[str, list[str]]):
     """With the roots that decided them, whose groups and repeated names other roots follow too."""
 
-    readers: Sequence[Reader] = ()
+    roots: Sequence[_Root] = ()
+    vectors: Sequence[str] = ()
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"roots": [_Stated(root, self.vectors) for root in self.roots]}
 
 
 class ColumnOrder:
-    """The first root that names an array's columns decides their order.
-
-    Attributes:
-        names: By stored key, the columns as they are served.
-    """
+    """The first root that names an array's columns decides their order."""
 
     def __init__(
         self,
@@ -31,13 +49,20 @@ class ColumnOrder:
         stored: Mapping[str, Feature],
         names: Mapping[str, list[str]] | None = None,
     ) -> None:
-        self._readers, self.names = readers, _Names(names or {})
-        self.names.readers = [*(names.readers if isinstance(names, _Names) else ()), *readers]
+        self._readers, self._names = readers, dict(names or {})
+        self._roots = [*(names.roots if isinstance(names, _Names) else ()), *readers]
         self._orders: dict[str, list[list[int] | None]] = {}
         self._widths = {key: f.shape[0] for key, f in stored.items() if len(f.shape) == 1}
         for reader in readers:
-            for key in self._widths.keys() - self.names.keys():
-                self.names |= {key: own} if (own := self._own_names(reader, key)) else {}
+            for key in self._widths.keys() - self._names.keys():
+                self._names |= {key: own} if (own := self._own_names(reader, key)) else {}
+
+    @property
+    def names(self) -> Mapping[str, list[str]]:
+        """By stored key, the columns as they are served."""
+        names = _Names(self._names)
+        names.roots, names.vectors = self._roots, list(self._widths)
+        return names
 
     def of(self, key: str) -> list[list[int] | None]:
         """For each reader, where it keeps the served columns. None if they are in place."""
@@ -56,29 +81,30 @@ class ColumnOrder:
                     raise mismatch(reader.root, f"group {group!r} of {key!r}", first, places, fix)
         return found
 
-    def _stored_names(self, reader: Reader, key: str) -> list[str] | None:
+    def _stored_names(self, reader: _Root, key: str) -> list[str] | None:
         own = reader.column_names(key) if key in self._widths else None
         return own if own and len(own) == self._widths[key] else None
 
-    def _own_names(self, reader: Reader, key: str) -> list[str] | None:
+    def _own_names(self, reader: _Root, key: str) -> list[str] | None:
         """Only names that tell the columns apart."""
         own = self._stored_names(reader, key)
         return own if own and len(set(own)) == len(own) else None
 
-    def _own_groups(self, reader: Reader, key: str, order: list[int] | None = None) -> _Groups:
+    def _own_groups(self, reader: _Root, key: str, order: list[int] | None = None) -> _Groups:
         return {
             group: [order.index(place) if order else place for place in own]
             for group, own in reader.column_groups(key).items()
             if 0 <= own.start < own.stop <= self._widths.get(key, 0)
         }
 
-    def _all_orders(self, key: str) -> dict[Reader, list[int] | None]:
-        readers = self.names.readers
+    def _all_orders(self, key: str) -> dict[_Root, list[int] | None]:
+        readers = self._roots
+        orders: dict[_Root, list[int] | None]
         orders = {reader: self._by_names(reader, key) for reader in self._readers}
         if len(readers) == 1:
             return orders
         stored = (self._stored_names(reader, key) for reader in readers)
-        served = self.names.get(key) or next(filter(None, stored), None)
+        served = self._names.get(key) or next(filter(None, stored), None)
         named = [reader for reader in readers if self._own_names(reader, key)]
         others = [
             reader
@@ -97,8 +123,8 @@ class ColumnOrder:
             usual = usual or self._own_groups(reader, key, orders[reader])
         return orders
 
-    def _by_names(self, reader: Reader, key: str) -> list[int] | None:
-        own, served = self._own_names(reader, key), self.names.get(key)
+    def _by_names(self, reader: _Root, key: str) -> list[int] | None:
+        own, served = self._own_names(reader, key), self._names.get(key)
         if not own or not served or own == served or len(own) != len(served):
             return None
         if set(own) == set(served):
@@ -111,7 +137,7 @@ class ColumnOrder:
         return None
 
     def _by_groups(
-        self, reader: Reader, key: str, served: list[str] | None, usual: _Groups
+        self, reader: _Root, key: str, served: list[str] | None, usual: _Groups
     ) -> list[int] | None:
         """For columns whose names are absent, repeat or only count."""
         names, groups = self._stored_names(reader, key), self._own_groups(reader, key)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 from functools import partial
 
@@ -20,6 +21,8 @@ from robofeed.collate import WindowCollator
 from robofeed.datamodules import create
 from robofeed.demo.rlds_writer import write_shards
 from robofeed.episodes import ACTION, STATE, DatasetError
+from robofeed.formats.lerobot import LeRobotReader
+from robofeed.storage.store import EpisodeStore
 
 DATA = fakes.episodes([3, 2, 4, 3], cameras=0)
 TABLE, FIRST, SECOND = (
@@ -314,6 +317,10 @@ class TestColumnNames:
         module = create("lerobot", root=roots[0], stats_dir=roots[1])
         assert module.stats[ACTION]["max"].tolist() == [1, 2, 3, 4]
         assert module.features[ACTION].names == names
+        sent = pickle.dumps(module.data.column_order.names)
+        assert b"Reader" not in sent
+        other = EpisodeStore([LeRobotReader(roots[1])], column_names=pickle.loads(sent))
+        assert other.read(ACTION, 0).tolist() == [[1, 2, 3, 4]] * 2
 
     @pytest.mark.parametrize(
         ("first", "second", "message"),
