@@ -36,7 +36,7 @@ class _Names(dict[str, list[str]]):
     roots: Sequence[_Root] = ()
     vectors: Sequence[str] = ()
 
-    def __getstate__(self) -> dict[str, object]:
+    def __getstate__(self) -> Mapping[str, object]:
         return vars(self) | {"roots": [_Stated(root, self.vectors) for root in self.roots]}
 
 
