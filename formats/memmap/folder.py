@@ -77,6 +77,17 @@ class MemmapFolder:
             raise mismatch(self.path / METADATA, repr(keys[0]), expected, found, "Correct it.")
         return int(value)
 
+    def _check_inferred(self, path: Path, width: int) -> None:
+        """Where only a file's size tells its width or dtype, a longer file passes for a wider one."""
+        segments = as_spelled(self.path / SEGMENTS)
+        ids = segments.stat().st_size // 4 if segments.exists() else 0
+        # A few spare ids are usual, but then the file does not divide into as many rows.
+        if ids >= 2 * self.frames or (ids > self.frames and width * self.frames % ids == 0):
+            expected = f"{self.frames}, the 'num_images' of {METADATA}"
+            found = f"{ids} ids in {SEGMENTS}, so the width of its rows is in doubt"
+            fix = "Correct 'num_images', or copy the folder again."
+            raise mismatch(path, "frames", expected, found, fix)
+
     def _describe_video(self) -> _Stored:
         path, grid = (
             as_spelled(self.path / VIDEO),
@@ -94,11 +105,15 @@ class MemmapFolder:
             raise mismatch(
                 self.path / METADATA, "'token_dtype'", "a dtype", repr(declared), fix
             ) from None
+        if not declared:
+            self._check_inferred(path, 1)
         for dtype in dtypes:
             values = cell_bytes / dtype.itemsize
             if dtype.kind == "f":
                 is_free = declared and not channels and values % 1 == 0 and values > 0
                 if is_free or values == (channels or _DEFAULT_CHANNELS):
+                    if not channels:
+                        self._check_inferred(path, int(values))
                     return _Stored(path, dtype, (int(values), *grid))
             elif dtype == np.uint8 and values == 3:
                 return _Stored(path, dtype, (*grid, 3))
@@ -117,6 +132,8 @@ class MemmapFolder:
             if rest or not width or declared not in (None, width):
                 expected = f"{self.frames} float32 rows" + (f" of {declared:g}" if declared else "")
                 raise mismatch(path, "size", expected, f"{_size(path)} bytes", "Copy it again.")
+            if declared is None:
+                self._check_inferred(path, width)
             stored[f"actions/{path.stem}"] = _Stored(path, np.dtype(np.float32), (width,))
         return stored
 

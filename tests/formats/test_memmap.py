@@ -125,3 +125,30 @@ def test_train_and_validation_folders_and_shards(tmp_path):
 def test_action_statistics_have_hmas_form(tmp_path):
     mean, std = MemmapDataModule(counting(tmp_path, [2, 3]), val_fraction=0).action_stat
     assert (mean, std) == ([2], pytest.approx([math.sqrt(2)]))
+
+
+@pytest.mark.parametrize("filter_interrupts", [True, False])
+@pytest.mark.parametrize(
+    ("length", "options", "name"),
+    [
+        (20, {"latent_channels": ...}, "video"),
+        (15, {"latent_channels": ...}, "video"),
+        (20, {"latent_channels": ..., "ids": [0] * 21}, "video"),
+        (20, {"token_dtype": ...}, "video"),
+        (10, {"ids": [0] * 20, "actions": np.zeros((20, 2))}, "actions"),
+    ],
+)
+def test_a_longer_file_does_not_pass_for_a_wider_one(
+    tmp_path, length, options, name, filter_interrupts
+):
+    options = {"ids": [0] * length, "num_images": 10} | options
+    fakes.write_hma(tmp_path, np.zeros((length, 4, 2, 2), np.float16), **options)
+    message = f"{name}.bin: frames: expected 10, .* found {len(options['ids'])} ids"
+    with pytest.raises(DatasetError, match=message):
+        samples(tmp_path, filter_interrupts=filter_interrupts)
+
+
+def test_spare_ids_leave_no_doubt_if_they_are_few_or_the_widths_are_declared(tmp_path):
+    few = counting(tmp_path / "few", [10], ids=[0] * 11, latent_channels=..., token_dtype=...)
+    for root in (few, counting(tmp_path / "many", [10], ids=[0] * 20, action_dim=1)):
+        assert samples(root)[ACTION].flatten().tolist() == list(range(10))
