@@ -146,6 +146,7 @@ class RobomimicReader(GroupReader):
             for demo in masks.get(prefix + name, ())
         }
         if len({stored.get(demo) for demo in demos} - {None}) < 2:
+            self._remark_lone_mask(path, demos, masks, prefix)
             return dict.fromkeys(demos)
         shared = {
             demo
@@ -163,3 +164,20 @@ class RobomimicReader(GroupReader):
             message = f"left out {len(unassigned)} demos that no split names: {listing(unassigned)}"
             self.remark(f"split of {path}", f"{path.name}: {message}")
         return {demo: stored[demo] for demo in demos if demo in stored}
+
+    def _remark_lone_mask(
+        self, path: Path, demos: Sequence[str], masks: Mapping[str, set[str]], prefix: str
+    ) -> None:
+        """One side alone is no split, so what it would hold out may train."""
+        if self._mask and self._mask.rpartition("_")[2] in SPLIT_NAMES:
+            return  # That side was asked for.
+        for name, split in SPLIT_NAMES.items():
+            own = masks.get(prefix + name, set()).intersection(demos)
+            if own and (split != "train" or len(own) < len(demos)):
+                fix = (
+                    f"Set mask={prefix + name!r} to use only its demos."
+                    if split == "train"
+                    else f"Hold its demos out with `{split}_where`, or add the mask '{prefix}train'."
+                )
+                found = f"only the mask {prefix + name!r} of {path.name} names a split"
+                self.remark("lone mask", f"{found}, so it is ignored and any demo may train. {fix}")

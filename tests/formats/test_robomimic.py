@@ -179,3 +179,18 @@ def test_such_a_link_costs_nothing_else(tmp_path, caplog):
     assert RobomimicDataModule(path, skip_broken=True).episodes == ["demo_1", "demo_2"]
     assert RobomimicDataModule(write_dangling(tmp_path, "mask/few")).val_episodes == ["demo_2"]
     assert "left out the mask 'few'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("masks", "quiet", "fix"),
+    [
+        ({"train": [0, 1], "valid": []}, "train", "Set mask='train'"),
+        ({"valid": [0, 1]}, "valid", "with `val_where`"),
+    ],
+)
+def test_a_lone_split_mask_is_ignored_with_a_warning(tmp_path, caplog, masks, quiet, fix):
+    path = fakes.write_robomimic(tmp_path, fakes.episodes([1] * 5), masks=masks) / "demos.hdf5"
+    assert RobomimicDataModule(path, mask=quiet).episodes == ["demo_0", "demo_1"]
+    assert "is ignored" not in caplog.text
+    assert RobomimicDataModule(path).train_episodes == [f"demo_{n}" for n in (0, 2, 3, 4)]
+    assert f"only the mask '{quiet}' of demos.hdf5" in caplog.text and fix in caplog.text
