@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...episodes.cached import cached
-from ...episodes.errors import DatasetError, mismatch
+from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import ACTION, LATENT, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Span, Split, Traits
 from ...storage.files import as_spelled, files_in, read_json
@@ -48,6 +48,7 @@ class MemmapReader(Reader):
         self._domain, self._splits_episodes = domain, filter_interrupts
         self._pixels_as_latent = use_raw_image_as_latent
         self._is_one_of_several = is_one_of_several
+        self._unopened: dict[str, str] = {}
 
     @classmethod
     def recognizes(cls, root: Path) -> bool:
@@ -72,10 +73,13 @@ class MemmapReader(Reader):
     def list_episodes(self) -> Mapping[str, Split | None]:
         listed = {}
         for prefix, part in self._parts.items():
-            has_peers = self._is_one_of_several or len(self._parts) > 1
+            has_peers = self._is_one_of_several or bool(prefix)
             split = _split_by_name(part.folder.path.name) if has_peers else None
             listed |= {f"{prefix}{number}": split for number in range(len(part.bounds) - 1)}
         return listed
+
+    def unlisted_episodes(self) -> Mapping[str, str]:
+        return self._unopened
 
     def describe(self, episode_id: str) -> Episode:
         folder, bounds, features = self._part_of(episode_id)
@@ -137,7 +141,18 @@ class MemmapReader(Reader):
         elif not paths:
             fix = f"Point `root` at the folder with {VIDEO}, or at the one above it."
             raise mismatch(self.root, "HMA data", METADATA, "none", fix)
-        return {f"{p.name}/" if len(paths) > 1 else "": self._open(MemmapFolder(p)) for p in paths}
+        parts = {}
+        for path in paths:
+            prefix = f"{path.name}/" if len(paths) > 1 else ""
+            try:
+                parts[prefix] = self._open(MemmapFolder(path))
+            except DatasetError as error:
+                self._unopened[f"{prefix}episodes"] = str(error)
+        if self._unopened:
+            if not (parts or self._is_one_of_several):
+                raise DatasetError(next(iter(self._unopened.values())))
+            self.remark("unopened", f"cannot list {listing(self._unopened)}.")
+        return parts
 
     def _open(self, folder: MemmapFolder) -> _Part:
         features = {key: Feature(s.shape, s.dtype.name) for key, s in folder.stored.items()}

@@ -11,6 +11,7 @@ from contract import FormatContract
 from helpers import assert_same
 from hma_helpers import counting, frames, plain, samples
 
+from robofeed.cli import main
 from robofeed.collate import MaskGitCollator
 from robofeed.datamodules import MemmapDataModule, detect
 from robofeed.episodes import ACTION, LATENT, DatasetError
@@ -152,3 +153,17 @@ def test_spare_ids_leave_no_doubt_if_they_are_few_or_the_widths_are_declared(tmp
     few = counting(tmp_path / "few", [10], ids=[0] * 11, latent_channels=..., token_dtype=...)
     for root in (few, counting(tmp_path / "many", [10], ids=[0] * 20, action_dim=1)):
         assert samples(root)[ACTION].flatten().tolist() == list(range(10))
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_cut_shard_costs_only_its_own_episodes(tmp_path, as_list, capsys):
+    shards = [counting(tmp_path / f"shard{n}", [n + 2]) for n in range(3)]
+    (shards[0] / "video.bin").write_bytes(bytes(10))
+    root = shards if as_list else tmp_path
+    with pytest.raises(DatasetError, match="video.bin: size.*exclude 'shard0/episodes'"):
+        samples(root)
+    for options in ({"skip_broken": True}, {"exclude": "shard0/*"}):
+        assert MemmapDataModule(root, **options).episodes == ["shard1/0", "shard2/0"]
+        assert samples(root, **options)[ACTION].flatten().tolist() == [0, 1, 2, 0, 1, 2, 3]
+    assert main(["check", str(tmp_path), "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["exclude"] == ["shard0/episodes"]
