@@ -105,7 +105,8 @@ class GroupReader(Reader):
         """What `_contents` remembers about a file."""
 
     def _contents(self, path: Path) -> dict[str, Any]:
-        return self._notes.about(path, [self.title, "contents"], lambda: self._survey_file(path))
+        topic = [self.title, "contents", 2]
+        return self._notes.about(path, topic, lambda: self._survey_file(path))
 
     def _episode(self, episode_id: str, found: Mapping[str, Any]) -> Episode:
         """From what `survey_arrays` has found."""

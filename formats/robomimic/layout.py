@@ -34,9 +34,15 @@ def survey_file(path: Path) -> dict[str, Any]:
             raise mismatch(path, "demos", "groups data/demo_<i>", listing(file), fix)
         group = own_item(file, "mask") if "mask" in file else None
         datasets, links = contents_of(group) if isinstance(group, h5py.Group) else ({}, {})
+        masks = {}
+        for name, dataset in datasets.items():
+            if dataset.ndim or h5py.check_string_dtype(dataset.dtype):
+                masks[name] = list(map(text_of, np.ravel(dataset[()])))
+            else:
+                what, found = f"'mask/{name}'", f"one {dataset.dtype}"
+                links[name] = str(mismatch(path, what, "names of demos", found, "Remove it."))
         if lost := [name for name in SPLIT_NAMES if name in links]:
             raise DatasetError(f"{links[lost[0]]} It is the mask of a split.")
-        masks = {name: list(map(text_of, dataset[()])) for name, dataset in datasets.items()}
         options = _json_attribute(file["data"], "env_args").get("env_kwargs")
         others = sorted(set(map(str, own_item(file, "data"))).difference(demos))
         total = _count(file["data"], "num_demos")

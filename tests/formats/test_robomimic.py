@@ -194,3 +194,13 @@ def test_a_lone_split_mask_is_ignored_with_a_warning(tmp_path, caplog, masks, qu
     assert "is ignored" not in caplog.text
     assert RobomimicDataModule(path).train_episodes == [f"demo_{n}" for n in (0, 2, 3, 4)]
     assert f"only the mask '{quiet}' of demos.hdf5" in caplog.text and fix in caplog.text
+
+
+def test_a_scalar_mask_is_one_demo_or_no_mask(tmp_path, caplog):
+    path = fakes.write_robomimic(tmp_path, fakes.episodes([1, 1])) / "demos.hdf5"
+    with h5py.File(path, "r+") as file:
+        file["mask/best"], file["mask/count"] = "demo_1", 3
+    assert RobomimicDataModule(path, mask="best").episodes == ["demo_1"]
+    assert "left out the mask 'count'" in caplog.text and "lacks" not in caplog.text
+    with pytest.raises(DatasetError, match="'mask/count': expected names of demos, found one int"):
+        samples(path, mask="count")
