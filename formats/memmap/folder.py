@@ -27,7 +27,9 @@ class MemmapFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.metadata = read_json(as_spelled(path / METADATA))
+        if not (metadata := as_spelled(path / METADATA)).exists():
+            raise mismatch(path, "HMA data", METADATA, "none", "Copy it, or encode the data again.")
+        self.metadata = read_json(metadata)
         if not isinstance(self.metadata, dict):
             raise mismatch(
                 path / METADATA, "metadata", "a JSON object", self.metadata, "Correct it."

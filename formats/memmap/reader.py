@@ -1,6 +1,5 @@
 """HMA and 1X directories of latents, tokens or pixels."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,8 +16,7 @@ from ...storage.remote import is_remote
 from ..stored_splits import SPLIT_NAMES
 from .folder import METADATA, SEGMENTS, VIDEO, MemmapFolder
 
-log = logging.getLogger(__name__)
-
+_ERROR = "error.json"
 _SVD_SCALE = 0.18215
 _PIXEL_LATENT_SIDE = 32
 
@@ -136,9 +134,12 @@ class MemmapReader(Reader):
     @cached
     def _parts(self) -> dict[str, _Part]:
         paths = _find_folders(self.root)
-        if not paths and (self.root / "error.json").exists():
-            log.warning("Skipped %s, a shard that failed to encode.", self.root)
-        elif not paths:
+        failed = []
+        for path in _unfinished_folders(self.root, paths):
+            (failed if as_spelled(path / _ERROR).exists() else paths).append(path)
+        for path in failed:
+            self.remark(f"failed {path}", f"skipped {path.name!r}, a shard that failed to encode.")
+        if not paths and failed != [self.root]:
             fix = f"Point `root` at the folder with {VIDEO}, or at the one above it."
             raise mismatch(self.root, "HMA data", METADATA, "none", fix)
         parts = {}
@@ -185,6 +186,17 @@ def _find_folders(root: Path) -> list[Path]:
     if as_spelled(root / METADATA).exists():
         return [root]
     return [path.parent for path in files_in(root, f"*/{METADATA}")]
+
+
+def _unfinished_folders(root: Path, finished: list[Path]) -> list[Path]:
+    """Those with a writer's other files, but without the metadata."""
+    if finished == [root]:
+        return []
+    names = (VIDEO, SEGMENTS, _ERROR)
+    if not finished and any(as_spelled(root / name).exists() for name in names):
+        return [root]
+    folders = {path.parent for name in names for path in files_in(root, f"*/{name}")}
+    return sorted(path for path in folders.difference(finished) if path.name[0] != ".")
 
 
 def _split_by_name(name: str) -> Split | None:

@@ -167,3 +167,18 @@ def test_a_cut_shard_costs_only_its_own_episodes(tmp_path, as_list, capsys):
         assert samples(root, **options)[ACTION].flatten().tolist() == [0, 1, 2, 0, 1, 2, 3]
     assert main(["check", str(tmp_path), "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["exclude"] == ["shard0/episodes"]
+
+
+def test_a_folder_without_metadata_is_an_error_unless_it_failed_to_encode(tmp_path, caplog):
+    roots = [counting(tmp_path / name, [2, 2]) for name in ("train", "val")]
+    (tmp_path / "val/metadata.json").unlink()
+    (tmp_path / "logs").mkdir()
+    for root in (tmp_path, roots):
+        with pytest.raises(DatasetError, match="val: HMA data: expected metadata.json, found none"):
+            samples(root)
+        assert MemmapDataModule(root, skip_broken=True).episodes == ["train/0", "train/1"]
+    (tmp_path / "val/error.json").write_text("{}")
+    for root, ids in ((tmp_path, ["0", "1"]), (roots, ["train/0", "train/1"])):
+        caplog.clear()
+        assert MemmapDataModule(root).episodes == ids
+        assert caplog.text.count("skipped 'val', a shard that failed to encode") == 1
