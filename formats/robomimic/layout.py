@@ -11,8 +11,9 @@ import numpy as np
 
 from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.pictures import feature_of
-from ...storage.hdf5 import contents_of, open_hdf5, own_item
+from ...storage.hdf5 import contents_of, open_hdf5, own_item, with_filters
 from ..conventions import usual_rows
+from ..frame_rows import has_byte_rows, starts_as_image
 from ..groups import episode_group, survey_arrays
 from ..stored_splits import SPLIT_NAMES
 from ..texts import text_of
@@ -75,6 +76,7 @@ def survey_demo(path: Path, group_key: str) -> dict[str, Any]:
             for key, d in datasets.items()
         }
         found = survey_arrays(path, group_key, contents, features, length)
+        encoded = [k for k, d in datasets.items() if k.startswith("obs/") and _holds_files(d)]
         task = _json_attribute(group, "ep_meta").get("lang")
         task = task or _json_attribute(file["data"], "problem_info").get("language_instruction")
     parts = task if isinstance(task, list) else [task]
@@ -82,8 +84,18 @@ def survey_demo(path: Path, group_key: str) -> dict[str, Any]:
     return found | {
         "declared": declared,
         "unread": [key for key in everything if key.startswith("obs/") and key not in datasets],
+        "encoded": encoded,
         "task": task,
     }
+
+
+def _holds_files(dataset: h5py.Dataset) -> bool:
+    """Whether its rows are padded image files. The first may be blank."""
+    if has_byte_rows(dataset) and len(dataset):
+        with suppress(DatasetError, OSError):  # It is raised again if that array is used.
+            rows = (with_filters(dataset)[row, :16] for row in (0, len(dataset) // 2))
+            return any(starts_as_image(bytes(row)) for row in rows)
+    return False
 
 
 def _count(item: Any, name: str) -> int | None:

@@ -47,6 +47,7 @@ class RobomimicReader(GroupReader):
         super().__init__(root, cache)
         self._turn, self._mask = _TURNS[orientation], mask
         self._tasks: dict[str, str] = {}
+        self._encoded: set[str] = set()
 
     @classmethod
     def recognizes(cls, root: Path) -> bool:
@@ -76,7 +77,7 @@ class RobomimicReader(GroupReader):
 
     def describe(self, episode_id: str) -> Episode:
         path, group = self._locate(episode_id)
-        found = self._notes.about(path, [self.title, group], lambda: survey_demo(path, group))
+        found = self._notes.about(path, [self.title, group, 2], lambda: survey_demo(path, group))
         if found["declared"] not in (None, found["length"]):
             claims = f"num_samples is {found['declared']}, but there are {found['length']} actions"
             self.remark("num_samples", f"{claims}, first in {episode_id!r}. The actions count.")
@@ -84,6 +85,10 @@ class RobomimicReader(GroupReader):
             self.remark(
                 "unread", f"left out {listing(found['unread'])}, which are no rows of numbers."
             )
+        if encoded := found["encoded"]:
+            self._encoded.update(encoded)
+            fix = "To use them as cameras, store their frames as uint8 (steps, height, width, 3)."
+            self.remark("encoded", f"the image files in {listing(encoded)} are not decoded. {fix}")
         if found["task"]:
             found["arrays"][TASK] = Feature((), TEXT, per_step=False)
             self._tasks[episode_id] = found["task"]
@@ -103,7 +108,9 @@ class RobomimicReader(GroupReader):
         }
         # LIBERO stores the end effector twice: joined, and in parts.
         repeated = ("obs/ee_pos", "obs/ee_ori") if "obs/ee_states" in stored else ()
-        own = [key for key in robots_own(stored, observed) if key not in repeated]
+        own = [
+            key for key in robots_own(stored, observed) if key not in {*repeated, *self._encoded}
+        ]
         return with_fallbacks(self.root, named | chosen, {STATE: own})
 
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:

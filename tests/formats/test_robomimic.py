@@ -204,3 +204,12 @@ def test_a_scalar_mask_is_one_demo_or_no_mask(tmp_path, caplog):
     assert "left out the mask 'count'" in caplog.text and "lacks" not in caplog.text
     with pytest.raises(DatasetError, match="'mask/count': expected names of demos, found one int"):
         samples(path, mask="count")
+
+
+def test_a_camera_of_jpeg_rows_is_named_and_is_no_part_of_the_state(tmp_path, caplog):
+    (episode,) = data = fakes.episodes([2])
+    expected = samples(fakes.write_robomimic(tmp_path, data))
+    with h5py.File(tmp_path / "demos.hdf5", "r+") as file:
+        fakes.write_frames(file, "data/demo_0/obs/robot0_wrist", episode.frames[0], "padded")
+    assert_same(samples(tmp_path), expected)
+    assert "the image files in 'obs/robot0_wrist' are not decoded" in caplog.text
