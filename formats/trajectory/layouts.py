@@ -80,7 +80,7 @@ class Layout(ABC):
     marker: str
     action_scale = 1.0
     padded_length = 0
-    """The steps that its tensors have room for, and that a video may be padded to as well."""
+    """The steps that its tensors have room for, and that frames may be padded to as well."""
 
     def __init__(self, folder: Path, files: TensorFiles, relative: bool) -> None:
         self.folder, self.files, self.relative = folder, files, relative
@@ -181,12 +181,22 @@ class PaddedTensors(Layout):
         return tensors | self._cameras("obses", number)
 
 
-class BlockPush(Layout):
-    marker = "multimodal_push_actions.npy"
-    action_scale = 0.03
+class Masked(Layout):
+    """Padded arrays beside a mask of the steps that are real."""
+
+    mask: str
+    episode_axis = 0
 
     def _read_lengths(self) -> np.ndarray:
-        return self.files.load(self._file("multimodal_push_masks.npy")).sum(axis=1, dtype=float)
+        mask = np.moveaxis(self.files.load(self._file(self.mask)), self.episode_axis, 0)
+        self.padded_length = mask.shape[1]
+        return mask.sum(axis=1, dtype=float)
+
+
+class BlockPush(Masked):
+    marker = "multimodal_push_actions.npy"
+    mask = "multimodal_push_masks.npy"
+    action_scale = 0.03
 
     def parts(self, episode_id: str) -> dict[str, Part]:
         index, goals = (int(episode_id),), self._file("onehot_goals.pth")
@@ -198,13 +208,12 @@ class BlockPush(Layout):
         return parts | self._cameras("obs_multiview", *index)
 
 
-class Kitchen(Layout):
+class Kitchen(Masked):
     """Its arrays have time first, and episodes second."""
 
     marker = "actions_seq.npy"
-
-    def _read_lengths(self) -> np.ndarray:
-        return self.files.load(self._file("existence_mask.npy")).sum(axis=0, dtype=float)
+    mask = "existence_mask.npy"
+    episode_axis = 1
 
     def parts(self, episode_id: str) -> dict[str, Part]:
         index, goals = (slice(None), int(episode_id)), self._file("onehot_goals.pth")

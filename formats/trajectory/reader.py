@@ -75,8 +75,7 @@ class TrajectoryReader(Reader):
         }
 
     def describe(self, episode_id: str) -> Episode:
-        prefix = next(prefix for prefix in self._layouts if episode_id.startswith(prefix))
-        layout, own_id = self._layouts[prefix], episode_id.removeprefix(prefix)
+        layout, own_id = self._locate(episode_id)
         length, arrays, faults = layout.length(own_id), {}, {}
         self._parts[episode_id] = layout.parts(own_id)
         for key, part in self._parts[episode_id].items():
@@ -105,11 +104,7 @@ class TrajectoryReader(Reader):
         if part.path in self._videos:
             self._videos[part.path].read_into(steps, out)
             return
-        if (
-            key in self._unmapped
-            and (found := self._describe(key, part, episode.length)) != feature
-        ):
-            raise mismatch(part.path, "frames", feature, found, f"Exclude {episode.id!r}.")
+        self._check_unmapped(episode, key)
         for path in part.files:  # A mapping of a cut file kills the process.
             self.pins.check(path)
         array = part.load(self._files.load)
@@ -154,25 +149,29 @@ class TrajectoryReader(Reader):
     def _action_scale(self) -> float:
         return self._given_scale or next(iter(self._layouts.values())).action_scale
 
-    def _describe(self, key: str, part: Part, length: int, longest: int = 0) -> Feature:
+    def _locate(self, episode_id: str) -> tuple[Layout, str]:
+        prefix = next(prefix for prefix in self._layouts if episode_id.startswith(prefix))
+        return self._layouts[prefix], episode_id.removeprefix(prefix)
+
+    def _check_unmapped(self, episode: Episode, key: str) -> None:
+        """Such a file was taken to be like the first, since a look at it loads all of it."""
+        if key in self._unmapped:
+            part, feature = self._parts[episode.id][key], episode.arrays[key]
+            longest = self._locate(episode.id)[0].padded_length
+            if (found := self._describe(key, part, episode.length, longest)) != feature:
+                raise mismatch(part.path, "frames", feature, found, f"Exclude {episode.id!r}.")
+
+    def _describe(self, key: str, part: Part, length: int, longest: int) -> Feature:
         if part.path.suffix.lower() == ".mp4":
             video = self._videos.setdefault(part.path, Video(part.path, self._notes))
-            if len(video) > length and len(video) != longest:
-                expected, fix = (
-                    f"{length}, one for each step",
-                    "Nothing tells which they are: cut it.",
-                )
-                raise mismatch(part.path, "frames", expected, len(video), fix)
             video.check_start(0)
             shape, dtype = (len(video), *video.size, 3), "uint8"
         else:
             array = part.load(self._files.outline)
             shape, dtype = array.shape, "float32" if key == ACTIONS else array.dtype.name
         is_goal_image = isinstance(part, LastFrames)
-        if not is_goal_image and (not shape or shape[0] < length):
-            raise mismatch(
-                part.path, "steps", f"at least {length}", f"shape {shape}", "Copy it again."
-            )
+        if not is_goal_image:
+            self._check_steps(key, part.path, shape, length, longest)
         if not (is_goal_image or key.startswith(CAMERA)):
             return Feature(shape[1:], dtype)
         if len(shape) < 4 or 3 not in (shape[-1], shape[-3]):
@@ -184,6 +183,22 @@ class TrajectoryReader(Reader):
         if not (is_goal_image or part.path in self._videos or self._files.is_mapped(part.path)):
             self._unmapped.setdefault(key, feature)
         return feature
+
+    def _check_steps(
+        self, key: str, path: Path, shape: tuple[int, ...], length: int, longest: int
+    ) -> None:
+        if not shape or shape[0] < length:
+            raise mismatch(path, "steps", f"at least {length}", f"shape {shape}", "Copy it again.")
+        is_camera = key.startswith(CAMERA)
+        if shape[0] in (length, longest) or (longest and not is_camera):
+            return
+        if is_camera and shape[0] == length + 1 and path not in self._videos:
+            message = f"{path.name} has one frame more than its episode has steps, as others may."
+            self.remark("last frame", f"{message} The last frame is left out.")
+            return
+        what, expected = "frames" if is_camera else key, f"{length}, one for each step"
+        fix = "Nothing tells which they are: cut it, or correct the episode's length."
+        raise mismatch(path, what, expected, shape[0], fix)
 
 
 def _channels_last(frames: np.ndarray) -> np.ndarray:

@@ -194,3 +194,26 @@ def test_absent_or_short_frames_matter_only_if_they_are_used(tmp_path):
     with pytest.raises(DatasetError, match="episode_002.pth: file.*No such file"):
         samples(root, exclude=[1])
     assert len(states(root)) == 9
+
+
+def served_episodes(root, **options):
+    return samples(root, **options)[STATE][:, 0, 0].tolist()
+
+
+@pytest.mark.parametrize("frames", [torch.from_numpy, np.asarray])
+def test_frames_may_be_padded_or_have_a_final_one_but_no_others(tmp_path, caplog, frames):
+    fakes.write_trajectory(tmp_path, fakes.episodes([6, 6, 3], cameras=1), frames=frames)
+    (tmp_path / "seq_lengths.pkl").write_bytes(pickle.dumps([6, 2, 2]))
+    assert (pixels(samples(tmp_path)[CAMERA][-1, 0]) == fakes.frame(2, 1, 0)).all()
+    assert "episode_002.pth has one frame more" in caplog.text
+    (tmp_path / "seq_lengths.pkl").write_bytes(pickle.dumps([6, 2, 1]))
+    with pytest.raises(DatasetError, match="002.pth: frames: expected 1, one for each.*found 3"):
+        samples(tmp_path)
+
+
+def test_a_libero_demo_with_more_actions_than_states_is_refused(tmp_path):
+    write_libero(tmp_path, fakes.episodes(LENGTHS), range(3))
+    np.save(tmp_path / "libero_goal/open/demo_10/actions.npy", np.ones((3, 2)))
+    with pytest.raises(DatasetError, match="actions.npy: actions: expected 2, one for.*found 3"):
+        samples(tmp_path)
+    assert served_episodes(tmp_path, skip_broken=True) == [0] * 4 + [2] * 3
