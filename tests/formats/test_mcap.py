@@ -1,4 +1,4 @@
-"""ROS 2 bags and MCAP files: containers, schemas, the grid and joints."""
+"""ROS 2 bags and MCAP files: containers, schemas, topics and the grid."""
 
 import json
 import os
@@ -9,11 +9,9 @@ from pathlib import Path
 import fakes
 import numpy as np
 import pytest
-import yaml
 from contract import FormatContract
 from fakes.mcap import (
     COMMANDS,
-    JOINTS,
     ROS2,
     START,
     STATES,
@@ -43,7 +41,7 @@ from rosbags.highlevel import AnyReader
 from rosbags.typesys import Stores, get_typestore
 
 from robofeed.cli import main
-from robofeed.datamodules import McapDataModule, MixtureDataModule, detect
+from robofeed.datamodules import McapDataModule
 from robofeed.episodes import ACTION, STATE, DatasetError
 
 DATA = fakes.episodes([3, 2, 4])
@@ -276,136 +274,10 @@ def test_impossible_options_are_named(tmp_path, option):
         McapDataModule(tmp_path, **option).setup("fit")
 
 
-def test_joints_are_lined_up_across_messages_topics_and_episodes(tmp_path):
-    def shuffled(step, order):
-        return joints(np.array([10, 20, 30])[order] + step, [JOINTS[place] for place in order])
-
-    for name, orders in {"a": [[0, 1, 2], [2, 0, 1], [1, 0, 2]], "b": [[2, 1, 0]] * 3}.items():
-        states = [shuffled(step, order) for step, order in enumerate(orders)]
-        targets = [shuffled(step, [1, 2, 0]) for step in range(3)]
-        write_file(tmp_path / f"{name}.mcap", timed("/cmd", targets) + timed(STATES, states))
-    batch, expected = all_samples("mcap", tmp_path), [[10 + t, 20 + t, 30 + t] for t in range(3)]
-    assert batch[STATE][:, 0].tolist() == batch[ACTION][:, 0].tolist() == expected * 2
-    assert McapDataModule(tmp_path).features[ACTION].names == tuple(JOINTS)
-    both = all_samples("mcap", [tmp_path / "a.mcap", tmp_path / "b.mcap"])
-    assert both[STATE][:, 0].tolist() == expected * 2
-    wrist = all_samples("mcap", tmp_path, keys={STATE: f"{STATES}.position[wrist]"})
-    assert wrist[STATE].flatten().tolist() == [30, 31, 32] * 2
-
-
-def test_episodes_that_order_their_joints_differently_say_how_to_fix_one_order(tmp_path, caplog):
-    write_file(tmp_path / "a.mcap", [(STATES, 0, joints([1, 2], "xy")), *commands(1)])
-    write_file(tmp_path / "b.mcap", [(STATES, 0, joints([2, 1], "yx")), *commands(1)])
-    all_samples("mcap", tmp_path)
-    keys = {STATE: "joint_states.position[x, y]"}
-    assert f"put {keys[STATE]!r} in `keys`" in caplog.text
-    caplog.clear()
-    for include in ("b.mcap", None):
-        assert all_samples("mcap", tmp_path, keys=keys, include=include)[STATE][0].tolist() == [
-            [1, 2]
-        ]
-    assert "another order" not in caplog.text
-
-
-def test_a_mixture_warns_of_the_same_joints_in_two_orders(tmp_path, recwarn):
-    def states(**options):
-        options |= {"normalize": {}, "val_fraction": 0}
-        datasets = {name: McapDataModule(tmp_path / name, **options) for name in "ab"}
-        return everything(MixtureDataModule(datasets).predict_dataloader())[STATE][:, 0].tolist()
-
-    write_file(tmp_path / "a/0.mcap", [(STATES, 0, joints([1, 2], "xy")), *commands(1)])
-    write_file(tmp_path / "b/0.mcap", [(STATES, 0, joints([2, 1], "yx")), *commands(1)])
-    assert states(keys={STATE: f"{STATES}.position[x, y]"}) == [[1, 2], [1, 2]]
-    assert not any("line them up" in str(warning.message) for warning in recwarn)
-    with pytest.warns(UserWarning, match=r"\('y', 'x'\) in 'b'. To line them up"):
-        assert states() == [[1, 2], [2, 1]]
-
-
-def test_foxgloves_joints_come_as_an_item_each(tmp_path):
-    def message(**positions):
-        return protobuf("Joints", joints=[{"name": n, "position": p} for n, p in positions.items()])
-
-    states = timed(STATES, [message(a=0, b=1), message(b=3, a=2), message(a=4), message(a=6, b=7)])
-    module = McapDataModule(write_file(tmp_path / "a.mcap", states + commands(4)))
-    assert module.features[STATE].names == ("a", "b")
-    assert module.episode("a.mcap")[STATE].tolist() == [[0, 1], [2, 3], [4, 3], [6, 7]]
-
-
-def test_each_joint_takes_the_latest_message_that_names_it(tmp_path):
-    left = timed(STATES, [joints([n, -n], ["l1", "l2"]) for n in range(7)])
-    right = timed(STATES, [joints([10 * n, 5], ["r1", "r2"]) for n in range(3)], 10)
-    module = McapDataModule(write_file(tmp_path / "a.mcap", left + right + commands(7)))
-    assert module.features[STATE].names == ("l1", "l2", "r1", "r2")
-    expected = [[n, -n, n // 3 * 10, 5] for n in range(7)]
-    assert module.episode("a.mcap")[STATE].tolist() == expected
-    module.max_age = 0.05
-    with pytest.raises(DatasetError, match=r"'/joint_states' \(r1\), step 2"):
-        module.setup("fit")
-
-
-@pytest.mark.parametrize(
-    ("states", "message"),
-    [
-        ([joints([1, 2, 3], "abc")] * 3, "columns of .*expected 'shoulder'.*found 'a', 'b', 'c'"),
-        (
-            [joints([1, 2, 3]), joints([1, 2]), joints([1, 2, 3])],
-            "step 1: .*2 values, with no name",
-        ),
-    ],
-)
-def test_joints_that_cannot_be_lined_up_are_an_error(tmp_path, states, message):
-    write_mcap(tmp_path, DATA)
-    write_file(tmp_path / "a.mcap", timed(STATES, states) + timed(COMMANDS, [numbers([1, 2])] * 3))
-    with pytest.raises(DatasetError, match=f"a.mcap: .*{message}"):
-        McapDataModule(tmp_path, cameras=[]).setup("fit")
-
-
 def test_a_vector_that_changes_its_length_is_an_error(tmp_path):
     path = write_file(tmp_path / "a.mcap", timed(COMMANDS, [numbers([1, 2]), numbers([3])]))
     with pytest.raises(DatasetError, match=r"step 1: expected float64 \(2,\).*found 1 values"):
         first_bag(path)[ACTION]
-
-
-def test_a_split_bag_is_one_episode(tmp_path):
-    bag, messages = write_bag(tmp_path / "train/run", messages_of(LONG)[:30]), messages_of(LONG)
-    write_file(bag / "run_1.mcap", messages[30:], compression=CompressionType.NONE)
-    content = yaml.safe_load((bag / "metadata.yaml").read_text())
-    content["rosbag2_bagfile_information"]["relative_file_paths"].append("run/run_1.mcap")
-    (bag / "metadata.yaml").write_text(yaml.safe_dump(content), "utf-16", newline="\r\n")
-    write_file(tmp_path / "val/b.mcap", messages, {"success": "true"})
-    (tmp_path / "val/metadata.yaml").write_text("robot: not a bag")
-    module = McapDataModule(tmp_path)
-    assert (module.train_episodes, module.val_episodes) == (["train/run"], ["val/b.mcap"])
-    assert module.episode("train/run")[STATE].tolist() == LONG.states.tolist()
-    assert (module.episode("train/run")["observation.images.0"] == LONG.frames[0]).all()
-    assert (module.table.operator[0], module.table.success[1]) == ("left-handed", True)
-    (bag / "run_1.mcap").unlink()
-    with pytest.raises(DatasetError, match="metadata.yaml: run_1.mcap: expected this file"):
-        McapDataModule(tmp_path).setup("fit")
-    (bag / "metadata.yaml").write_text("")
-    with pytest.raises(DatasetError, match="metadata.yaml: .*ros2 bag reindex"):
-        McapDataModule(tmp_path).setup("fit")
-    assert McapDataModule(tmp_path, exclude="train/*").episodes == ["val/b.mcap"]
-
-
-@pytest.mark.parametrize(
-    ("options", "found"),
-    [
-        ({"storage": "SQLITE3", "compression": "NONE"}, "sqlite3"),
-        ({"compression": "FILE"}, "mcap with each file compressed"),
-        ({"compression": "MESSAGE"}, "mcap with each message compressed"),
-    ],
-)
-def test_other_storage_says_how_to_convert_it(tmp_path, options, found):
-    write_bag(tmp_path / "bag", commands(2), **options)
-    assert detect(tmp_path) == "mcap"
-    with pytest.raises(DatasetError, match=f"expected mcap, found {found}. .*ros2 bag convert"):
-        first_bag(tmp_path)
-
-
-def test_a_stray_recording_does_not_hide_another_format(tmp_path):
-    write_file(fakes.write_aloha(tmp_path, DATA) / "a.mcap", commands(2))
-    assert detect(tmp_path) == "aloha"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
@@ -461,13 +333,6 @@ def test_inspect_lists_the_topics_also_if_their_names_tell_nothing(tmp_path, cap
     assert "Name them in `keys`" in error
 
 
-def test_an_edit_to_a_bags_custom_data_reaches_the_table(tmp_path):
-    path = write_bag(tmp_path / "run", commands(2)) / "metadata.yaml"
-    assert McapDataModule(tmp_path, val_fraction=0).table.operator[0] == "left-handed"
-    path.write_text(path.read_text().replace("left-handed", "another"))
-    assert McapDataModule(tmp_path, val_fraction=0).table.operator[0] == "another"
-
-
 @pytest.mark.parametrize("keys", [{}, {ACTION: f"{COMMANDS}.data"}])
 def test_a_list_that_is_empty_at_first_begins_with_its_first_values(tmp_path, keys):
     messages = timed(COMMANDS, map(numbers, [[], [], [1, 2], [3, 4], [5, 6]]))
@@ -475,17 +340,3 @@ def test_a_list_that_is_empty_at_first_begins_with_its_first_values(tmp_path, ke
     episode = first_bag(path, keys=keys)
     assert episode[ACTION].tolist() == [[1, 2], [3, 4], [5, 6]]
     assert episode[STATE].tolist() == [[2], [3], [4]]
-
-
-def test_a_bag_whose_files_contradict_its_metadata_is_named(tmp_path, caplog):
-    caplog.set_level("WARNING")
-    bag = write_bag(tmp_path / "run", commands(5))
-    (listed,) = bag.glob("*.mcap")
-    write_file(bag / "other_1.mcap", commands(2))
-    assert len(McapDataModule(tmp_path).episodes) == 2 and not caplog.messages
-    write_file(listed, commands(3))
-    write_file(bag / "run_1.mcap", commands(2))
-    assert McapDataModule(tmp_path).episodes == ["run", "run/other_1.mcap", "run/run_1.mcap"]
-    short, stray = caplog.messages
-    assert "of 'run' counts 5 messages, but its files hold 3" in short
-    assert "'run/run_1.mcap' is named like a part of its folder's bag, but metadata.yaml" in stray

@@ -1,0 +1,82 @@
+"""Which files make a ROS 2 bag, and what its metadata says."""
+
+import fakes
+import pytest
+import yaml
+from fakes.mcap import (
+    commands,
+    messages_of,
+    write_bag,
+    write_file,
+)
+from helpers import first_bag
+from mcap.writer import CompressionType
+
+from robofeed.datamodules import McapDataModule, detect
+from robofeed.episodes import STATE, DatasetError
+
+DATA = fakes.episodes([3, 2, 4])
+(LONG,) = fakes.episodes([20])
+
+
+def test_a_split_bag_is_one_episode(tmp_path):
+    bag, messages = write_bag(tmp_path / "train/run", messages_of(LONG)[:30]), messages_of(LONG)
+    write_file(bag / "run_1.mcap", messages[30:], compression=CompressionType.NONE)
+    content = yaml.safe_load((bag / "metadata.yaml").read_text())
+    content["rosbag2_bagfile_information"]["relative_file_paths"].append("run/run_1.mcap")
+    (bag / "metadata.yaml").write_text(yaml.safe_dump(content), "utf-16", newline="\r\n")
+    write_file(tmp_path / "val/b.mcap", messages, {"success": "true"})
+    (tmp_path / "val/metadata.yaml").write_text("robot: not a bag")
+    module = McapDataModule(tmp_path)
+    assert (module.train_episodes, module.val_episodes) == (["train/run"], ["val/b.mcap"])
+    assert module.episode("train/run")[STATE].tolist() == LONG.states.tolist()
+    assert (module.episode("train/run")["observation.images.0"] == LONG.frames[0]).all()
+    assert (module.table.operator[0], module.table.success[1]) == ("left-handed", True)
+    (bag / "run_1.mcap").unlink()
+    with pytest.raises(DatasetError, match="metadata.yaml: run_1.mcap: expected this file"):
+        McapDataModule(tmp_path).setup("fit")
+    (bag / "metadata.yaml").write_text("")
+    with pytest.raises(DatasetError, match="metadata.yaml: .*ros2 bag reindex"):
+        McapDataModule(tmp_path).setup("fit")
+    assert McapDataModule(tmp_path, exclude="train/*").episodes == ["val/b.mcap"]
+
+
+@pytest.mark.parametrize(
+    ("options", "found"),
+    [
+        ({"storage": "SQLITE3", "compression": "NONE"}, "sqlite3"),
+        ({"compression": "FILE"}, "mcap with each file compressed"),
+        ({"compression": "MESSAGE"}, "mcap with each message compressed"),
+    ],
+)
+def test_other_storage_says_how_to_convert_it(tmp_path, options, found):
+    write_bag(tmp_path / "bag", commands(2), **options)
+    assert detect(tmp_path) == "mcap"
+    with pytest.raises(DatasetError, match=f"expected mcap, found {found}. .*ros2 bag convert"):
+        first_bag(tmp_path)
+
+
+def test_a_stray_recording_does_not_hide_another_format(tmp_path):
+    write_file(fakes.write_aloha(tmp_path, DATA) / "a.mcap", commands(2))
+    assert detect(tmp_path) == "aloha"
+
+
+def test_an_edit_to_a_bags_custom_data_reaches_the_table(tmp_path):
+    path = write_bag(tmp_path / "run", commands(2)) / "metadata.yaml"
+    assert McapDataModule(tmp_path, val_fraction=0).table.operator[0] == "left-handed"
+    path.write_text(path.read_text().replace("left-handed", "another"))
+    assert McapDataModule(tmp_path, val_fraction=0).table.operator[0] == "another"
+
+
+def test_a_bag_whose_files_contradict_its_metadata_is_named(tmp_path, caplog):
+    caplog.set_level("WARNING")
+    bag = write_bag(tmp_path / "run", commands(5))
+    (listed,) = bag.glob("*.mcap")
+    write_file(bag / "other_1.mcap", commands(2))
+    assert len(McapDataModule(tmp_path).episodes) == 2 and not caplog.messages
+    write_file(listed, commands(3))
+    write_file(bag / "run_1.mcap", commands(2))
+    assert McapDataModule(tmp_path).episodes == ["run", "run/other_1.mcap", "run/run_1.mcap"]
+    short, stray = caplog.messages
+    assert "of 'run' counts 5 messages, but its files hold 3" in short
+    assert "'run/run_1.mcap' is named like a part of its folder's bag, but metadata.yaml" in stray
