@@ -52,7 +52,7 @@ class ManiSkillReader(GroupReader):
 
     @cached
     def traits(self) -> Traits:  # pyright: ignore[reportIncompatibleMethodOverride]
-        rates = {record.fps for record in self._records.values()}
+        rates = {record.fps for record in self._records.values() if not record.damage}
         modes = (record.modes.get("control_mode") for record in self._records.values())
         mode = next(filter(None, modes), None)
         return _Traits(fps=rates.pop() if len(rates) == 1 else None, control_mode=mode)
@@ -68,7 +68,8 @@ class ManiSkillReader(GroupReader):
 
     def describe(self, episode_id: str) -> Episode:
         path, group = self._locate(episode_id)
-        if fault := self._records[episode_id.removesuffix(group)].faults.get(group):
+        record = self._records[episode_id.removesuffix(group)]
+        if fault := record.damage or record.faults.get(group):
             raise DatasetError(fault)
         topic = [self.title, "trajectory", group]
         found = self._notes.about(path, topic, lambda: survey_trajectory(path, group))
@@ -127,7 +128,7 @@ class ManiSkillReader(GroupReader):
         records = {}
         for prefix in used or files:
             with self.pins.unchanged(path := _json_beside(files[prefix])):
-                records[prefix] = read_record(path) if path.exists() else Record({}, {})
+                records[prefix] = read_record(path)
             if not path.exists():
                 self.remark("no JSON", f"{path.name} is missing, and with it the episodes' facts.")
         for option in ("control_mode", "obs_mode"):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...episodes.errors import mismatch
+from ...episodes.errors import DatasetError, mismatch
 from ...storage.files import read_json
 
 
@@ -13,15 +13,24 @@ class Record(NamedTuple):
 
     Attributes:
         faults: By group, an error about entries that contradict each other.
+        damage: An error about the whole file, if it cannot be read.
     """
 
     episodes: dict[str, dict[str, Any]]
     modes: dict[str, str]
     fps: float | None = None
     faults: Mapping[str, str] = {}
+    damage: str | None = None
 
 
 def read_record(path: Path) -> Record:
+    try:
+        return _parsed(path) if path.exists() else Record({}, {})
+    except DatasetError as error:
+        return Record({}, {}, damage=f"{error} The episodes are also read if it is removed.")
+
+
+def _parsed(path: Path) -> Record:
     content = read_json(path)
     try:
         environment = content["env_info"] or {}  # It is null for an unregistered environment.

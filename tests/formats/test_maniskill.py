@@ -172,3 +172,14 @@ def test_a_link_in_place_of_the_first_trajectory_costs_only_that(tmp_path):
     with pytest.raises(DatasetError, match="'traj_0': expected data in this file.*other.bin"):
         all_samples("maniskill", tmp_path)
     assert steps_of(transitions("maniskill", tmp_path, skip_broken=True)) == STEPS[3:]
+
+
+def test_a_cut_json_costs_only_its_own_episodes(tmp_path):
+    for name in "ab":
+        write_maniskill(tmp_path, DATA, name, sim_config={"control_freq": 20})
+    (tmp_path / "a.json").write_text('{"env_info": {')
+    with pytest.raises(DatasetError, match=r"a\.json.*expected JSON"):
+        all_samples("maniskill", tmp_path)
+    for options in ({"skip_broken": True}, {"exclude": ["a.h5/*"]}, {"include": ["b.h5/*"]}):
+        module = create("maniskill", root=tmp_path, **options)
+        assert module.episodes == ["b.h5/traj_0", "b.h5/traj_1"] and module.data.traits.fps == 20
