@@ -46,6 +46,23 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Row(Part):
+    """A part of an array that must hold `count` episodes along `axis`, as the file `source` does."""
+
+    axis: int = 0
+    count: int = 0
+    source: str = ""
+
+    def load(self, open_array: Open) -> np.ndarray:
+        shape = open_array(self.path).shape
+        if len(shape) > self.axis and shape[self.axis] != self.count:
+            expected = f"{self.count}, as in {self.source}"
+            fix = "Nothing tells which belong together: copy the dataset again."
+            raise mismatch(self.path, "episodes", expected, shape[self.axis], fix)
+        return super().load(open_array)
+
+
+@dataclass(frozen=True)
 class PaddedState(Part):
     """LIBERO's state: the files in `path`, joined and padded to one width for all tasks."""
 
@@ -78,6 +95,9 @@ class Layout(ABC):
     """One folder. Episodes are numbered, unless a subclass names them."""
 
     marker: str
+    counted_in: str
+    """The name of the file that tells how many episodes there are."""
+    episode_axis = 0
     action_scale = 1.0
     padded_length = 0
     """The steps that its tensors have room for, and that frames may be padded to as well."""
@@ -108,6 +128,10 @@ class Layout(ABC):
 
     def _file(self, name: str) -> Path:
         return as_spelled(self.folder / name)
+
+    def _row(self, path: Path, number: int, *columns: slice) -> Part:
+        index = (*[slice(None)] * self.episode_axis, number, *columns)
+        return Row(path, index, self.episode_axis, len(self.lengths), self.counted_in)
 
     def _cameras(self, subfolder: str, number: int) -> dict[str, Part]:
         """The views in an episode's frame file. None if the dataset has no such files at all."""
@@ -153,6 +177,7 @@ class PaddedTensors(Layout):
             fix = "Copy the dataset in full, or change `relative`."
             raise mismatch(folder, "actions", f"{choices[0]}.pth", sorted(self._paths), fix)
         self._paths[ACTIONS] = self._paths.pop(found[0])
+        self.counted_in = self._paths[ACTIONS].name
         self.action_scale = 100.0 if "velocities" in self._paths else 1.0
 
     @classmethod
@@ -177,52 +202,50 @@ class PaddedTensors(Layout):
 
     def parts(self, episode_id: str) -> dict[str, Part]:
         number = int(episode_id)
-        tensors = {key: Part(path, (number,)) for key, path in self._paths.items()}
+        tensors = {key: self._row(path, number) for key, path in self._paths.items()}
         return tensors | self._cameras("obses", number)
 
 
 class Masked(Layout):
     """Padded arrays beside a mask of the steps that are real."""
 
-    mask: str
-    episode_axis = 0
-
     def _read_lengths(self) -> np.ndarray:
-        mask = np.moveaxis(self.files.load(self._file(self.mask)), self.episode_axis, 0)
+        mask = np.moveaxis(self.files.load(self._file(self.counted_in)), self.episode_axis, 0)
         self.padded_length = mask.shape[1]
         return mask.sum(axis=1, dtype=float)
 
 
 class BlockPush(Masked):
     marker = "multimodal_push_actions.npy"
-    mask = "multimodal_push_masks.npy"
+    counted_in = "multimodal_push_masks.npy"
     action_scale = 0.03
 
     def parts(self, episode_id: str) -> dict[str, Part]:
-        index, goals = (int(episode_id),), self._file("onehot_goals.pth")
+        number, goals = int(episode_id), self._file("onehot_goals.pth")
         parts = {
-            STATES: Part(self._file("multimodal_push_observations.npy"), index),
-            ACTIONS: Part(self._file(self.marker), index),
+            STATES: self._row(self._file("multimodal_push_observations.npy"), number),
+            ACTIONS: self._row(self._file(self.marker), number),
         }
-        parts |= {GOALS: Part(goals, index)} if goals.exists() else {}
-        return parts | self._cameras("obs_multiview", *index)
+        parts |= {GOALS: self._row(goals, number)} if goals.exists() else {}
+        return parts | self._cameras("obs_multiview", number)
 
 
 class Kitchen(Masked):
     """Its arrays have time first, and episodes second."""
 
     marker = "actions_seq.npy"
-    mask = "existence_mask.npy"
+    counted_in = "existence_mask.npy"
     episode_axis = 1
 
     def parts(self, episode_id: str) -> dict[str, Part]:
-        index, goals = (slice(None), int(episode_id)), self._file("onehot_goals.pth")
+        number, goals = int(episode_id), self._file("onehot_goals.pth")
+        states = self._file("observations_seq.npy")
         parts = {
-            STATES: Part(self._file("observations_seq.npy"), (*index, slice(_KITCHEN_STATE_WIDTH))),
-            ACTIONS: Part(self._file(self.marker), index),
+            STATES: self._row(states, number, slice(_KITCHEN_STATE_WIDTH)),
+            ACTIONS: self._row(self._file(self.marker), number),
         }
-        parts |= {GOALS: Part(goals, index)} if goals.exists() else {}
-        return parts | self._cameras("obses", index[1])
+        parts |= {GOALS: self._row(goals, number)} if goals.exists() else {}
+        return parts | self._cameras("obses", number)
 
 
 class LiberoGoal(Layout):

@@ -217,3 +217,12 @@ def test_a_libero_demo_with_more_actions_than_states_is_refused(tmp_path):
     with pytest.raises(DatasetError, match="actions.npy: actions: expected 2, one for.*found 3"):
         samples(tmp_path)
     assert served_episodes(tmp_path, skip_broken=True) == [0] * 4 + [2] * 3
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_tensors_must_agree_on_the_number_of_episodes(tmp_path, count):
+    fakes.write_trajectory(tmp_path, fakes.episodes(LENGTHS, cameras=0))
+    torch.save(torch.ones(count, 4, 3), tmp_path / "states.pth")
+    message = f"states.pth: episodes: expected 3, as in abs_actions.pth, found {count}"
+    with pytest.raises(DatasetError, match=message):
+        samples(tmp_path, skip_broken=True)
