@@ -40,8 +40,11 @@ def holds_recordings(root: Path) -> bool:
 
 def find_bags(root: Path, notes: Notes) -> Iterator[Bag]:
     folders: dict[Path, list[Path]] = {}
-    for path in find_files(root, _BAG_FILES):
-        folders.setdefault(path.parent, []).append(path)
+    # By its metadata too, since all of a bag's files may be lost.
+    for path in find_files(root, (*_BAG_FILES, _METADATA)):
+        paths = folders.setdefault(path.parent, [])
+        if path.name.lower().endswith(_BAG_FILES):
+            paths.append(path)
     for folder, paths in folders.items():
         metadata = as_spelled(folder / _METADATA)
         is_bag = root.is_dir() and metadata.is_file()
@@ -58,6 +61,8 @@ def _listed_by(metadata: Path, there: list[Path], notes: Notes) -> Bag | None:
         if (found := notes.about(metadata, "counted bag", lambda: _read(metadata))) is None:
             return None
     except DatasetError as error:
+        if not there:
+            return None  # Nothing says that it is a bag's.
         if isinstance(error.__cause__, OSError):
             raise
         return Bag(folder, there, {}, str(error))

@@ -80,3 +80,13 @@ def test_a_bag_whose_files_contradict_its_metadata_is_named(tmp_path, caplog):
     short, stray = caplog.messages
     assert "of 'run' counts 5 messages, but its files hold 3" in short
     assert "'run/run_1.mcap' is named like a part of its folder's bag, but metadata.yaml" in stray
+
+
+def test_a_bag_that_has_lost_its_only_file_is_an_error(tmp_path):
+    for name in "ab":
+        write_bag(tmp_path / name, commands(2))
+    (tmp_path / "b/b.mcap").unlink()
+    (tmp_path / "metadata.yaml").write_text("another: [program's")
+    with pytest.raises(DatasetError, match="metadata.yaml: b.mcap: expected this file"):
+        first_bag(tmp_path)
+    assert McapDataModule(tmp_path, skip_broken=True).episodes == ["a"]
