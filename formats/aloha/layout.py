@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import TASK, UNKNOWN_ARRAY, UNKNOWN_CAMERA, Feature
@@ -91,6 +92,7 @@ def _describe_arrays(
 ) -> tuple[dict[str, Feature], dict[str, str]]:
     """Each array with one row per step, and what is wrong with those that cannot be served."""
     arrays, faults = {}, {}
+    suspects = _steps_without_bytes(datasets.get("compress_len"), length)
     for key, dataset in datasets.items():
         if key == "compress_len" or not dataset.ndim:
             continue
@@ -115,6 +117,8 @@ def _describe_arrays(
             is_sound = first and key not in faults
             if is_sound and (missing := missing_last_image(path, key, bytes(dataset[-1]))):
                 faults[key] = missing
+            elif is_sound and (dropped := _dropped_frame(path, key, dataset, suspects)):
+                faults[key] = dropped
         elif dataset.dtype.kind in "fiub":
             per_step = len(dataset) != 1 or length == 1 or key in (STATE_KEY, BASE_KEY)
             arrays[key] = Feature(dataset.shape[1:], dataset.dtype.name, per_step=per_step)
@@ -124,6 +128,23 @@ def _describe_arrays(
             expected, fix = f"{length} rows, one per action", "Cut the arrays to one length."
             faults[key] = str(mismatch(path, repr(key), expected, len(dataset), fix))
     return arrays, faults
+
+
+def _steps_without_bytes(sizes: h5py.Dataset | None, length: int) -> list[int]:
+    """Where `compress_len` is 0 for some camera. It may be stale and names none, so it is a hint."""
+    if sizes is None or sizes.ndim != 2 or sizes.dtype.kind not in "fiu":
+        return []
+    is_empty = with_filters(sizes)[:, :length] == 0
+    # A row that was never filled in says nothing.
+    return np.flatnonzero(is_empty[~is_empty.all(1)].any(0)).tolist()
+
+
+def _dropped_frame(path: Path, key: str, dataset: h5py.Dataset, steps: list[int]) -> str | None:
+    for step in steps:
+        if step < len(dataset) and not bytes(dataset[step]).strip(b"\0"):
+            what, fix = f"{key!r}, step {step}", "The recorder dropped that frame."
+            return str(mismatch(path, what, "an image", "none", fix))
+    return None
 
 
 def _stored_language(file: h5py.File, datasets: Mapping[str, h5py.Dataset]) -> str | None:

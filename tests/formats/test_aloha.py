@@ -314,3 +314,14 @@ def test_a_link_to_a_folder_that_is_gone_is_named(tmp_path):
     (root / "2024.05").symlink_to(tmp_path / "unmounted")
     with pytest.warns(UserWarning, match=r"2024\.05 links to nothing"):
         assert len(all_samples("aloha", root)[ACTION]) == 5
+
+
+def test_a_dropped_frame_that_compress_len_shows_is_refused_at_set_up(tmp_path):
+    sizes = np.array([[9, 0, 9, 0], [9, 9, 9, 9]], np.float32)
+    fakes.write_aloha(tmp_path, fakes.episodes([3, 3]), storage="padded", compress_len=sizes)
+    with h5py.File(tmp_path / "episode_0.hdf5", "r+") as file:
+        file["observations/images/1"][1] = 0
+    with pytest.raises(DatasetError, match="images/1', step 1: expected an image, found none"):
+        AlohaDataModule(tmp_path).setup("fit")
+    assert AlohaDataModule(tmp_path, skip_broken=True).episodes == ["episode_1.hdf5"]
+    assert len(samples(tmp_path, cameras=["0"])[CAMERA]) == 6
