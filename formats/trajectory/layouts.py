@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...episodes.cached import cached
-from ...episodes.errors import mismatch
+from ...episodes.errors import DatasetError, mismatch
 from ...episodes.selection import natural_key
 from ...storage.files import as_spelled, files_in
 from ...storage.tensor_files import TensorFiles
@@ -60,6 +60,16 @@ class Row(Part):
             fix = "Nothing tells which belong together: copy the dataset again."
             raise mismatch(self.path, "episodes", expected, shape[self.axis], fix)
         return super().load(open_array)
+
+
+@dataclass(frozen=True)
+class Refused(Part):
+    """Data that is there, but cannot be paired with an episode."""
+
+    why: str = ""
+
+    def load(self, open_array: Open) -> np.ndarray:
+        raise DatasetError(self.why)
 
 
 @dataclass(frozen=True)
@@ -141,6 +151,11 @@ class Layout(ABC):
         sample = next(iter(paths.values()))
         path = paths.get(number, sample.with_name(f"episode_{number:03d}{sample.suffix}"))
         views = self._views(sample)
+        if 0 not in paths and max(paths) >= len(self.lengths):
+            expected, found = f"0 to {len(self.lengths) - 1}", f"{min(paths)} to {max(paths)}"
+            fix = "Number them as the episodes are, or set cameras=[]."
+            why = str(mismatch(sample.parent, "file numbers", expected, found, fix))
+            return {f"{CAMERA}{v}": Refused(sample.parent, why=why) for v in range(views or 1)}
         if views is None:
             return {f"{CAMERA}0": Part(path)}
         return {f"{CAMERA}{view}": Part(path, (slice(None), view)) for view in range(views)}

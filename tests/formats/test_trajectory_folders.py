@@ -226,3 +226,12 @@ def test_tensors_must_agree_on_the_number_of_episodes(tmp_path, count):
     message = f"states.pth: episodes: expected 3, as in abs_actions.pth, found {count}"
     with pytest.raises(DatasetError, match=message):
         samples(tmp_path, skip_broken=True)
+
+
+def test_frame_files_that_are_numbered_from_one_are_refused(tmp_path):
+    fakes.write_trajectory(tmp_path, fakes.episodes([2, 2], cameras=1))
+    for n in (1, 0):
+        (tmp_path / f"obses/episode_00{n}.pth").rename(tmp_path / f"obses/episode_00{n + 1}.pth")
+    with pytest.raises(DatasetError, match="obses: file numbers: expected 0 to 1, found 1 to 2"):
+        samples(tmp_path, skip_broken=True)
+    assert served_episodes(tmp_path, cameras=[]) == [0, 0, 1, 1]
