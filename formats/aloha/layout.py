@@ -51,6 +51,12 @@ def is_camera(key: str) -> bool:
     return camera_of(key) is not None and not is_depth(key)
 
 
+def holds_depth(key: str, stored: Feature) -> bool:
+    """A name such as `depth` or `depth_top` may be a colour camera's, so there the pixels decide."""
+    is_named = "depth" in (camera_of(key) or "").lower()
+    return is_depth(key) or bool(is_named and picture_size(stored.shape) and not as_camera(stored))
+
+
 def survey(path: Path) -> dict[str, Any] | None:
     """All that needs the file open, short of reading steps. None if it holds no episode."""
     with open_hdf5(path) as file:
@@ -196,6 +202,6 @@ def _describe_frames(key: str, dataset: h5py.Dataset, first: bytes | None) -> Fe
         return stored
     if first is not None or (stored.shape[2:], stored.dtype) == ((3,), "uint8"):
         return Feature((*stored.shape[:2], 3), "uint8", is_image=True)
-    if as_camera(stored) is None:
+    if as_camera(stored) is None and not holds_depth(key, stored):
         raise ValueError(f"{stored.dtype} {dataset.shape}")
     return stored

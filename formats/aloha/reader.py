@@ -104,7 +104,7 @@ class AlohaReader(Reader):
 
     def describe(self, episode_id: str) -> Episode | None:
         path = self._folder / episode_id
-        found = self._notes.about(path, ["aloha episode", 5], lambda: layout.survey(path))
+        found = self._notes.about(path, ["aloha episode", 6], lambda: layout.survey(path))
         if found is None:
             return None
         arrays, faults = found["arrays"], found["faults"]
@@ -153,7 +153,7 @@ class AlohaReader(Reader):
             )
         cameras = [key for key in stored if layout.is_camera(key) and as_camera(stored[key])]
         named |= cameras_by_name({key: layout.camera_of(key) or key for key in cameras})
-        for key in filter(layout.is_depth, stored):
+        for key in (key for key in stored if layout.holds_depth(key, stored[key])):
             camera = re.sub("[_.]depth", "", layout.camera_of(key) or "")
             named[f"observation.depth.{camera}"] = [key]
         named |= chosen

@@ -325,3 +325,13 @@ def test_a_dropped_frame_that_compress_len_shows_is_refused_at_set_up(tmp_path):
         AlohaDataModule(tmp_path).setup("fit")
     assert AlohaDataModule(tmp_path, skip_broken=True).episodes == ["episode_1.hdf5"]
     assert len(samples(tmp_path, cameras=["0"])[CAMERA]) == 6
+
+
+def test_the_pixels_decide_whether_a_camera_called_depth_is_one(tmp_path):
+    (episode,) = data = fakes.episodes([2])
+    depth = np.full((2, 12, 16), 3000, np.uint16)
+    extra = {"observations/images/depth": depth, "observations/images/depth_cam": episode.frames[0]}
+    module = AlohaDataModule(fakes.write_aloha(tmp_path, data, **extra))
+    found = module.episode("episode_0.hdf5")
+    assert found["observation.depth.depth"].tolist() == depth.tolist()
+    assert "observation.images.depth_cam" in found and "observation.images.depth" not in found
