@@ -1,6 +1,7 @@
 """The DynaMo family's dataset directories."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from ...storage.cache import Cache
 from ...storage.notes import Notes
 from ...storage.tensor_files import TensorFiles
 from ...storage.video import Video
-from ..float_images import to_uint8
+from ..float_images import to_uint8, white_level
 from ..stored_splits import SPLIT_NAMES
 from .dataset import TrajectoryDatasetReader
 from .layouts import ACTIONS, CAMERA, STATES, LastFrames, Layout, Part, layout_of
@@ -49,6 +50,8 @@ class TrajectoryReader(Reader):
         self._shared: dict[tuple[object, ...], dict[str, Feature]] = {}
         # For each camera whose files cannot be mapped, what the first of them holds.
         self._unmapped: dict[str, Feature] = {}
+        self._float_keys: set[str] = set()
+        self._white_levels: dict[tuple[str, str], float] = {}
 
     @classmethod
     def without_root(cls, dataset: Any) -> Reader:
@@ -117,15 +120,20 @@ class TrajectoryReader(Reader):
             )
             return
         frames = _channels_last(array)
+        if (white := self._white_levels.get((episode.id, key))) is None:
+            white = self._white_levels[episode.id, key] = _white_level(frames)
         for position, row in enumerate(rows.tolist()):
             out[position] = to_uint8(
-                frames[row : row + 1], 255, part.path, episode.id, rows[position:]
+                frames[row : row + 1], white, part.path, episode.id, rows[position:]
             )[0]
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
         parts = (part for episode in episodes for part in self._parts[episode.id].values())
         files = dict.fromkeys(path for part in parts for path in part.files)
         return [self._relative, self._action_scale, self.pins.stamps(files)]
+
+    def array_fingerprint(self, episodes: Sequence[Episode], key: str) -> object:
+        return "scaled by their white level" if key in self._float_keys else None
 
     def files_of(self, episode: Episode, key: str) -> Sequence[Path]:
         return self._parts[episode.id][key].files
@@ -176,6 +184,8 @@ class TrajectoryReader(Reader):
             return Feature(shape[1:], dtype)
         if len(shape) < 4 or 3 not in (shape[-1], shape[-3]):
             raise mismatch(part.path, "frames", "RGB images", f"shape {shape}", "Set cameras=[].")
+        if np.dtype(dtype).kind == "f":
+            self._float_keys.add(key)
         size = shape[-3:-1] if shape[-1] == 3 else shape[-2:]
         feature = Feature(
             (*shape[1:-3], *size, 3), "uint8", is_image=True, per_step=not is_goal_image
@@ -203,6 +213,13 @@ class TrajectoryReader(Reader):
 
 def _channels_last(frames: np.ndarray) -> np.ndarray:
     return frames if frames.shape[-1] == 3 else np.moveaxis(frames, -3, -1)
+
+
+def _white_level(frames: np.ndarray) -> float:
+    if frames.dtype.kind != "f":
+        return 255
+    # A few from all over come first, since an episode may begin in the dark.
+    return white_level(chain([frames[:: len(frames) // 4 + 1]], frames))
 
 
 def _find_folders(root: Path) -> dict[str, tuple[Path, type[Layout]]]:

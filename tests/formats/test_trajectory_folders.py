@@ -235,3 +235,12 @@ def test_frame_files_that_are_numbered_from_one_are_refused(tmp_path):
     with pytest.raises(DatasetError, match="obses: file numbers: expected 0 to 1, found 1 to 2"):
         samples(tmp_path, skip_broken=True)
     assert served_episodes(tmp_path, cameras=[]) == [0, 0, 1, 1]
+
+
+def test_float_frames_run_up_to_1_or_255(tmp_path):
+    data = fakes.episodes(LENGTHS, cameras=1)
+    fakes.write_trajectory(tmp_path, data, frames=lambda frames: torch.tensor(frames) / 255)
+    fading_in = torch.tensor(data[0].frames[0]).float()
+    fading_in[0], data[0].frames[0][0] = 0.75, 1
+    torch.save(fading_in, tmp_path / "obses/episode_000.pth")
+    assert check(tmp_path, data) == []
