@@ -23,6 +23,7 @@ class Bag(NamedTuple):
         fault: An error message.
         messages: How many its metadata counts.
         is_stray: Whether it is named like a further part of the bag beside it.
+        is_foreign: Whether it may be no recording at all, so that its fault is only a warning.
     """
 
     path: Path
@@ -31,6 +32,7 @@ class Bag(NamedTuple):
     fault: str = ""
     messages: int = 0
     is_stray: bool = False
+    is_foreign: bool = False
 
 
 def holds_recordings(root: Path) -> bool:
@@ -50,9 +52,23 @@ def find_bags(root: Path, notes: Notes) -> Iterator[Bag]:
         is_bag = root.is_dir() and metadata.is_file()
         if bag := _listed_by(metadata, paths, notes) if is_bag else None:
             yield bag
-        others = (path for path in paths if _is_mcap(path) and not (bag and path in bag.files))
+        others = [path for path in paths if not (bag and path in bag.files)]
         parts = set(map(_unnumbered, bag.files if bag else ()))
-        yield from (Bag(path, [path], {}, is_stray=_unnumbered(path) in parts) for path in others)
+        converted = {path.stem for path in paths if _is_mcap(path)}
+        for path in others:
+            if _is_mcap(path):
+                yield Bag(path, [path], {}, is_stray=_unnumbered(path) in parts)
+            elif _stem(path) not in converted:
+                yield _in_other_storage(path, beside_bag=bag is not None)
+
+
+def _in_other_storage(path: Path, beside_bag: bool) -> Bag:
+    """A killed recorder leaves no metadata, but names its files after the folder or by number."""
+    is_named_so = _stem(path) == path.parent.name or re.search("_[0-9]+$", _stem(path))
+    found = f"a {path.name.removeprefix(_stem(path))} file that no {_METADATA} lists"
+    fix = "Run `ros2 bag reindex` on its bag, and rewrite that as MCAP with `ros2 bag convert`."
+    fault = str(mismatch(path, "storage", "mcap", found, fix))
+    return Bag(path, [path], {}, fault, is_foreign=beside_bag or not is_named_so)
 
 
 def _listed_by(metadata: Path, there: list[Path], notes: Notes) -> Bag | None:
@@ -102,6 +118,10 @@ def _read(metadata: Path) -> list[Any] | None:
     texts = {name: text for name, text in values if isinstance(text, str)}
     count = str(bag.get("message_count"))
     return [names, texts, storage, int(count) if re.fullmatch("[0-9]{1,20}", count) else 0]
+
+
+def _stem(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() == ".zstd" else path).stem
 
 
 def _unnumbered(path: Path) -> str:

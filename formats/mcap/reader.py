@@ -189,6 +189,9 @@ class McapReader(Reader):
     def _bags(self) -> dict[str, Bag]:
         bags = {}
         for bag in find_bags(self.root, self._notes):
+            if bag.is_foreign:
+                self.remark("foreign", f"left out a file, and perhaps others: {bag.fault}")
+                continue
             is_root = bag.path == self.root
             bags[bag.path.name if is_root else bag.path.relative_to(self.root).as_posix()] = bag
         if not bags:

@@ -90,3 +90,24 @@ def test_a_bag_that_has_lost_its_only_file_is_an_error(tmp_path):
     with pytest.raises(DatasetError, match="metadata.yaml: b.mcap: expected this file"):
         first_bag(tmp_path)
     assert McapDataModule(tmp_path, skip_broken=True).episodes == ["a"]
+
+
+@pytest.mark.parametrize("name", ["b.db3", "run_0.db3", "run_0.mcap.zstd"])
+def test_a_killed_bag_in_other_storage_is_an_error(tmp_path, name):
+    write_bag(tmp_path / "a", commands(2))
+    killed = write_bag(tmp_path / "b", commands(2), storage="SQLITE3", compression="NONE")
+    (killed / "metadata.yaml").unlink()
+    (killed / "b.db3").rename(killed / name)
+    with pytest.raises(DatasetError, match=f"{name}: storage: expected mcap.*ros2 bag reindex"):
+        first_bag(tmp_path)
+    assert McapDataModule(tmp_path, skip_broken=True).episodes == ["a"]
+
+
+def test_a_converted_or_unrelated_database_is_no_error(tmp_path, caplog):
+    caplog.set_level("WARNING")
+    write_file(tmp_path / "run_0.mcap", commands(2))
+    for name in ("run_0.db3", "index.db3"):
+        (tmp_path / name).touch()
+    assert McapDataModule(tmp_path).episodes == ["run_0.mcap"]
+    (warning,) = caplog.messages
+    assert "left out a file" in warning and "index.db3" in warning
