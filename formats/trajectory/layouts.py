@@ -224,9 +224,19 @@ class PaddedTensors(Layout):
 class Masked(Layout):
     """Padded arrays beside a mask of the steps that are real."""
 
+    def length(self, episode_id: str) -> int:
+        length = super().length(episode_id)
+        if (gap := self._first_gaps[int(episode_id)]) < length:
+            found = f"a gap at step {gap}"
+            fix = f"Correct it, set skip_broken, or exclude episode {episode_id}."
+            where, what = self._file(self.counted_in), f"episode {episode_id}"
+            raise mismatch(where, what, f"{length} steps in a row", found, fix)
+        return length
+
     def _read_lengths(self) -> np.ndarray:
         mask = np.moveaxis(self.files.load(self._file(self.counted_in)), self.episode_axis, 0)
         self.padded_length = mask.shape[1]
+        self._first_gaps = np.logical_and.accumulate(mask, axis=1).sum(axis=1).tolist()
         return mask.sum(axis=1, dtype=float)
 
 

@@ -244,3 +244,19 @@ def test_float_frames_run_up_to_1_or_255(tmp_path):
     fading_in[0], data[0].frames[0][0] = 0.75, 1
     torch.save(fading_in, tmp_path / "obses/episode_000.pth")
     assert check(tmp_path, data) == []
+
+
+@pytest.mark.parametrize(
+    ("axis", "names"),
+    [
+        (0, ["multimodal_push_masks", "multimodal_push_observations", "multimodal_push_actions"]),
+        (1, ["existence_mask", "observations_seq", "actions_seq"]),
+    ],
+)
+def test_an_episode_whose_mask_has_a_gap_is_refused(tmp_path, axis, names):
+    mask, steps = np.array([[1, 1, 0, 1], [1, 1, 1, 0]]), np.arange(8.0).reshape(2, 4, 1)
+    for name, array in zip(names, [mask, steps, steps], strict=True):
+        np.save(tmp_path / f"{name}.npy", np.moveaxis(array, 0, axis))
+    with pytest.raises(DatasetError, match=f"{names[0]}.npy: episode 0: .* a gap at step 2"):
+        samples(tmp_path)
+    assert samples(tmp_path, skip_broken=True)[STATE].flatten().tolist() == [4, 5, 6]
