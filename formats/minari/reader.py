@@ -1,8 +1,8 @@
 """Minari: a group for each episode in one HDF5 file, or a folder with a table for each."""
 
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -181,9 +181,9 @@ class MinariReader(GroupReader):
                 self.remark("steps", f"its metadata counts {total} steps, but it holds {stored}.")
 
     def _steps_beside(self, episode: Episode) -> int | None:
-        with suppress(DatasetError):  # Only the episode table depends on this file.
-            path = _metadata_beside(episode)
-            return self._notes.about(path, "steps", lambda: steps_in(self._own_metadata(episode)))
+        path = _metadata_beside(episode)
+        with self._table_only():
+            return self._notes.about(path, "steps", lambda: steps_in(_values_in(path)))
         return None
 
     def _read_run(self, episode: Episode, key: str, first: int, stop: int) -> np.ndarray:
@@ -206,9 +206,17 @@ class MinariReader(GroupReader):
         return self._tables[episode_id], episode_id
 
     def _own_metadata(self, episode: Episode) -> dict[str, Any]:
-        with self.pins.unchanged(path := _metadata_beside(episode)):
-            content = read_json(path) if path.exists() else {}
-        return _flattened(content) if isinstance(content, dict) else {}
+        with self.pins.unchanged(path := _metadata_beside(episode)), self._table_only():
+            return _values_in(path)
+        return {}
+
+    @contextmanager
+    def _table_only(self) -> Iterator[None]:
+        """Around a read of an episode's own metadata, which its steps do not depend on."""
+        try:
+            yield
+        except DatasetError as error:
+            self.remark("own metadata", f"the episode table lacks an episode's metadata. {error}")
 
     @cached
     def _files(self) -> dict[str, Path]:
@@ -247,6 +255,11 @@ def _is_camera(stored: Feature) -> bool:
 
 def _metadata_beside(episode: Episode) -> Path:
     return as_spelled(episode.path.with_name(METADATA))
+
+
+def _values_in(path: Path) -> dict[str, Any]:
+    content = read_json(path) if path.exists() else {}
+    return _flattened(content) if isinstance(content, dict) else {}
 
 
 def _flattened(content: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -227,3 +227,12 @@ def test_steps_that_the_metadata_miscounts_are_named(tmp_path, storage, caplog):
         edit_json(folder / "0/metadata.json", total_steps=69)
     assert steps_of(transitions("minari", tmp_path)) == STEPS
     assert "total_steps of 'episode_0' is 69, but it holds 2" in caplog.text
+
+
+def test_cut_metadata_of_an_episode_costs_only_its_values(tmp_path, caplog):
+    folder = write_minari(tmp_path, DATA, "arrow") / "data"
+    edit_json(folder / "0/metadata.json", mark=5)
+    (folder / "1/metadata.json").write_text('{"mark": 5')
+    assert steps_of(transitions("minari", tmp_path)) == STEPS
+    assert "lacks an episode's metadata" in caplog.text and "1/metadata.json" in caplog.text
+    assert create("minari", root=tmp_path).table["mark"].fillna(0).tolist() == [5, 0]
