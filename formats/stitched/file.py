@@ -1,18 +1,20 @@
 """One DPPO file, whichever of its three forms it has, as arrays with episodes end to end."""
 
+from operator import length_hint
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...episodes.errors import listing, mismatch
-from ...episodes.features import Feature
+from ...episodes.features import ACTION, DONE, REWARD, STATE, Feature
 from ...episodes.pins import Pins
 from ...storage.cache import Cache
 from ...storage.npz import Npz, is_npz
 from ...storage.pickles import load_plain_pickle
 
 LENGTHS, IMAGES = "traj_lengths", "images"
+NAMES = {"states": STATE, "actions": ACTION, "rewards": REWARD, "terminals": DONE}
 
 
 class StitchedFile:
@@ -28,6 +30,10 @@ class StitchedFile:
         self.path, self._pins = path, pins
         self._npz = Npz(path, cache, pins) if is_npz(path) else None
         self._loaded: dict[str, np.ndarray] = {}
+        self._unusable = {
+            key: f"an array of dtype {dtype}"
+            for key, dtype in (self._npz.others if self._npz else {}).items()
+        }
         stored = self._npz.members if self._npz else self._unpickled()
         if LENGTHS not in stored:
             fix = "Give a file that DPPO's dataset scripts wrote."
@@ -41,6 +47,10 @@ class StitchedFile:
         for key, array in stored.items():
             if key != LENGTHS and array.shape and self.lengths:
                 self._describe(key, array.shape, array.dtype)
+        # Other keys may hold notes of any kind.
+        for key in (*NAMES, IMAGES):
+            if key in self._unusable:
+                self._describe_unusable(key)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_loaded": {}}
@@ -80,6 +90,16 @@ class StitchedFile:
         self.features |= described
         self.faults |= dict.fromkeys(described, str(fault)) if fault else {}
 
+    def _describe_unusable(self, key: str) -> None:
+        """It stays a feature, so that it is an error if it is used."""
+        expected = f"numbers for {sum(self.lengths)} steps in {len(self.lengths)} episodes"
+        fix = "Save it as one array of numbers, with the episodes end to end."
+        fault = mismatch(self.path, repr(key), expected, self._unusable[key], fix)
+        name = f"{key}/0" if key == IMAGES else key
+        camera = Feature((1, 1, 3), "uint8", is_image=True)
+        self.features[name] = camera if key == IMAGES else Feature((1,), "float32")
+        self.faults[name] = str(fault)
+
     def _unpickled(self) -> dict[str, np.ndarray]:
         with self._pins.unchanged(self.path):
             content = load_plain_pickle(self.path)
@@ -88,23 +108,32 @@ class StitchedFile:
             raise mismatch(self.path, "DPPO data", "a dict of arrays", type(content).__name__, fix)
         if "traj_length" in content and LENGTHS not in content:
             content = self._unpadded(content)
-        arrays = {
-            str(key): array for key in content if (array := _numbers(content[key])) is not None
-        }
+        arrays = {}
+        for key, value in content.items():
+            if (array := _numbers(value)) is not None:
+                arrays[str(key)] = array
+            else:
+                self._note_unusable(key, value)
         self._loaded |= arrays
         return arrays
+
+    def _note_unusable(self, key: str, value: Any) -> None:
+        # None and an empty list stand for what was not recorded.
+        if value is not None and (count := length_hint(value, 1)):
+            self._unusable[key] = f"{type(value).__name__} of length {count} that does not fit"
 
     def _unpadded(self, content: dict[str, Any]) -> dict[str, Any]:
         """The first release's layout, (episodes, longest, ...), as today's."""
         lengths = [int(length) for length in content.pop("traj_length")]
         arrays: dict[str, Any] = {LENGTHS: lengths}
         for key, episodes in content.items():
+            name = "states" if key == "observations" else key
             try:
                 joined = np.concatenate([e[:n] for e, n in zip(episodes, lengths, strict=True)])
             except (TypeError, ValueError, IndexError):
+                self._note_unusable(name, episodes)
                 continue
             is_frames = key == IMAGES and joined.ndim == 4
-            name = "states" if key == "observations" else key
             arrays[name] = np.moveaxis(joined, -1, 1) if is_frames else joined
         return arrays
 

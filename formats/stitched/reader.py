@@ -9,7 +9,7 @@ import numpy as np
 
 from ...episodes.cached import cached
 from ...episodes.errors import listing, mismatch
-from ...episodes.features import ACTION, DONE, REWARD, STATE, Feature, camera_feature
+from ...episodes.features import ACTION, STATE, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Span, Split, Traits
 from ...storage.cache import Cache
 from ...storage.files import as_spelled, for_library
@@ -17,11 +17,10 @@ from ...storage.npz import Npz, array_names
 from ...storage.rows import FetchedRows
 from ..float_images import to_uint8, white_level
 from ..stored_splits import SPLIT_NAMES
-from .file import IMAGES, LENGTHS, StitchedFile
+from .file import IMAGES, LENGTHS, NAMES, StitchedFile
 
 _SUFFIXES = (".npz", ".pkl")
 _NORMALIZATION = "normalization.npz"
-_NAMES = {"states": STATE, "actions": ACTION, "rewards": REWARD, "terminals": DONE}
 
 
 class StitchedReader(Reader):
@@ -76,7 +75,7 @@ class StitchedReader(Reader):
         cameras = {
             camera_feature(key.partition("/")[2]): [key] for key in stored if stored[key].is_image
         }
-        return {name: [key] for key, name in _NAMES.items() if key in stored} | cameras | chosen
+        return {name: [key] for key, name in NAMES.items() if key in stored} | cameras | chosen
 
     def flat(self, episode: Episode, key: str) -> np.ndarray | None:
         if self.seekable(episode, key):
@@ -116,6 +115,10 @@ class StitchedReader(Reader):
             raise mismatch(self.root, "DPPO data", "an .npz or .pkl file", "none", fix)
         files = {name: StitchedFile(path, self._cache, self.pins) for name, path in paths.items()}
         files = {name: file for name, file in files.items() if file.lengths}
+        # The shape of a faulty array must not outvote that of a sound one.
+        sound = {k: f.features[k] for f in files.values() for k in f.features if k not in f.faults}
+        for file in files.values():
+            file.features |= {key: sound[key] for key in file.faults if key in sound}
         return {
             f"{name}/" if len(files) > 1 or name in ("val", "test") else "": (
                 file,

@@ -354,3 +354,40 @@ def test_a_subclass_may_give_each_episode_an_array_of_its_own(tmp_path):
     feed = Feed(Numbered, fakes.write_stitched(tmp_path, data), normalize={}, val_fraction=0)
     expected = np.concatenate([each.actions + 1000 * n for n, each in enumerate(data)])
     assert everything(feed.predict_dataloader())[ACTION][:, 0].tolist() == expected.tolist()
+
+
+def save_as_objects(path, key, **arrays):
+    parts = np.split(arrays[key], np.cumsum(arrays["traj_lengths"])[:-1])
+    save = np.savez if path.suffix == ".npz" else save_pickle
+    save(path, **arrays | {key: np.array(parts, object)})
+
+
+def save_an_episode_short(path, key, **arrays):
+    save_first_release(path, **arrays)
+    content, key = pickle.loads(path.read_bytes()), key.replace("states", "observations")
+    save_pickle(path, **content | {key: content[key][:-1]})
+
+
+@pytest.mark.parametrize("key", ["images", "states"])
+@pytest.mark.parametrize(
+    ("save", "suffix"),
+    [(save_as_objects, "npz"), (save_as_objects, "pkl"), (save_an_episode_short, "pkl")],
+)
+def test_an_array_that_does_not_fit_the_episodes_is_an_error_if_used(tmp_path, save, suffix, key):
+    data = fakes.episodes([3, 2, 4], cameras=1)
+    fakes.write_stitched(tmp_path, data, save=partial(save, key=key), name=f"train.{suffix}")
+    with pytest.raises(DatasetError, match=f"'{key}': expected numbers for 9 steps in 3 episodes"):
+        samples(tmp_path)
+    if key == "images":
+        assert len(samples(tmp_path, cameras=[])[ACTION]) == 9
+    expected = samples(fakes.write_stitched(tmp_path, data, name="val.npz") / "val.npz")
+    found = samples(tmp_path, skip_broken=True)
+    assert_same([found[CAMERA], found[STATE]], [expected[CAMERA], expected[STATE]])
+
+
+@pytest.mark.parametrize("images", [None, []])
+def test_a_pickle_may_hold_notes_and_no_images(tmp_path, images):
+    steps = np.arange(4.0).reshape(2, 2, 1)
+    arrays = {"observations": steps, "actions": steps, "images": images, "note": "by hand"}
+    save_pickle(tmp_path / "train.pkl", traj_length=[1, 2], **arrays)
+    assert samples(tmp_path)[ACTION].flatten().tolist() == [0, 2, 3]
