@@ -21,6 +21,8 @@ _KITCHEN_STATE_WIDTH = 30
 _LIBERO_STATE_WIDTH = 128
 _LIBERO_STATE_FILES = ("robot0_joint_pos", "robot0_eef", "robot0_gripper_pos", "object_states")
 _LIBERO_CAMERAS = ("agentview", "robot0_eye_in_hand")
+_LIBERO_IMAGE_FILES = {f"{camera}_image.pth" for camera in _LIBERO_CAMERAS}
+_LIBERO_FILES = _LIBERO_IMAGE_FILES | {f"{name}.npy" for name in (ACTIONS, *_LIBERO_STATE_FILES)}
 
 Open = Callable[[Path], np.ndarray]
 
@@ -276,14 +278,14 @@ class Kitchen(Masked):
 class LiberoGoal(Layout):
     """A folder for each demo, in a folder for each task."""
 
-    _PATTERNS = ("*/demo_*/actions.npy", "*/*/demo_*/actions.npy", "demo_*/actions.npy")
+    _PATTERNS = ("*/demo_*", "*/*/demo_*", "demo_*")
 
     @classmethod
     def fits(cls, folder: Path) -> bool:
-        return any(files_in(folder, pattern) for pattern in cls._PATTERNS)
+        return any(files_in(folder, f"{pattern}/actions.npy") for pattern in cls._PATTERNS)
 
     def ids(self) -> list[str]:
-        return self._ids
+        return list(self._demos)
 
     def length(self, episode_id: str) -> int:
         return len(
@@ -293,24 +295,30 @@ class LiberoGoal(Layout):
     def parts(self, episode_id: str) -> dict[str, Part]:
         demo = self.folder / episode_id
         parts = {STATES: PaddedState(demo), ACTIONS: Part(as_spelled(demo / "actions.npy"))}
-        first_demo = self.folder / self._first_demos[episode_id.rpartition("/")[0]]
-        if any(files_in(first_demo, "*_image.pth")):
+        if goal_demo := self._goal_demos.get(episode_id.rpartition("/")[0]):
             parts |= {
                 f"{CAMERA}{c}": Part(as_spelled(demo / f"{c}_image.pth")) for c in _LIBERO_CAMERAS
             }
-            parts[GOALS] = LastFrames(first_demo)
+            parts[GOALS] = LastFrames(self.folder / goal_demo)
         return parts
 
     @cached
-    def _ids(self) -> list[str]:
-        paths = [path for pattern in self._PATTERNS for path in files_in(self.folder, pattern)]
-        return sorted(
-            (p.parent.relative_to(self.folder).as_posix() for p in paths), key=natural_key
-        )
+    def _demos(self) -> dict[str, set[str]]:
+        """Each demo's file names. One that lacks some is a broken episode, and so is listed."""
+        names: dict[Path, set[str]] = {}
+        for pattern in self._PATTERNS:
+            for path in self.folder.glob(f"{pattern}/*"):
+                if (name := path.name.lower()) in _LIBERO_FILES:
+                    names.setdefault(path.parent, set()).add(name)
+        demos = {demo.relative_to(self.folder).as_posix(): own for demo, own in names.items()}
+        return {demo: demos[demo] for demo in sorted(demos, key=natural_key)}
 
     @cached
-    def _first_demos(self) -> dict[str, str]:
-        return {demo.rpartition("/")[0]: demo for demo in reversed(self._ids)}
+    def _goal_demos(self) -> dict[str, str]:
+        """For each task with images, the lowest of its demos that have the most cameras."""
+        cameras = {demo: len(names & _LIBERO_IMAGE_FILES) for demo, names in self._demos.items()}
+        best_first = sorted(cameras, key=cameras.__getitem__, reverse=True)
+        return {demo.rpartition("/")[0]: demo for demo in best_first[::-1] if cameras[demo]}
 
 
 def layout_of(folder: Path) -> type[Layout] | None:

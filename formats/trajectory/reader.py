@@ -65,7 +65,7 @@ class TrajectoryReader(Reader):
     def traits(self) -> Traits:
         if self._action_scale == 1:
             return Traits()
-        width = next(iter(self._shared.values()))[ACTIONS].size
+        width = max(arrays[ACTIONS].size for arrays in self._shared.values())
         return Traits(
             stored_ranges={ACTION: ([-self._action_scale] * width, [self._action_scale] * width)}
         )

@@ -260,3 +260,15 @@ def test_an_episode_whose_mask_has_a_gap_is_refused(tmp_path, axis, names):
     with pytest.raises(DatasetError, match=f"{names[0]}.npy: episode 0: .* a gap at step 2"):
         samples(tmp_path)
     assert samples(tmp_path, skip_broken=True)[STATE].flatten().tolist() == [4, 5, 6]
+
+
+@pytest.mark.parametrize(("pattern", "goal"), [("actions.npy", (0, 3)), ("*.pth", (1, 1))])
+def test_a_libero_demo_that_lacks_files_is_broken(tmp_path, pattern, goal):
+    write_libero(tmp_path, fakes.episodes(LENGTHS), range(2))
+    for path in list(tmp_path.glob(f"*/open/demo_2/{pattern}")):
+        path.unlink()
+    with pytest.raises(DatasetError, match="demo_2/.*No such file"):
+        samples(tmp_path)
+    obs, _, goals = samples(tmp_path, collate=SliceCollator(), skip_broken=True, action_scale=2)
+    assert (pixels(obs[:, 0, 1]) == [fakes.frame(1, step, 1) for step in (0, 1)]).all()
+    assert (pixels(goals[:, 0]) == fakes.frame(*goal, 0)).all()
