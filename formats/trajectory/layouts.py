@@ -16,6 +16,7 @@ from ...storage.files import as_spelled, files_in
 from ...storage.tensor_files import TensorFiles
 
 STATES, ACTIONS, GOALS, CAMERA = "states", "actions", "goal", "cameras/"
+VIDEO_SUFFIXES = (".avi", ".mkv", ".mp4")
 
 _KITCHEN_STATE_WIDTH = 30
 _LIBERO_STATE_WIDTH = 128
@@ -116,6 +117,7 @@ class Layout(ABC):
 
     def __init__(self, folder: Path, files: TensorFiles, relative: bool) -> None:
         self.folder, self.files, self.relative = folder, files, relative
+        self.unread_frames: list[Path] = []
 
     @classmethod
     def fits(cls, folder: Path) -> bool:
@@ -165,16 +167,21 @@ class Layout(ABC):
     def _frame_files(self, subfolder: str) -> dict[int, Path]:
         if not hasattr(self, "_found"):
             names = sorted(self.folder.glob(f"{subfolder}/*"))
-            numbered = (
-                (re.fullmatch(r"(?:episode_)?(\d+)\.(?:pth|mp4)", p.name, re.I), p) for p in names
-            )
-            self._found = {int(match[1]): path for match, path in numbered if match}
+            # Of an episode's several files, the one with the later suffix is read.
+            self._found = {
+                int(match[1]): path
+                for suffix in (*VIDEO_SUFFIXES, ".pth")
+                for path in names
+                if path.suffix.lower() == suffix
+                and (match := re.fullmatch(r"(?:episode_)?(\d+)", path.stem, re.I))
+            }
+            self.unread_frames = [] if self._found else [p for p in names if p.name[0] != "."]
         return self._found
 
     def _views(self, sample: Path) -> int | None:
         if not hasattr(self, "_shape"):
             self._shape = (
-                () if sample.suffix.lower() == ".mp4" else self.files.outline(sample).shape
+                () if sample.suffix.lower() in VIDEO_SUFFIXES else self.files.outline(sample).shape
             )
         return self._shape[1] if len(self._shape) == 5 else None
 

@@ -25,7 +25,7 @@ from ...storage.video import Video
 from ..float_images import to_uint8, white_level
 from ..stored_splits import SPLIT_NAMES
 from .dataset import TrajectoryDatasetReader
-from .layouts import ACTIONS, CAMERA, STATES, LastFrames, Layout, Part, layout_of
+from .layouts import ACTIONS, CAMERA, STATES, VIDEO_SUFFIXES, LastFrames, Layout, Part, layout_of
 
 
 class TrajectoryReader(Reader):
@@ -81,6 +81,9 @@ class TrajectoryReader(Reader):
         layout, own_id = self._locate(episode_id)
         length, arrays, faults = layout.length(own_id), {}, {}
         self._parts[episode_id] = layout.parts(own_id)
+        if layout.unread_frames:
+            expected = "Frames are read from .pth, .mp4, .mkv or .avi files named like episode_000."
+            self.remark("frames", f"{layout.unread_frames[0]} is not read. {expected}")
         for key, part in self._parts[episode_id].items():
             try:
                 arrays[key] = self._unmapped.get(key) or self._describe(
@@ -170,7 +173,7 @@ class TrajectoryReader(Reader):
                 raise mismatch(part.path, "frames", feature, found, f"Exclude {episode.id!r}.")
 
     def _describe(self, key: str, part: Part, length: int, longest: int) -> Feature:
-        if part.path.suffix.lower() == ".mp4":
+        if part.path.suffix.lower() in VIDEO_SUFFIXES:
             video = self._videos.setdefault(part.path, Video(part.path, self._notes))
             video.check_start(0)
             shape, dtype = (len(video), *video.size, 3), "uint8"

@@ -272,3 +272,13 @@ def test_a_libero_demo_that_lacks_files_is_broken(tmp_path, pattern, goal):
     obs, _, goals = samples(tmp_path, collate=SliceCollator(), skip_broken=True, action_scale=2)
     assert (pixels(obs[:, 0, 1]) == [fakes.frame(1, step, 1) for step in (0, 1)]).all()
     assert (pixels(goals[:, 0]) == fakes.frame(*goal, 0)).all()
+
+
+def test_frames_in_other_files_are_read_or_named(tmp_path, caplog):
+    fakes.write_trajectory(tmp_path, fakes.episodes([2, 1], cameras=0))
+    (tmp_path / "obses/episode_000.gif").touch()
+    assert CAMERA not in samples(tmp_path)
+    assert "episode_000.gif is not read" in caplog.text
+    fakes.write_numbered_video(tmp_path / "obses/episode_000.avi", [4, 5])
+    fakes.write_numbered_video(tmp_path / "obses/episode_001.mkv", [9])
+    assert fakes.frame_numbers(pixels(samples(tmp_path)[CAMERA][:, 0])).tolist() == [4, 5, 9]
