@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...episodes.cached import cached
-from ...episodes.errors import DatasetError, mismatch
+from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import (
     ACTION,
     STATE,
@@ -76,6 +76,17 @@ class TrajectoryReader(Reader):
             for prefix, layout in self._layouts.items()
             for episode_id in layout.ids()
         }
+
+    def unlisted_episodes(self) -> Mapping[str, str]:
+        """Split folders that have some of the files of `train/`, but too few to be recognized."""
+        if "train/" not in self._layouts:
+            return {}
+        usual, faults = _names_in(self.root / "train"), {}
+        for name in (name for name in SPLIT_NAMES if f"{name}/" not in self._layouts):
+            if usual & (own := _names_in(folder := self.root / name)):
+                expected, found = f"those of train/, {listing(sorted(usual))}", listing(sorted(own))
+                faults[name] = str(mismatch(folder, "files", expected, found, "Copy it again."))
+        return faults
 
     def describe(self, episode_id: str) -> Episode:
         layout, own_id = self._locate(episode_id)
@@ -223,6 +234,10 @@ def _white_level(frames: np.ndarray) -> float:
         return 255
     # A few from all over come first, since an episode may begin in the dark.
     return white_level(chain([frames[:: len(frames) // 4 + 1]], frames))
+
+
+def _names_in(folder: Path) -> set[str]:
+    return {path.name for path in folder.glob("*") if path.name[0] != "."}
 
 
 def _find_folders(root: Path) -> dict[str, tuple[Path, type[Layout]]]:

@@ -282,3 +282,13 @@ def test_frames_in_other_files_are_read_or_named(tmp_path, caplog):
     fakes.write_numbered_video(tmp_path / "obses/episode_000.avi", [4, 5])
     fakes.write_numbered_video(tmp_path / "obses/episode_001.mkv", [9])
     assert fakes.frame_numbers(pixels(samples(tmp_path)[CAMERA][:, 0])).tolist() == [4, 5, 9]
+
+
+def test_an_incomplete_split_folder_is_named(tmp_path):
+    for split in ("train", "val"):
+        fakes.write_trajectory(tmp_path / split, fakes.episodes([2, 1], cameras=0))
+    (tmp_path / "val/states.pth").unlink()
+    (tmp_path / "test/plots").mkdir(parents=True)
+    with pytest.raises(DatasetError, match="val: files: expected those of train/.*'states.pth'"):
+        samples(tmp_path)
+    assert served_episodes(tmp_path, exclude="val") == [0, 0, 1]
