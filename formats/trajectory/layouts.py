@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -154,7 +155,7 @@ class Layout(ABC):
             return {}
         sample = next(iter(paths.values()))
         path = paths.get(number, sample.with_name(f"episode_{number:03d}{sample.suffix}"))
-        views = self._views(sample)
+        views = self._views
         if 0 not in paths and max(paths) >= len(self.lengths):
             expected, found = f"0 to {len(self.lengths) - 1}", f"{min(paths)} to {max(paths)}"
             fix = "Number them as the episodes are, or set cameras=[]."
@@ -178,12 +179,16 @@ class Layout(ABC):
             self.unread_frames = [] if self._found else [p for p in names if p.name[0] != "."]
         return self._found
 
-    def _views(self, sample: Path) -> int | None:
-        if not hasattr(self, "_shape"):
-            self._shape = (
-                () if sample.suffix.lower() in VIDEO_SUFFIXES else self.files.outline(sample).shape
-            )
-        return self._shape[1] if len(self._shape) == 5 else None
+    @cached
+    def _views(self) -> int | None:
+        """By the first frame file that opens. One that does not is its own episode's fault."""
+        for _, path in sorted(self._found.items()):
+            if path.suffix.lower() in VIDEO_SUFFIXES:
+                break
+            with suppress(DatasetError):
+                shape = self.files.outline(path).shape
+                return shape[1] if len(shape) == 5 else None
+        return None
 
 
 class PaddedTensors(Layout):

@@ -113,6 +113,11 @@ class TrajectoryReader(Reader):
         }
         return {STATE: [STATES], ACTION: [ACTIONS]} | cameras | chosen
 
+    def check_array(self, episode: Episode, key: str) -> None:
+        # Otherwise unpacking raises the same at set-up, and each file is loaded only once.
+        if self.wishes.skip_broken:
+            self._check_unmapped(episode, key)
+
     def seekable(self, episode: Episode, key: str) -> bool:
         return episode.arrays[key].is_image and key not in self._unmapped
 

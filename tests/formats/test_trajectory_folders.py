@@ -292,3 +292,16 @@ def test_an_incomplete_split_folder_is_named(tmp_path):
     with pytest.raises(DatasetError, match="val: files: expected those of train/.*'states.pth'"):
         samples(tmp_path)
     assert served_episodes(tmp_path, exclude="val") == [0, 0, 1]
+
+
+@pytest.mark.parametrize("frames", [torch.from_numpy, np.asarray])
+def test_a_bad_frame_file_breaks_only_its_episode(tmp_path, frames):
+    data = fakes.episodes([2] * 5)
+    paths = sorted(fakes.write_trajectory(tmp_path, data, frames=frames).glob("obses/*"))
+    paths[0].write_bytes(paths[0].read_bytes()[:300])
+    torch.save(frames(np.stack(data[2].frames, 1)[:1]), paths[2])
+    paths[3].unlink()
+    obs, _ = samples(tmp_path, collate=SliceCollator(), skip_broken=True)
+    assert (pixels(obs[:, 0, 1]) == [fakes.frame(e, s, 1) for e in (1, 4) for s in (0, 1)]).all()
+    assert served_episodes(tmp_path, exclude=[0, 2, 3]) == [1, 1, 4, 4]
+    assert len(states(tmp_path)) == 10
