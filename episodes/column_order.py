@@ -130,10 +130,7 @@ class ColumnOrder:
         if set(own) == set(served):
             reader.remark(f"columns of {key}", f"put the columns of {key!r} in the order {served}.")
             return [own.index(name) for name in served]
-        if any(name in served and served[place] != name for place, name in enumerate(own)):
-            raise mismatch(reader.root, f"columns of {key!r}", listing(served), listing(own), _FIX)
-        message = f"the columns of {key!r} are {own}, and are taken for {served} by their places."
-        reader.remark(f"columns of {key}", message)
+        _take_by_places(reader, key, own, served)
         return None
 
     def _by_groups(
@@ -155,9 +152,11 @@ class ColumnOrder:
                 order[place] = source
         moved = {group: sorted(order[place] for place in usual[group]) for group in shared}
         if sorted(order) != places or any(moved[group] != groups[group] for group in shared):
-            raise mismatch(reader.root, f"groups of the {what}", usual, groups, _FIX)
-        if names and served and [names[place] for place in order] != served:
-            raise mismatch(reader.root, what, listing(served), listing(names), _FIX)
+            if any(usual[group][0] != groups[group][0] for group in shared):
+                raise mismatch(reader.root, f"groups of the {what}", usual, groups, _FIX)
+            order = places  # Only their ends differ, which `groups` refuses if one is used.
+        if names and served and (in_order := [names[place] for place in order]) != served:
+            _take_by_places(reader, key, in_order, served)
         if order != places:
             message = f"put the {what} in the order of the groups {listing(shared)}."
             reader.remark(f"columns of {key}", message)
@@ -166,6 +165,14 @@ class ColumnOrder:
             message = f"the {what} form {listing(groups)}, and are taken for {listing(usual)}"
             reader.remark(f"columns of {key}", f"{message} by their places.")
         return None
+
+
+def _take_by_places(reader: _Root, key: str, own: list[str], served: list[str]) -> None:
+    """Names that differ are no sign of another order, unless one stands in two places."""
+    if any(name in served and served[place] != name for place, name in enumerate(own)):
+        raise mismatch(reader.root, f"columns of {key!r}", listing(served), listing(own), _FIX)
+    message = f"the columns of {key!r} are {own}, and are taken for {served} by their places."
+    reader.remark(f"columns of {key}", message)
 
 
 def _only_count(own: list[str] | None, served: list[str] | None) -> bool:

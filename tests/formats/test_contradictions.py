@@ -309,6 +309,8 @@ class TestColumnNames:
             (([1, 2, 3, 4], None, ARMS), ([3, 4, 1, 2], None, SWAPPED), None),
             (([1, 2, 3, 4], MOTORS, ARMS), ([3, 4, 1, 2], MOTORS, SWAPPED), tuple(MOTORS)),
             (([1, 2, 3, 4], list("agbg")), ([1, 2, 3, 4], list("agbg")), None),
+            (([1, 2, 3, 4], list("abgg")), ([1, 2, 3, 4], list("cdgg")), None),
+            (([1, 2, 3, 4], None, {"g": (2, 4)}), ([1, 2, 3, 4], None, {"g": (2, 3)}), None),
         ],
     )
     def test_groups_line_up_what_names_do_not(self, tmp_path, first, second, names):
