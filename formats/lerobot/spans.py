@@ -77,7 +77,10 @@ def shares_of(video: Video, spans: Sequence[Span], fps: float) -> dict[int, Shar
         if span.end is None or claimed[place] == stop:
             continue
         after, has_enough = spans[place + 1], stop - first >= span.length
-        if not (has_enough and (proven[place + 1] or abs(span.end - after.start - late) < half)):
+        is_as_late = abs(span.end - after.start - late) < half
+        # An end may count the next frame in. Starts that drift would leave the file's end unclaimed.
+        is_inclusive = claimed[place] == stop + 1 and late > -half
+        if not (has_enough and (proven[place + 1] or is_as_late or is_inclusive)):
             is_long |= has_enough
             shares[span.episode] = doubt = (
                 f"that episode {span.episode} lasts until {span.end:.3f} s, but episode "

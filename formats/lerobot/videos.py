@@ -185,6 +185,8 @@ class VideoCamera:
     def _share_by_rows(self, episode: Episode, video: Video) -> Share | str:
         """Without spans, a video has to hold just the frames of its data file."""
         first, rows = self._rows.first(episode), self._rows.count(episode.path)
+        if rows == episode.length and not self._meta.unfinished:
+            return whole(video, self._meta.fps)
         if rows != len(video):
             return f"{len(video)} frames for the {rows} rows of {episode.path.name}, and no spans"
         if self._meta.unfinished and (odd := self._first_unequal) and odd < episode.path:

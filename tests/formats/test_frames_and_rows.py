@@ -120,6 +120,7 @@ SHARED = {
         "012",
         [0, 1, 2, 4, 5, 6, 8, 9, 10],
     ),
+    "ends that count the next frame in": ([(0, 4), (3, 7), (6, 10)], range(10), "012", range(9)),
     "one start twice": ([(0, 3), (3, 6), (3, 6)], range(9), "0", range(3)),
     "ends that mark the last frame": ([(0, 2), (3, 5), (6, 8)], range(10), "012", range(9)),
     "a late start": ([(0, 3), (4, 7), (7, 10)], range(2, 12), "012", [0, 1, 2, *range(4, 10)]),
