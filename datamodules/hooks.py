@@ -296,7 +296,9 @@ class _Hyperparameters(AttributeDict):
 
     def update(self, *given: Any, **named: Any) -> None:
         for name, value in dict(*given, **named).items():
-            self[name] = value
+            # An option that is given back as it was read may be an object's plain record.
+            if type(value) is not type(self.get(name, ...)) or value != self[name]:
+                self[name] = value
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AttributeDict, (dict(self),)

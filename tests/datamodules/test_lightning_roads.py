@@ -178,7 +178,7 @@ def test_an_option_counts_through_hparams_and_one_that_is_none_warns(folder):
     module = AlohaDataModule(folder / "aloha")
     module.hparams.batch_size = 3
     assert len(next(iter(module.train_dataloader()))[ACTION]) == 3
-    module.hparams.update(batch_size=2)
+    module.hparams.update(module.hparams, batch_size=2)
     assert len(next(iter(module.train_dataloader()))[ACTION]) == 2
     with pytest.warns(UserWarning, match="'transform' is no option.*Did you mean 'transforms'"):
         module.transform = []
