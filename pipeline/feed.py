@@ -413,4 +413,6 @@ class Feed(BaseFeed[Options]):
 
 def _settings(source: Source, options: Options) -> dict[str, Any]:
     own = [source.reader_class, source.root, dict(source.options)]
-    return {name: snapshot(value) for name, value in (vars(options) | {"source": own}).items()}
+    # An id does not outlast a pickle. So a feed that may be on another machine now opens anew.
+    settings = vars(options) | {"source": own, "place in memory": id(options.collate)}
+    return {name: snapshot(value) for name, value in settings.items()}
