@@ -11,8 +11,8 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from ..episodes import DatasetError
-from ..episodes.errors import mismatch
 from ..storage.episode_arrays import EpisodeArrays
+from ..transforms import Normalizer
 from ..transforms.checkpoints import (
     STATE_MARKER,
     STATE_VERSION,
@@ -62,6 +62,11 @@ class BaseFeed(ABC, Generic[OwnOptions]):
     @abstractmethod
     def parts(self) -> list[SplitAndStats]:
         """Each dataset's split and statistics, as they are now."""
+
+    @property
+    @abstractmethod
+    def normalizers(self) -> list[Normalizer]:
+        """The one that each dataset's batches pass."""
 
     @property
     def episodes(self) -> list[str]:
@@ -264,8 +269,8 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         """Called as an iteration starts."""
         if not isinstance(sampler, TrainSampler):
             self._check_loader(stage, host, built_on)
-            if not (host.trainer or self.restored or self.options.allow_data_change):
-                _check_against_callers_checkpoint(built_on)
+            if not (host.trainer or self.restored):
+                _warn_of_other_statistics(self.normalizers)
             return Progress()
         trainer = host.trainer if host.is_fitting else self._resuming_or_overfitting_caller()
         self._check_loader(stage, host, built_on)
@@ -321,7 +326,7 @@ class BaseFeed(ABC, Generic[OwnOptions]):
                 )
 
 
-def _check_against_callers_checkpoint(parts: list[SplitAndStats]) -> None:
+def _warn_of_other_statistics(normalizers: list[Normalizer]) -> None:
     """Lightning hands a bare loader no state when it evaluates from `ckpt_path`."""
     if not ((trainer := calling_trainer()) and trainer.ckpt_path and trainer.state.fn != "fit"):
         return
@@ -330,11 +335,11 @@ def _check_against_callers_checkpoint(parts: list[SplitAndStats]) -> None:
     except DatasetError:  # Lightning has loaded it, so it is in a strategy's own format.
         return
     datasets = [own for state in states for own in state.get("datasets", {"": state}).values()]
-    for stats in (part.stats.normalizer.stats for part in parts):
-        found = [first_difference(from_plain(own["stats"]), stats) for own in datasets]
-        if found and all(found):
-            fix = (
-                "Pass the DataModule, or call `adopt_checkpoint` before building the loader. To "
-                "evaluate with the data's own, set allow_data_change=True."
+    trained = [from_plain(own["processor"]["normalizer"]["stats"]) for own in datasets]
+    for normalizer in normalizers:
+        if (found := [first_difference(own, normalizer.stats) for own in trained]) and all(found):
+            warnings.warn(
+                f"This loader normalizes otherwise than {trainer.ckpt_path} was trained: {found[0]}. "
+                "Pass the DataModule, or call `adopt_checkpoint` before building the loader.",
+                stacklevel=2,
             )
-            raise mismatch(trainer.ckpt_path, "statistics", "the checkpoint's", found[0], fix)

@@ -215,6 +215,10 @@ class Feed(BaseFeed[Options]):
         return self._fitted.stats.stored_normalizer
 
     @property
+    def normalizers(self) -> list[Normalizer]:
+        return [self._normalizer]
+
+    @property
     def parts(self) -> list[SplitAndStats]:
         return [self._fitted]
 

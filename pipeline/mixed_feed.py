@@ -99,6 +99,10 @@ class MixedFeed(BaseFeed[MixOptions]):
         return self._representative("normalizer").normalizer
 
     @property
+    def normalizers(self) -> list[Normalizer]:
+        return [own for feed in self.feeds.values() for own in feed.normalizers]
+
+    @property
     def parts(self) -> list[SplitAndStats]:
         return [part for feed in self.feeds.values() for part in feed.parts]
 

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import warnings
 from pathlib import Path
 
 import fakes
@@ -100,16 +101,18 @@ def test_each_runs_checkpoint_replaces_the_last_ones_even_at_the_same_path(
 
 
 @pytest.mark.parametrize("stage", ["validate", "predict"])
-def test_a_bare_loader_with_other_statistics_is_not_evaluated(trained, other, stage):
+def test_a_bare_loader_with_other_statistics_is_pointed_out(trained, other, stage):
     def evaluate(module):
         loader = module.predict_dataloader()
         getattr(trainer(), stage)(model := Recorder(), loader, ckpt_path="run.ckpt")
         return len(model.seen["val"] + model.seen["predict"])
 
     save(trained, "run.ckpt")
-    with pytest.raises(DatasetError, match="run.ckpt: statistics: expected the checkpoint's"):
+    with pytest.warns(UserWarning, match="normalizes otherwise than .*run.ckpt"):
         evaluate(other)
+    warnings.filterwarnings("error", ".*normalizes otherwise")
     assert evaluate(trained) == 1
-    assert evaluate(create("zarr", root=other.root, allow_data_change=True)) == 2
+    fixed = type("Fixed", (type(other),), {"normalizer": trained.normalizer})
+    assert evaluate(fixed(other.root)) == 2
     other.adopt_checkpoint("run.ckpt")
     assert evaluate(other) == 2
