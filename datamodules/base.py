@@ -85,7 +85,9 @@ class FormatDataModule(ChoosingDataModule):
         super().__setattr__(name, value)
         # The same object, or the file of the same name, may differ by now.
         if name in ("encoder", "transforms", "stats_file", "stats_dir") and self._feed:
-            self._feed = self._feed.reopened()
+            earlier, self._feed = self._feed, self._feed.reopened()
+            if name in ("encoder", "transforms"):
+                self._feed.go_on_from(earlier)
 
     @property
     def feed(self) -> Feed:

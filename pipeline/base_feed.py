@@ -196,7 +196,12 @@ class BaseFeed(ABC, Generic[OwnOptions]):
     def taking_over_from(self: Own, earlier: Own) -> Own:
         """Itself, from now on at the place of `earlier`, whose loaders may still be running."""
         self.progress = earlier.progress
+        self.go_on_from(earlier)
         return self
+
+    @abstractmethod
+    def go_on_from(self, earlier: Any, is_apart: bool = False) -> None:
+        """Keep the normalizers of `earlier` where they still fit, since a model may hold them."""
 
     def changes(self, beside_additions: bool = False) -> list[str]:
         """How the stream differs from the one that the restored state was saved with."""

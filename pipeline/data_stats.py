@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,19 +57,19 @@ class DataStats:
     as that of the feed before, or of the dataset that a mixture shares it with, it is that object.
     """
 
-    def __init__(
-        self,
-        split: DataSplit,
-        options: Options,
-        shared: Shared | None,
-        before: "DataStats | None",
-    ) -> None:
+    def __init__(self, split: DataSplit, options: Options, shared: Shared | None) -> None:
         self._split, self._options, self._shared = split, options, shared
         self.opened, self._restored = split.opened, split.restored
         self._carried_stats = split.carried.stats if split.carried else None
         self._earlier: Normalizer | None = None
-        if before and before._restored is self._restored and before._named == self._named:
-            self._earlier = vars(before).get("normalizer", before._earlier)
+
+    def go_on_from(self, before: "DataStats", is_apart: bool = False) -> None:
+        """A feed that lives on beside the one before gets only a copy of what was loaded."""
+        if before._restored is self._restored and before._named == self._named:
+            held = vars(before).get("normalizer", before._earlier)
+            if is_apart:
+                held = deepcopy(held) if held and held.loaded else None
+            self._earlier = held
 
     @cached
     def foreign(self) -> Foreign | None:

@@ -90,7 +90,7 @@ class Feed(BaseFeed[Options]):
         super().__init__(Options(**options))
         self._settings = _settings(source, self.options)
         self._carried: Carried | None = None
-        self._fit(OpenedData(source, self.options), goes_on=False)
+        self._fit(OpenedData(source, self.options))
         self._roads.check_workers()
 
     def with_options(self, source: Source | None = None, **options: Any) -> "Feed":
@@ -129,6 +129,7 @@ class Feed(BaseFeed[Options]):
         if not changed <= _FOR_BATCHES:
             is_open = changed <= _FOR_BATCHES | _FOR_SPLIT_AND_STATS
             feed._fit(self._opened if is_open else OpenedData(source, chosen))
+            feed.go_on_from(self, is_apart=True)
         return feed
 
     def reopened(self) -> "Feed":
@@ -137,16 +138,20 @@ class Feed(BaseFeed[Options]):
         feed._fit(OpenedData(self.source, self.options))
         return feed
 
+    def go_on_from(self, earlier: "Feed", is_apart: bool = False) -> None:
+        if self._fitted is not earlier._fitted:
+            self._fitted.stats.go_on_from(earlier._fitted.stats, is_apart)
+
     def follow_edits(self) -> None:
         """Its caller may still hold a transform or the collator, and edit a setting."""
         if (settings := _settings(self.source, self.options)) != self._settings:
             self._settings = settings
-            self._fit(OpenedData(self.source, self.options))
+            self._refit(OpenedData(self.source, self.options))
             self._membership.on_edit()
 
     def fit_anew(self) -> None:
         """For a mixture, once what this feed shares with the others has changed."""
-        self._fit(self._opened)
+        self._refit(self._opened)
 
     def opened_anew(self, carried: Carried, among: Collection[str] | None) -> "Feed":
         """The same feed on the data as it is now. Only `among` count, if they are given."""
@@ -155,8 +160,9 @@ class Feed(BaseFeed[Options]):
         feed = copy(self)
         feed._carried = carried
         feed.restored = self.restored if carried.fitted_on is not None else None
-        opened = OpenedData(self.source, self.options, among=among)
-        feed._fit(opened, keeps_stats=True, goes_on=carried.fitted_on is not None)
+        feed._fit(OpenedData(self.source, self.options, among=among), keeps_stats=True)
+        if carried.fitted_on is not None:
+            feed.go_on_from(self)
         feed.fill_cache()
         return feed
 
@@ -171,7 +177,7 @@ class Feed(BaseFeed[Options]):
         feed = copy(self)
         feed._membership, feed.progress = membership, copy(self.progress)
         feed._roads.check_workers()
-        feed._fit(self._opened, goes_on=self._membership.loading is not None)
+        feed._fit(self._opened)
         return feed
 
     @property
@@ -369,20 +375,18 @@ class Feed(BaseFeed[Options]):
         loading = self._membership.loading or self.options
         return Roads(self._opened, self.options, loading, self.source.reader_class.is_resident)
 
-    def _fit(self, opened: OpenedData, keeps_stats: bool = False, goes_on: bool = True) -> None:
-        """Start afresh on all that follows from the data, the options and the restored state.
-
-        Args:
-            keeps_stats: Whether those that a refresh carries over still hold.
-            goes_on: Whether a model that holds the normalizer so far will get these batches.
-        """
+    def _fit(self, opened: OpenedData, keeps_stats: bool = False) -> None:
+        """Start afresh on all that follows from the data, the options and the restored state."""
         self._opened, self._finishers = opened, {}
         if self._carried and not keeps_stats:
             self._carried = self._carried._replace(stats=None)
         state = self.restored, self._membership, self._carried
-        self._fitted = SplitAndStats(
-            opened, self.options, *state, self._fitted if goes_on else None
-        )
+        self._fitted = SplitAndStats(opened, self.options, *state)
+
+    def _refit(self, opened: OpenedData) -> None:
+        before = self._fitted.stats
+        self._fit(opened)
+        self._fitted.stats.go_on_from(before)
 
     def _orders(self, batches: Batches) -> tuple[Order, LazyOrder]:
         chances, seed = self._fitted.split.chances, self.options.seed

@@ -74,7 +74,13 @@ class MixedFeed(BaseFeed[MixOptions]):
             return self
         mixed = MixedFeed(feeds, **vars(self.options) | options)
         mixed.progress, mixed.restored = copy(self.progress), self.restored
+        mixed.go_on_from(self, is_apart=True)
         return mixed
+
+    def go_on_from(self, earlier: "MixedFeed", is_apart: bool = False) -> None:
+        if self.options.stats_from == earlier.options.stats_from:
+            for name in self.feeds.keys() & earlier.feeds.keys():
+                self.feeds[name].go_on_from(earlier.feeds[name], is_apart)
 
     @property
     def features(self) -> dict[str, Feature]:

@@ -37,11 +37,10 @@ class SplitAndStats:
         restored: Mapping[str, Any] | None,
         membership: Membership,
         carried: Carried | None,
-        before: "SplitAndStats | None",
     ) -> None:
         self.opened = opened
         self.split = DataSplit(opened, options, restored, membership.known_groups, carried)
-        self.stats = DataStats(self.split, options, membership.shared, before and before.stats)
+        self.stats = DataStats(self.split, options, membership.shared)
 
     def to_carry(self, is_resuming: bool, keeps_stats: bool) -> Carried:
         sides, ids = self.split.known_sides(is_resuming), self.opened.recorded.ids

@@ -47,9 +47,20 @@ def test_they_outlast_another_option(root, option, loads_first):
     assert actions(module) == EXPECTED and module.normalizer is held
 
 
-def test_they_reach_a_spawned_rank(root):
+def test_they_reach_a_spawned_rank_which_opens_the_data_anew(root):
     (module := AlohaDataModule(root, **OPTIONS)).normalizer.load_state_dict(WEIGHTS)
-    assert actions(pickle.loads(pickle.dumps(module))) == EXPECTED
+    assert actions(module) == EXPECTED
+    sent = pickle.dumps(module)
+    fakes.write_aloha(root, fakes.episodes([1]))
+    assert actions(pickle.loads(sent)) == EXPECTED[:1]
+
+
+def test_a_feed_with_other_options_has_a_normalizer_of_its_own(root):
+    own = actions(first := AlohaDataModule(root, **OPTIONS).feed)
+    (second := first.with_options(image_size=(8, 8))).normalizer.load_state_dict(WEIGHTS)
+    third = second.with_options(cameras=[])
+    assert (actions(first), actions(second), actions(third)) == (own, EXPECTED, EXPECTED)
+    assert third.normalizer is not second.normalizer
 
 
 @pytest.mark.parametrize("stats_from", ["pooled", "b"])
@@ -59,6 +70,8 @@ def test_they_reach_every_dataset_of_a_mixture(root, stats_from):
     assert actions(module) == EXPECTED * 2
     module.batch_size = 3
     assert actions(module) == EXPECTED * 2
+    module.stats_from = "each"
+    assert actions(module) == actions(mixture(root, "each")) != EXPECTED * 2
 
 
 def test_a_dataset_that_they_cannot_reach_is_an_error(root):
