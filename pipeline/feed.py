@@ -30,8 +30,7 @@ from .batching.image_batches import ImageBatcher
 from .batching.lane import Road
 from .batching.pending_batches import PENDING, PendingBatches
 from .batching.roads import Roads
-from .choosing.choice_records import SPLIT_OPTIONS
-from .choosing.choices import DRAWING, Lent
+from .choosing.choices import Lent
 from .choosing.division import Division
 from .choosing.refreshing import refresh
 from .choosing.table import Table
@@ -39,19 +38,13 @@ from .data_split import Carried
 from .loading.host import Host, Stage
 from .loading.workers import ImageWork
 from .opened_data import OpenedData
-from .options import Loading, Options, copied, snapshot
+from .option_changes import FOR_BATCHES, FOR_EPISODES, FOR_SPLIT_AND_STATS, settings_of
+from .options import Options, copied
 from .order.chances import Chances, Weighted
 from .order.lazy_order import LazyOrder
 from .order.stream import Order, Shuffled
 from .processor_settings import processor_settings
 from .split_and_stats import Membership, SplitAndStats
-
-# What `with_options` can keep: the first of these need nothing anew, the second no file.
-_FOR_BATCHES = {*Loading.names(), "augment", "images_on_device"} - {"allow_data_change"}
-_FOR_SPLIT_AND_STATS = {*SPLIT_OPTIONS, *DRAWING, "allow_data_change"}
-_FOR_SPLIT_AND_STATS |= {"normalize", "stats_dir", "stats_file"}
-_FOR_EPISODES = {"source", "include", "exclude", "max_episodes", "where", *SPLIT_OPTIONS}
-_FOR_EPISODES -= {"test_fraction"}
 
 
 class Feed(BaseFeed[Options]):
@@ -88,7 +81,7 @@ class Feed(BaseFeed[Options]):
             check_choice("option", name, [*Options.names(), *options_of(source.reader_class)])
         self.source, self._membership = source, Membership()
         super().__init__(Options(**options))
-        self._settings = _settings(source, self.options)
+        self._settings = settings_of(source, self.options)
         self._carried: Carried | None = None
         self._fit(OpenedData(source, self.options))
         self._roads.check_workers()
@@ -110,7 +103,7 @@ class Feed(BaseFeed[Options]):
         return self._with(self.source, replace(self.options, lent=lent, **options))
 
     def _with(self, source: Source, chosen: Options) -> "Feed":
-        settings = _settings(source, chosen)
+        settings = settings_of(source, chosen)
         changed = {name for name, value in settings.items() if value != self._settings[name]}
         if not changed:
             return self
@@ -118,16 +111,16 @@ class Feed(BaseFeed[Options]):
         feed.source, feed.options, feed._settings, feed._finishers = source, chosen, settings, {}
         feed._roads.check_workers()
         feed.other_normalizer, feed.progress = None, copy(self.progress)
-        if not changed.isdisjoint([*_FOR_EPISODES, "test_fraction", "labels", "lent"]):
+        if not changed.isdisjoint([*FOR_EPISODES, "test_fraction", "labels", "lent"]):
             feed._carried = None
-        if self.restored and (moved := sorted(changed & _FOR_EPISODES)):
+        if self.restored and (moved := sorted(changed & FOR_EPISODES)):
             warnings.warn(
                 f"The checkpoint's statistics stay in force, although {moved} changed. For the "
                 "data's own, start from new options.",
                 stacklevel=2,
             )
-        if not changed <= _FOR_BATCHES:
-            is_open = changed <= _FOR_BATCHES | _FOR_SPLIT_AND_STATS
+        if not changed <= FOR_BATCHES:
+            is_open = changed <= FOR_BATCHES | FOR_SPLIT_AND_STATS
             feed._fit(self._opened if is_open else OpenedData(source, chosen))
             feed.go_on_from(self, is_apart=True)
         return feed
@@ -144,7 +137,7 @@ class Feed(BaseFeed[Options]):
 
     def follow_edits(self) -> None:
         """Its caller may still hold a transform or the collator, and edit a setting."""
-        if (settings := _settings(self.source, self.options)) != self._settings:
+        if (settings := settings_of(self.source, self.options)) != self._settings:
             self._settings = settings
             self._refit(OpenedData(self.source, self.options))
             self._membership.on_edit()
@@ -417,10 +410,3 @@ class Feed(BaseFeed[Options]):
     def _stream_settings(self) -> dict[str, Any]:
         samples = {SAMPLE_COUNT: len(self._opened.plan.anchors)}
         return super()._stream_settings() | samples
-
-
-def _settings(source: Source, options: Options) -> dict[str, Any]:
-    own = [source.reader_class, source.root, dict(source.options)]
-    # An id does not outlast a pickle. So a feed that may be on another machine now opens anew.
-    settings = vars(options) | {"source": own, "place in memory": id(options.collate)}
-    return {name: snapshot(value) for name, value in settings.items()}

@@ -1,0 +1,22 @@
+"""Which options of a feed have changed, and what that makes stale."""
+
+from typing import Any
+
+from ..formats.source import Source
+from .choosing.choice_records import SPLIT_OPTIONS
+from .choosing.choices import DRAWING
+from .options import Loading, Options, snapshot
+
+# What `with_options` can keep: the first of these need nothing anew, the second no file.
+FOR_BATCHES = {*Loading.names(), "augment", "images_on_device"} - {"allow_data_change"}
+FOR_SPLIT_AND_STATS = {*SPLIT_OPTIONS, *DRAWING, "allow_data_change"}
+FOR_SPLIT_AND_STATS |= {"normalize", "stats_dir", "stats_file"}
+FOR_EPISODES = {"source", "include", "exclude", "max_episodes", "where", *SPLIT_OPTIONS}
+FOR_EPISODES -= {"test_fraction"}
+
+
+def settings_of(source: Source, options: Options) -> dict[str, Any]:
+    own = [source.reader_class, source.root, dict(source.options)]
+    # An id does not outlast a pickle. So a feed that may be on another machine now opens anew.
+    settings = vars(options) | {"source": own, "place in memory": id(options.collate)}
+    return {name: snapshot(value) for name, value in settings.items()}
