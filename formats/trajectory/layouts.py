@@ -156,8 +156,8 @@ class Layout(ABC):
         sample = next(iter(paths.values()))
         path = paths.get(number, sample.with_name(f"episode_{number:03d}{sample.suffix}"))
         views = self._views
-        if 0 not in paths and max(paths) >= len(self.lengths):
-            expected, found = f"0 to {len(self.lengths) - 1}", f"{min(paths)} to {max(paths)}"
+        if 0 not in paths and (count := len(self.lengths)) in paths:
+            expected, found = f"0 to {count - 1}", f"{count}, and no 0"
             fix = "Number them as the episodes are, or set cameras=[]."
             why = str(mismatch(sample.parent, "file numbers", expected, found, fix))
             return {f"{CAMERA}{v}": Refused(sample.parent, why=why) for v in range(views or 1)}

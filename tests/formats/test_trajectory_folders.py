@@ -232,7 +232,9 @@ def test_frame_files_that_are_numbered_from_one_are_refused(tmp_path):
     fakes.write_trajectory(tmp_path, fakes.episodes([2, 2], cameras=1))
     for n in (1, 0):
         (tmp_path / f"obses/episode_00{n}.pth").rename(tmp_path / f"obses/episode_00{n + 1}.pth")
-    with pytest.raises(DatasetError, match="obses: file numbers: expected 0 to 1, found 1 to 2"):
+    with pytest.raises(
+        DatasetError, match="obses: file numbers: expected 0 to 1, found 2, and no 0"
+    ):
         samples(tmp_path, skip_broken=True)
     assert served_episodes(tmp_path, cameras=[]) == [0, 0, 1, 1]
 
