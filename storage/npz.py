@@ -21,6 +21,7 @@ from .remote import is_remote
 from .rows import mapped
 
 _BLOCK_BYTES = 2**23
+_MOST_PLACEHOLDER_BYTES = 200
 _WHOLE = "a whole .npz archive"
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
@@ -31,6 +32,12 @@ class Member(NamedTuple):
     is_fortran: bool
     header_bytes: int
     info: zipfile.ZipInfo
+
+    @property
+    def is_placeholder(self) -> bool:
+        """One pickled object that is too small to hold steps, such as None."""
+        is_small = self.info.file_size - self.header_bytes < _MOST_PLACEHOLDER_BYTES
+        return self.dtype.hasobject and not self.shape and is_small
 
 
 def is_npz(path: Path) -> bool:
@@ -86,7 +93,7 @@ class Npz:
                     key = info.filename.removesuffix(".npy")
                     if member.dtype.kind in kinds:
                         self.members[key] = member
-                    else:
+                    elif not member.is_placeholder:
                         self.others[key] = str(member.dtype)
 
     def load(self, key: str) -> np.ndarray:

@@ -391,3 +391,9 @@ def test_a_pickle_may_hold_notes_and_no_images(tmp_path, images):
     arrays = {"observations": steps, "actions": steps, "images": images, "note": "by hand"}
     save_pickle(tmp_path / "train.pkl", traj_length=[1, 2], **arrays)
     assert samples(tmp_path)[ACTION].flatten().tolist() == [0, 2, 3]
+
+
+def test_an_archive_may_hold_none_for_its_images(tmp_path):
+    steps = np.arange(3.0)[:, None]
+    np.savez(tmp_path / "train.npz", traj_lengths=[1, 2], states=steps, actions=steps, images=None)
+    assert samples(tmp_path)[ACTION].flatten().tolist() == [0, 1, 2]
