@@ -201,6 +201,9 @@ class Reader(ABC):
     def check_array(self, episode: Episode, key: str) -> None:  # noqa: B027
         """Raise at set-up what `read` would raise later. It is asked only if the array is used."""
 
+    def prepare_reading(self, episode: Episode, key: str) -> None:  # noqa: B027
+        """Told that batches will `read` an array, before threads or workers start on them."""
+
     def unlisted_episodes(self) -> Mapping[str, str]:
         """By a made-up id, errors about data that lies there but is in no listed episode."""
         return {}

@@ -39,6 +39,9 @@ class Column(ABC):
         """The bytes that it would ask a reader for, as a batch needs them."""
         return ()
 
+    def prepare_reading(self) -> None:  # noqa: B027
+        """Called before threads or workers gather batches."""
+
 
 class MappedFiles:
     """The dataset's own files behind some tables. An edit in place would show through a mapping."""
@@ -225,6 +228,10 @@ class ReaderColumn(Column):
 
     def __init__(self, entries: Sequence[Entry], key: str) -> None:
         self._entries, self._key = entries, key
+
+    def prepare_reading(self) -> None:
+        _, _, reader, episode = self._entries[0]
+        reader.prepare_reading(episode, self._key)
 
     def gather(self, episodes: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
         entries, key = [self._entries[index] for index in episodes.tolist()], self._key

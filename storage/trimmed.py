@@ -106,3 +106,6 @@ class _Shifted(Column):
 
     def spans(self, episode: int) -> Sequence[Span]:
         return self._column.spans(episode)
+
+    def prepare_reading(self) -> None:
+        self._column.prepare_reading()

@@ -8,13 +8,18 @@ from typing import Any
 import numpy as np
 
 from ..episodes.cached import cached
-from ..episodes.errors import mismatch
+from ..episodes.errors import import_extra, mismatch
 from ..episodes.reader import Span
 from .decoders import Track, borrowed, close_decoders
 from .mp4 import read_tables
 from .notes import Notes
 from .runs import from_runs
 from .video_index import VideoIndex, survey, video_errors
+
+
+def import_decoder() -> None:
+    """Ahead of reading, since each worker would import it again, and a thread does so slower."""
+    import_extra("av", "video")
 
 
 class Video:

@@ -32,6 +32,7 @@ from ...storage.cache import Cache
 from ...storage.files import as_spelled, find_files
 from ...storage.images import decode_steps
 from ...storage.notes import Notes
+from ...storage.video import import_decoder
 from ..conventions import cameras_by_name, first_stored, robots_own, with_fallbacks
 from ..voters import votes_of
 from .bulk import LeRobotBulk
@@ -222,6 +223,10 @@ class LeRobotReader(Reader):
 
     def lerobot_kind(self, key: str) -> str | None:
         return self._meta.kinds.get(key, "column")
+
+    def prepare_reading(self, episode: Episode, key: str) -> None:
+        if key in self._videos:
+            import_decoder()
 
     def seekable(self, episode: Episode, key: str) -> bool:
         return self._meta.kinds.get(key) in ("video", "image")

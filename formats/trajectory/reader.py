@@ -21,7 +21,7 @@ from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
 from ...storage.cache import Cache
 from ...storage.notes import Notes
 from ...storage.tensor_files import TensorFiles
-from ...storage.video import Video
+from ...storage.video import Video, import_decoder
 from ..float_images import to_uint8, white_level
 from ..stored_splits import SPLIT_NAMES
 from .dataset import TrajectoryDatasetReader
@@ -117,6 +117,10 @@ class TrajectoryReader(Reader):
         # Otherwise unpacking raises the same at set-up, and each file is loaded only once.
         if self.wishes.skip_broken:
             self._check_unmapped(episode, key)
+
+    def prepare_reading(self, episode: Episode, key: str) -> None:
+        if self._parts[episode.id][key].path in self._videos:
+            import_decoder()
 
     def seekable(self, episode: Episode, key: str) -> bool:
         return episode.arrays[key].is_image and key not in self._unmapped

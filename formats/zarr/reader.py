@@ -17,6 +17,7 @@ from ...episodes.reader import Episode, KeyMap, Reader, Span, Split, Traits
 from ...episodes.scalars import Columns
 from ...storage.cache import Cache, digest
 from ...storage.notes import Notes
+from ...storage.video import import_decoder
 from ..conventions import cameras_by_name, first_stored, robots_own, with_fallbacks
 from ..float_images import to_uint8, white_level
 from ..voters import votes_of
@@ -142,6 +143,10 @@ class ZarrReader(Reader):
             ACTION: poses * all(key in stored for key in poses),
         }
         return with_fallbacks(self.root, named | chosen, fallbacks)
+
+    def prepare_reading(self, episode: Episode, key: str) -> None:
+        if self._videos_of(key):
+            import_decoder()
 
     def seekable(self, episode: Episode, key: str) -> bool:
         array = self._arrays.get(key)

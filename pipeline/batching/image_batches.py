@@ -62,7 +62,10 @@ class ImageBatcher:
         )
         self.sample_bytes = sample_bytes * np.dtype(self._step.dtype).itemsize
         cameras = (camera for layout in self._layouts.values() for camera in layout.cameras)
-        decodes = any(plan.data.column(camera).asks_reader for camera in cameras)
+        columns = list(map(plan.data.column, cameras))
+        for column in columns:
+            column.prepare_reading()
+        decodes = any(column.asks_reader for column in columns)
         least = _LEAST_DECODED_BYTES if decodes else _TASK_BYTES
         self._least_samples = max(1, least // max(1, sample_bytes))
         self._most_samples = max(1, _TASK_BYTES // max(1, sample_bytes))

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from opened_files import OpenedFiles
 
 from robofeed.datamodules import create
+from robofeed.episodes import DatasetError
 from robofeed.storage.runs import from_runs, to_runs
 
 DATA = fakes.episodes([3, 2, 4, 5])
@@ -77,3 +78,17 @@ def test_a_cache_with_changed_bytes_is_rebuilt(tmp_path, name, suffix):
 def test_runs_give_their_numbers_back(gaps):
     numbers = np.cumsum(gaps, dtype=np.int64)
     assert from_runs(to_runs(numbers)).tolist() == numbers.tolist()
+
+
+@pytest.mark.parametrize("cache_frames", [False, True])
+def test_pyav_is_asked_for_at_set_up_unless_no_video_is_decoded(
+    tmp_path, monkeypatch, cache_frames
+):
+    root = fakes.write_lerobot(tmp_path, DATA, video={})
+    expected = all_samples("lerobot", root, cache_frames=cache_frames)
+    monkeypatch.setitem(sys.modules, "av", None)
+    if cache_frames:
+        assert_same(all_samples("lerobot", root, cache_frames=True), expected)
+    else:
+        with pytest.raises(DatasetError, match=r"robofeed\[video\]"):
+            create("lerobot", root=root).setup()
