@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from ..episodes.errors import DatasetError, mismatch, suggestion
@@ -21,6 +21,7 @@ Admit = Callable[[int], AbstractContextManager[Any]]
 MOST_TEXT_BYTES = 2**29
 # Large writes let the kernel cache a file in huge pages, which map and gather faster.
 _WRITE_BUFFER_BYTES = 2**23
+_LEADS_OUT = re.compile(r"^/|^.:|(^|/)\.\.(/|\Z)|\x00")
 _SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
 _LFS_HEADER = b"version https://git-lfs"
 
@@ -121,10 +122,10 @@ def unreadable(
 
 def inside(root: Path, relative: str) -> Path:
     """A path that a dataset's metadata names, which must not lead out of the dataset."""
-    path = PureWindowsPath(relative)
-    if path.anchor or ".." in path.parts or "\0" in relative:
+    path = relative.replace("\\", "/")
+    if _LEADS_OUT.search(path):
         raise mismatch(root, "metadata", "a path inside the dataset", repr(relative), "Correct it.")
-    return root.joinpath(*path.parts)
+    return root / path
 
 
 def open_plainly(path: Path) -> io.RawIOBase:

@@ -1,6 +1,7 @@
 import os
 import pickle
 import threading
+from pathlib import Path, PureWindowsPath
 
 import fakes
 import numpy as np
@@ -13,7 +14,7 @@ from robofeed.datamodules import AlohaDataModule
 from robofeed.episodes import ACTION, DatasetError
 from robofeed.storage import Cache, store
 from robofeed.storage.columns import TableColumn
-from robofeed.storage.files import atomic_write
+from robofeed.storage.files import atomic_write, inside
 from robofeed.storage.pickles import load_plain_pickle
 
 
@@ -123,3 +124,13 @@ def test_blocks_hold_each_step_of_the_chosen_episodes_once(tmp_path, monkeypatch
     assert episodes.tolist() == [0] * 4 + [2, 3] + [4] * 9
     assert steps.tolist() == [*range(4), 0, 0, *range(9)]
     assert (values == fakes.action(episodes, steps)).all()
+
+
+@given(st.lists(st.sampled_from(["/", "\\", ".", "..", "a", "C:"]), max_size=5).map("".join))
+def test_a_named_path_stays_inside_on_any_system(name):
+    root, on_windows = Path("data"), PureWindowsPath(name)
+    if on_windows.anchor or ".." in on_windows.parts:
+        with pytest.raises(DatasetError, match="a path inside the dataset"):
+            inside(root, name)
+    elif ":" not in name:
+        assert inside(root, name) == root.joinpath(*on_windows.parts)
