@@ -84,10 +84,14 @@ def files_in(folder: Path, pattern: str) -> list[Path]:
 
 def as_spelled(path: Path) -> Path:
     """A file whose name a format fixes, as it is there: its suffix may be in upper case."""
+    return spelling_there(path) or path
+
+
+def spelling_there(path: Path) -> Path | None:
     if path.exists():
         return path
     upper = path.with_suffix(path.suffix.upper())
-    return upper if upper.exists() else path
+    return upper if upper.exists() else None
 
 
 def _unlistable(error: OSError) -> None:

@@ -1,14 +1,14 @@
 """The paths of a LeRobot dataset's files, by the templates of info.json."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ...episodes.errors import listing, mismatch
-from ...storage.files import as_spelled, inside
+from ...storage.files import inside, spelling_there
 from .metadata import INFO, Metadata
 from .table import EpisodeTable, run_starts
 
@@ -97,9 +97,9 @@ class Locations:
         if names in self._found:
             return self._found[names]
         paths = [inside(self._meta.root, name) for name in names]
-        for path in _spellings(paths):
-            if path.exists():
-                return self._found.setdefault(names, path)
+        for path in paths:
+            if found := spelling_there(path):
+                return self._found.setdefault(names, found)
         return paths[0]
 
     def _listed(
@@ -131,9 +131,3 @@ class Locations:
         fields = [f"{{{_FIELDS.index(n)}:{s or ''}}}" for n, s in zip(names, specs, strict=True)]
         escaped = (text.replace("{", "{{").replace("}", "}}") for text in texts)
         return "".join(map(str.__add__, escaped, [*fields, ""]))
-
-
-def _spellings(paths: Iterable[Path]) -> Iterator[Path]:
-    for path in paths:
-        yield path
-        yield as_spelled(path)

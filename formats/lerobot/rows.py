@@ -44,6 +44,7 @@ class Rows:
         self._snapshot, self._remark = snapshot, remark
         self._numbering = Numbering(meta, files, columns, notes)
         self._places: dict[int, tuple[Path, int]] = {}
+        self._beside: dict[Path, list[int]] = {}
         self.paths: list[Path] = []
         self.files = np.full(len(meta.table or ()), -1, np.int32)
         self._firsts = np.zeros(len(self.files), np.int64)
@@ -208,8 +209,11 @@ class Rows:
         paths = {*self.paths, *(path for path, _ in self._places.values())}
         if self._meta.version == 3 and paths:
             return np.concatenate([self._columns.outline(path).pieces[0] for path in paths])
-        names = (file.name for folder in {p.parent for p in paths} for file in folder.iterdir())
-        return {index for name in names if (index := _number_in(name)) is not None}
+        for path in {path.parts[:-1]: path for path in paths}.values():
+            if path.parent not in self._beside:
+                numbers = (_number_in(file.name) for file in path.parent.iterdir())
+                self._beside[path.parent] = [number for number in numbers if number is not None]
+        return set().union(*self._beside.values())
 
     def _place(self, index: int) -> tuple[Path, int]:
         if place := self._places.get(index):
