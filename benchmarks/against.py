@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from clocks import CORES, ONE_THREAD, Rate, cpu_rate, interleaved, ratio, use_cores, wall_rate
 from harness import workloads_of
-from probes import probe
+from probes import seconds_to_start
 from run import chosen, parser
 
 from robofeed.datamodules import create, detect
@@ -50,7 +50,7 @@ def starts_per_second(subject: Subject, is_first: bool) -> float:
     if is_first:
         shutil.rmtree(cache, ignore_errors=True)
     use_cores(len(CORES))
-    return 1 / probe(partial(loader_builder, subject), cache, seconds=0)[0]
+    return 1 / seconds_to_start(partial(loader_builder, subject), cache)
 
 
 def serve() -> None:

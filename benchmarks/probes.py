@@ -4,9 +4,9 @@ import multiprocessing
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -23,25 +23,37 @@ _CONTEXT.set_forkserver_preload(["robofeed.datamodules"])
 
 def probe(prepare: Prepare, cache: Path, seconds: float = 0.5) -> tuple[float, float]:
     """Seconds to the first batch, and the MB that loading added at its peak, over all processes."""
+    with _ready_child(prepare, cache, seconds) as (process_id, child):
+        before = peak = _megabytes(process_id)
+        child.send("go")
+        first = None
+        while True:
+            # Looking costs the child time, so it is rare until the first batch is there.
+            if not child.poll(0.02 if first else 0.1):
+                peak = max(peak, _megabytes(process_id))
+            elif first is None:
+                first = child.recv()
+            else:
+                return first, peak - before
+
+
+def seconds_to_start(prepare: Prepare, cache: Path) -> float:
+    """Without a look at memory, which takes a core from the child for some milliseconds."""
+    with _ready_child(prepare, cache, seconds=0) as (_, child):
+        child.send("go")
+        return child.recv()
+
+
+@contextmanager
+def _ready_child(prepare: Prepare, cache: Path, seconds: float) -> Iterator[tuple[int, Connection]]:
     ours, theirs = _CONTEXT.Pipe()
     child = _CONTEXT.Process(target=_load, args=(prepare, cache, seconds, theirs))
     child.start()
     theirs.close()
     ours.recv()
-    before = peak = _megabytes(child.pid)
-    ours.send("go")
-    first = None
-    while True:
-        # Looking costs the child time, so it is rare until the first batch is there.
-        if not ours.poll(0.02 if first else 0.1):
-            peak = max(peak, _megabytes(child.pid))
-        elif first is None:
-            first = ours.recv()
-        else:
-            break
+    yield child.pid, ours
     ours.send("stop")
     child.join()
-    return first, peak - before
 
 
 def in_new_process(work: Callable[[], Any]) -> Any:
