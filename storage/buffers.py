@@ -17,19 +17,23 @@ _MOST_KEPT_PER_SIZE = 8
 class BufferPool:
     """Hands out arrays whose memory comes back once no array, tensor or view refers to it."""
 
-    def __init__(self, allocate: Callable[[int], np.ndarray] | None = None) -> None:
-        self._allocate = allocate or _on_huge_pages
+    def __init__(
+        self,
+        allocate: Callable[[int], np.ndarray] | None = None,
+        least_bytes: int = WORTH_REUSING_BYTES,
+    ) -> None:
+        self._allocate, self._least_bytes = allocate or _on_huge_pages, least_bytes
         self._free: defaultdict[int, deque[np.ndarray]] = defaultdict(
             lambda: deque(maxlen=_MOST_KEPT_PER_SIZE)
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BufferPool, (self._allocate,)
+        return BufferPool, (self._allocate, self._least_bytes)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         dtype = np.dtype(dtype)
         size = math.prod(shape) * dtype.itemsize
-        if size < WORTH_REUSING_BYTES or dtype.hasobject:
+        if size < self._least_bytes or dtype.hasobject:
             return np.empty(shape, dtype)
         free = self._free[size]
         try:

@@ -24,6 +24,8 @@ _TASK_BYTES = 2**21
 _LEAST_DECODED_BYTES = 2**18
 # A caller that takes one on is soon back at its training step.
 _DECODING_TASKS_PER_THREAD = 4
+# A frame of 480x640 is reused too. Nobody keeps scratch, so a huge page for each wastes little.
+_LEAST_SCRATCH_BYTES = 2**19
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class ImageBatcher:
     ) -> None:
         self._data, self.threads = plan.data, threads
         self._sizing, self._step = chain.find(Resize).sizing, chain.find(OnFrames)
-        self._buffers, self._scratch = buffers or BufferPool(), BufferPool()
+        self._buffers = buffers or BufferPool()
+        self._scratch = BufferPool(least_bytes=_LEAST_SCRATCH_BYTES)
         planned = {key: window for key, window in plan.windows.items() if window.is_image}
         self._layouts = {
             key: self._lay_out(window.features, window.is_stacked)
