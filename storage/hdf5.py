@@ -286,8 +286,8 @@ def _row_offsets(dataset: h5py.Dataset) -> list[list[int]] | None:
     is_filtered = dataset.id.get_create_plist().get_nfilters() > 0
     if is_filtered or dataset.dtype.hasobject or dataset.file.userblock_size or not dataset.size:
         return None
-    # NumPy has no numbers with a bit offset or unused bits, so HDF5 has to convert those.
-    is_number = dataset.dtype.kind in "fiu"
+    # NumPy has no flags of four bytes, nor numbers with a bit offset or unused bits.
+    is_number = dataset.dtype.kind in "fiub"
     if is_number and dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True):
         return None
     row_bytes = math.prod(dataset.shape[1:]) * dataset.dtype.itemsize

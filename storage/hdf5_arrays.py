@@ -34,7 +34,7 @@ class Hdf5Arrays:
 
     def __init__(self, path: Path, cache: Cache, notes: Notes) -> None:
         self.path, self._cache, self._pins = path, cache, notes.pins
-        members, self.others, self.links = notes.about(path, ["arrays", 3], self._survey)
+        members, self.others, self.links = notes.about(path, ["arrays", 4], self._survey)
         self.members = {
             key: Member(tuple(shape), np.dtype(dtype), *others)
             for key, (shape, dtype, *others) in members.items()

@@ -128,3 +128,18 @@ def test_numpys_own_types_are_read_by_offset(tmp_path):
     with h5py.File(tmp_path / "0.h5", "w") as file:
         for dtype in ("u1", "i1", "?", "<u2", ">u2", "i8", "f2", "<f4", ">f4", "f8", "S9"):
             assert row_layout(file.create_dataset(dtype, data=np.ones((2, 2), dtype)))[2], dtype
+
+
+@pytest.mark.parametrize("width", [3, 5000])
+@pytest.mark.parametrize("name", ["aloha", "arrays", "d4rl", "robomimic"])
+def test_flags_stored_as_four_bytes_keep_their_values(tmp_path, name, width):
+    values = np.arange(3 * width).reshape(3, width) % 5 < 3
+    kind = h5py.h5t.enum_create(h5py.h5t.STD_I32LE)
+    kind.enum_insert(b"FALSE", 0)
+    kind.enum_insert(b"TRUE", 1)
+    fakes.WRITERS[name.replace("arrays", "aloha")](tmp_path, DATA[:1])
+    with h5py.File(min(tmp_path.iterdir()), "r+") as file:
+        group = file.get("data/demo_0", file)
+        group.create_dataset("touch", values.shape, h5py.Datatype(kind))[...] = values
+    module = create(name, root=tmp_path)
+    assert module.episode(module.episodes[0])["touch"].tolist() == values.tolist()
