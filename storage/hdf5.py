@@ -281,14 +281,23 @@ def row_layout(dataset: h5py.Dataset) -> list[Any]:
     return [dataset.dtype.str, dataset.shape[1:], _row_offsets(dataset)]
 
 
-def _row_offsets(dataset: h5py.Dataset) -> list[list[int]] | None:
-    """Where each row starts in the file, as runs, if rows are stored as they are."""
-    is_filtered = dataset.id.get_create_plist().get_nfilters() > 0
-    if is_filtered or dataset.dtype.hasobject or dataset.file.userblock_size or not dataset.size:
-        return None
+def start_of(dataset: h5py.Dataset) -> int | None:
+    """Where its bytes start in the file, if they lie there in one piece and as NumPy has them."""
+    start = dataset.id.get_offset()
+    return start if start is not None and _has_numpys_bytes(dataset) else None
+
+
+def _has_numpys_bytes(dataset: h5py.Dataset) -> bool:
+    if dataset.dtype.hasobject or dataset.file.userblock_size or not dataset.size:
+        return False
     # NumPy has no flags of four bytes, nor numbers with a bit offset or unused bits.
     is_number = dataset.dtype.kind in "fiub"
-    if is_number and dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True):
+    return not is_number or dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
+
+
+def _row_offsets(dataset: h5py.Dataset) -> list[list[int]] | None:
+    """Where each row starts in the file, as runs, if rows are stored as they are."""
+    if dataset.id.get_create_plist().get_nfilters() or not _has_numpys_bytes(dataset):
         return None
     row_bytes = math.prod(dataset.shape[1:]) * dataset.dtype.itemsize
     if dataset.chunks is None:
@@ -300,6 +309,17 @@ def _row_offsets(dataset: h5py.Dataset) -> list[list[int]] | None:
     dataset.id.chunk_iter(lambda c: starts.__setitem__(c.chunk_offset[0], c.byte_offset))
     in_order = np.array([starts[row] for row in range(0, len(rows), rows_per_chunk)])
     return to_runs(in_order[rows // rows_per_chunk] + rows % rows_per_chunk * row_bytes)
+
+
+def read_at(path: Path, key: str, offsets: list[int], targets: list[memoryview]) -> None:
+    try:
+        with open_plainly(path) as file:
+            for offset, target in zip(offsets, targets, strict=True):
+                file.seek(offset)
+                if file.readinto(target) != target.nbytes:
+                    raise OSError(f"it ends inside {key!r}")
+    except OSError as error:
+        raise unreadable(path, "a whole HDF5 file", error) from error
 
 
 class Hdf5Rows:
@@ -349,9 +369,10 @@ class Hdf5Rows:
             # Rows that follow each other, in the file and in `out`, take one read.
             size, first = self._row_bytes, offsets[0]
             if out.flags.c_contiguous and offsets == list(range(first, first + out.nbytes, size)):
-                self._read_at([first], [out.data])
+                read_at(self.path, self.key, [first], [out.data])
             else:
-                self._read_at(offsets, [out[row : row + 1].data for row in range(len(out))])
+                rows = [out[row : row + 1].data for row in range(len(out))]
+                read_at(self.path, self.key, offsets, rows)
         else:
             stored = np.empty(out.shape, self.dtype)
             self.read_into(steps, stored)
@@ -363,18 +384,8 @@ class Hdf5Rows:
             with _kept_dataset(self.path, self.key) as dataset:
                 return [bytearray(dataset[step]) for step in steps.tolist()]
         rows = [bytearray(self._row_bytes) for _ in steps]
-        self._read_at(self._offsets[steps].tolist(), list(map(memoryview, rows)))
+        read_at(self.path, self.key, self._offsets[steps].tolist(), list(map(memoryview, rows)))
         return rows
-
-    def _read_at(self, offsets: list[int], targets: list[memoryview]) -> None:
-        try:
-            with open_plainly(self.path) as file:
-                for offset, target in zip(offsets, targets, strict=True):
-                    file.seek(offset)
-                    if file.readinto(target) != target.nbytes:
-                        raise OSError(f"it ends inside {self.key!r}")
-        except OSError as error:
-            raise unreadable(self.path, "a whole HDF5 file", error) from error
 
     @cached
     def _offsets(self) -> np.ndarray | None:

@@ -16,6 +16,7 @@ from ...storage.hdf5 import (
     foreign_filters,
     own_item,
     row_layout,
+    start_of,
     unwritten,
 )
 
@@ -41,9 +42,9 @@ def survey_arrays(
     length: int,
     can_seek: Callable[[h5py.Dataset], bool] = lambda _: True,
 ) -> dict[str, Any]:
-    """The faults of those datasets that have a feature, and where wide rows lie."""
+    """The faults of those datasets that have a feature, and where wide rows and plain arrays lie."""
     arrays = {key: _unknown(key) for key in contents.links} | dict(features)
-    faults, layouts, filters = dict(contents.links), {}, {}
+    faults, layouts, filters, starts = dict(contents.links), {}, {}, {}
     for key, feature in features.items():
         dataset = contents.datasets[key]
         is_wide = feature.is_image or feature.step_bytes >= _SEEKS_FROM_BYTES
@@ -58,7 +59,10 @@ def survey_arrays(
         elif feature.per_step and (is_wide or is_encoded) and can_seek(dataset):
             layouts[key] = row_layout(dataset)
             filters |= {key: numbers} if (numbers := foreign_filters(dataset)) else {}
-    return dict(length=length, arrays=arrays, faults=faults, rows=layouts, filters=filters)  # noqa: C408
+        elif not is_encoded and feature.dtype != TEXT and dataset.dtype == feature.dtype:
+            starts |= {key: start} if (start := start_of(dataset)) else {}
+    places = {"rows": layouts, "starts": starts}
+    return {"length": length, "arrays": arrays, "faults": faults, "filters": filters} | places
 
 
 def survey_transitions(

@@ -24,6 +24,7 @@ from ...storage.hdf5 import (
     load_filters,
     open_hdf5,
     own_item,
+    read_at,
     scalars_of,
 )
 from ...storage.notes import Notes
@@ -47,6 +48,7 @@ class GroupReader(Reader):
         self._mapped: dict[Path, np.ndarray] = {}
         self._unopened: dict[str, str] = {}
         self._rows: dict[tuple[str, str], Hdf5Rows] = {}
+        self._starts: dict[str, dict[str, tuple[int, Feature]]] = {}
         self._filters: dict[tuple[str, str], list[int]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -117,10 +119,19 @@ class GroupReader(Reader):
         if links := [key for key in found["faults"] if is_unknown(arrays[key])]:
             message = f"cannot read {listing(links)}, first in {episode_id!r}."
             self.remark(f"links {links}", f"{message} {found['faults'][links[0]]}")
+        # With the features as stored, since a subclass may describe them otherwise.
+        starts = found.get("starts", {}).items()
+        self._starts[episode_id] = {key: (start, arrays[key]) for key, start in starts}
         arrays = self._layouts.setdefault(tuple(arrays.items()), arrays)
         return Episode(episode_id, path, found["length"], arrays, unreadable=found["faults"])
 
     def _read_run(self, episode: Episode, key: str, first: int, stop: int) -> np.ndarray:
+        # Opening the file with HDF5 takes many times as long as reading a narrow array.
+        if key in (starts := self._starts.get(episode.id, {})):
+            start, stored = starts[key]
+            run = np.empty((stop - first, *stored.shape), stored.dtype)
+            read_at(episode.path, key, [start + first * stored.step_bytes], [run.data])
+            return run
         with open_hdf5(episode.path) as file:
             dataset = own_item(file, f"{self._locate(episode.id)[1]}/{key}")
             is_text = episode.arrays[key].dtype == TEXT

@@ -1,5 +1,7 @@
 """HDF5 files with odd names, links and types: what is not read is named."""
 
+from dataclasses import replace
+
 import cv2
 import fakes
 import h5py
@@ -9,6 +11,7 @@ from helpers import all_samples, assert_same, pixels
 
 from robofeed.datamodules import create
 from robofeed.episodes import ACTION, DatasetError
+from robofeed.formats.robomimic import RobomimicReader
 from robofeed.storage.hdf5 import row_layout
 
 DATA = fakes.episodes([3, 2], cameras=1)
@@ -143,3 +146,33 @@ def test_flags_stored_as_four_bytes_keep_their_values(tmp_path, name, width):
         group.create_dataset("touch", values.shape, h5py.Datatype(kind))[...] = values
     module = create(name, root=tmp_path)
     assert module.episode(module.episodes[0])["touch"].tolist() == values.tolist()
+
+
+@pytest.mark.parametrize("user_block", [0, 512])
+@pytest.mark.parametrize("stored", [{}, {"chunks": (2, 1)}, {"compression": "gzip"}])
+def test_narrow_arrays_of_a_group_keep_their_values(tmp_path, user_block, stored):
+    values = np.arange(10).reshape(5, 2)
+    dtypes = ["u1", "?", "<i2", ">i2", "i8", "f2", "<f4", ">f4", "f8"]
+    with h5py.File(tmp_path / "0.h5", "w", userblock_size=user_block) as file:
+        for key, dtype in [("actions", "f4"), *enumerate(dtypes)]:
+            file.create_dataset(f"data/demo_0/{key}", data=values.astype(dtype), **stored)
+    reader, steps = RobomimicReader(tmp_path), np.array([4, 2, 2])
+    episode = reader.describe("0.h5/demo_0")
+    for key, dtype in enumerate(dtypes):
+        out = np.empty((3, 2), episode.arrays[str(key)].dtype)
+        reader.read(episode, str(key), steps, out)
+        assert out.tolist() == values.astype(dtype)[steps].tolist(), dtype
+
+
+def test_a_subclass_may_describe_an_array_with_another_dtype(tmp_path):
+    class Halving(RobomimicReader):
+        def describe(self, episode_id):
+            episode = super().describe(episode_id)
+            episode.arrays["actions"] = replace(episode.arrays["actions"], dtype="float32")
+            return episode
+
+    reader = Halving(fakes.write_robomimic(tmp_path, DATA) / "demos.hdf5")
+    for number, expected in enumerate(DATA):
+        out = np.empty(expected.actions.shape, "float32")
+        reader.read(reader.describe(f"demo_{number}"), "actions", np.arange(len(out)), out)
+        assert out.tolist() == expected.actions.tolist()
