@@ -1,5 +1,6 @@
 """The time to a first batch, and peak memory, each in a new process. Linux only."""
 
+import gc
 import multiprocessing
 import os
 import re
@@ -7,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -23,7 +25,7 @@ _CONTEXT.set_forkserver_preload(["robofeed.datamodules"])
 
 def probe(prepare: Prepare, cache: Path, seconds: float = 0.5) -> tuple[float, float]:
     """Seconds to the first batch, and the MB that loading added at its peak, over all processes."""
-    with _ready_child(prepare, cache, seconds) as (process_id, child):
+    with _ready_child(partial(_collected, prepare), cache, seconds) as (process_id, child):
         before = peak = _megabytes(process_id)
         child.send("go")
         first = None
@@ -35,6 +37,13 @@ def probe(prepare: Prepare, cache: Path, seconds: float = 0.5) -> tuple[float, f
                 first = child.recv()
             else:
                 return first, peak - before
+
+
+def _collected(prepare: Prepare) -> Callable[[], Any]:
+    """A garbage collection copies the pages that the fork left shared, which is no part of loading."""
+    build = prepare()
+    gc.collect()
+    return build
 
 
 def seconds_to_start(prepare: Prepare, cache: Path) -> float:
