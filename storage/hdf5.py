@@ -311,17 +311,6 @@ def _row_offsets(dataset: h5py.Dataset) -> list[list[int]] | None:
     return to_runs(in_order[rows // rows_per_chunk] + rows % rows_per_chunk * row_bytes)
 
 
-def read_at(path: Path, key: str, offsets: list[int], targets: list[memoryview]) -> None:
-    try:
-        with open_plainly(path) as file:
-            for offset, target in zip(offsets, targets, strict=True):
-                file.seek(offset)
-                if file.readinto(target) != target.nbytes:
-                    raise OSError(f"it ends inside {key!r}")
-    except OSError as error:
-        raise unreadable(path, "a whole HDF5 file", error) from error
-
-
 class Hdf5Rows:
     """Random access to the rows of one dataset, safe across threads and processes."""
 
@@ -369,10 +358,9 @@ class Hdf5Rows:
             # Rows that follow each other, in the file and in `out`, take one read.
             size, first = self._row_bytes, offsets[0]
             if out.flags.c_contiguous and offsets == list(range(first, first + out.nbytes, size)):
-                read_at(self.path, self.key, [first], [out.data])
+                self._read_at([first], [out.data])
             else:
-                rows = [out[row : row + 1].data for row in range(len(out))]
-                read_at(self.path, self.key, offsets, rows)
+                self._read_at(offsets, [out[row : row + 1].data for row in range(len(out))])
         else:
             stored = np.empty(out.shape, self.dtype)
             self.read_into(steps, stored)
@@ -384,8 +372,18 @@ class Hdf5Rows:
             with _kept_dataset(self.path, self.key) as dataset:
                 return [bytearray(dataset[step]) for step in steps.tolist()]
         rows = [bytearray(self._row_bytes) for _ in steps]
-        read_at(self.path, self.key, self._offsets[steps].tolist(), list(map(memoryview, rows)))
+        self._read_at(self._offsets[steps].tolist(), list(map(memoryview, rows)))
         return rows
+
+    def _read_at(self, offsets: list[int], targets: list[memoryview]) -> None:
+        try:
+            with open_plainly(self.path) as file:
+                for offset, target in zip(offsets, targets, strict=True):
+                    file.seek(offset)
+                    if file.readinto(target) != target.nbytes:
+                        raise OSError(f"it ends inside {self.key!r}")
+        except OSError as error:
+            raise unreadable(self.path, "a whole HDF5 file", error) from error
 
     @cached
     def _offsets(self) -> np.ndarray | None:

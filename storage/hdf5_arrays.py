@@ -10,7 +10,7 @@ import numpy as np
 from ..episodes.errors import DatasetError
 from ..episodes.progress import with_progress
 from .cache import Cache
-from .hdf5 import Hdf5Rows, contents_of, open_hdf5, own_item, row_layout, unwritten
+from .hdf5 import contents_of, open_hdf5, own_item, start_of, unwritten
 from .notes import Notes
 from .remote import is_remote
 from .rows import mapped
@@ -70,8 +70,6 @@ class Hdf5Arrays:
                     others[key] = str(dataset.dtype)
                 elif dataset.shape:
                     fault = unwritten(self.path, key, dataset)
-                    is_plain = not (fault or dataset.chunks)
-                    rows = Hdf5Rows(self.path, key, row_layout(dataset)) if is_plain else None
-                    offset = rows and rows.plain_offset
+                    offset = start_of(dataset) if dataset.dtype.isnative and not fault else None
                     found[key] = [dataset.shape, dataset.dtype.str, offset, fault and str(fault)]
         return [found, others, links]

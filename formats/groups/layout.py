@@ -61,8 +61,14 @@ def survey_arrays(
             filters |= {key: numbers} if (numbers := foreign_filters(dataset)) else {}
         elif not is_encoded and feature.dtype != TEXT and dataset.dtype == feature.dtype:
             starts |= {key: start} if (start := start_of(dataset)) else {}
-    places = {"rows": layouts, "starts": starts}
-    return {"length": length, "arrays": arrays, "faults": faults, "filters": filters} | places
+    return {
+        "length": length,
+        "arrays": arrays,
+        "faults": faults,
+        "rows": layouts,
+        "filters": filters,
+        "starts": starts,
+    }
 
 
 def survey_transitions(

@@ -16,7 +16,7 @@ from ...episodes.progress import with_progress
 from ...episodes.reader import Episode, Reader, Span
 from ...episodes.scalars import Columns, of_rows
 from ...storage.cache import Cache
-from ...storage.files import find_files
+from ...storage.files import find_files, read_spans
 from ...storage.hdf5 import (
     HDF5_SUFFIXES,
     MOST_OPEN_FILES,
@@ -24,7 +24,6 @@ from ...storage.hdf5 import (
     load_filters,
     open_hdf5,
     own_item,
-    read_at,
     scalars_of,
 )
 from ...storage.notes import Notes
@@ -129,9 +128,9 @@ class GroupReader(Reader):
         # Opening the file with HDF5 takes many times as long as reading a narrow array.
         if key in (starts := self._starts.get(episode.id, {})):
             start, stored = starts[key]
-            run = np.empty((stop - first, *stored.shape), stored.dtype)
-            read_at(episode.path, key, [start + first * stored.step_bytes], [run.data])
-            return run
+            span = [start + row * stored.step_bytes for row in (first, stop)]
+            (run,) = read_spans(episode.path, [span])
+            return np.frombuffer(run, stored.dtype).reshape(stop - first, *stored.shape)
         with open_hdf5(episode.path) as file:
             dataset = own_item(file, f"{self._locate(episode.id)[1]}/{key}")
             is_text = episode.arrays[key].dtype == TEXT
