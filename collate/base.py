@@ -35,7 +35,7 @@ class Collator(ABC):
     """Whether it places cameras itself, so that `camera_slots` would do nothing."""
 
     slot_masks: ClassVar[tuple[str, ...]] = ("_mask",)
-    """The endings of the keys under which a dict gets the mask of each of `camera_slots`."""
+    """The endings of the keys under which a dict gets the mask of a slot, or of a padded camera."""
 
     has_policy_batches: ClassVar[bool] = True
     """Whether a robot can know its batches' inputs, so that a `Runner` can make them."""

@@ -157,8 +157,7 @@ class Processor:
         for name in masks.keys() & result.keys():
             mask, axes = torch.tensor(masks[name]["real"]), leading[name]
             samples = axes[:-1] if masks[name]["has_steps"] else axes
-            endings = self._settings.get("slot_masks") if name in self.arrangement.slots else None
-            for ending in endings or ["_mask"]:
+            for ending in masks[name].get("endings") or ["_mask"]:
                 result[name + ending] = mask.expand(samples + mask.shape).to(result[name].device)
         return {name: result[name] for name in (*features, *result) if name in result}
 
@@ -242,7 +241,8 @@ class Processor:
             raise mismatch("Processor", "observation", listing(missing), listing(given), fix)
         result |= self.arrangement.in_slots({camera: result.pop(camera) for camera in given})
         leading |= {slot: leading[camera or given[0]] for slot, camera in slots.items()}
-        return {slot: {"real": bool(camera), "has_steps": True} for slot, camera in slots.items()}
+        how = {"has_steps": True, "endings": self._settings.get("slot_masks")}
+        return {slot: {"real": bool(camera)} | how for slot, camera in slots.items()}
 
     def _flow(
         self, values: dict[str, Any], leading: Mapping[str, Axes], observation: Mapping[str, Any]

@@ -40,15 +40,16 @@ class Aligner:
         examples = {n: self._laid_out(datasets[n], samples) for n, samples in self._samples.items()}
         self._examples = examples
         self._template = self._common(examples, "batch")
-        self._masked = []
+        self._masked: dict[str, list[str]] = {}
         if pad and isinstance(self._template, dict):
-            self._masked = [
-                key
+            of_cameras = sorted({e for p in self._plans.values() for e in p.collator.slot_masks})
+            self._masked = {
+                key: of_cameras if key.startswith(CAMERA_PREFIX) else ["_mask"]
                 for key, widest in self._template.items()
                 if isinstance(widest, torch.Tensor)
                 and not key.endswith(("_is_pad", "_mask"))
                 and any(key not in e or e[key].shape != widest.shape for e in examples.values())
-            ]
+            }
 
     def batch(self, dataset: Batches, samples: Samples) -> Any:
         return self._aligned(self._laid_out(dataset, samples), len(samples.anchors.steps))
@@ -57,7 +58,8 @@ class Aligner:
         aligned = _fitted(batch, self._template, size)
         for key in (key for key in self._masked if f"{key}_mask" not in batch):
             real = self._real(batch, key)
-            aligned[f"{key}_mask"] = real.repeat(size, *[1] * real.ndim)
+            for ending in self._masked[key]:
+                aligned[key + ending] = real.repeat(size, *[1] * real.ndim)
         return aligned
 
     def paddings(self) -> dict[str, dict[str, Any]]:
@@ -88,8 +90,9 @@ class Aligner:
                 names[key]: {
                     "real": self._real(self._examples[dataset], key).tolist(),
                     "has_steps": f"{key}_is_pad" in keyed,
+                    "endings": endings,
                 }
-                for key in self._masked
+                for key, endings in self._masked.items()
                 if key in names
             },
         }

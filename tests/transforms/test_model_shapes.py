@@ -17,7 +17,14 @@ from robofeed.collate import (
 )
 from robofeed.datamodules import MixtureDataModule, create
 from robofeed.episodes import ACTION, STATE, DatasetError
-from robofeed.transforms import CenterCrop, CropRotateJitter, Processor, Reorient, StateNoise
+from robofeed.transforms import (
+    CenterCrop,
+    CropRotateJitter,
+    Processor,
+    Reorient,
+    Runner,
+    StateNoise,
+)
 
 FIRST, SECOND = (f"observation.images.{name}" for name in "01")
 ROADS = [{}, {"cache_frames": True}, {"device": "cpu"}, {"device": "cpu", "resident": True}]
@@ -89,6 +96,21 @@ def test_every_models_dict_masks_its_empty_slots(root, collate, ending):
     assert [batch[key].tolist() for key in keys] == [[False] * 7 + [True] * 7, [True] * 14]
     seen = stored_processor(data, "a").observation({FIRST: fakes.frame(0, 0)})
     assert [seen[key].tolist() for key in keys] == [False, True]
+
+
+def test_smolvla_is_told_of_a_camera_that_a_mixture_fills_in(root):
+    datasets = {"a": create("aloha", root=root, cameras=[0]), "b": create("aloha", root=root)}
+    data = MixtureDataModule(datasets, collate=LeRobotCollator(action_steps=2), pad=True)
+    batch, key = everything(data.predict_dataloader()), f"{SECOND}_padding_mask"
+    assert batch[key].tolist() == batch[f"{SECOND}_mask"].tolist() == [False] * 7 + [True] * 7
+    live = {STATE: np.zeros(3), FIRST: fakes.frame(0, 0)}
+    assert stored_processor(data, "a").observation(live)[key].tolist() is False
+    both = live | {SECOND: fakes.frame(0, 0, 1)}
+    assert stored_processor(data, "b").observation(both)[key].tolist() is True
+    seen = []
+    runner = Runner(stored_processor(data, "a"), lambda b: seen.append(b) or torch.zeros(1, 2, 2))
+    runner.step(live)
+    assert seen[0][key].tolist() == [False]
 
 
 def test_a_mixture_shares_widths_slots_and_steps_that_name_a_slot(root, tmp_path):
