@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from robofeed.datamodules import create
+from robofeed.episodes import ACTION, DatasetError
 
 TESTS = Path(__file__).parent
 CAMERA = "observation.images.0"
@@ -35,6 +37,15 @@ def all_samples(name, root=None, **options):
     """Every sample of a dataset, in order and by default not normalized."""
     options = {"normalize": {}, "val_fraction": 0} | options
     return everything(create(name, root=root, **options).predict_dataloader())
+
+
+def sound_ones(name, root, message):
+    """The numbers of the episodes that `skip_broken` keeps, of a dataset that has this error."""
+    with pytest.raises(DatasetError, match=message):
+        create(name, root=root).setup("fit")
+    module = create(name, root=root, skip_broken=True)
+    batch = all_samples(name, root, exclude=list(module.skipped_episodes))
+    return sorted({-int(first) for first in batch[ACTION][:, 0, 0]})
 
 
 def collated(dataset):
