@@ -40,16 +40,16 @@ class Aligner:
         examples = {n: self._laid_out(datasets[n], samples) for n, samples in self._samples.items()}
         self._examples = examples
         self._template = self._common(examples, "batch")
-        self._masked: dict[str, list[str]] = {}
-        if pad and isinstance(self._template, dict):
-            of_cameras = sorted({e for p in self._plans.values() for e in p.collator.slot_masks})
-            self._masked = {
-                key: of_cameras if key.startswith(CAMERA_PREFIX) else ["_mask"]
-                for key, widest in self._template.items()
-                if isinstance(widest, torch.Tensor)
-                and not key.endswith(("_is_pad", "_mask"))
-                and any(key not in e or e[key].shape != widest.shape for e in examples.values())
-            }
+        of_cameras = sorted({e for p in self._plans.values() for e in p.collator.slot_masks})
+        self._masked = {
+            key: of_cameras if key.startswith(CAMERA_PREFIX) else ["_mask"]
+            for key in (self._template if pad and isinstance(self._template, dict) else ())
+            if self._needs_mask(key)
+        }
+        for key in self._masked:
+            # A dataset's own `pad_to` may be narrower than another dataset.
+            if (mask := self._template.get(f"{key}_mask")) is not None and mask.ndim > 1:
+                self._template[f"{key}_mask"] = widened(mask, self._template[key].shape[-1])
 
     def batch(self, dataset: Batches, samples: Samples) -> Any:
         return self._aligned(self._laid_out(dataset, samples), len(samples.anchors.steps))
@@ -139,6 +139,18 @@ class Aligner:
         return {
             n: w for n, w in features.items() if len(set(w.values())) > 1 and w in fields.values()
         }
+
+    def _needs_mask(self, key: str) -> bool:
+        """Whether some dataset lacks this entry, has it narrower, or lacks the mask that another has."""
+        widest, mask = self._template[key], f"{key}_mask"
+        if not isinstance(widest, torch.Tensor) or key.endswith(("_is_pad", "_mask")):
+            return False
+        return any(
+            key not in own
+            or own[key].shape != widest.shape
+            or (mask in own) < (mask in self._template)
+            for own in self._examples.values()
+        )
 
     def _real(self, batch: Mapping[str, Any], key: str) -> torch.Tensor:
         """A vector is masked by column, and an image as a whole."""

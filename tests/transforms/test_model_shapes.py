@@ -113,6 +113,21 @@ def test_smolvla_is_told_of_a_camera_that_a_mixture_fills_in(root):
     assert seen[0][key].tolist() == [False]
 
 
+@pytest.mark.parametrize("width", [1, 2, 3, 5])
+def test_only_one_dataset_of_a_mixture_may_set_pad_to(root, width):
+    narrow = create("aloha", root=root, keys={STATE: "qpos[0]"}, pad_to={STATE: width})
+    datasets = {"wide": create("aloha", root=root), "narrow": narrow}
+    data = MixtureDataModule(datasets, pad=True, cameras=[], batch_size=14, val_batch_size=14)
+    batch, key, seen = everything(data.predict_dataloader()), f"{STATE}_mask", []
+    masks = {"wide": np.arange(max(3, width)) < 3, "narrow": np.arange(max(3, width)) < 1}
+    assert batch[key].tolist() == [masks["wide"].tolist()] * 7 + [masks["narrow"].tolist()] * 7
+    for name, mask in masks.items():
+        processor, live = stored_processor(data, name), {STATE: np.zeros(mask.sum())}
+        assert processor.observation(live)[key].tolist() == mask.tolist()
+        Runner(processor, lambda own: seen.append(own) or torch.zeros(1, 1, 2)).step(live)
+        assert seen[-1][key].tolist() == [mask.tolist()]
+
+
 def test_a_mixture_shares_widths_slots_and_steps_that_name_a_slot(root, tmp_path):
     other = fakes.write_zarr(tmp_path / "b.zarr", fakes.episodes([2], cameras=1))
     datasets = {
