@@ -9,13 +9,17 @@ from typing import Any
 import numpy as np
 
 from ..collate import Collator
+from ..episodes import ACTION
 from ..episodes.errors import mismatch
 from ..storage import EpisodeStore
+from ..transforms import Normalizer
 from ..transforms.foreign_stats import Columns, Fitted, Foreign, for_feature, foreign_content
 from ..transforms.scaling import STILL, Scaling
 from ..transforms.statistics import Statistics
 from ..transforms.stats_files import write_foreign
 from .opened_data import OpenedData
+
+_NEARLY = 0.01
 
 
 def borrowed(foreign: Foreign, opened: OpenedData, names: Iterable[str]) -> dict[str, Statistics]:
@@ -84,10 +88,10 @@ def save_as(
     style: str,
     opened: OpenedData,
     stats: Mapping[str, Statistics],
-    modes: Mapping[str, Any],
+    normalizer: Normalizer,
     episodes: np.ndarray,
 ) -> None:
-    features = {}
+    features, modes = {}, normalizer.entries
     for name in filter(opened.features.__contains__, stats):
         if (scaling := Scaling.of(name, modes.get(name, {}))).per_step:
             fix = "Save them in robofeed's own style, or drop `per_step`."
@@ -99,6 +103,30 @@ def save_as(
     write_foreign(
         path, foreign_content(style, features, opened.data.name, len(episodes), steps), style
     )
+    for name in normalizer.modes:
+        if columns := _scaled_otherwise(name, normalizer, style):
+            warnings.warn(
+                f"{path}: with this file, {style} scales the columns "
+                f"[{', '.join(map(opened.features[name].label, columns))}] of {name!r} unlike these "
+                "batches, since they are skipped or hardly move. For a model that is to run there, "
+                "train with this file as `stats_file`, and skip none of them.",
+                stacklevel=2,
+            )
+
+
+def _scaled_otherwise(name: str, normalizer: Normalizer, style: Any) -> list[int]:
+    """The columns whose extremes the owner's formula takes elsewhere, clipping aside."""
+    stats, ours = normalizer.stats[name], Scaling.of(name, normalizer.entries[name])
+    ours, has_mask = replace(ours, clip=False), style == "openvla" and name == ACTION
+    written = {kind: values for kind, values in stats.items() if has_mask or kind != "mask"}
+    theirs = replace(ours, skip=ours.skip * has_mask)
+    ends = np.stack([stats[kind] for kind in ("min", "max", "q01", "q99", "mean") if kind in stats])
+    first, second = (
+        Normalizer({name: own}, {name: scaling.plain}, floors).normalize(name, ends).numpy()
+        for own, scaling, floors in ((stats, ours, normalizer.floors), (written, theirs, style))
+    )
+    is_same = np.isclose(first, second, rtol=_NEARLY, atol=_NEARLY).all(0)
+    return sorted(set(np.nonzero(~np.atleast_1d(is_same))[-1].tolist()))
 
 
 def _columns(opened: OpenedData, name: str) -> Columns:

@@ -175,7 +175,7 @@ class DataStats:
     def save(self, path: str | Path, style: str | None = None) -> None:
         if style is not None:
             borrowed_stats.save_as(
-                path, style, self.opened, self.in_force, self.modes, self._split.fitted_on
+                path, style, self.opened, self.in_force, self.normalizer, self._split.fitted_on
             )
             return
         if not is_act_file(path):

@@ -1,6 +1,7 @@
 """Entries of `normalize` with options, and the files and formulas of other projects."""
 
 import json
+import re
 import warnings
 from pathlib import Path
 
@@ -252,6 +253,36 @@ def test_each_style_is_written_as_its_owner_lays_it_out(root, owner):
         for kind, values in stats.items():
             np.testing.assert_allclose(values, expected[name][kind], rtol=1e-6)
     assert module(root, stats_file="stats.json").normalizer.floors == owner
+
+
+@pytest.mark.parametrize(
+    ("owner", "entry", "columns"),
+    [
+        ("openpi", {"mode": "quantile"}, "1, 2"),
+        ("openpi", {"mode": "mean_std", "skip": [0]}, "0"),
+        ("gr00t", {"mode": "mean_std"}, "2"),
+        ("gr00t", {"mode": "quantile"}, "1"),
+        ("openvla", {"mode": "quantile", "skip": [0]}, "1"),
+        ("openvla", {"mode": "quantile", "skip": [1]}, None),
+        ("lerobot", {"mode": "mean_std"}, None),
+    ],
+)
+def test_columns_that_the_owner_would_scale_otherwise_are_named(tmp_path, owner, entry, columns):
+    # A column that moves, a gripper that closes once, and a flat one.
+    values = np.c_[np.arange(300), np.arange(300) == 9, np.full(300, 3)].astype("f4")
+    root = fakes.write_lerobot(tmp_path / "data", [fakes.Episode(values, values, [])])
+
+    def named(data):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            data.save_stats("stats.json", style=owner)
+        return re.findall(
+            r"scales the columns \[(.*?)\] of 'action'",
+            str([w.message for w in caught]).replace("\\", ""),
+        )
+
+    assert named(module(root, normalize={ACTION: entry})) == [columns] * bool(columns)
+    assert named(module(root, normalize={ACTION: entry["mode"]}, stats_file="stats.json")) == []
 
 
 def test_a_column_far_outside_the_file_is_named(root):
