@@ -23,8 +23,6 @@ _NEARLY = 0.01
 
 
 def borrowed(foreign: Foreign, opened: OpenedData, names: Iterable[str]) -> dict[str, Statistics]:
-    if not foreign.is_theirs:
-        return foreign.stats
     features = {name: opened.features[name] for name in names if name in opened.features}
     found = {n: for_feature(foreign, n, f.shape, _columns(opened, n)) for n, f in features.items()}
     return {name: stats for name, stats in found.items() if stats}

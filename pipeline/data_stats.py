@@ -226,7 +226,7 @@ class DataStats:
 
     def _own_stats(self) -> dict[str, Statistics]:
         options, opened = self._options, self.opened
-        if options.stats_file is not None and self.foreign:
+        if options.stats_file is not None and self.foreign and self.foreign.is_theirs:
             return borrowed_stats.borrowed(self.foreign, opened, self._wanted)
         if options.stats_file is not None:
             columns = self._columns, self._column_names

@@ -45,7 +45,7 @@ def load_stats(
     """
     if is_act_file(path):
         return _checked(path, _read_act_stats(path))
-    if foreign := load_foreign(path):
+    if (foreign := load_foreign(path)) and foreign.is_theirs:
         return foreign.stats
     content = read_stats_json(path)
     _check_columns(path, content, columns or {}, names or {})

@@ -395,3 +395,14 @@ def test_an_action_that_is_made_of_the_state_takes_the_states_statistics(root):
     assert module(root, stats_file=path, **options).stats[ACTION]["mean"].tolist() == PLAIN["mean"]
     with pytest.raises(DatasetError, match="goes by stored arrays"):
         module(root, **options).save_stats("again.json", style="lerobot")
+
+
+def test_our_file_with_an_owners_formula_is_held_to_its_steps_and_columns(root):
+    module(root, stats_file=write("stats.json", FILES["openpi"])).save_stats("ours.json")
+    assert module(root, stats_file="ours.json").normalizer.floors == "openpi"
+    for other, message in [
+        ({"keys": {ACTION: "action[3, 0:3]"}}, "expected the columns 'grip'"),
+        ({"transforms": [RelativeActions()]}, "fitted after"),
+    ]:
+        with pytest.raises(DatasetError, match=message):
+            module(root, stats_file="ours.json", **other).setup("fit")
