@@ -160,6 +160,9 @@ def encoded(path: Path, content: Mapping[str, Any], style: str) -> bytes:
 
 def _as_theirs(name: str, fitted: Fitted, style: str) -> dict[str, Any]:
     stats = {kind: fitted.stats[kind] for kind in _KINDS if kind in fitted.stats}
+    if style in ("openvla", "gr00t") and not {"min", "max"} <= stats.keys():
+        fix = "Fit them anew, without `stats_file`, or keep the file's own style."
+        raise mismatch(f"{style}'s file", repr(name), "'min' and 'max'", listing(stats), fix)
     if (count := float(fitted.stats.get("count", 0))) and "std" in stats:
         stats["std"] = stats["std"] * np.sqrt((count - 1) / count)  # All four divide by n.
     if style not in _NAMES and _reorders(name, fitted.columns):  # These two go by stored arrays.

@@ -406,3 +406,11 @@ def test_our_file_with_an_owners_formula_is_held_to_its_steps_and_columns(root):
     ]:
         with pytest.raises(DatasetError, match=message):
             module(root, stats_file="ours.json", **other).setup("fit")
+
+
+@pytest.mark.parametrize("owner", ["openvla", "gr00t"])
+def test_statistics_without_a_range_make_no_file_that_needs_one(root, owner):
+    module(root).save_stats("openpi.json", style="openpi")
+    with pytest.raises(DatasetError, match="expected 'min' and 'max', found 'mean'"):
+        module(root, stats_file="openpi.json").save_stats("other.json", style=owner)
+    assert not Path("other.json").exists()
