@@ -15,6 +15,7 @@ from ..transforms.chain import Chain
 from ..transforms.depth import can_follow
 from ..transforms.frames import OnSomeCameras
 from ..transforms.image_steps import OnFrames, PerSample
+from ..transforms.poses import check_order
 
 _USUAL_NAMES = (STATE, ACTION, LATENT, REWARD, DONE, TASK)
 _NEARLY_THE_SAME = 0.83
@@ -22,6 +23,7 @@ _NEARLY_THE_SAME = 0.83
 
 def check_names(data: EpisodeStore, transforms: Sequence[Any], has_latent: bool) -> None:
     images = [name for name, feature in data.features.items() if feature.is_image]
+    check_order(transforms)
     for transform in transforms:
         for camera in (transform.cameras or ()) if isinstance(transform, OnSomeCameras) else ():
             check_choice(f"{transform}: cameras", camera, images)

@@ -68,7 +68,8 @@ class RelativePoses(FeatureTransform):
         starts: The first column of each arm's pose in the action. Default: one arm, at 0.
         rotation: The form of the action's rotations, at this place in `transforms`.
         state_starts: The same in the state, as it is stored. Default: `starts`.
-        state_rotation: The form that the state is stored in. Default: `rotation`.
+        state_rotation: The form that the state is stored in. Default: `rotation`, unless an
+            earlier step converts one of the action's.
     """
 
     changes = ACTION
@@ -83,8 +84,8 @@ class RelativePoses(FeatureTransform):
     ) -> None:
         self.starts, self.rotation = _column_list("starts", starts) or [0], rotation
         self.state_starts = _column_list("state_starts", state_starts) or list(self.starts)
-        self.state_rotation = state_rotation or rotation
-        for form in (self.rotation, self.state_rotation):
+        self.state_rotation = state_rotation
+        for form in (rotation, state_rotation or rotation):
             check_choice("rotation", form, get_args(Rotation))
         taken = [start + place for start in self.starts for place in range(3 + WIDTHS[rotation])]
         is_paired = len(self.starts) == len(self.state_starts)
@@ -104,12 +105,13 @@ class RelativePoses(FeatureTransform):
         return self._moved(values, current[STATE], is_forward=False)
 
     def _moved(self, values: torch.Tensor, state: torch.Tensor, is_forward: bool) -> torch.Tensor:
-        width, state_width = 3 + WIDTHS[self.rotation], 3 + WIDTHS[self.state_rotation]
+        state_rotation = self.state_rotation or self.rotation
+        width, state_width = 3 + WIDTHS[self.rotation], 3 + WIDTHS[state_rotation]
         moved = values.to(torch.promote_types(values.dtype, _exact(state.dtype)), copy=True)
         for start, state_start in zip(self.starts, self.state_starts, strict=True):
             anchor = _columns(self, STATE, state, state_start, state_width)
             pose = _columns(self, ACTION, values, start, width)
-            turn = to_quaternion(anchor[3:], self.state_rotation)
+            turn = to_quaternion(anchor[3:], state_rotation)
             if is_forward:
                 turn = rotations.inverted(turn)
                 position = rotations.rotated(turn, pose[:3] - anchor[:3])
@@ -122,6 +124,21 @@ class RelativePoses(FeatureTransform):
             pose = torch.cat([position, from_quaternion(rotation, self.rotation)])
             moved[..., start : start + width] = pose.movedim(0, -1)
         return moved
+
+
+def check_order(transforms: Iterable[object]) -> None:
+    """A relative step gets the state as it is stored, whatever the steps before it have converted."""
+    converted = set()
+    for step in transforms:
+        if isinstance(step, ConvertRotation):
+            converted.add(step.feature)
+        elif isinstance(step, RelativeActions | RelativePoses) and STATE in converted:
+            found, fix = "a ConvertRotation of it before this step", "Convert it afterwards."
+            raise mismatch(step, repr(STATE), "it as it is stored", found, fix)
+        elif isinstance(step, RelativePoses) and ACTION in converted and not step.state_rotation:
+            expected = "the state's stored form, since a step before converts the action's"
+            fix = "Give it, and `state_starts` if those differ; or convert afterwards."
+            raise mismatch(step, "state_rotation", expected, "none", fix)
 
 
 def stored_rotations(transforms: Iterable[object]) -> dict[int, str]:

@@ -276,10 +276,8 @@ def test_columns_that_the_owner_would_scale_otherwise_are_named(tmp_path, owner,
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             data.save_stats("stats.json", style=owner)
-        return re.findall(
-            r"scales the columns \[(.*?)\] of 'action'",
-            str([w.message for w in caught]).replace("\\", ""),
-        )
+        said = " ".join(str(each.message) for each in caught)
+        return re.findall(r"scales the columns \[(.*?)\] of 'action'", said)
 
     assert named(module(root, normalize={ACTION: entry})) == [columns] * bool(columns)
     assert named(module(root, normalize={ACTION: entry["mode"]}, stats_file="stats.json")) == []

@@ -2,13 +2,13 @@ import fakes
 import numpy as np
 import pytest
 import torch
-from helpers import everything
+from helpers import all_samples, everything
 from scipy.spatial.transform import Rotation
 
 from robofeed.collate import WindowCollator
 from robofeed.datamodules import create
 from robofeed.episodes import ACTION, STATE, DatasetError
-from robofeed.transforms import ConvertRotation, Processor, RelativePoses
+from robofeed.transforms import ConvertRotation, Processor, RelativeActions, RelativePoses
 from robofeed.transforms.rotations import WIDTHS
 
 AXES = np.r_[np.eye(3), -np.eye(3), Rotation.random(20, 0).apply([1, 0, 0])]
@@ -146,3 +146,22 @@ def test_two_arms_poses_are_relative_in_se3_and_come_back_on_the_robot(tmp_path,
     data.processor().save("processor.json")
     commands = Processor.load("processor.json").action(batch[1], {STATE: states[1]})
     np.testing.assert_allclose(commands, actions[1:4], atol=1e-4)
+
+
+def test_a_conversion_before_a_relative_step_is_refused_unless_the_states_form_is_given(tmp_path):
+    poses = np.random.default_rng(0).normal(size=(4, 6)).astype("f4")
+    root = fakes.write_aloha(tmp_path, [fakes.Episode(poses, poses, [])])
+    state, action = (ConvertRotation(n, [3, 6], "euler_xyz", "axis_angle") for n in (STATE, ACTION))
+
+    def actions(*steps):
+        return all_samples("aloha", root, transforms=list(steps))[ACTION]
+
+    for steps, message in [
+        ([state, action, RelativePoses()], "Convert it afterwards"),
+        ([state, action, RelativeActions()], "Convert it afterwards"),
+        ([action, RelativePoses(), state], "state_rotation: expected the state's stored form"),
+    ]:
+        with pytest.raises(DatasetError, match=message):
+            actions(*steps)
+    relative = actions(action, RelativePoses(state_rotation="euler_xyz"), state)
+    np.testing.assert_allclose(relative, np.zeros((4, 1, 6)), atol=1e-6)
