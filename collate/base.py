@@ -1,5 +1,6 @@
 """What a collator is asked, and what it is given."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -110,11 +111,11 @@ class ResamplingCollator(Collator):
             self.fps, self.data_fps = fps, data_fps
 
     def _stored_steps(self, steps: Sequence[int], data: EpisodeStore) -> Sequence[int]:
-        """The stored steps nearest to a model's."""
+        """The stored steps nearest to a model's. Of two the earlier, so each is held equally long."""
         if not (fps := self.fps):
             return steps
         stored = self._stored_rate(data)
-        return [round(step * stored / fps) for step in steps]
+        return [math.ceil(step * stored / fps - 0.5) for step in steps]
 
     def _stored_rate(self, data: EpisodeStore) -> float:
         if not (stored := data.traits.fps or self.data_fps):

@@ -172,9 +172,9 @@ def test_a_chunk_spans_the_same_time_at_any_stored_rate(tmp_path):
     assert (batch[ACTION][10::30, :, 1] - 10.5).tolist() == [
         [0, 3, 6, 9],
         [0, 1, 2, 3],
-        [0, 0, 1, 2],
+        [0, 0, 1, 1],
     ]
-    assert batch[STATE][10::30, :, 1].tolist() == [[7, 10], [9, 10], [10, 10]]
+    assert batch[STATE][10::30, :, 1].tolist() == [[7, 10], [9, 10], [9, 10]]
     root = fakes.write_stitched(tmp_path / "plain", data)
     with pytest.raises(DatasetError, match="a stored rate to resample.*`data_fps`"):
         all_samples("stitched", root, collate=WindowCollator(fps=10))
