@@ -24,7 +24,7 @@ from ..episodes.reader import Traits
 from ..storage.buffers import BufferPool
 from ..storage.samples import Samples
 from .processor import Processor
-from .storing import from_stored
+from .storing import check_collator, from_stored
 
 Observation = Mapping[str, Any]
 
@@ -47,6 +47,8 @@ class LiveBatches:
                 "Load the checkpoint into its DataModule, and take `processor()` from there."
             )
         self._processor, self._stored = processor, layout["windows"]
+        if collate is not None and processor.check:
+            check_collator(layout["collator"], collate)
         self._collator = collate or processor.collate or _rebuilt(layout["collator"])
         self._padding = processor.settings.get("padding") or {}
         self._windows = {k: Window(w["feature"], w["offsets"]) for k, w in self._stored.items()}

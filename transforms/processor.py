@@ -36,6 +36,7 @@ class Processor:
         cameras: The cameras' feature names, in training's order.
         normalizer: The normalizer that training used.
         collate: Training's collator, if the processor came from a DataModule.
+        check: Whether what is passed in place of training's objects is compared with them.
         names: By feature, its column names as the robot has them, if the data stored any.
         columns: For each feature that `keys` selected, its columns as (stored key, place).
     """
@@ -48,7 +49,7 @@ class Processor:
         check: bool = True,
         collate: Any = None,
     ) -> None:
-        self.collate, self.default_task = collate, settings.get("default_task")
+        self.collate, self.check, self.default_task = collate, check, settings.get("default_task")
         self._settings, padding = dict(settings), settings.get("padding") or {}
         self.cameras: list[str] = list(padding.get("cameras", settings["cameras"]))
         self.normalizer = Normalizer.from_plain(settings["normalizer"])
@@ -102,7 +103,7 @@ class Processor:
             dataset: Which dataset, if training was on a mixture.
             encoder: The DataModule's encoder, which is never stored.
             transforms: The DataModule's `transforms`, or just those that could not be stored.
-            check: Refuse an encoder or transforms whose code or settings are not training's.
+            check: Refuse an encoder, transforms or a `Runner`'s collator that are not training's.
         """
         return cls(read_dataset_state(path, dataset)["processor"], encoder, transforms, check)
 

@@ -19,6 +19,7 @@ _PACKAGES = {
     "v2": "torchvision.transforms.v2",
 }
 _ENUMS = ("InterpolationMode",)
+_AN_OBJECT = "<object>"
 
 
 def to_stored(transform: Any) -> dict[str, Any]:
@@ -37,7 +38,31 @@ def collator_record(collator: Any) -> dict[str, Any]:
     try:
         return _encode(collator)
     except (AttributeError, TypeError):
-        return {"unstorable": type(collator).__name__}
+        settings = {name: _option(collator, name) for name in _set_options(collator)}
+        return {"unstorable": type(collator).__name__, "settings": settings}
+
+
+def check_collator(stored: Mapping[str, Any], given: Any) -> None:
+    """Refuse another class than training's, or other options. An object may stand for any but None."""
+    then, now = (
+        {"class": own.get("class") or own["unstorable"]}
+        | own.get("options", own.get("settings", {}))
+        for own in (stored, collator_record(given))
+    )
+    for name in then | now:
+        expected, found = pair = then.get(name), now.get(name)
+        if digest(expected) != digest(found) and (_AN_OBJECT not in pair or None in pair):
+            fix = (
+                "Pass what training ran. If it does the same, load the processor with check=False."
+            )
+            raise mismatch("Runner", f"collate: {name}", f"training's {expected}", str(found), fix)
+
+
+def _option(collator: Any, name: str) -> Any:
+    try:
+        return _encode(getattr(collator, name))
+    except (AttributeError, TypeError):
+        return _AN_OBJECT
 
 
 def differs(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
@@ -145,8 +170,11 @@ def _encode(value: Any) -> Any:
     stored = {"package": package, "class": kind.__name__}
     if kind.__name__ in _ENUMS:
         return stored | {"value": value.value}
-    # An option that the first release lacked is left out unless it is set, so records still agree.
-    newer = getattr(kind, "newer_options", ())
-    unset = [name for name in newer if getattr(value, name) is getattr(kind, name, None)]
-    names = [name for name in inspect.signature(kind).parameters if name not in unset]
-    return stored | {"options": {name: _encode(getattr(value, name)) for name in names}}
+    return stored | {"options": {n: _encode(getattr(value, n)) for n in _set_options(value)}}
+
+
+def _set_options(value: Any) -> list[str]:
+    """An option that the first release lacked is left out unless it is set, so records still agree."""
+    newer = getattr(kind := type(value), "newer_options", ())
+    unset = [name for name in newer if getattr(value, name, None) is getattr(kind, name, None)]
+    return [name for name in inspect.signature(kind).parameters if name not in unset]

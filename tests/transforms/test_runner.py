@@ -281,6 +281,29 @@ def test_a_collator_that_cannot_be_stored_is_passed(root):
     assert runner.step({STATE: [1, 2, 3]}).tolist() == [2, 3]
 
 
+def test_a_passed_collator_is_compared_with_trainings(root):
+    def pi05(**options):
+        return c.OpenPiCollator(**{"tokenizer": lambda _: [1], "state_bins": 256} | options)
+
+    processor = from_file(create("lerobot", root=root, collate=pi05()))
+    for other, message in [
+        (pi05(state_bins=None, max_tokens=200), "state_bins: expected training's 256, found None"),
+        (pi05(max_tokens=48), "max_tokens: expected training's 200, found 48"),
+        (pi05(tokenizer=None, state_bins=None), "tokenizer: expected training's <object>"),
+        (c.Gr00tCollator(), "class: expected training's OpenPiCollator, found Gr00tCollator"),
+    ]:
+        with pytest.raises(DatasetError, match=message):
+            Runner(processor, print, collate=other)
+    seen, live = [], observations(create("lerobot", root=root))[0]
+    unchecked = Processor.load("processor.json", check=False)
+    for own, collate in [(processor, pi05()), (unchecked, pi05(max_tokens=48))]:
+        Runner(own, lambda b: seen.append(b) or torch.zeros(1, 50, 32), collate=collate).step(live)
+    assert [batch["tokenized_prompt"].shape[1] for batch in seen] == [200, 48]
+    stored = from_file(create("lerobot", root=root, collate=c.Gr00tCollator(embodiment_id=2)))
+    with pytest.raises(DatasetError, match="embodiment_id: expected training's 2"):
+        Runner(stored, print, collate=c.Gr00tCollator())
+
+
 def test_it_needs_neither_the_data_nor_lightning(root):
     counting_runner(root)
     program = """
