@@ -68,7 +68,7 @@ class LiveBatches:
 
     def batch(self, past: Sequence[Observation], step: int, goal: Mapping[str, Any]) -> Any:
         """`past` ends at the current step, which is the episode's `step`."""
-        values, steps, unknown = {}, {}, []
+        values, steps, unknown = {}, {}, {}
         for key, window in self._windows.items():
             steps[key] = step + np.array([window.offsets], np.int64)
             if rows := self._rows(key, past, goal):
@@ -76,7 +76,7 @@ class LiveBatches:
             if not rows or self._stored[key]["has_origin"]:
                 steps[key] = np.zeros_like(steps[key])
             if not rows:
-                unknown.append(values.setdefault(key, self._zeros(window)))
+                values[key] = unknown[key] = self._zeros(window)
         own = np.array([step])
         anchors = Anchors(0 * own, own, own + 1, Draws(0, own, step))
         samples = Samples(self._data, anchors, values, steps, BufferPool())
@@ -178,12 +178,13 @@ def _rebuilt(record: Mapping[str, Any]) -> Any:
     return from_stored(record)
 
 
-def _without(batch: dict[str, Any], unknown: list[Any]) -> dict[str, Any]:
-    places = {each.untyped_storage().data_ptr() for each in unknown if torch.is_tensor(each)}
+def _without(batch: dict[str, Any], unknown: Mapping[str, Any]) -> dict[str, Any]:
+    """A layout may have copied a stand-in under its own key, or have passed it on under another."""
+    places = {own.untyped_storage().data_ptr() for own in unknown.values() if torch.is_tensor(own)}
     dropped = [
         k
         for k, v in batch.items()
-        if torch.is_tensor(v) and v.untyped_storage().data_ptr() in places
+        if k in unknown or (torch.is_tensor(v) and v.untyped_storage().data_ptr() in places)
     ]
     dropped += [f"{key}_is_pad" for key in dropped]
     return {key: value for key, value in batch.items() if key not in dropped}

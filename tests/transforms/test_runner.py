@@ -263,6 +263,18 @@ def test_bad_live_inputs_never_reach_the_policy(root):
     assert runner.processor.observation({"task": [None, "go"]}) == {"task": ["tidy", "go"]}
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+def test_a_column_that_the_robot_does_not_give_is_left_out(tmp_path, dtype):
+    root, key, seen = fakes.write_lerobot(tmp_path, fakes.episodes([4], cameras=0)), "force", []
+    fakes.edit_table(root / "data/chunk-000/file-000.parquet", **{key: np.ones(4, dtype)})
+    data = create("lerobot", root=root, collate=c.LeRobotCollator(action_steps=2), val_fraction=0)
+    runner = Runner(from_file(data), lambda b: seen.append(b) or torch.zeros(1, 2, 2), execute=1)
+    for more in ({}, {key: np.reshape(5, data.features[key].shape)}):
+        runner.step({STATE: np.zeros(3), "task": "go"} | more)
+    assert key not in seen[0]
+    assert seen[1][key].item() == 5
+
+
 def test_a_state_and_a_prediction_may_require_grad(root):
     chunk = torch.ones(1, 3, 2, requires_grad=True)
     runner = Runner(counting_runner(root)[0].processor, lambda _: chunk)
