@@ -1,6 +1,7 @@
 """Training's preprocessing, for a live robot. It needs neither the data nor Lightning."""
 
 import json
+import reprlib
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -222,14 +223,18 @@ class Processor:
         """What it was built from, as plain data."""
         return self._settings
 
-    def _one_sample(self, name: str, steps: Sequence[Any]) -> Any:
-        rows = [self._as_stored(name, step) for step in steps]
-        if leading := next((axes for _, axes in rows if axes), None):
+    def one_step(self, name: str, given: Any) -> Any:
+        """A live feature as a loader reads it. Raises unless it is a single step."""
+        values, leading = self._as_stored(name, given)
+        if leading:
             fix = "Give one step, without axes for samples or time."
             raise mismatch(
                 "Runner", repr(name), self._features[name], f"the further axes {leading}", fix
             )
-        values = [own for own, _ in rows]
+        return values
+
+    def _one_sample(self, name: str, steps: Sequence[Any]) -> Any:
+        values = [self.one_step(name, step) for step in steps]
         return (torch.stack(values) if torch.is_tensor(values[0]) else np.stack(values))[None]
 
     def _fill_slots(self, result: dict[str, Any], leading: dict[str, Axes]) -> dict[str, Any]:
@@ -285,7 +290,7 @@ class Processor:
         if feature.dtype == TEXT:
             return (texts := np.array(given, object)), texts.shape
         if not isinstance(given, torch.Tensor):
-            given = torch.from_numpy(np.array(given, feature.dtype))
+            given = torch.from_numpy(_as_array(name, given, feature.dtype))
         # A step may work in place.
         return given.to(getattr(torch, feature.dtype), copy=True), _leading_axes(
             name, given, feature.shape
@@ -293,7 +298,9 @@ class Processor:
 
     def _as_frames(self, name: str, given: Any) -> np.ndarray:
         stored = self._features[name]
-        frames = given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
+        frames = (
+            given.numpy(force=True) if isinstance(given, torch.Tensor) else _as_array(name, given)
+        )
         height, width = ("height", "width") if self._sizing.of(name) else stored.shape[-3:-1]
         is_pixels = frames.dtype == np.uint8 or frames.dtype.kind == "f"
         has_size = self._sizing.of(name) or frames.shape[-3:-1] == (height, width)
@@ -304,6 +311,14 @@ class Processor:
         if stored.dtype == "uint8":
             return np.array(as_bytes(frames), order="C")
         return frames.astype(np.float32) / np.float32(255 if frames.dtype == np.uint8 else 1)
+
+
+def _as_array(name: str, given: Any, dtype: str | None = None) -> np.ndarray:
+    try:
+        return np.array(given, dtype) if dtype else np.asarray(given)
+    except (TypeError, ValueError):
+        found, fix = reprlib.repr(given), "Give it as training's data had it."
+        raise mismatch("Processor", repr(name), "an array of numbers", found, fix) from None
 
 
 def _leading_axes(name: str, values: torch.Tensor, shape: Axes) -> Axes:

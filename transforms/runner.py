@@ -123,12 +123,11 @@ class Runner:
             if feature["dtype"] == TEXT and name in given:
                 given[name] = _text(name, given[name])
         given = deepcopy(processor.completed(default | _detached(given)))
-        # Clipping or a tokenizer's bins would hide these from the check of the prediction.
-        for name in given.keys() & {STATE, *processor.normalizer.modes}:
-            own = given[name]
-            if not np.isfinite(
-                np.asarray(own.tolist() if torch.is_tensor(own) else own, float)
-            ).all():
+        # Also where the policy is not asked, since a bad one would stay in the history.
+        for name, own in given.items():
+            step = processor.one_step(name, own)
+            # Clipping or a tokenizer's bins would hide these from the check of the prediction.
+            if name in (STATE, *processor.normalizer.modes) and not step.isfinite().all():
                 raise mismatch("Runner", repr(name), "finite numbers", own, "Stop the robot.")
         return given
 

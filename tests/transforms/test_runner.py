@@ -275,6 +275,26 @@ def test_a_column_that_the_robot_does_not_give_is_left_out(tmp_path, dtype):
     assert seen[1][key].item() == 5
 
 
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ({STATE: np.zeros(2)}, r"ends in \(3,\), found \(2,\)"),
+        ({STATE: {"joints": [1, 2, 3]}}, "'observation.state': expected an array of numbers"),
+        ({STATE: [[1, 2], [3]]}, "an array of numbers"),
+        ({STATE: "1 2 3"}, "an array of numbers, found '1 2 3'"),
+        ({CAMERAS[0]: [[1, 2], [3]]}, "an array of numbers"),
+        ({CAMERAS[0]: np.zeros((2, 2), np.uint8)}, "Give frames as the camera does"),
+    ],
+)
+def test_a_bad_observation_within_a_chunk_is_refused_and_forgotten(root, bad, message):
+    data = create("lerobot", root=root, collate=c.WindowCollator(2, 2), normalize={})
+    runner, steps = Runner(from_file(data), lambda b: b[STATE][..., :2]), observations(data)
+    runner.step(steps[0])
+    with pytest.raises(DatasetError, match=message):
+        runner.step(steps[1] | bad)
+    assert [runner.step(step)[1] for step in steps[1:4]] == [0, 1, 2]
+
+
 def test_a_state_and_a_prediction_may_require_grad(root):
     chunk = torch.ones(1, 3, 2, requires_grad=True)
     runner = Runner(counting_runner(root)[0].processor, lambda _: chunk)
