@@ -51,20 +51,24 @@ class LiveAxes:
         except ValueError:
             expected, fix = f"samples on the axes {samples}", "Give it as (samples, steps, ...)."
             raise mismatch("Processor", repr(name), expected, leading, fix) from None
-        row = self._anchor_row(name, steps) if has_steps else 0
+        row = self.anchor_row(name, steps) if has_steps else 0
         return rows[chosen, row : row + 1]
 
-    def _steps(self, name: str) -> int | None:
-        return self._windows.get(name, {}).get("steps")
-
-    def _anchor_row(self, name: str, steps: int) -> int:
-        window = self._windows.get(name, {"steps": steps, "anchor": steps - 1})
+    def anchor_row(self, name: str, steps: int) -> int:
+        """Which of so many steps is the current one."""
+        window = self._windows.get(name, {"steps": 1, "anchor": 0})
         trained, anchor = window["steps"], window["anchor"]
+        # Without a look at `steps`, which an exported program may leave open.
+        if anchor == trained - 1:
+            return steps - 1
         if steps == trained and anchor is not None:
             return anchor
-        if steps != trained and (steps == 1 or anchor in (trained - 1, steps - 1)):
+        if steps != trained and (steps == 1 or anchor == steps - 1):
             return steps - 1
         expected = "the current step alone"
         expected += f", or {trained} with it in row {anchor}" * (anchor is not None)
         fix = "Which of them is current cannot be told."
         raise mismatch("Processor", repr(name), expected, f"{steps} steps", fix)
+
+    def _steps(self, name: str) -> int | None:
+        return self._windows.get(name, {}).get("steps")

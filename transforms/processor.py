@@ -211,7 +211,7 @@ class Processor:
             *(w[ACTION][1] for w in (self.arrangement.widths, self._pad.widths) if ACTION in w),
         }
         return ProcessorModule(
-            self._chain, self._features, self._stored_normalizer, self._sources, widths
+            self._chain, self._features, self._stored_normalizer, self._sources, widths, self._axes
         )
 
     @property

@@ -16,12 +16,13 @@ from .encoding import Embed
 from .flow import Flow, Step
 from .frames import FrameTransform
 from .image_steps import OnBatches, OnFrames, PerSample, Resize
+from .live_axes import LiveAxes
 from .live_columns import where_plain
 from .normalizer import Normalizer
 
 
 class ProcessorModule(nn.Module):
-    """Every tensor is (batch, steps, ...), and the last step is the current one.
+    """Every tensor is (batch, steps, ...), and the current step is where training had it.
 
     Frames come as uint8 (..., height, width, 3). Cameras keep their own names, and no masks are added.
 
@@ -36,11 +37,12 @@ class ProcessorModule(nn.Module):
         stored: Normalizer,
         columns: Mapping[str, Any],
         action_widths: set[int],
+        axes: LiveAxes,
     ) -> None:
         super().__init__()
         self._selected, self._action_widths = partial(where_plain, columns), action_widths
         self._chain = Chain(each for step in chain.steps for each in _in_torch(step))
-        self._features, self._stored = dict(features), stored.normalize
+        self._features, self._stored, self._axes = dict(features), stored.normalize, axes
         resize = chain.find(Resize)
         self._depths, self._sizing = resize.depths, resize.sizing
         self.encoders = nn.ModuleList(s.encoder for s in chain.steps if isinstance(s, Embed))
@@ -88,7 +90,10 @@ class ProcessorModule(nn.Module):
     def _flow(self, values: dict[str, Any], observation: Mapping[str, torch.Tensor]) -> Flow:
         def current(_: str, name: str) -> torch.Tensor:
             check_choice("observation", name, observation)
-            return self._stored(name, self._checked(name, observation[name])[:, -1:])
+            steps = self._checked(name, observation[name])
+            return self._stored(
+                name, steps.narrow(1, self._axes.anchor_row(name, steps.shape[1]), 1)
+            )
 
         # Nothing on the robot is random, so one draw serves a batch of any size.
         return Flow(

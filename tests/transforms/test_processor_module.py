@@ -92,3 +92,21 @@ def test_the_module_selects_columns_and_checks_widths(tmp_path):
     ):
         with pytest.raises(DatasetError, match="batch, steps"):
             call()
+
+
+def test_a_window_that_reaches_past_the_anchor_is_read_as_in_training(tmp_path):
+    (episode,) = fakes.episodes([8], cameras=0)
+    data = create(
+        "aloha",
+        root=fakes.write_aloha(tmp_path, [episode]),
+        collate=c.HorizonCollator(4, 1, 2),
+        transforms=[t.RelativeActions(state_columns=[0, 1])],
+        val_fraction=0,
+    )
+    targets, module = (
+        next(iter(data.predict_dataloader()))[ACTION][3:4],
+        data.processor().as_module(),
+    )
+    for rows in (slice(2, 6), slice(2, 4), slice(3, 4)):
+        actions = module.action(targets, {STATE: torch.tensor(episode.states[None, rows])})
+        np.testing.assert_allclose(actions[0], episode.actions[2:6], atol=1e-5)
