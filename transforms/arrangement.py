@@ -9,6 +9,7 @@ import torch
 
 from ..episodes import Window
 from ..episodes.devices import sent
+from ..episodes.errors import mismatch
 from ..storage.samples import Samples
 from .value_steps import Pad
 
@@ -52,7 +53,7 @@ class Arrangement:
                 keys.setdefault(window.feature, key)
             elif set(window.feature) <= set(self.slots.values()):
                 cameras = dict(zip(window.feature, values[key].unbind(2), strict=True))
-                values[key] = stacked = torch.stack(list(self.in_slots(cameras).values()), 2)
+                values[key] = stacked = _stacked(self.in_slots(cameras))
         real = {name: own for name, (own, _) in self.widths.items()}
         batch = collator.layout(replace(samples, values=values, widths=real))
         if isinstance(batch, dict):
@@ -95,6 +96,14 @@ class Arrangement:
             for slot, camera in self.slots.items()
             for ending in endings
         }
+
+
+def _stacked(slots: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    sizes = {slot: tuple(images.shape[-2:]) for slot, images in slots.items()}
+    if len(set(sizes.values())) > 1:
+        fix = "Give them one `image_size`."
+        raise mismatch("camera_slots", "frames", "one size, since they are stacked", sizes, fix)
+    return torch.stack(list(slots.values()), 2)
 
 
 def _is_real(samples: int, own: int, padded: int) -> torch.Tensor:

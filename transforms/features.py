@@ -1,7 +1,7 @@
 """Transforms of features other than images."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -51,8 +51,8 @@ class RelativeActions(FeatureTransform):
     def __init__(
         self, absolute: list[int] | None = None, state_columns: list[int] | None = None
     ) -> None:
-        self.absolute = [int(column) for column in absolute or []]
-        self.state_columns = None if state_columns is None else [int(c) for c in state_columns]
+        self.absolute = [] if absolute is None else _columns(absolute)
+        self.state_columns = None if state_columns is None else _columns(state_columns)
 
     def forward(self, values: torch.Tensor, current: Mapping[str, torch.Tensor]) -> torch.Tensor:
         return values - self._origin(values.shape[-1], current[STATE])
@@ -76,6 +76,10 @@ class RelativeActions(FeatureTransform):
         places = sent(torch.tensor([relative, sources], dtype=torch.int64), state.device)
         origin[..., places[0]] = state[..., places[1]]
         return origin
+
+
+def _columns(given: Iterable[int] | int) -> list[int]:
+    return [int(column) for column in (given if isinstance(given, Iterable) else [given])]
 
 
 class TrimIdle(IdleFilter):

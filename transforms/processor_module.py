@@ -70,6 +70,9 @@ class ProcessorModule(nn.Module):
     def _checked(self, name: str, values: torch.Tensor) -> torch.Tensor:
         check_choice("observation", name, self._features)
         feature = self._features[name]
+        if not isinstance(values, torch.Tensor):
+            found, fix = type(values).__name__, "Use `observation` for text."
+            raise mismatch("Processor", repr(name), "a tensor", found, fix)
         dtype, is_resized = str(values.dtype).removeprefix("torch."), self._sizing.of(name)
         if feature.is_image and is_resized:
             fits = values.shape[-1:] == (3,)

@@ -331,3 +331,9 @@ def test_an_empty_slot_has_its_own_size_and_other_cameras_keep_the_collators(roo
     batch = all_samples("aloha", root, collate=collate, default_task="go", image_size={"1": (8, 8)})
     assert [images.shape[1] for images in batch["image"].values()] == [224, 8, 224]
     assert batch["actions"][0, :, 1].tolist() == [0.5, 2.5]
+
+
+def test_an_empty_slot_of_another_size_cannot_be_stacked(root):
+    options = {"camera_slots": {"a": 0, "b": None}, "image_size": {"a": (4, 4), "b": (8, 8)}}
+    with pytest.raises(DatasetError, match=r"one size, since they are stacked.*\(8, 8\)"):
+        all_samples("aloha", root, collate=ActCollator(2), **options)

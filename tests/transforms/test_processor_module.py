@@ -110,3 +110,9 @@ def test_a_window_that_reaches_past_the_anchor_is_read_as_in_training(tmp_path):
     for rows in (slice(2, 6), slice(2, 4), slice(3, 4)):
         actions = module.action(targets, {STATE: torch.tensor(episode.states[None, rows])})
         np.testing.assert_allclose(actions[0], episode.actions[2:6], atol=1e-5)
+
+
+def test_text_is_refused_by_name(tmp_path):
+    root = fakes.write_lerobot(tmp_path, fakes.episodes([3, 3], cameras=0))
+    with pytest.raises(DatasetError, match="'task': expected a tensor, found list"):
+        create("lerobot", root=root).processor().as_module()({"task": [["go"]]})

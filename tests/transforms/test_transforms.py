@@ -165,3 +165,8 @@ def test_images_can_travel_as_uint8_and_be_finished_on_the_device(tmp_path, coll
     pending["values"] = {key: values.to("meta") for key, values in pending["values"].items()}
     finished = on_device.finish_batch(pending)
     assert (finished[CAMERA] if isinstance(finished, dict) else finished[0]).is_meta
+
+
+@pytest.mark.parametrize(("given", "columns"), [(np.array([6, 13]), [6, 13]), (6, [6]), (0, [0])])
+def test_absolute_columns_may_be_an_array_or_one_number(given, columns):
+    assert RelativeActions(absolute=given).absolute == columns
