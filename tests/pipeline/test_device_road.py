@@ -1,16 +1,14 @@
 """The road to a device gives the plain road's batches. It is the same code on the CPU and on CUDA."""
 
-import pickle
 from collections import UserDict
 from functools import partial
 from types import SimpleNamespace
 
-import cv2
 import fakes
-import h5py
 import numpy as np
 import pytest
 import torch
+from device_roads import WAYS, assert_close, on_each_device, on_each_way, scenes, tensors_of
 from helpers import CAMERA, Recorder, assert_same, everything, trainer
 from runs import SaveEverywhere
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -24,9 +22,7 @@ from robofeed.collate import (
     WindowCollator,
 )
 from robofeed.datamodules import MixtureDataModule, create
-from robofeed.demo.rlds_writer import write_shards
 from robofeed.episodes import ACTION, DatasetError
-from robofeed.formats.aloha import AlohaReader
 from robofeed.pipeline import Feed, MixedFeed
 from robofeed.pipeline.batching.nested import map_tensors
 from robofeed.transforms import (
@@ -38,52 +34,12 @@ from robofeed.transforms import (
 )
 from robofeed.transforms.encoding import own_gpu
 
-CUDA = pytest.param(
-    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-)
-on_each_device = pytest.mark.parametrize("device", ["cpu", CUDA])
-WAYS = {"sent": {}, "resident": {"resident": True}, "decoded": {"decode_on_device": True}}
-on_each_way = pytest.mark.parametrize("way", WAYS)
-
-
-def scenes(lengths=(9, 5, 12, 7), size=(48, 64)):
-    data, scene = fakes.episodes(lengths, cameras=0), cv2.resize(fakes.SCENE, size[::-1])
-    for number, episode in enumerate(data):
-        shifts = [
-            [(5 * step + 9 * camera, 7 * number) for step in range(len(episode))]
-            for camera in (0, 1)
-        ]
-        episode.frames = [
-            np.stack([np.roll(scene, shift, (1, 0)) for shift in own]) for own in shifts
-        ]
-    return data
-
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     return fakes.write_aloha(
         tmp_path_factory.mktemp("jpeg"), scenes(), storage="padded", language_raw=[b"push"]
     )
-
-
-def tensors_of(batch):
-    found = []
-    map_tensors(found.append, batch)
-    return found
-
-
-def assert_close(found, expected, device):
-    """Images may differ by 3 levels on average, and numbers by rounding."""
-    assert len(found) == len(expected) > 0
-    for own, plain in zip(tensors_of(found), tensors_of(expected), strict=True):
-        assert (own.device.type, own.shape, own.dtype) == (device, plain.shape, plain.dtype)
-        if own.ndim >= 4 and own.numel():
-            white = 255 if own.dtype == torch.uint8 else 1 / 0.225 if plain.min() < 0 else 1
-            assert (own.cpu().float() - plain.float()).abs().flatten(1).mean(
-                1
-            ).max() <= 3 / 255 * white
-        else:
-            torch.testing.assert_close(own.cpu(), plain)
 
 
 def through_numpy(frames):
@@ -200,22 +156,6 @@ def test_the_number_of_operations_does_not_grow_with_the_batch(tmp_path, way):
 
 
 @on_each_device
-def test_large_batches_never_change_while_they_are_held(tmp_path, device):
-    build = partial(
-        Feed,
-        "aloha",
-        fakes.write_aloha(tmp_path, scenes(size=(240, 400))),
-        batch_size=4,
-        image_dtype="uint8",
-    )
-    held = [
-        batch[CAMERA][1:] for batch in build(device=device, batches_per_epoch=20).train_dataloader()
-    ]
-    expected = [batch[CAMERA][1:] for batch in build(batches_per_epoch=20).train_dataloader()]
-    assert_same([images.cpu() for images in held], expected)
-
-
-@on_each_device
 def test_workers_finish_the_batch_which_is_then_sent(root, device):
     build = partial(Feed, "aloha", root, batch_size=4, augment=[CropRotateJitter()])
     found = list(build(device=device, num_workers=1).train_dataloader())
@@ -281,16 +221,6 @@ def test_a_rank_keeps_the_gpu_that_it_has_made_current(monkeypatch):
     assert Feed("aloha", "anywhere", device=0).options.target == "cuda:0"
 
 
-def test_resident_data_is_let_go_with_the_files_and_is_never_pickled(root, caplog):
-    (feed := Feed("aloha", root, resident=True, device="cpu")).train_dataloader()
-    assert len(pickle.dumps(feed)) < 33 * 48 * 64 * 3
-    feed.val_dataloader()
-    assert caplog.text.count("Keeping") == 1
-    feed.close()
-    feed.val_dataloader()
-    assert caplog.text.count("Keeping") == 2
-
-
 def test_a_mixture_refuses_another_device_of_one_dataset(root):
     with pytest.raises(DatasetError, match="Set the mixture's own `device`"):
         MixedFeed({"a": Feed("aloha", root, device="meta")}, device="cpu")
@@ -329,83 +259,6 @@ def test_every_precision_holds(root, precision, dtype, way, device):
     )
     images, *_ = model.seen["train"][0]
     assert images.dtype == dtype and (images.float().cpu() - expected[0]).abs().mean() < 3 / 255
-
-
-def test_resident_data_states_its_size_first_and_must_fit(root, caplog, tmp_path):
-    Feed("aloha", root, resident=True, image_size=(1000, 1000), device="meta").train_dataloader()
-    assert "Keeping 0.20 GB" in caplog.text
-    with pytest.raises(DatasetError, match="resident: expected 1980.00 GB free on cpu"):
-        Feed(
-            "aloha", root, resident=True, image_size=(10**5, 10**5), device="cpu"
-        ).train_dataloader()
-
-
-def test_resident_data_may_be_unsigned_or_hold_for_a_whole_episode(tmp_path):
-    extra = {"counts": np.full((4, 2), 60000, "u2"), "scene": np.ones((1, 3))}
-    fakes.write_aloha(tmp_path, fakes.episodes([4, 4]), **extra)
-    build = partial(
-        Feed, "aloha", tmp_path, collate=WindowCollator(features=list(extra)), val_fraction=0
-    )
-    assert_same(
-        *(list(feed.train_dataloader()) for feed in (build(resident=True, device="cpu"), build()))
-    )
-
-
-class TestDecoding:
-    def test_a_subclasss_own_read_is_never_passed_by(self, tmp_path):
-        class Blanked(AlohaReader):
-            def read(self, episode, key, steps, out):
-                out[...] = 7
-
-        root = fakes.write_aloha(tmp_path, fakes.episodes([4]), storage="padded")
-        build = partial(Feed, Blanked, root, image_dtype="uint8", val_fraction=0)
-        (batch,) = build().predict_dataloader()
-        assert batch["observation.images.0"].unique().tolist() == [7]
-        with pytest.raises(DatasetError, match="stored as JPEG, found none"):
-            list(build(device="cpu", decode_on_device=True).predict_dataloader())
-
-    @pytest.mark.parametrize("name", ["aloha", "rlds", "video"])
-    def test_on_the_cpu_its_pixels_are_opencvs(self, root, tmp_path, name):
-        options = {"root": root}
-        if name == "rlds":
-            steps = [
-                fakes.rlds_steps(e, lambda image: fakes.jpeg(image).tobytes()) for e in scenes()
-            ]
-            write_shards(tmp_path, {"train": steps})
-        elif name == "video":
-            fakes.write_lerobot(tmp_path, scenes(), video={})
-        options |= (
-            {"root": tmp_path, "cache_frames": name == "video" and "jpeg"}
-            if name != "aloha"
-            else {}
-        )
-        there = Feed(**options, device="cpu", decode_on_device=True)
-        assert_same(list(there.train_dataloader()), list(Feed(**options).train_dataloader()))
-
-    @on_each_device
-    def test_frames_of_several_sizes_keep_their_places(self, tmp_path, device):
-        fakes.write_aloha(tmp_path, scenes([5]) + scenes([6], (32, 40)), storage="variable")
-        build = partial(Feed, "aloha", tmp_path, image_size=(24, 36), batch_size=8, val_fraction=0)
-        there = build(device=device, decode_on_device=True)
-        assert_close(list(there.train_dataloader()), list(build().train_dataloader()), device)
-
-    @on_each_device
-    def test_a_bad_frame_is_named_and_other_data_is_refused(self, tmp_path, device):
-        with h5py.File(
-            fakes.write_aloha(tmp_path / "a", scenes([5]), storage="padded") / "episode_0.hdf5",
-            "r+",
-        ) as file:
-            file["observations/images/1"][3, 700:] = 0
-        for root, message in (
-            (tmp_path / "a", "step 3.*a JPEG that is cut short"),
-            (fakes.write_aloha(tmp_path / "b"), "Set cache_frames='jpeg'"),
-        ):
-            with pytest.raises(DatasetError, match=message):
-                list(
-                    Feed(
-                        "aloha", root, val_fraction=0, device=device, decode_on_device=True
-                    ).predict_dataloader()
-                )
 
 
 @pytest.mark.parametrize(
