@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
+
+import torch
 
 from ...collate import Samples
 from ...episodes import AnchorRanges, Anchors, Draws
@@ -31,9 +34,12 @@ class PendingBatches(SplitBatches):
         self._training = training
 
     def layout(self, samples: Samples) -> dict[str, Any]:
-        anchors = samples.anchors
+        anchors, tensors = samples.anchors, samples.values.items()
+        floats = {k: v for k, v in tensors if torch.is_tensor(v) and v.is_floating_point()}
         return {
             "values": samples.values,
+            # A `-true` precision rounds `values` on their way, but does not look in here.
+            "exact": SimpleNamespace(floats=floats),
             "steps": samples.steps,
             "anchors": [anchors.episodes, anchors.steps, anchors.lengths],
             "draws": [anchors.draws.seed, anchors.draws.numbers, anchors.draws.batch_number],
@@ -43,7 +49,11 @@ class PendingBatches(SplitBatches):
     def finished(self, batch: Mapping[str, Any]) -> Any:
         plan, (episodes, steps, lengths) = self.plan, batch["anchors"]
         anchors = Anchors(episodes, steps, lengths, Draws(*batch["draws"]))
-        samples = Samples(plan.data, anchors, dict(batch["values"]), batch["steps"], plan.buffers)
+        values = dict(batch["values"])
+        for key, exact in batch["exact"].floats.items():
+            if exact.dtype != values[key].dtype:
+                values[key] = sent(exact, values[key].device)
+        samples = Samples(plan.data, anchors, values, batch["steps"], plan.buffers)
         self.finish_pictures(samples)
         device = next(samples[key].device for key, w in plan.windows.items() if w.is_image)
         return map_tensors(partial(sent, device=device), plan.layout(samples))

@@ -22,7 +22,7 @@ from robofeed.collate import (
     WindowCollator,
 )
 from robofeed.datamodules import MixtureDataModule, create
-from robofeed.episodes import ACTION, DatasetError
+from robofeed.episodes import ACTION, STATE, DatasetError
 from robofeed.pipeline import Feed, MixedFeed
 from robofeed.pipeline.batching.nested import map_tensors
 from robofeed.transforms import (
@@ -259,6 +259,28 @@ def test_every_precision_holds(root, precision, dtype, way, device):
     )
     images, *_ = model.seen["train"][0]
     assert images.dtype == dtype and (images.float().cpu() - expected[0]).abs().mean() < 3 / 255
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("precision", ["bf16-true", "16-true"])
+def test_a_pending_batch_is_rounded_only_once_it_is_finished(tmp_path, precision, workers):
+    depth = (1.5 + np.random.default_rng(0).normal(0, 0.02, (4, 48, 64))).astype("f4")
+    fakes.write_aloha(tmp_path, scenes([4, 4]), depth_0=depth)
+
+    class Spelling(WindowCollator):
+        def layout(self, samples):
+            return super().layout(samples) | {"bins": (samples[STATE] * 10_000).long()}
+
+    options = {"normalize": {"depth_0": "mean_std", STATE: "mean_std"}, "num_workers": workers}
+    seen = []
+    for is_pending in (False, True):
+        collate = Spelling(features=["depth_0"])
+        data = create(
+            "aloha", root=tmp_path, collate=collate, images_on_device=is_pending, **options
+        )
+        trainer(max_steps=1, precision=precision).fit(model := Recorder(), data)
+        seen.append(model.seen["train"])
+    assert_same(*seen)
 
 
 @pytest.mark.parametrize(
