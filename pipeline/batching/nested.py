@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, MutableMapping
 from copy import copy
-from dataclasses import fields as fields_of
-from dataclasses import is_dataclass
+from inspect import ismemberdescriptor, ismodule
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -27,22 +26,31 @@ def map_tensors(work: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any
         mapped = copy(batch)
         mapped.update({key: map_tensors(work, value) for key, value in batch.items()})
         return mapped
-    if not (names := _attributes_of(batch)):
+    if isinstance(batch, str) or not _holds_tensor(batch, set()):
         return batch
     mapped = copy(batch)
-    for name in names:
-        object.__setattr__(mapped, name, map_tensors(work, getattr(batch, name)))
+    for name, value in _attributes_of(batch).items():
+        object.__setattr__(mapped, name, map_tensors(work, value))
     return mapped
 
 
-def _attributes_of(batch: Any) -> list[str]:
-    """Those of a dataclass, or of any other object that holds a tensor itself."""
-    if isinstance(batch, type):
-        return []
-    if is_dataclass(batch):
-        return [field.name for field in fields_of(batch)]
-    own = getattr(batch, "__dict__", {})
-    return list(own) if any(map(torch.is_tensor, own.values())) else []
+def _holds_tensor(value: Any, seen: set[int]) -> bool:
+    if isinstance(value, torch.Tensor) or id(value) in seen:
+        return isinstance(value, torch.Tensor)
+    seen.add(id(value))
+    if not isinstance(value, tuple | list):
+        value = (value if isinstance(value, dict) else _attributes_of(value)).values()
+    return any(_holds_tensor(part, seen) for part in value)
+
+
+def _attributes_of(batch: Any) -> dict[str, Any]:
+    """Classes, modules and what can be called are no part of a batch's data."""
+    if callable(batch) or ismodule(batch):
+        return {}
+    kinds = (vars(kind) for kind in type(batch).__mro__ if "__slots__" in vars(kind))
+    slots = (name for own in kinds for name in own if ismemberdescriptor(own[name]))
+    in_slots = {name: getattr(batch, name) for name in slots if hasattr(batch, name)}
+    return in_slots | getattr(batch, "__dict__", {})
 
 
 def indexable(tensor: torch.Tensor) -> torch.Tensor:

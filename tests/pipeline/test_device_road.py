@@ -200,6 +200,21 @@ def test_a_batch_of_any_kind_arrives_whole(root, container, cameras):
     assert all(own.is_meta for own in (batch if container is UserDict else vars(batch)).values())
 
 
+def test_tensors_arrive_from_slots_and_from_any_depth(root):
+    class Slotted:
+        __slots__ = ("inner", "unset")
+
+    class Wrapping(WindowCollator):
+        def layout(self, samples):
+            batch, circle = Slotted(), SimpleNamespace(library=np)
+            batch.inner = SimpleNamespace(all=[super().layout(samples)], other=circle)
+            circle.own = circle
+            return batch
+
+    batch = next(iter(Feed("aloha", root, collate=Wrapping(), device="meta").train_dataloader()))
+    assert {own.device.type for own in batch.inner.all[0].values()} == {"meta"}
+
+
 @on_each_device
 @on_each_way
 def test_depth_follows_its_camera_there_also_in_a_mixture(tmp_path, way, device):
