@@ -35,14 +35,16 @@ class BufferPool:
         size = math.prod(shape) * dtype.itemsize
         if size < self._least_bytes or dtype.hasobject:
             return np.empty(shape, dtype)
-        free = self._free[size]
+        # A dataset's share of a mixture's batch has many sizes, and each would keep its own memory.
+        # Pages past `size` are never touched, and torch rounds pinned memory up in the same way.
+        free = self._free[room := 1 << (size - 1).bit_length()]
         try:
             memory = free.pop()
         except IndexError:
-            memory = self._allocate(size)
+            memory = self._allocate(room)
         # NumPy makes every view point at the last array in its chain of bases. The memoryview
         # ends that chain at `lease`, which therefore lives exactly as long as any view does.
-        lease = np.frombuffer(memory.data, dtype)
+        lease = np.frombuffer(memory.data, dtype, math.prod(shape))
         weakref.finalize(lease, free.append, memory).atexit = False
         return lease.reshape(shape)
 

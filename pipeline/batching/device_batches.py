@@ -67,12 +67,9 @@ class DeviceBatches(SplitBatches):
         lane: Lane,
         decodes_there: bool = False,
     ) -> None:
-        sizing, buffers = (
-            chain.find(Resize).sizing,
-            BufferPool(lane.pinned_bytes if lane.pins else None),
-        )
+        sizing = chain.find(Resize).sizing
         resizes_later = bool(sizing) and not decodes_there and _travels_at_full_size(plan)
-        super().__init__(plan, anchors, chain, seed, threads, resizes_later, buffers)
+        super().__init__(plan, anchors, chain, seed, threads, resizes_later, lane.buffers)
         self.lane = lane  # pyright: ignore[reportIncompatibleVariableOverride]
         self._rest = Chain(
             s if knows_devices(s) else OnHost(s.touches, s) for s in self._rest.steps

@@ -14,7 +14,7 @@ import torch
 
 from ...episodes.devices import sent
 from ...episodes.locks import process_lock
-from ...storage.buffers import WORTH_REUSING_BYTES
+from ...storage.buffers import WORTH_REUSING_BYTES, BufferPool
 from ..loading.threads import Later, in_turn
 from .nested import map_tensors
 
@@ -29,16 +29,13 @@ class Lane:
         self.device, self._is_cuda = device, device.type == "cuda"
         self.pins = pins and self._is_cuda
         self._api: Any = torch.cuda if self._is_cuda else torch.cpu
+        self.buffers = BufferPool(partial(_pinned_bytes, device) if self.pins else None)
         self._steps: deque[Any] = deque()
         self._sending: list[torch.Tensor] = []
         self._in_flight: deque[tuple[Any, list[torch.Tensor]]] = deque()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Lane, (self.device, self.pins)
-
-    def pinned_bytes(self, size: int) -> np.ndarray:
-        with torch.cuda.device(self.device):
-            return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
 
     def send(self, tensor: torch.Tensor) -> torch.Tensor:
         """Begin a copy. Recycled memory is held until that has ended."""
@@ -137,6 +134,11 @@ class Road(NamedTuple):
 
     lane: Lane
     has_workers: bool
+
+
+def _pinned_bytes(device: torch.device, size: int) -> np.ndarray:
+    with torch.cuda.device(device):
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
 
 
 @cache

@@ -14,6 +14,7 @@ from robofeed.collate import (
 )
 from robofeed.episodes import DatasetError
 from robofeed.pipeline import Feed
+from robofeed.storage.buffers import BufferPool
 
 
 @pytest.fixture(scope="module")
@@ -67,3 +68,11 @@ def test_resident_data_may_be_unsigned_or_hold_for_a_whole_episode(tmp_path):
     assert_same(
         *(list(feed.train_dataloader()) for feed in (build(resident=True, device="cpu"), build()))
     )
+
+
+def test_shares_of_many_sizes_take_few_buffers():
+    asked = []
+    pool = BufferPool(lambda size: asked.append(size) or np.empty(size, np.uint8))
+    for samples in np.random.default_rng(0).integers(17, 65, 200).tolist():
+        assert pool.empty((samples, 128, 128), "float32").shape == (samples, 128, 128)
+    assert sorted(asked) == [2**21, 2**22]
