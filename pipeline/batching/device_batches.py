@@ -1,5 +1,6 @@
 """Batches whose images are read as they are stored, and get their steps on a device."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +18,9 @@ from .batches import Batches
 from .jpeg_batches import JpegBatcher, is_jpeg
 from .lane import Lane
 from .sample_plan import SamplePlan
+
+# Resizing there takes a float copy of the stored frames. This allows 480x640 to 224x224.
+_MOST_SHRINKING = 8
 
 
 class SplitBatches(Batches):
@@ -68,7 +72,7 @@ class DeviceBatches(SplitBatches):
         decodes_there: bool = False,
     ) -> None:
         sizing = chain.find(Resize).sizing
-        resizes_later = bool(sizing) and not decodes_there and _travels_at_full_size(plan)
+        resizes_later = bool(sizing) and not decodes_there and _travels_at_full_size(plan, sizing)
         super().__init__(plan, anchors, chain, seed, threads, resizes_later, lane.buffers)
         self.lane = lane  # pyright: ignore[reportIncompatibleVariableOverride]
         self._rest = Chain(
@@ -105,8 +109,12 @@ def cameras_of(plan: SamplePlan) -> list[str]:
     return [name for window in plan.windows.values() if window.is_image for name in window.features]
 
 
-def _travels_at_full_size(plan: SamplePlan) -> bool:
+def _travels_at_full_size(plan: SamplePlan, sizing: Sizing) -> bool:
     """Not JPEG, which decodes faster at a smaller size, nor frames of several sizes."""
     cameras = cameras_of(plan)
     sizes = {size for name in cameras for size in plan.data.frame_sizes(name)}
-    return len(sizes) == 1 and not any(is_jpeg(plan.data, name) for name in cameras)
+    if len(sizes) != 1 or any(is_jpeg(plan.data, name) for name in cameras):
+        return False
+    (stored,) = sizes
+    pixels = sum(math.prod(sizing.of(name) or stored) for name in cameras)
+    return len(cameras) * math.prod(stored) <= _MOST_SHRINKING * pixels

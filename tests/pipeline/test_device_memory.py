@@ -6,8 +6,10 @@ from functools import partial
 import fakes
 import numpy as np
 import pytest
+import torch
 from device_roads import on_each_device, scenes
 from helpers import CAMERA, assert_same
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from robofeed.collate import (
     WindowCollator,
@@ -76,3 +78,21 @@ def test_shares_of_many_sizes_take_few_buffers():
     for samples in np.random.default_rng(0).integers(17, 65, 200).tolist():
         assert pool.empty((samples, 128, 128), "float32").shape == (samples, 128, 128)
     assert sorted(asked) == [2**21, 2**22]
+
+
+@pytest.mark.parametrize(("size", "travels_as"), [((24, 32), (48, 64)), ((12, 16), (12, 16))])
+def test_frames_that_shrink_a_lot_travel_small(tmp_path, size, travels_as):
+    class Arrivals(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **options or {})
+            if torch.is_tensor(result) and result.is_meta and result.ndim == 5:
+                sizes.append(tuple(result.shape[-2:]))
+            return result
+
+    feed, sizes = (
+        Feed("aloha", fakes.write_aloha(tmp_path, scenes()), image_size=size, device="meta"),
+        [],
+    )
+    with Arrivals():
+        assert next(iter(feed.train_dataloader()))[CAMERA].shape[-2:] == size
+    assert max(sizes) == travels_as
