@@ -315,6 +315,8 @@ class OpenedData:
         return self._on_device[device]
 
     def close(self) -> None:
+        for tables in self._on_device.values():
+            tables.clear()  # A Trainer keeps its loaders after its run.
         self._on_device = {}
         if self.is_open:
             self.candidates.close()

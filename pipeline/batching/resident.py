@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -82,16 +83,18 @@ class ResidentBatches(DeviceBatches):
         chain: Chain,
         seed: int,
         lane: Lane,
-        tables: dict[str, torch.Tensor],
+        tables_on: Callable[[torch.device], dict[str, torch.Tensor]],
     ) -> None:
         super().__init__(plan, anchors, chain, seed, 0, lane)
-        self._tables, self.builds_on_device = tables, True
+        self._tables_on, self.builds_on_device = tables_on, True
+        self._tables = tables_on(lane.device)
 
     @property
     def is_fetched(self) -> bool:
         return False
 
     def _read(self, name: str, episodes: np.ndarray, steps: np.ndarray) -> Any:
+        self._tables = self._tables or self._tables_on(self.lane.device)  # Closing empties them.
         if name not in self._tables:
             values = super()._read(name, episodes, steps)
             return self.lane.send(values) if isinstance(values, torch.Tensor) else values

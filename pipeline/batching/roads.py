@@ -60,7 +60,7 @@ class Roads:
                 return PendingBatches(*arguments, threads, stage == "train")
             return Batches(*arguments, threads)
         if self._is_resident:
-            return ResidentBatches(*arguments, road.lane, self.opened.on_device(road.lane.device))
+            return ResidentBatches(*arguments, road.lane, self.opened.on_device)
         # Workers cannot reach a device, and a user's callable may expect the CPU.
         if road.has_workers or self.image_work(stage) == "serial":
             batches = Batches(*arguments, threads)

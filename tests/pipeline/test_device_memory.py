@@ -1,5 +1,6 @@
 """What the road to a device holds, and for how long."""
 
+import gc
 import pickle
 from functools import partial
 
@@ -8,12 +9,13 @@ import numpy as np
 import pytest
 import torch
 from device_roads import on_each_device, scenes
-from helpers import CAMERA, assert_same
+from helpers import CAMERA, Recorder, assert_same, trainer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from robofeed.collate import (
     WindowCollator,
 )
+from robofeed.datamodules import create
 from robofeed.episodes import DatasetError
 from robofeed.pipeline import Feed
 from robofeed.storage.buffers import BufferPool
@@ -96,3 +98,17 @@ def test_frames_that_shrink_a_lot_travel_small(tmp_path, size, travels_as):
     with Arrivals():
         assert next(iter(feed.train_dataloader()))[CAMERA].shape[-2:] == size
     assert max(sizes) == travels_as
+
+
+def test_a_trainers_loaders_keep_no_resident_data_but_still_work(root):
+    def tables():
+        gc.collect()
+        return sum(
+            type(own) is torch.Tensor and own.shape == (33, 7, 9, 3) for own in gc.get_objects()
+        )
+
+    options = {"root": root, "image_size": (7, 9), "resident": True, "device": "cpu"}
+    (first := trainer(max_epochs=1)).fit(model := Recorder(), create("aloha", **options))
+    assert tables() == 0
+    assert_same(list(first.val_dataloaders), model.seen["val"])
+    assert tables() == 2
