@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, MutableMapping
 from copy import copy
-from inspect import ismemberdescriptor, ismodule
+from inspect import ismemberdescriptor
 from itertools import accumulate, pairwise
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -44,8 +45,8 @@ def _holds_tensor(value: Any, seen: set[int]) -> bool:
 
 
 def _attributes_of(batch: Any) -> dict[str, Any]:
-    """Classes, modules and what can be called are no part of a batch's data."""
-    if callable(batch) or ismodule(batch):
+    """Code and weights are no part of a batch's data."""
+    if isinstance(batch, type | ModuleType | torch.nn.Module):
         return {}
     kinds = (vars(kind) for kind in type(batch).__mro__ if "__slots__" in vars(kind))
     slots = (name for own in kinds for name in own if ismemberdescriptor(own[name]))

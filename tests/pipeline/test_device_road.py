@@ -203,6 +203,7 @@ def test_a_batch_of_any_kind_arrives_whole(root, container, cameras):
 def test_tensors_arrive_from_slots_and_from_any_depth(root):
     class Slotted:
         __slots__ = ("inner", "unset")
+        __call__ = print
 
     class Wrapping(WindowCollator):
         def layout(self, samples):
