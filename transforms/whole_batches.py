@@ -93,13 +93,13 @@ def colour_rounds(
 
     So samples that take the adjustments in different orders still pass the same operations.
     """
+    most = max(map(len, colours))
     shares = [
         [(f, (1 - f) * (name == "saturation"), (1 - f) * (name == "contrast")) for name, f in own]
+        + [(1, 0, 0)] * (most - len(own))
         for own in colours
     ]
-    rounds = (
-        np.array(shares, np.float32).reshape(len(colours), len(colours[0]), 3).transpose(1, 2, 0)
-    )
+    rounds = np.array(shares, np.float32).reshape(len(colours), most, 3).transpose(1, 2, 0)
     return sent(torch.from_numpy(rounds.copy()), device)[..., None, None, None, None]
 
 

@@ -46,6 +46,12 @@ def through_numpy(frames):
     return torch.from_numpy(frames.numpy()[..., ::-1].copy())
 
 
+class SometimesJitter(CropRotateJitter):
+    def draw(self, generator):
+        settings = super().draw(generator)
+        return settings._replace(colours=settings.colours[: generator.integers(4)])
+
+
 OPTIONS = {
     "plain": {},
     "act": {"collate": ActCollator(4), "augment": [CropRotateJitter()]},
@@ -66,6 +72,7 @@ OPTIONS = {
     },
     "bgr": {"collate": SliceCollator(window=2), "channel_order": "bgr", "image_size": (60, 80)},
     "lerobot": {"collate": LeRobotCollator({ACTION: [0, 0.1]}, fps=10), "cache_frames": "jpeg"},
+    "own draws": {"augment": [SometimesJitter()]},
     "torchvision": {"augment": [v2.RandomCrop(32), CropRotateJitter()]},
     "numpy": {"transforms": [through_numpy], "num_workers": 0},
     "no images": {"cameras": [], "transforms": [RelativeActions()]},
