@@ -149,8 +149,9 @@ class PerSample(Step):
     def forward(self, flow: Flow) -> None:
         if not (names := dict(self.within(flow))):
             return
-        done = []
-        with restored_afterwards(flow.values[next(iter(names))].device):
+        # Depth maps may still be on the CPU while their cameras are on a device.
+        done, devices = [], (flow.values[key].device for key in names)
+        with restored_afterwards(max(devices, key=lambda device: device.type != "cpu")):
             for index, seed in enumerate(flow.draws.seeds(self.purpose).tolist()):
                 sample = {key: flow.values[key][index] for key in names}
                 done.append(self._transformed(sample, names, np.random.default_rng(seed)))

@@ -235,6 +235,21 @@ def test_depth_follows_its_camera_there_also_in_a_mixture(tmp_path, way, device)
     assert batch["depth_0"][:, 0].cpu().tolist() == np.tile(depth[:, ::-1], (4, 1, 1)).tolist()
 
 
+@on_each_device
+def test_the_models_generator_is_left_alone_if_depth_is_listed_first(tmp_path, device):
+    class DepthFirst(WindowCollator):
+        def windows(self, data):
+            return dict(reversed(super().windows(data).items()))
+
+    fakes.write_aloha(tmp_path, scenes([4, 4]), depth_0=np.ones((4, 48, 64), "f4"))
+    options = {"collate": DepthFirst(features=["depth_0"]), "augment": [v2.RandomCrop(32)]}
+    batches = iter(Feed("aloha", tmp_path, device=device, **options).train_dataloader())
+    state = torch.cuda.get_rng_state if device == "cuda" else torch.get_rng_state
+    before = state()
+    assert next(batches)["depth_0"].shape[-2:] == (32, 32)
+    assert_same(state(), before)
+
+
 def test_a_rank_keeps_the_gpu_that_it_has_made_current(monkeypatch):
     assert [own_gpu(0, 4), own_gpu(3, 4)] == [0, 3]
     monkeypatch.setenv("SLURM_LOCALID", "2")
