@@ -30,6 +30,7 @@ class Lane:
         self.pins = pins and self._is_cuda
         self._api: Any = torch.cuda if self._is_cuda else torch.cpu
         self.buffers = BufferPool(partial(_pinned_bytes, device) if self.pins else None)
+        self._has_begun = False
         self._steps: deque[Any] = deque()
         self._sending: list[torch.Tensor] = []
         self._in_flight: deque[tuple[Any, list[torch.Tensor]]] = deque()
@@ -51,7 +52,10 @@ class Lane:
         """
         try:
             if is_heavy:
-                self._side.wait_stream(self._api.current_stream(self.device))
+                # For what set-up has put there. Accelerate comes here for every batch.
+                if not self._has_begun:
+                    self._side.wait_stream(self._api.current_stream(self.device))
+                    self._has_begun = True
                 yield from in_turn(self._launched(batches), min(1, ahead))
                 return
             for batch in batches:
