@@ -62,8 +62,8 @@ def pace(module: Any, config: Mapping[str, Any], seconds: float) -> dict[str, An
                 gains[", ".join(f"{k}={v}" for k, v in options.items())] = fed / step_ms(
                     datamodule=module
                 )
-        except (TypeError, DatasetError, torch.cuda.OutOfMemoryError):
-            continue  # The data, the model, the device or another option rules it out.
+        except (TypeError, DatasetError, RuntimeError):
+            continue  # The data, the model, the device, a user's step or another option rules it out.
     return {
         "model": type(model).__name__,
         "step_ms": fed,

@@ -343,7 +343,7 @@ class Dawdle(FeatureTransform):
 
     def forward(self, values, current):
         time.sleep(0.1)
-        return values
+        return values.mul_(1.0)  # The trial with uint8 fails here, and must not end the command.
 
 
 @pytest.mark.parametrize("slow", ["model", "loader"])
