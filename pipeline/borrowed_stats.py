@@ -112,17 +112,18 @@ def save_as(
             )
 
 
-def _scaled_otherwise(name: str, normalizer: Normalizer, style: Any) -> list[int]:
+def _scaled_otherwise(name: str, normalizer: Normalizer, style: str) -> list[int]:
     """The columns whose extremes the owner's formula takes elsewhere, clipping aside."""
     stats, ours = normalizer.stats[name], Scaling.of(name, normalizer.entries[name])
     ours, has_mask = replace(ours, clip=False), style == "openvla" and name == ACTION
     written = {kind: values for kind, values in stats.items() if has_mask or kind != "mask"}
     theirs = replace(ours, skip=ours.skip * has_mask)
     ends = np.stack([stats[kind] for kind in ("min", "max", "q01", "q99", "mean") if kind in stats])
-    first, second = (
-        Normalizer({name: own}, {name: scaling.plain}, floors).normalize(name, ends).numpy()
-        for own, scaling, floors in ((stats, ours, normalizer.floors), (written, theirs, style))
-    )
+
+    def scaled(own: Statistics, scaling: Scaling, floors: Any) -> np.ndarray:
+        return Normalizer({name: own}, {name: scaling.plain}, floors).normalize(name, ends).numpy()
+
+    first, second = scaled(stats, ours, normalizer.floors), scaled(written, theirs, style)
     is_same = np.isclose(first, second, rtol=_NEARLY, atol=_NEARLY).all(0)
     return sorted(set(np.nonzero(~np.atleast_1d(is_same))[-1].tolist()))
 
