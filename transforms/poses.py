@@ -7,7 +7,7 @@ from typing import Any, get_args
 import torch
 
 from ..episodes import ACTION, STATE
-from ..episodes.errors import DatasetError, check_choice, mismatch
+from ..episodes.errors import DatasetError, check_choice, listing, mismatch
 from . import rotations
 from .features import FeatureTransform, RelativeActions
 from .rotations import WIDTHS, Rotation, from_quaternion, to_quaternion
@@ -63,13 +63,13 @@ class RelativePoses(FeatureTransform):
     """Gives each pose of a chunk in the frame of the state's pose at the anchor: inverse(T) T'.
 
     A pose is three columns of position, and then its rotation. Other columns stay as they are.
+    After a `ConvertRotation` of the action, the state's two options have no default.
 
     Args:
         starts: The first column of each arm's pose in the action. Default: one arm, at 0.
         rotation: The form of the action's rotations, at this place in `transforms`.
         state_starts: The same in the state, as it is stored. Default: `starts`.
-        state_rotation: The form that the state is stored in. Default: `rotation`, unless an
-            earlier step converts one of the action's.
+        state_rotation: The form that the state is stored in. Default: `rotation`.
     """
 
     changes = ACTION
@@ -83,17 +83,14 @@ class RelativePoses(FeatureTransform):
         state_rotation: Rotation | None = None,
     ) -> None:
         self.starts, self.rotation = _column_list("starts", starts) or [0], rotation
-        self.state_starts = _column_list("state_starts", state_starts) or list(self.starts)
+        self.state_starts = _column_list("state_starts", state_starts) or None
         self.state_rotation = state_rotation
         for form in (rotation, state_rotation or rotation):
             check_choice("rotation", form, get_args(Rotation))
         taken = [start + place for start in self.starts for place in range(3 + WIDTHS[rotation])]
-        is_paired = len(self.starts) == len(self.state_starts)
-        if (
-            not is_paired
-            or len(set(taken)) < len(taken)
-            or min(self.starts + self.state_starts) < 0
-        ):
+        in_state = self.state_starts or self.starts
+        is_paired = len(self.starts) == len(in_state)
+        if not is_paired or len(set(taken)) < len(taken) or min(self.starts + in_state) < 0:
             raise DatasetError(
                 f"Expected separate poses, each with one in the state, found {self}."
             )
@@ -108,7 +105,7 @@ class RelativePoses(FeatureTransform):
         state_rotation = self.state_rotation or self.rotation
         width, state_width = 3 + WIDTHS[self.rotation], 3 + WIDTHS[state_rotation]
         moved = values.to(torch.promote_types(values.dtype, _exact(state.dtype)), copy=True)
-        for start, state_start in zip(self.starts, self.state_starts, strict=True):
+        for start, state_start in zip(self.starts, self.state_starts or self.starts, strict=True):
             anchor = _columns(self, STATE, state, state_start, state_width)
             pose = _columns(self, ACTION, values, start, width)
             turn = to_quaternion(anchor[3:], state_rotation)
@@ -132,13 +129,19 @@ def check_order(transforms: Iterable[object]) -> None:
     for step in transforms:
         if isinstance(step, ConvertRotation):
             converted.add(step.feature)
-        elif isinstance(step, RelativeActions | RelativePoses) and STATE in converted:
-            found, fix = "a ConvertRotation of it before this step", "Convert it afterwards."
-            raise mismatch(step, repr(STATE), "it as it is stored", found, fix)
-        elif isinstance(step, RelativePoses) and ACTION in converted and not step.state_rotation:
-            expected = "the state's stored form, since a step before converts the action's"
-            fix = "Give it, and `state_starts` if those differ; or convert afterwards."
-            raise mismatch(step, "state_rotation", expected, "none", fix)
+        elif converted and isinstance(step, RelativeActions | RelativePoses):
+            _check_after(converted, step)
+
+
+def _check_after(converted: set[str], step: RelativeActions | RelativePoses) -> None:
+    if STATE in converted:
+        found, fix = "a ConvertRotation of it before this step", "Convert afterwards."
+        raise mismatch(step, repr(STATE), "it as it is stored", found, fix)
+    unset = [name for name, own in vars(step).items() if name.startswith("state_") and own is None]
+    if unset and ACTION in converted:
+        expected = "the state's stored layout, since a step before converts the action"
+        fix = "Convert afterwards, unless that is what brings the action to the state's form."
+        raise mismatch(step, listing(unset), expected, "none", fix)
 
 
 def stored_rotations(transforms: Iterable[object]) -> dict[int, str]:

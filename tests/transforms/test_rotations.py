@@ -109,7 +109,7 @@ def test_columns_are_checked():
         converter("euler_xyz", "axis_angle", 3).forward(torch.zeros(1, 1, 5), {})
     with pytest.raises(DatasetError, match="separate poses"):
         RelativePoses([0, 5])
-    assert RelativePoses(np.array([0, 7])).state_starts == [0, 7]
+    assert RelativePoses(np.array([0, 7])).starts == [0, 7]
     with pytest.raises(DatasetError, match="starts: expected a list of column numbers, found 7"):
         RelativePoses(7)
     with pytest.raises(DatasetError, match="columns: expected a list of column numbers, found 3"):
@@ -157,11 +157,13 @@ def test_a_conversion_before_a_relative_step_is_refused_unless_the_states_form_i
         return all_samples("aloha", root, transforms=list(steps))[ACTION]
 
     for steps, message in [
-        ([state, action, RelativePoses()], "Convert it afterwards"),
-        ([state, action, RelativeActions()], "Convert it afterwards"),
-        ([action, RelativePoses(), state], "state_rotation: expected the state's stored form"),
+        ([state, action, RelativePoses()], "expected it as it is stored"),
+        ([state, action, RelativeActions()], "expected it as it is stored"),
+        ([action, RelativePoses(), state], "'state_starts', 'state_rotation': expected"),
+        ([action, RelativePoses(state_rotation="euler_xyz")], "'state_starts': expected"),
+        ([action, RelativeActions(), state], "'state_columns': expected the state's stored layout"),
     ]:
         with pytest.raises(DatasetError, match=message):
             actions(*steps)
-    relative = actions(action, RelativePoses(state_rotation="euler_xyz"), state)
+    relative = actions(action, RelativePoses([0], "axis_angle", [0], "euler_xyz"), state)
     np.testing.assert_allclose(relative, np.zeros((4, 1, 6)), atol=1e-6)
