@@ -9,7 +9,7 @@ import torch
 
 from ..episodes import ACTION, STATE
 from ..episodes.devices import sent
-from ..episodes.errors import check_at_least, mismatch
+from ..episodes.errors import DatasetError, check_at_least, mismatch
 from ..storage import EpisodeStore
 from ..storage.trimmed import TrimmedStore
 from .described import Described
@@ -51,8 +51,10 @@ class RelativeActions(FeatureTransform):
     def __init__(
         self, absolute: list[int] | None = None, state_columns: list[int] | None = None
     ) -> None:
-        self.absolute = [] if absolute is None else _columns(absolute)
-        self.state_columns = None if state_columns is None else _columns(state_columns)
+        self.absolute = [] if absolute is None else _columns("absolute", absolute)
+        self.state_columns = (
+            None if state_columns is None else _columns("state_columns", state_columns)
+        )
 
     def forward(self, values: torch.Tensor, current: Mapping[str, torch.Tensor]) -> torch.Tensor:
         return values - self._origin(values.shape[-1], current[STATE])
@@ -78,8 +80,11 @@ class RelativeActions(FeatureTransform):
         return origin
 
 
-def _columns(given: Iterable[int] | int) -> list[int]:
-    return [int(column) for column in (given if isinstance(given, Iterable) else [given])]
+def _columns(option: str, given: Iterable[int] | int) -> list[int]:
+    columns = list(given) if isinstance(given, Iterable) else [given]
+    if np.asarray(columns).dtype == bool:
+        raise DatasetError(f"{option}: expected column numbers, found the truth values {given}.")
+    return list(map(int, columns))
 
 
 class TrimIdle(IdleFilter):

@@ -170,3 +170,9 @@ def test_images_can_travel_as_uint8_and_be_finished_on_the_device(tmp_path, coll
 @pytest.mark.parametrize(("given", "columns"), [(np.array([6, 13]), [6, 13]), (6, [6]), (0, [0])])
 def test_absolute_columns_may_be_an_array_or_one_number(given, columns):
     assert RelativeActions(absolute=given).absolute == columns
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_a_mask_is_not_taken_for_the_columns_0_and_1(kind):
+    with pytest.raises(DatasetError, match="absolute: expected column numbers"):
+        RelativeActions(absolute=kind([False, False, True]))
