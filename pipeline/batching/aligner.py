@@ -41,8 +41,9 @@ class Aligner:
         self._examples = examples
         self._template = self._common(examples, "batch")
         of_cameras = sorted({e for p in self._plans.values() for e in p.collator.slot_masks})
+        cameras = {k for p in self._plans.values() for k, w in p.windows.items() if w.is_image}
         self._masked = {
-            key: of_cameras if key.startswith(CAMERA_PREFIX) else ["_mask"]
+            key: of_cameras if key in cameras else ["_mask"]
             for key in (self._template if pad and isinstance(self._template, dict) else ())
             if self._needs_mask(key)
         }

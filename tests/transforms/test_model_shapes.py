@@ -128,6 +128,19 @@ def test_only_one_dataset_of_a_mixture_may_set_pad_to(root, width):
         assert seen[-1][key].tolist() == [mask.tolist()]
 
 
+def test_a_filled_in_camera_has_that_mask_under_its_stored_key(tmp_path):
+    root = fakes.write_lerobot(tmp_path, fakes.episodes([2, 2], cameras=1))
+    table = root / "data/chunk-000/file-000.parquet"
+    fakes.edit_table(table, wrist=[{"bytes": fakes.png(fakes.frame(0, 0))}] * 4)
+    fakes.edit_json(
+        root / "meta/info.json", features={key: {"dtype": "image"} for key in [FIRST, "wrist"]}
+    )
+    datasets = {"a": create("lerobot", root=root, cameras=[0]), "b": create("lerobot", root=root)}
+    data = MixtureDataModule(datasets, collate=LeRobotCollator(action_steps=2), pad=True)
+    batch = everything(data.predict_dataloader())
+    assert batch["wrist_padding_mask"].tolist() == [False] * 4 + [True] * 4
+
+
 def test_a_mixture_shares_widths_slots_and_steps_that_name_a_slot(root, tmp_path):
     other = fakes.write_zarr(tmp_path / "b.zarr", fakes.episodes([2], cameras=1))
     datasets = {
