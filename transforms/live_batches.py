@@ -47,7 +47,7 @@ class LiveBatches:
                 "Load the checkpoint into its DataModule, and take `processor()` from there."
             )
         self._processor, self._stored = processor, layout["windows"]
-        if collate is not None and processor.check:
+        if collate is not None and (processor.check or processor.collate):
             check_collator(layout["collator"], collate)
         self._collator = collate or processor.collate or _rebuilt(layout["collator"])
         self._padding = processor.settings.get("padding") or {}

@@ -1,6 +1,7 @@
 """Transforms and collators as plain data. Only robofeed's and torchvision's are ever rebuilt."""
 
 import inspect
+import json
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -38,7 +39,9 @@ def collator_record(collator: Any) -> dict[str, Any]:
     try:
         return _encode(collator)
     except (AttributeError, TypeError):
-        settings = {name: _option(collator, name) for name in _set_options(collator)}
+        # A subclass may take its parents' options as `**kwargs`.
+        names = (name for kind in type(collator).__mro__ for name in _set_options(collator, kind))
+        settings = {name: _option(collator, name) for name in names if hasattr(collator, name)}
         return {"unstorable": type(collator).__name__, "settings": settings}
 
 
@@ -51,11 +54,16 @@ def check_collator(stored: Mapping[str, Any], given: Any) -> None:
     )
     for name in then | now:
         expected, found = pair = then.get(name), now.get(name)
-        if digest(expected) != digest(found) and (_AN_OBJECT not in pair or None in pair):
+        if _as_text(expected) != _as_text(found) and (_AN_OBJECT not in pair or None in pair):
             fix = (
                 "Pass what training ran. If it does the same, load the processor with check=False."
             )
             raise mismatch("Runner", f"collate: {name}", f"training's {expected}", str(found), fix)
+
+
+def _as_text(plain: Any) -> Any:
+    """So that a rate of 10 is one of 10.0, and camera 1 is camera "1"."""
+    return json.loads(json.dumps(plain), parse_int=str, parse_float=lambda s: s.removesuffix(".0"))
 
 
 def _option(collator: Any, name: str) -> Any:
@@ -170,11 +178,11 @@ def _encode(value: Any) -> Any:
     stored = {"package": package, "class": kind.__name__}
     if kind.__name__ in _ENUMS:
         return stored | {"value": value.value}
-    return stored | {"options": {n: _encode(getattr(value, n)) for n in _set_options(value)}}
+    return stored | {"options": {n: _encode(getattr(value, n)) for n in _set_options(value, kind)}}
 
 
-def _set_options(value: Any) -> list[str]:
+def _set_options(value: Any, kind: type) -> list[str]:
     """An option that the first release lacked is left out unless it is set, so records still agree."""
-    newer = getattr(kind := type(value), "newer_options", ())
+    newer = getattr(kind, "newer_options", ())
     unset = [name for name in newer if getattr(value, name, None) is getattr(kind, name, None)]
     return [name for name in inspect.signature(kind).parameters if name not in unset]

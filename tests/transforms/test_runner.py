@@ -336,6 +336,20 @@ def test_a_passed_collator_is_compared_with_trainings(root):
         Runner(stored, print, collate=c.Gr00tCollator())
 
 
+def test_a_subclasss_inherited_options_are_compared_by_value(root):
+    class Own(c.OpenPiCollator):
+        def __init__(self, **options):
+            super().__init__(**options)
+
+    data = create("lerobot", root=root, collate=Own(cameras={"base_0_rgb": 1}, fps=10.0))
+    for processor in (data.processor(), from_file(data)):
+        same = Own(cameras={"base_0_rgb": "1"}, fps=10)
+        runner = Runner(processor, lambda _: torch.zeros(1, 50, 32), collate=same)
+        assert runner.step(observations(data)[0]).shape == (2,)
+        with pytest.raises(DatasetError, match="fps: expected training's 10.0, found None"):
+            Runner(processor, print, collate=Own(cameras={"base_0_rgb": 1}))
+
+
 def test_it_needs_neither_the_data_nor_lightning(root):
     counting_runner(root)
     program = """
