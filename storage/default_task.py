@@ -1,5 +1,6 @@
 """An instruction for the steps that have none."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -11,6 +12,13 @@ from ..episodes.selection import Entry
 from .columns import Column, TextColumn, packed_runs
 from .store import EpisodeStore
 from .view import StoreView
+
+# DROID's conversions join three instructions with bars, also where all are empty.
+_BLANK = re.compile(r"[\s|]*")
+
+
+def is_blank(text: str) -> bool:
+    return bool(_BLANK.fullmatch(text))
 
 
 class WithDefaultTask(StoreView):
@@ -31,7 +39,11 @@ class WithDefaultTask(StoreView):
     def facts(self, name: str) -> list[object]:
         if name != TASK:
             return super().facts(name)
-        return [self._text, *(super().facts(name) if self._is_stored else [self.fingerprint])]
+        return [
+            self._text,
+            _BLANK.pattern,
+            *(super().facts(name) if self._is_stored else [self.fingerprint]),
+        ]
 
     def check(self, name: str) -> None:
         if name != TASK:
@@ -74,7 +86,7 @@ class WithDefaultTask(StoreView):
         return self._is_stored and self.keys[TASK][0] in entry.episode.arrays
 
     def _or_default(self, text: str | None) -> str:
-        return text if text and text.strip() else self._text
+        return self._text if text is None or is_blank(text) else text
 
     def _runs(self) -> Iterator[tuple[str, int]]:
         runs = self.source.text_runs(TASK, partial(self.read, TASK))

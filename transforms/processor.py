@@ -13,6 +13,7 @@ from torch import nn
 from ..episodes import ACTION, TASK, Draws, Feature
 from ..episodes.errors import check_choice, listing, mismatch
 from ..episodes.features import TEXT
+from ..storage.default_task import is_blank
 from ..storage.files import PathLike, atomic_write, existing, expand, read_json
 from ..storage.sizing import Sizing
 from . import live_columns
@@ -194,10 +195,8 @@ class Processor:
         features = live_columns.where_plain(self._sources, observation)
         if self.default_task is not None and TASK in features:
             texts = np.array(features[TASK], object)
-            is_blank = np.reshape(
-                [t is None or not str(t).strip() for t in texts.flat], texts.shape
-            )
-            features[TASK] = np.where(is_blank, self.default_task, texts).tolist()
+            blanks = np.reshape([t is None or is_blank(str(t)) for t in texts.flat], texts.shape)
+            features[TASK] = np.where(blanks, self.default_task, texts).tolist()
         for name in features:
             if not live_columns.is_source(self._sources, name):
                 check_choice("observation", name, self._features | dict(self._pad.absent))

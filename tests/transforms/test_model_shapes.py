@@ -162,13 +162,15 @@ def test_a_mixture_shares_widths_slots_and_steps_that_name_a_slot(root, tmp_path
 
 
 def test_a_default_task_fills_only_what_is_absent_or_blank(tmp_path):
-    for number, attrs in enumerate([{"task": "pour"}, {}, {"task": " "}]):
+    for number, attrs in enumerate([{"task": "pour"}, {}, {"task": " |  | "}]):
         fakes.write_aloha_file(tmp_path / f"{number}.hdf5", fakes.episodes([2])[0], attrs=attrs)
     options = {"default_task": "tidy", "collate": WindowCollator(features=["task"])}
     assert all_samples("aloha", tmp_path, **options)["task"] == ["pour"] * 2 + ["tidy"] * 4
     data = create("aloha", root=tmp_path, include="1.hdf5", **options)
     assert everything(data.predict_dataloader())["task"] == data.episode("1.hdf5")["task"].tolist()
-    assert stored_processor(data).observation({"task": ["", "stir"]}) == {"task": ["tidy", "stir"]}
+    assert stored_processor(data).observation({"task": [" | ", "stir"]}) == {
+        "task": ["tidy", "stir"]
+    }
 
 
 def test_a_chunk_spans_the_same_time_at_any_stored_rate(tmp_path):
