@@ -8,7 +8,7 @@ data:
     stats_file: null  # its dataset_statistics.json, to keep a checkpoint's statistics
     normalize:  # For ALOHA, min_max without `skip`, and 25 steps.
       observation.state: {mode: quantile, clip: true}
-      action: {mode: quantile, clip: true, skip: [-1]}  # the gripper stays raw
+      action: {mode: quantile, clip: true, skip: [-1]}  # The gripper stays raw: `keys` can put it last.
     collate:
       class_path: robofeed.collate.OpenVlaCollator
       init_args:
