@@ -91,11 +91,10 @@ def survey_demo(path: Path, group_key: str) -> dict[str, Any]:
 
 def _holds_files(dataset: h5py.Dataset) -> bool:
     """Whether its rows are padded image files. The first may be blank."""
-    if has_byte_rows(dataset) and len(dataset):
-        with suppress(DatasetError, OSError):  # It is raised again if that array is used.
-            rows = (with_filters(dataset)[row, :16] for row in (0, len(dataset) // 2))
-            return any(starts_as_image(bytes(row)) for row in rows)
-    return False
+    if not (has_byte_rows(dataset) and len(dataset)):
+        return False
+    rows = (with_filters(dataset)[row, :16] for row in (0, len(dataset) // 2))
+    return any(starts_as_image(bytes(row)) for row in rows)
 
 
 def _count(item: Any, name: str) -> int | None:

@@ -2,9 +2,11 @@
 
 import cv2
 import fakes
+import h5py
+import hdf5plugin
 import numpy as np
 import pytest
-from helpers import CAMERA, all_samples, assert_same, everything
+from helpers import CAMERA, all_samples, assert_same, everything, python
 
 from robofeed.datamodules import create
 from robofeed.episodes import DatasetError
@@ -84,3 +86,22 @@ def test_an_error_while_reading_is_no_lasting_verdict(tmp_path, monkeypatch, nam
         patch.setattr(LeRobotBulk, "read", lambda *_: None)  # What it gives when a file fails.
         assert len(create(name, root=root, skip_broken=True).episodes) == 2
     assert len(create(name, root=root, skip_broken=True).episodes) == 3
+
+
+def test_image_files_behind_a_missing_filter_never_join_the_state(tmp_path):
+    root = fakes.write_robomimic(tmp_path / "data", fakes.episodes([2], cameras=0))
+    rows = np.tile(fakes.jpeg(fakes.frame(0, 0)), (2, 1))
+    with h5py.File(root / "demos.hdf5", "a") as file:
+        file.create_dataset("data/demo_0/obs/robot0_eye_in_hand", data=rows, **hdf5plugin.Zstd())
+    program = f"""
+import sys
+sys.modules["hdf5plugin"] = None
+from robofeed.episodes import DatasetError
+from robofeed.pipeline import Feed
+try:
+    Feed("robomimic", {str(root)!r}).train_dataloader()
+except DatasetError as error:
+    print(error)
+"""
+    assert "robofeed[hdf5]" in python("-c", program).stdout
+    assert create("robomimic", root=root).state_dim == 3
