@@ -3,7 +3,6 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from ...episodes.errors import DatasetError, mismatch
 from ...episodes.selection import natural_key
 from ...storage.files import as_spelled, files_in
 from ...storage.tensor_files import TensorFiles
+from ..voters import votes_of
 
 STATES, ACTIONS, GOALS, CAMERA = "states", "actions", "goal", "cameras/"
 VIDEO_SUFFIXES = (".avi", ".mkv", ".mp4")
@@ -63,6 +63,20 @@ class Row(Part):
             expected = f"{self.count}, as in {self.source}"
             fix = "Nothing tells which belong together: copy the dataset again."
             raise mismatch(self.path, "episodes", expected, shape[self.axis], fix)
+        return super().load(open_array)
+
+
+@dataclass(frozen=True)
+class View(Part):
+    """One camera of an array of (steps, `count`, ...). Among more or fewer, it might be another."""
+
+    count: int = 0
+
+    def load(self, open_array: Open) -> np.ndarray:
+        shape = open_array(self.path).shape
+        if shape[1:-3] != (self.count,):
+            expected, fix = f"{self.count} views, as in other files", "Exclude its episode."
+            raise mismatch(self.path, "frames", expected, f"the shape {shape}", fix)
         return super().load(open_array)
 
 
@@ -156,14 +170,16 @@ class Layout(ABC):
         sample = next(iter(paths.values()))
         path = paths.get(number, sample.with_name(f"episode_{number:03d}{sample.suffix}"))
         views = self._views
-        if 0 not in paths and (count := len(self.lengths)) in paths:
-            expected, found = f"0 to {count - 1}", f"{count}, and no 0"
-            fix = "Number them as the episodes are, or set cameras=[]."
+        # They may count from 1, or an episode in the middle may have been taken out of the tensors.
+        if self._last_number >= (count := len(self.lengths)):
+            expected = f"0 to {count - 1}, as in {self.counted_in}"
+            found = f"{self._last_number}{', and no 0' * (0 not in paths)}"
+            fix = "Keep one for each episode, under its number; or set cameras=[]."
             why = str(mismatch(sample.parent, "file numbers", expected, found, fix))
             return {f"{CAMERA}{v}": Refused(sample.parent, why=why) for v in range(views or 1)}
         if views is None:
             return {f"{CAMERA}0": Part(path)}
-        return {f"{CAMERA}{view}": Part(path, (slice(None), view)) for view in range(views)}
+        return {f"{CAMERA}{view}": View(path, (slice(None), view), views) for view in range(views)}
 
     def _frame_files(self, subfolder: str) -> dict[int, Path]:
         if not hasattr(self, "_found"):
@@ -176,19 +192,20 @@ class Layout(ABC):
                 if path.suffix.lower() == suffix
                 and (match := re.fullmatch(r"(?:episode_)?(\d+)", path.stem, re.I))
             }
+            self._last_number = max(self._found, default=0)
             self.unread_frames = [] if self._found else [p for p in names if p.name[0] != "."]
         return self._found
 
     @cached
     def _views(self) -> int | None:
-        """By the first frame file that opens. One that does not is its own episode's fault."""
-        for _, path in sorted(self._found.items()):
-            if path.suffix.lower() in VIDEO_SUFFIXES:
-                break
-            with suppress(DatasetError):
-                shape = self.files.outline(path).shape
-                return shape[1] if len(shape) == 5 else None
-        return None
+        """As most frame files have. One that differs or does not open is its own episode's fault."""
+
+        def views_in(path: Path) -> int | None:
+            shape = () if path.suffix.lower() in VIDEO_SUFFIXES else self.files.outline(path).shape
+            return shape[1] if len(shape) == 5 else None
+
+        votes = list(votes_of([path for _, path in sorted(self._found.items())], views_in))
+        return max(votes, key=votes.count, default=None)
 
 
 class PaddedTensors(Layout):

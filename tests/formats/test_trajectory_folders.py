@@ -233,7 +233,7 @@ def test_frame_files_that_are_numbered_from_one_are_refused(tmp_path):
     for n in (1, 0):
         (tmp_path / f"obses/episode_00{n}.pth").rename(tmp_path / f"obses/episode_00{n + 1}.pth")
     with pytest.raises(
-        DatasetError, match="obses: file numbers: expected 0 to 1, found 2, and no 0"
+        DatasetError, match="obses: file numbers: expected 0 to 1, .* found 2, and no 0"
     ):
         samples(tmp_path, skip_broken=True)
     assert served_episodes(tmp_path, cameras=[]) == [0, 0, 1, 1]
@@ -307,3 +307,24 @@ def test_a_bad_frame_file_breaks_only_its_episode(tmp_path, frames):
     assert (pixels(obs[:, 0, 1]) == [fakes.frame(e, s, 1) for e in (1, 4) for s in (0, 1)]).all()
     assert served_episodes(tmp_path, exclude=[0, 2, 3]) == [1, 1, 4, 4]
     assert len(states(tmp_path)) == 10
+
+
+def test_frame_files_that_outnumber_the_episodes_prove_nothing(tmp_path):
+    fakes.write_trajectory(tmp_path, fakes.episodes([2, 2, 2]))
+    for path in (tmp_path / "states.pth", tmp_path / "abs_actions.pth"):
+        torch.save(torch.load(path)[[0, 2]], path)
+    (tmp_path / "seq_lengths.pkl").write_bytes(pickle.dumps([2, 2]))
+    with pytest.raises(DatasetError, match="expected 0 to 1, as in abs_actions.pth, found 2"):
+        samples(tmp_path)
+    assert samples(tmp_path, cameras=[])[STATE][:, 0, 0].tolist() == [0, 0, 2, 2]
+
+
+@pytest.mark.parametrize("odd", [0, 1])
+def test_a_file_with_another_number_of_views_is_its_episodes_fault(tmp_path, odd):
+    fakes.write_trajectory(tmp_path, fakes.episodes([2, 2, 2]))
+    path = tmp_path / f"obses/episode_{odd:03d}.pth"
+    torch.save(torch.load(path)[:, 1:].clone(), path)
+    with pytest.raises(DatasetError, match=f"{path.name}: frames: expected 2 views"):
+        samples(tmp_path, cameras=[0])
+    data = TrajectoryDataModule(tmp_path, skip_broken=True)
+    assert (list(data.skipped_episodes), len(data.data.cameras)) == ([str(odd)], 2)
