@@ -20,7 +20,7 @@ from ...storage.notes import Notes
 from ..conventions import first_stored, robots_own, with_fallbacks
 from ..stored_splits import SPLIT_NAMES
 from .last_step import END_FLAGS, LastStep, ends_in_filler
-from .schema import FEATURES, INFO, Leaf, find_folder, read_leaves, read_shards
+from .schema import FEATURES, INFO, Leaf, find_folder, read_leaves, read_shards, undeclared_shards
 from .tfrecord import BYTES, FLOATS, Shard, unpack_integers
 
 _OBSERVED = "steps/observation/"
@@ -71,8 +71,14 @@ class RldsReader(Reader):
         }
 
     def unlisted_episodes(self) -> Mapping[str, str]:
-        declared = {path: count for shards in self._declared[1].values() for path, count in shards}
-        return {
+        splits = self._declared[1]
+        declared = {path: count for own in splits.values() for path, count in own if path}
+        further, of_other_splits = undeclared_shards(self._folder, declared, splits)
+        if names := [path.name for path in of_other_splits]:
+            self.remark("other splits", f"left out {listing(names)}, whose split {INFO} lacks.")
+        expected = f"one of the {len(declared)} that {INFO} lists"
+        found, fix = f"that their build has {len(further)} more", "Take the build's own file."
+        return {p.name: str(mismatch(p, "shard", expected, found, fix)) for p in further} | {
             path.name: str(
                 mismatch(path, "records", f"{count}, as {INFO} says", len(shard), "Correct it.")
             )

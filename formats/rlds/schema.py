@@ -1,7 +1,7 @@
 """What an RLDS folder's two JSON files declare."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -94,6 +94,20 @@ def _usual_shards(folder: Path, name: str, split: str, count: int) -> dict[int, 
         fix = "Move those of the others away."
         raise mismatch(folder, f"shards of {split!r}", "those of one build", found, fix)
     return best[0] if best else {}
+
+
+def undeclared_shards(
+    folder: Path, declared: Collection[Path], splits: Collection[str]
+) -> tuple[list[Path], list[Path]]:
+    """Further shards of a build that is read, and those of splits that are not declared."""
+    matches = filter(None, (_SHARD.fullmatch(path.name) for path in sorted(folder.iterdir())))
+    builds = {folder / match[0]: (match[1].lower(), int(match[3])) for match in matches}
+    read = {builds.pop(path) for path in declared if path in builds}
+    endings = tuple(f"-{split}".lower() for split in splits)
+    return (
+        [path for path, build in builds.items() if build in read],
+        [path for path, (prefix, _) in builds.items() if not prefix.endswith(endings)],
+    )
 
 
 def read_leaves(folder: Path) -> tuple[dict[str, Leaf], list[str]]:

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 from contract import FormatContract
-from helpers import CAMERA, all_samples, assert_same, everything, pixels
+from helpers import CAMERA, all_samples, assert_same, everything, pixels, sound_ones
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -282,3 +282,12 @@ def test_a_gzipped_shard_is_not_called_cut(tmp_path):
     path.write_bytes(gzip.compress(path.read_bytes()))
     with pytest.raises(DatasetError, match="found a gzipped one. Unpack it"):
         samples(tmp_path)
+
+
+def test_shards_that_a_stale_declaration_lacks_are_named(tmp_path, caplog):
+    steps = list(map(fakes.rlds_steps, fakes.episodes([2] * 4, cameras=0)))
+    write_shards(tmp_path, {"train": steps[:3], "val": steps[3:]}, per_shard=1)
+    splits = [{"name": "train", "shardLengths": ["1", "1"]}]
+    fakes.edit_json(tmp_path / "dataset_info.json", splits=splits)
+    assert sound_ones("rlds", tmp_path, "00002-of-00003.*one of the 2 that .* 1 more") == [0, 1]
+    assert "val.tfrecord-00000-of-00001', whose split dataset_info.json lacks" in caplog.text
