@@ -55,7 +55,6 @@ class RldsReader(Reader):
         self._cache, self._notes = cache or Cache(), Notes(root, cache, self.pins)
         self._shards: dict[Path, Shard] = {}
         self._layouts: dict[tuple[object, ...], dict[str, Feature]] = {}
-        self._first: dict[str, Feature] = {}
 
     @classmethod
     def recognizes(cls, root: Path) -> bool:
@@ -89,23 +88,18 @@ class RldsReader(Reader):
     def describe(self, episode_id: str) -> Episode | None:
         shard, record = self._record(episode_id)
         shard.check(record)
-        topic = [record, self._schema, "survey"]
+        topic = [record, self._schema, "survey", 2]
         length, is_filler, sizes, odd = self._notes.about(
             shard.path, topic, lambda: self._survey(shard, record)
         )
         if not length:
             return None
-        if not self._first:
-            self._first = self._notes.about(
-                shard.path,
-                [*topic, "features"],
-                lambda: {key: self._as_found(shard, record, key) for key in self._leaves},
-            )
         self._odd.update((episode_id, key) for key in odd)
         if self._last_step == "drop" or (self._last_step == "auto" and is_filler):
             self._shortened.add(episode_id)
         if (features := self._layouts.get(layout := tuple(sizes.items()))) is None:
-            features = self._layouts[layout] = self._first | sizes
+            declared = {key: leaf.feature for key, leaf in self._leaves.items()}
+            features = self._layouts[layout] = declared | sizes
         length -= episode_id in self._shortened
         return Episode(episode_id, shard.path, length, features, record)
 
@@ -253,7 +247,7 @@ class RldsReader(Reader):
         return spans
 
     def _survey(self, shard: Shard, record: int) -> list[Any]:
-        """An episode's length, whether it ends in filler, its unsized images, and its odd keys."""
+        """An episode's length, whether it ends in filler, arrays not as declared, and odd keys."""
         if not (length := self._length(shard, record)):
             return [0, False, {}, []]
         strings = {
@@ -266,7 +260,8 @@ class RldsReader(Reader):
             for key, own in strings.items()
             if len(own) != length or (own[:, 0] == own[:, 1]).any()
         ]
-        sizes = {k: self._as_found(shard, record, k) for k in self._leaves if self._is_unsized(k)}
+        found = {key: self._as_found(shard, record, key) for key in self._leaves}
+        sizes = {key: own for key, own in found.items() if own != self._leaves[key].feature}
         stored = Episode(
             "", shard.path, length, {k: leaf.feature for k, leaf in self._leaves.items()}, record
         )
@@ -283,9 +278,6 @@ class RldsReader(Reader):
             if isinstance(error.__cause__, OSError):
                 raise
             return [length, False, sizes, odd]  # Whoever reads the action learns what is wrong.
-
-    def _is_unsized(self, key: str) -> bool:
-        return min(self._leaves[key].feature.shape, default=0) < 0
 
     def _length(self, shard: Shard, record: int) -> int:
         per_step = (key for key, leaf in self._leaves.items() if leaf.feature.per_step)

@@ -291,3 +291,15 @@ def test_shards_that_a_stale_declaration_lacks_are_named(tmp_path, caplog):
     fakes.edit_json(tmp_path / "dataset_info.json", splits=splits)
     assert sound_ones("rlds", tmp_path, "00002-of-00003.*one of the 2 that .* 1 more") == [0, 1]
     assert "val.tfrecord-00000-of-00001', whose split dataset_info.json lacks" in caplog.text
+
+
+def test_an_episode_whose_frames_are_not_as_declared_is_found_at_setup(tmp_path):
+    steps = list(map(fakes.rlds_steps, fakes.episodes([2] * 3, cameras=1)))
+    write_shards(tmp_path / "sound", {"train": steps})
+    steps[0]["observation/0"] = [fakes.png(np.full((24, 32, 3), 7, "u1"))] * 2
+    write_shards(root := tmp_path / "odd", {"train": steps})
+    (root / "features.json").write_bytes((tmp_path / "sound/features.json").read_bytes())
+    with pytest.raises(DatasetError, match=r"one size, .* \(24, 32\) .* in train/0"):
+        RldsDataModule(root).setup("fit")
+    frames = pixels(samples(root, image_size=(12, 16))[CAMERA][:, 0])
+    assert (frames[0] == 7).all() and (frames[2] == fakes.frame(1, 0)).all()
