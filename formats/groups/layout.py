@@ -51,6 +51,7 @@ def survey_arrays(
         is_encoded = dataset.shape[1:] != feature.shape
         if len(dataset) != feature.rows(length):
             what, expected = f"'{group_key}/{key}'", f"{length} rows, one per action"
+            expected += ", and the final one that other observations have" * feature.has_final
             faults[key] = str(
                 mismatch(path, what, expected, len(dataset), "Do without this array.")
             )
@@ -80,7 +81,8 @@ def survey_transitions(
 ) -> dict[str, Any]:
     """A group with a row of `actions` for each step. Its `observed` ones may have one more.
 
-    `pictures` are the shapes of the arrays that may hold an image file in each row.
+    The first of those holds the observations. `pictures` are the shapes of the arrays that may
+    hold an image file in each row.
     """
     contents = contents_of(group)
     datasets = {key: dataset for key, dataset in contents.datasets.items() if dataset.shape}
@@ -89,8 +91,12 @@ def survey_transitions(
             raise DatasetError(f"{link} Or exclude the episode of {group_key!r}.")
         raise mismatch(path, repr(group_key), "'actions'", listing(datasets), "Exclude it.")
     length, features = len(datasets[actions[0]]), {}
+    longer = {key.partition("/")[0] for key, own in datasets.items() if len(own) == length + 1}
     for key, dataset in datasets.items():
-        has_final = key.partition("/")[0] in observed and len(dataset) == length + 1
+        # An observation that is a row shorter than the others may lack the first or the last.
+        top = key.partition("/")[0]
+        is_longer = len(dataset) == length + 1 or (top == observed[0] and top in longer)
+        has_final = top in observed and is_longer
         if dataset.ndim < 3 and (shape := (pictures or {}).get(key)):
             features[key] = feature_of(shape, "uint8", has_final=has_final)
         elif dataset.dtype.kind in "fiub":
