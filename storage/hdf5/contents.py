@@ -19,8 +19,8 @@ class Contents(NamedTuple):
     """What a group holds at any depth, by path.
 
     Attributes:
-        links: Errors about links that lead nowhere, or to another file, and about names
-            that are not UTF-8.
+        links: Errors about links and datasets that lead nowhere, or to another file, and about
+            names that are not UTF-8.
     """
 
     datasets: dict[str, h5py.Dataset]
@@ -47,7 +47,10 @@ def contents_of(group: h5py.Group) -> Contents:
             elif isinstance(item, h5py.Group) and item.id not in ancestors:
                 waiting.append((f"{prefix}{name}/", item, [*ancestors, item.id]))
             elif isinstance(item, h5py.Dataset) and item.shape is not None:
-                found.datasets[prefix + name] = stored_here(file, item)
+                try:
+                    found.datasets[prefix + name] = stored_here(file, item)
+                except DatasetError as error:
+                    found.links[prefix + name] = str(error)
     in_order = sorted(found.datasets, key=lambda key: key.split("/"))
     return Contents({key: found.datasets[key] for key in in_order}, found.links)
 

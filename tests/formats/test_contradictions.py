@@ -301,7 +301,8 @@ def test_frames_without_bytes_and_a_virtual_array_without_a_source(tmp_path):
         assert sound_ones(name, tmp_path / name, message) == [0]
     with h5py.File(tmp_path / "aloha/episode_1.hdf5", "r+") as file:
         (layout := h5py.VirtualLayout((2, 3), "f4"))[:] = h5py.VirtualSource(".", "gone", (2, 3))
-        file.create_virtual_dataset("observations/qvel", layout)
+        del file["observations/qpos"]
+        file.create_virtual_dataset("observations/qpos", layout)
     assert sound_ones("aloha", tmp_path / "aloha", "a link to 'gone'") == [0]
 
 

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import cv2
 import fakes
+import fakes.maniskill
+import fakes.minari
 import h5py
 import numpy as np
 import pytest
@@ -176,3 +178,34 @@ def test_a_subclass_may_describe_an_array_with_another_dtype(tmp_path):
         out = np.empty(expected.actions.shape, "float32")
         reader.read(reader.describe(f"demo_{number}"), "actions", np.arange(len(out)), out)
         assert out.tolist() == expected.actions.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "key"),
+    [
+        ("minari", fakes.minari.write_minari, "episode_{}/observations/0"),
+        ("maniskill", fakes.maniskill.write_maniskill, "traj_{}/obs/sensor_data/0/rgb"),
+    ],
+)
+def test_a_camera_without_the_frame_of_the_reset_is_refused(tmp_path, name, write, key):
+    root = write(tmp_path / "data", DATA)
+    with h5py.File(next(root.rglob("*.h*5")), "a") as file:
+        for own in map(key.format, range(2)):
+            file[own] = file.pop(own)[1:]
+    with pytest.raises(DatasetError, match="3 rows, one per action, and the final one .* found 3"):
+        all_samples(name, root)
+    assert len(all_samples(name, root, cameras=[])[ACTION]) == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("robomimic", "data/demo_0/obs/0"), ("d4rl", "images/0")],
+)
+def test_a_virtual_camera_from_another_file_costs_only_itself(tmp_path, caplog, name, key):
+    root = fakes.WRITERS[name](tmp_path, fakes.episodes([3], cameras=1))
+    with h5py.File(min(root.rglob("*.hdf5")), "a") as file:
+        layout = h5py.VirtualLayout(shape := file.pop(key).shape, "u1")
+        layout[...] = h5py.VirtualSource("frames.bin", "frames", shape)
+        file.create_virtual_dataset(key, layout)
+    assert len(all_samples(name, root, cameras=[])[ACTION]) == 3
+    assert "a link to 'frames.bin'" in caplog.text
