@@ -85,7 +85,9 @@ def _code(opened: OpenedData, chain: Chain, name: str) -> object:
         identity([opened.plan.collator, chain.runs, opened.steps_of(name)]),
         opened.plan.anchors,
     )
-    places = hashed(anchors.first, anchors.stop, anchors.episodes)
+    # A collator's steps may follow from the data's rate.
+    offsets = (np.asarray(window.offsets) for window in opened.plan.windows.values())
+    places = hashed(anchors.first, anchors.stop, anchors.episodes, *offsets)
     return code and [code, places, [opened.data.facts(other) for other in chain.needs]]
 
 

@@ -9,8 +9,9 @@ import torch
 from helpers import CAMERA, assert_same
 from torchvision.transforms import v2
 
+from robofeed.collate import WindowCollator
 from robofeed.datamodules import create
-from robofeed.episodes import ACTION, LATENT, DatasetError
+from robofeed.episodes import ACTION, LATENT, STATE, DatasetError
 from robofeed.pipeline import Feed, MixedFeed
 from robofeed.transforms import FeatureTransform, Processor
 
@@ -131,3 +132,12 @@ def test_other_episodes_after_a_checkpoint_keep_its_statistics_and_say_so(root):
     before, data.max_episodes = data.stats[ACTION]["count"], 2
     with pytest.warns(UserWarning, match=r"statistics stay in force, although \['max_episodes'\]"):
         assert data.stats[ACTION]["count"] == before
+
+
+def test_cached_statistics_follow_a_corrected_rate(tmp_path):
+    root = fakes.write_aloha(tmp_path, fakes.episodes([9], cameras=0))
+    options = {"collate": WindowCollator(1, 2, fps=10), "val_fraction": 0}
+    options |= {"normalize": {ACTION: {"per_step": True}}, "keys": {STATE: "observations/qpos"}}
+    for fps, second in [(10, 1.5), (30, 3.5)]:
+        stats = create("arrays", root=root, fps=fps, **options).stats[ACTION]
+        assert stats["min"][:, 1].tolist() == [0.5, second]
