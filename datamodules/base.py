@@ -12,6 +12,7 @@ from ..episodes import Reader
 from ..episodes.reader import Split
 from ..formats.source import Roots, Source, options_of
 from ..pipeline import Feed
+from ..pipeline.option_changes import WITH_CONTENTS
 from ..pipeline.options import Options, copied
 from ..storage import Cache, EpisodeStore
 from ..transforms import Normalizer
@@ -83,11 +84,7 @@ class FormatDataModule(ChoosingDataModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        # The same object, or the file of the same name, may differ by now.
-        if name in ("encoder", "transforms", "stats_file", "stats_dir") and self._feed:
-            earlier, self._feed = self._feed, self._feed.reopened()
-            if name in ("encoder", "transforms"):
-                self._feed.go_on_from(earlier)
+        self._look_again_at(name)
 
     @property
     def feed(self) -> Feed:
@@ -139,6 +136,13 @@ class FormatDataModule(ChoosingDataModule):
     def teardown(self, stage: str | None = None) -> None:
         super().teardown(stage)
         self.feed.close()
+
+    def _look_again_at(self, option: str) -> None:
+        """The same object, or the file of the same name, may differ by now."""
+        if option in WITH_CONTENTS and self._feed:
+            earlier, self._feed = self._feed, self._feed.reopened()
+            if option not in ("stats_file", "stats_dir"):
+                self._feed.go_on_from(earlier)
 
     def _own_feed(self) -> Feed:
         source, options = self._source(), self._values_of(Options.names())

@@ -117,6 +117,8 @@ class MixtureDataModule(ChoosingDataModule):
             vars(self)[name] = None
         else:
             super().__setattr__(name, value)
+        for member in vars(self).get("_members", {}).values():
+            member.module._look_again_at(name)
 
     @property
     def feed(self) -> MixedFeed:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..formats.source import Source
 from .choosing.choice_records import SPLIT_OPTIONS
-from .choosing.choices import DRAWING
+from .choosing.choices import CONDITIONS, DRAWING
 from .options import Loading, Options, snapshot
 
 # What `with_options` can keep: the first of these need nothing anew, the second no file.
@@ -13,6 +13,9 @@ FOR_SPLIT_AND_STATS = {*SPLIT_OPTIONS, *DRAWING, "allow_data_change"}
 FOR_SPLIT_AND_STATS |= {"normalize", "stats_dir", "stats_file"}
 FOR_EPISODES = {"source", "include", "exclude", "max_episodes", "where", *SPLIT_OPTIONS}
 FOR_EPISODES -= {"test_fraction"}
+# Objects and files, whose contents no snapshot shows in full.
+WITH_CONTENTS = {"encoder", "transforms", "collate", "stats_file", "stats_dir", "labels", "include"}
+WITH_CONTENTS |= {*CONDITIONS}
 
 
 def settings_of(source: Source, options: Options) -> dict[str, Any]:

@@ -6,11 +6,11 @@ import fakes
 import numpy as np
 import pytest
 import torch
-from helpers import CAMERA, assert_same
+from helpers import CAMERA, assert_same, write_labels
 from torchvision.transforms import v2
 
 from robofeed.collate import WindowCollator
-from robofeed.datamodules import create
+from robofeed.datamodules import MixtureDataModule, create
 from robofeed.episodes import ACTION, LATENT, STATE, DatasetError
 from robofeed.pipeline import Feed, MixedFeed
 from robofeed.transforms import FeatureTransform, Processor
@@ -70,12 +70,42 @@ def test_a_statistics_file_is_read_again_when_the_option_is_set_again(root):
     assert data.stats[ACTION]["count"] == sum(map(len, fakes.episodes()))
 
 
-def test_setting_the_option_again_shows_even_a_private_edit(root):
-    data = create("aloha", root=root, cameras=[], transforms=[step := Scale()], val_fraction=0)
+def module(is_mixed, root, **options):
+    if not is_mixed:
+        return create("aloha", root=root, cameras=[], val_fraction=0, **options)
+    return MixtureDataModule({"a": module(False, root)}, **options)
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_setting_the_option_again_shows_even_a_private_edit(root, is_mixed):
+    data = module(is_mixed, root, transforms=[step := Scale()])
     assert data.stats[ACTION]["max"][1] == 11.5
     step._by = 2
     data.transforms = [step]
     assert data.stats[ACTION]["max"][1] == 23
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_so_it_does_for_a_collator_a_condition_and_a_file_of_labels(tmp_path, is_mixed):
+    root, hidden = fakes.write_aloha(tmp_path / "data", fakes.episodes([2, 3, 4])), {"least": 1}
+    ids = [f"{'a/' * is_mixed}episode_{number}.hdf5" for number in range(3)]
+
+    class Chunks(WindowCollator):
+        def windows(self, data):
+            return WindowCollator(1, hidden["least"]).windows(data)
+
+    def is_good(row):
+        return row["good"] >= hidden["least"]
+
+    path = write_labels("labels.csv", ids, good=[1, 2, 2])
+    data = module(is_mixed, root, collate=(collate := Chunks()), labels=path, where=is_good)
+    assert first(data)[ACTION].shape[:2] == (9, 1)
+    hidden["least"], data.collate = 2, collate
+    assert first(data)[ACTION].shape[1] == 2
+    hidden["least"], data.where = 1, is_good
+    assert len(data.episodes) == 3
+    data.labels = write_labels(path, ids, good=[0, 0, 1])
+    assert len(data.episodes) == 1
 
 
 @pytest.mark.parametrize("build", [create, Feed])
