@@ -38,7 +38,14 @@ from .data_split import Carried
 from .loading.host import Host, Stage
 from .loading.workers import ImageWork
 from .opened_data import OpenedData
-from .option_changes import FOR_BATCHES, FOR_EPISODES, FOR_SPLIT_AND_STATS, settings_of
+from .option_changes import (
+    FOR_BATCHES,
+    FOR_DRAWING,
+    FOR_EPISODES,
+    FOR_SPLIT_AND_STATS,
+    choices_changed,
+    settings_of,
+)
 from .options import Options, copied
 from .order.chances import Chances, Weighted
 from .order.lazy_order import LazyOrder
@@ -111,9 +118,10 @@ class Feed(BaseFeed[Options]):
         feed.source, feed.options, feed._settings, feed._finishers = source, chosen, settings, {}
         feed._roads.check_workers()
         feed.other_normalizer, feed.progress = None, copy(self.progress)
-        if not changed.isdisjoint([*FOR_EPISODES, "test_fraction", "labels", "lent"]):
+        named = changed - {"lent"} | choices_changed(self.options.lent, chosen.lent)
+        if not named.isdisjoint([*FOR_EPISODES, "test_fraction"]):
             feed._carried = None
-        if self.restored and (moved := sorted(changed & FOR_EPISODES)):
+        if self.restored and (moved := sorted(named & FOR_EPISODES)):
             warnings.warn(
                 f"The checkpoint's statistics stay in force, although {moved} changed. For the "
                 "data's own, start from new options.",
@@ -121,7 +129,8 @@ class Feed(BaseFeed[Options]):
             )
         if not changed <= FOR_BATCHES:
             is_open = changed <= FOR_BATCHES | FOR_SPLIT_AND_STATS
-            feed._fit(self._opened if is_open else OpenedData(source, chosen))
+            opened = self._opened if is_open else OpenedData(source, chosen)
+            feed._fit(opened, keeps_stats=named <= FOR_DRAWING)
             feed.go_on_from(self, is_apart=True)
         return feed
 
@@ -165,12 +174,17 @@ class Feed(BaseFeed[Options]):
         self._check_resuming(beside_additions=True)
         return refresh({"": self}, self.progress, stats)
 
-    def as_member(self, membership: Membership) -> "Feed":
+    def carries_stats(self, stats_from: str) -> bool:
+        """Whether it has statistics from before a refresh, which were shared in this way."""
+        then = getattr(self._membership.loading, "stats_from", "each")
+        return bool(self._carried and self._carried.stats) and then == stats_from
+
+    def as_member(self, membership: Membership, keeps_stats: bool) -> "Feed":
         """A mixture's own copy."""
         feed = copy(self)
         feed._membership, feed.progress = membership, copy(self.progress)
         feed._roads.check_workers()
-        feed._fit(self._opened)
+        feed._fit(self._opened, keeps_stats)
         return feed
 
     @property

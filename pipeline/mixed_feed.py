@@ -58,13 +58,18 @@ class MixedFeed(BaseFeed[MixOptions]):
         lent = {"seed": own.seed} | ({"allow_data_change": True} if own.allow_data_change else {})
         self.feeds: dict[str, Feed] = {}
         for name, feed in feeds.items():
+            choices = Lent(name, list(feeds), Choices(**own.given)) if own.given else None
+            self.feeds[name] = feed.with_lent(choices, **lent)
+        carries = {name: feed.carries_stats(own.stats_from) for name, feed in self.feeds.items()}
+        for name, feed in self.feeds.items():
             shared = None
             if own.stats_from not in ("each", name):
                 shared = Shared(self._shared_statistics, partial(self._normalizer_beside, name))
             padding, groups = partial(self._padding, name), partial(self._groups_before, name)
-            choices = Lent(name, list(feeds), Choices(**own.given)) if own.given else None
             membership = Membership(shared, padding, own, groups, self._fit_anew)
-            self.feeds[name] = feed.with_lent(choices, **lent).as_member(membership)
+            # Those that are shared stay for all or for none.
+            keeps_stats = carries[name] if own.stats_from == "each" else all(carries.values())
+            self.feeds[name] = feed.as_member(membership, keeps_stats)
 
     def with_options(self, feeds: Mapping[str, Feed] | None = None, **options: Any) -> "MixedFeed":
         """A mixture with other feeds or options, at the same place. Itself, if none differs."""

@@ -11,6 +11,7 @@ from runs import Recording, SaveEverywhere, fit
 from robofeed.datamodules import AlohaDataModule, MixtureDataModule, create
 from robofeed.episodes import ACTION, DatasetError
 from robofeed.pipeline import Feed
+from robofeed.transforms import RelativeActions
 
 OPTIONS = {"batch_size": 2, "val_fraction": 0.3}
 
@@ -275,3 +276,20 @@ def test_in_a_mixture_a_new_episode_joins_a_group_that_a_later_dataset_had(root,
     write_labels(labels, ids + [f"a/episode_{n}.hdf5" for n in range(4, 8)], scene="pqrswxyzpqrs")
     assert len(data.refresh()) == 4
     assert set(data.table.groupby("scene").split.nunique()) == {1}
+
+
+@pytest.mark.parametrize("stats_from", [None, "each", "pooled"])
+def test_statistics_that_a_refresh_kept_outlast_the_options_for_drawing(root, stats_from):
+    ids = create("aloha", root=root).episodes
+    path = write_labels("labels.csv", ids, good=[1] * 4)
+    data = create("aloha", root=root, labels=path, where="good = 1", val_fraction=0)
+    if stats_from:
+        data = MixtureDataModule({"a": data}, stats_from=stats_from)
+    assert data.stats[ACTION]["count"] == 16
+    write_labels(path, ids, good=[1, 1, 0, 0])
+    data.refresh()
+    for name, value in [("batch_size", 8), ("balance_by", "length"), ("seed", 3)]:
+        setattr(data, name, value)
+        assert (len(data.episodes), data.stats[ACTION]["count"]) == (2, 16)
+    data.transforms = [RelativeActions(state_columns=[0, 1])]
+    assert data.stats[ACTION]["count"] == 8

@@ -171,3 +171,14 @@ def test_cached_statistics_follow_a_corrected_rate(tmp_path):
     for fps, second in [(10, 1.5), (30, 3.5)]:
         stats = create("arrays", root=root, fps=fps, **options).stats[ACTION]
         assert stats["min"][:, 1].tolist() == [0.5, second]
+
+
+@pytest.mark.parametrize(("name", "value"), [("where", "length > 3"), ("labels", "labels.csv")])
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_so_do_other_choices_and_those_of_a_mixture(root, is_mixed, name, value):
+    data = module(is_mixed, root)
+    write_labels("labels.csv", data.episodes[:1], good=[1])
+    data.load_state_dict(data.state_dict())
+    setattr(data, name, value)
+    with pytest.warns(UserWarning, match=rf"statistics stay in force, although \['{name}'\]"):
+        assert data.episodes
