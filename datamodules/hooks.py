@@ -21,6 +21,7 @@ from ..transforms import Normalizer
 from ..transforms.checkpoints import only_state, read_checkpoint, state_to_adopt, states_in
 from . import arguments
 
+_TUNERS_FILES = (".lr_find_", ".scale_batch_size_")
 _HOW_TO_LOAD = ("map_location", "hparams_file", "weights_only")
 
 if TYPE_CHECKING or find_spec("pytorch_lightning") is None:
@@ -213,8 +214,13 @@ class RobotDataModule(_EitherLightning, ABC):
         return self.feed.state_dict() | ({"attributes": later} if later else {})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self.feed.load_state_dict(state_dict)
-        self._restored_from = self._trainers_checkpoint
+        path = self._trainers_checkpoint
+        # A tuner only undoes its trial steps, so its statistics must not bind later options.
+        if path and Path(path).name.startswith(_TUNERS_FILES):
+            self.feed.go_back_to(state_dict)
+        else:
+            self.feed.load_state_dict(state_dict)
+        self._restored_from = path
 
     def adopt_checkpoint(self, path: str | Path) -> None:
         """Take a checkpoint's robofeed state, whichever class saved it. Warns if it has none."""

@@ -185,6 +185,10 @@ class BaseFeed(ABC, Generic[OwnOptions]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         check_version(state_dict)
         self.restored = state_dict
+        self.go_back_to(state_dict)
+
+    def go_back_to(self, state_dict: Mapping[str, Any]) -> None:
+        """Take only a state's place in the stream."""
         layout = Layout(**state_dict.get("layout", {"is_lazy": False}))
         self.progress.restore(Mark(**state_dict["stream"]), layout)
 

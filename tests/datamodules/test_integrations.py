@@ -99,6 +99,17 @@ def test_loaders_can_be_given_to_a_trainer_directly(root):
     )
 
 
+def test_options_can_be_set_after_a_search_for_the_learning_rate(root):
+    module, model = AlohaDataModule(root, batch_size=4), Recorder()
+    model.lr = 0.01
+    Tuner(run := trainer(max_epochs=1)).lr_find(model, datamodule=module, num_training=3)
+    module.keys = keys = {"action": "qpos[1:3]"}
+    model.seen["train"].clear()
+    run.fit(model, module)
+    fresh = AlohaDataModule(root, batch_size=4, keys=keys)
+    assert_same(model.seen["train"], list(fresh.train_dataloader()))
+
+
 def test_the_batch_size_can_be_tuned_and_training_then_starts_at_zero(root):
     module, model, run = AlohaDataModule(root), Recorder(), trainer(max_epochs=1)
     size = Tuner(run).scale_batch_size(
