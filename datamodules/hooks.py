@@ -216,7 +216,7 @@ class RobotDataModule(_EitherLightning, ABC):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         path = self._trainers_checkpoint
         # A tuner only undoes its trial steps, so its statistics must not bind later options.
-        if path and Path(path).name.startswith(_TUNERS_FILES):
+        if path and Path(path).name.startswith(_TUNERS_FILES) and Path(path).exists():
             self.feed.go_back_to(state_dict)
         else:
             self.feed.load_state_dict(state_dict)
