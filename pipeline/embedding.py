@@ -124,6 +124,7 @@ class Embedder:
             stream = batches.stream(requests, ahead=1)
             for batch in with_progress(stream, "Embedding", "batch", len(firsts)):
                 inputs = batch.to(device)
-                yield (
-                    encode(self._encoder, inputs, inputs.ndim - 3 if is_image else 1).cpu().numpy()
-                )
+                # The cache serves runs of any precision.
+                with torch.autocast(device.type, enabled=False):
+                    latent = encode(self._encoder, inputs, inputs.ndim - 3 if is_image else 1)
+                yield latent.cpu().numpy()

@@ -182,3 +182,13 @@ def test_so_do_other_choices_and_those_of_a_mixture(root, is_mixed, name, value)
     setattr(data, name, value)
     with pytest.warns(UserWarning, match=rf"statistics stay in force, although \['{name}'\]"):
         assert data.episodes
+
+
+def test_embeddings_do_not_depend_on_their_first_callers_autocast(root):
+    encoder = torch.nn.Linear(3, 4)
+    with torch.autocast("cpu"):
+        latent = first(create("aloha", root=root, cameras=[], encoder=encoder, normalize={}))[
+            LATENT
+        ]
+    states = first(create("aloha", root=root, cameras=[], normalize={}))[STATE]
+    torch.testing.assert_close(latent, encoder(states).detach())
