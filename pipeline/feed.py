@@ -249,7 +249,7 @@ class Feed(BaseFeed[Options]):
         if edited := self._opened.edited_encoder():
             raise DatasetError(edited)
         settings, encoder = self._processor_settings(), self.options.encoder
-        transforms = [*self._opened.transforms, *self._opened.eval_transforms]
+        transforms = [*self.options.transforms, *self.options.eval_transforms]
         return Processor(settings, encoder, transforms, check=False, collate=self.options.collate)
 
     def indices(self, stage: Stage) -> np.ndarray:

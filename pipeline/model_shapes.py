@@ -1,15 +1,12 @@
 """The options that bring a dataset to a model's shapes, with the collator's defaults, checked."""
 
 from collections.abc import Collection, Mapping, Sequence
-from copy import copy
-from typing import Any
 
 from ..episodes import DatasetError, Feature, camera_feature
 from ..episodes.errors import check_choice, listing, mismatch
 from ..storage import EpisodeStore
 from ..storage.sizing import Sizing
-from ..transforms.arrangement import Arrangement
-from ..transforms.frames import OnSomeCameras
+from ..transforms.arrangement import Arrangement, cameras_for
 from .options import Options
 
 
@@ -29,23 +26,15 @@ def sizing_of(options: Options, data: EpisodeStore) -> Sizing:
     if sizes and isinstance(sizes, Mapping):
         images = [name for name, feature in data.features.items() if feature.is_image]
         named = {n if n in images else camera_feature(n): size for n, size in sizes.items()}
-        sizes = {c: size for name, size in named.items() for c in _cameras_for([name], options)}
+        sizes = {
+            c: size for name, size in named.items() for c in cameras_for([name], slots_of(options))
+        }
         for name in sizes:
             check_choice("image_size", name, images)
         sizes = (
             dict.fromkeys(images, defaults["image_size"]) if "image_size" in defaults else {}
         ) | sizes
     return Sizing.from_plain(sizes, options.resize or defaults.get("resize", "stretch"))
-
-
-def for_real_cameras(transforms: Sequence[Any], options: Options) -> list[Any]:
-    """A transform may name a slot in place of its camera, as one for a whole mixture has to."""
-    resolved = list(transforms)
-    for place, transform in enumerate(transforms if options.camera_slots else ()):
-        if isinstance(transform, OnSomeCameras) and transform.cameras:
-            resolved[place] = copy(transform)
-            resolved[place].cameras = _cameras_for(transform.cameras, options)
-    return resolved
 
 
 def arrangement_of(
@@ -69,14 +58,3 @@ def arrangement_of(
     sizes = options.image_size if isinstance(options.image_size, Mapping) else {}
     named = {camera_feature(name): size for name, size in sizes.items()}
     return Arrangement(widths, slots, {s: named[s] for s in slots if s in named and not slots[s]})
-
-
-def _cameras_for(names: Sequence[str], options: Options) -> list[str]:
-    slots = slots_of(options)
-    for name in (name for name in names if slots.get(name)):
-        if others := [slot for slot in slots if slots[slot] == slots[name] and slot != name]:
-            raise DatasetError(
-                f"{name!r}: expected a camera of its own, to be sized or transformed apart, found "
-                f"that it shares one with {listing(others)}. Give the array a second name in `keys`."
-            )
-    return list(filter(None, (slots.get(name, name) for name in names)))

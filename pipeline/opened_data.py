@@ -25,7 +25,7 @@ from ..storage.frame_cache import Threads, with_cached_frames
 from ..storage.sizing import FittedStore, Sizing
 from ..storage.trimmed import shifted
 from ..transforms import Reorient
-from ..transforms.arrangement import Arrangement
+from ..transforms.arrangement import Arrangement, for_real_cameras
 from ..transforms.chain import Chain, compile_chain
 from ..transforms.encoding import encoder_record, glance_at, weights_digest
 from ..transforms.flow import Flow
@@ -353,7 +353,7 @@ class OpenedData:
         return compile_chain(data.features, self.sizing, self.image_dtype, transforms)
 
     def _resolved(self, transforms: Sequence[Any]) -> list[Any]:
-        return model_shapes.for_real_cameras(transforms, self._options)
+        return for_real_cameras(transforms, model_shapes.slots_of(self._options))
 
     def embedded_from(self, names: Sequence[str]) -> list[str]:
         """The images that the encoder makes these features of."""

@@ -1,6 +1,7 @@
 """`pad_to` and `camera_slots`: fixed widths and fixed cameras, whatever a dataset has."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Protocol
 
@@ -9,9 +10,12 @@ import torch
 
 from ..episodes import Window
 from ..episodes.devices import sent
-from ..episodes.errors import mismatch
+from ..episodes.errors import DatasetError, listing, mismatch
 from ..storage.samples import Samples
+from .frames import OnSomeCameras
 from .value_steps import Pad
+
+Slots = Mapping[str, str | None]
 
 
 class LaysOut(Protocol):
@@ -33,7 +37,7 @@ class Arrangement:
     """
 
     widths: Mapping[str, tuple[int, int]] = field(default_factory=dict)
-    slots: Mapping[str, str | None] = field(default_factory=dict)
+    slots: Slots = field(default_factory=dict)
     empty_sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
     @property
@@ -96,6 +100,26 @@ class Arrangement:
             for slot, camera in self.slots.items()
             for ending in endings
         }
+
+
+def for_real_cameras(transforms: Sequence[Any], slots: Slots) -> list[Any]:
+    """A transform may name a slot in place of its camera, as one for a whole mixture has to."""
+    resolved = list(transforms)
+    for place, transform in enumerate(transforms if slots else ()):
+        if isinstance(transform, OnSomeCameras) and transform.cameras:
+            resolved[place] = copy(transform)
+            resolved[place].cameras = cameras_for(transform.cameras, slots)
+    return resolved
+
+
+def cameras_for(names: Sequence[str], slots: Slots) -> list[str]:
+    for name in (name for name in names if slots.get(name)):
+        if others := [slot for slot in slots if slots[slot] == slots[name] and slot != name]:
+            raise DatasetError(
+                f"{name!r}: expected a camera of its own, to be sized or transformed apart, found "
+                f"that it shares one with {listing(others)}. Give the array a second name in `keys`."
+            )
+    return list(filter(None, (slots.get(name, name) for name in names)))
 
 
 def _stacked(slots: Mapping[str, torch.Tensor]) -> torch.Tensor:

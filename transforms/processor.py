@@ -17,7 +17,7 @@ from ..storage.default_task import is_blank
 from ..storage.files import PathLike, atomic_write, existing, expand, read_json
 from ..storage.sizing import Sizing
 from . import live_columns
-from .arrangement import Arrangement
+from .arrangement import Arrangement, for_real_cameras
 from .chain import Chain, compile_chain
 from .checkpoints import STATE_MARKER, STATE_VERSION, check_version, read_dataset_state
 from .encoding import embed_step
@@ -76,11 +76,12 @@ class Processor:
         if settings.get("collator_transforms"):
             message = "Training's collator had a `transform`, which a Processor does not run."
             warnings.warn(f"{message} Apply it yourself, or move it to `transforms`.", stacklevel=2)
+        given = for_real_cameras(list(transforms or []), self.arrangement.slots)
         chain = compile_chain(
             self._features,
             self._sizing,
             settings["image_dtype"],
-            rebuilt(settings["transforms"], transforms, check),
+            rebuilt(settings["transforms"], given, check),
             embed_step(settings["encoder"], encoder, self._features, settings["cameras"], check),
             # A model that was stored without its windows was trained on depth as it was stored.
             moves_depth="windows" in settings,

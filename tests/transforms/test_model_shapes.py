@@ -352,3 +352,15 @@ def test_an_empty_slot_of_another_size_cannot_be_stacked(root):
     options = {"camera_slots": {"a": 0, "b": None}, "image_size": {"a": (4, 4), "b": (8, 8)}}
     with pytest.raises(DatasetError, match=r"one size, since they are stacked.*\(8, 8\)"):
         all_samples("aloha", root, collate=ActCollator(2), **options)
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_trainings_whole_list_may_name_slots_on_the_robot_too(root, check):
+    steps = [Reorient("flip_vertical", ["0"])]
+    data = create("aloha", root=root, camera_slots={"0": 1, "1": 0}, eval_transforms=steps)
+    data.processor().save("processor.json")
+    live = {FIRST: fakes.frame(0, 0, 0), SECOND: fakes.frame(0, 0, 1)}
+    for processor in (data.processor(), Processor.load("processor.json", None, steps, check)):
+        seen = processor.observation(live)
+        assert (pixels(seen[FIRST]) == live[SECOND][::-1]).all()
+        assert (pixels(seen[SECOND]) == live[FIRST]).all()
