@@ -118,6 +118,8 @@ def _of_inputs(
     for option in ("image_size", "image_dtype", "resize") if now["cameras"] else ():
         if (was := then.get(option, "stretch")) != now[option]:
             mild.append(f"{option} was {was} and is {now[option]}")
+    if (was := then.get("default_task")) != now["default_task"]:
+        mild.append(f"default_task was {was!r} and is {now['default_task']!r}")
     for option in ("pad_to", "camera_slots"):
         if (was := then.get(option, {})) != now[option] or list(was) != list(now[option]):
             mild.append(f"{option} was {was} and is {now[option]}")

@@ -125,9 +125,10 @@ def test_batches_that_the_model_would_misread_are_refused(root, message, stage):
         ({"image_dtype": "uint8"}, "image_dtype was float32 and is uint8"),
         ({"transforms": [Reorient("rotate_180")]}, "are now.*rotate_180"),
         ({"cameras": [0]}, "the cameras were"),
+        ({"default_task": "pour"}, "default_task was None and is 'pour'"),
     ],
 )
-def test_other_images_are_pointed_out(root, now, message):
+def test_other_inputs_are_pointed_out(root, now, message):
     with pytest.warns(UserWarning, match=message):
         restored(root, {}, now).predict_dataloader()
 
