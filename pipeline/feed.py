@@ -198,6 +198,7 @@ class Feed(BaseFeed[Options]):
 
     @property
     def features(self) -> dict[str, Feature]:
+        self.follow_edits()
         features = dict(self._opened.features)
         for name, (_, width) in self._opened.arrangement.widths.items():
             features[name] = replace(

@@ -13,7 +13,7 @@ from robofeed.collate import WindowCollator
 from robofeed.datamodules import MixtureDataModule, create
 from robofeed.episodes import ACTION, LATENT, STATE, DatasetError
 from robofeed.pipeline import Feed, MixedFeed
-from robofeed.transforms import FeatureTransform, Processor
+from robofeed.transforms import ConvertRotation, FeatureTransform, Processor
 
 
 @pytest.fixture(scope="module")
@@ -192,3 +192,10 @@ def test_embeddings_do_not_depend_on_their_first_callers_autocast(root):
         ]
     states = first(create("aloha", root=root, cameras=[], normalize={}))[STATE]
     torch.testing.assert_close(latent, encoder(states).detach())
+
+
+def test_a_bare_feeds_widths_follow_an_edit(root):
+    step = ConvertRotation(STATE, [0, 3], "euler_xyz", "rot6d_rows")
+    assert (feed := Feed("aloha", root, transforms=[step])).state_dim == 6
+    step.target = "quat_xyzw"
+    assert feed.state_dim == 4
