@@ -176,6 +176,9 @@ class MixedFeed(BaseFeed[MixOptions]):
         check_split(self._parts_by_name, self.options)
         if self.options.mix_batches:
             self._aligner(trains)
+        elif self.options.pad:
+            message = "`pad` does nothing with mix_batches=False. For fixed shapes, set `pad_to`."
+            warnings.warn(message, stacklevel=2)
 
     def image_work(self, stage: Stage) -> ImageWork:
         kinds = {feed.image_work(stage) for feed in self.feeds.values()}
@@ -275,7 +278,10 @@ class MixedFeed(BaseFeed[MixOptions]):
         """A dataset that is absent from a split still has a say in the shape of its batches."""
         _check_latent_slots({name: feed.embedded_cameras for name, feed in self.feeds.items()})
         examples = {name: feed.examples(training) for name, feed in self.feeds.items()}
-        return Aligner({n: each for n, each in examples.items() if len(each)}, self.options.pad)
+        if not (examples := {name: each for name, each in examples.items() if len(each)}):
+            fix = "Shorten the collator's windows, or let it pad."
+            raise mismatch(listing(self.feeds), "episodes", "one that gives a sample", "none", fix)
+        return Aligner(examples, self.options.pad)
 
     @cached
     def _paddings(self) -> dict[str, dict[str, Any]]:

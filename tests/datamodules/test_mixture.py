@@ -299,3 +299,13 @@ def test_batches_that_are_built_in_groups_equal_those_built_one_by_one(tmp_path,
     grouped = list(loader)
     assert_same(grouped, [loader.dataset[request] for request in loader.sampler])
     assert len(grouped) > 3
+
+
+def test_padding_that_would_do_nothing_is_pointed_out(folder):
+    with pytest.warns(UserWarning, match="`pad` does nothing with mix_batches=False"):
+        mixture(folder, pad=True, mix_batches=False).setup("fit")
+
+
+def test_windows_that_no_episode_can_fill_are_named_outside_training_too(folder):
+    with pytest.raises(DatasetError, match="expected one that gives a sample, found none"):
+        mixture(folder, collate=SequenceCollator(20, 1, 1)).predict_dataloader()
