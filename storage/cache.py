@@ -22,7 +22,7 @@ from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, mismatch
 from ..episodes.outages import outages_raised
 from .eviction import FREE_SOME_SPACE, UNFINISHED, Room, bytes_in, touch
-from .files import PathLike, atomic_write, expand
+from .files import PathLike, atomic_write, on_disk
 from .leases import Lease
 
 FORMAT_VERSION = 1
@@ -86,7 +86,8 @@ class Cache:
 
     @cached
     def folder(self) -> Path:
-        return (expand(self._chosen) if self._chosen else _default_folder()) / f"v{FORMAT_VERSION}"
+        folder = on_disk(self._chosen, "cache_dir") if self._chosen else _default_folder()
+        return folder / f"v{FORMAT_VERSION}"
 
     @cached
     def room(self) -> Room:

@@ -31,6 +31,15 @@ def expand(path: PathLike) -> Path:
     return Path(os.path.abspath(Path(os.path.expandvars(path)).expanduser()))  # noqa: PTH100
 
 
+def on_disk(path: PathLike, option: str) -> Path:
+    """Expand a path that is to be written. A URL would become a local folder such as `s3:`."""
+    if "://" in str(path):
+        raise mismatch(
+            option, "path", "one on a disk", "a URL", "Write it here, and copy it there."
+        )
+    return expand(path)
+
+
 def existing(path: PathLike, option: str) -> Path:
     """Expand a path that the user gave, and make sure that something is there."""
     is_local = not isinstance(path, SelfPinned)

@@ -14,7 +14,7 @@ from ..episodes import ACTION, TASK, Draws, Feature
 from ..episodes.errors import check_choice, listing, mismatch
 from ..episodes.features import TEXT
 from ..storage.default_task import is_blank
-from ..storage.files import PathLike, atomic_write, existing, expand, read_json
+from ..storage.files import PathLike, atomic_write, existing, on_disk, read_json
 from ..storage.sizing import Sizing
 from . import live_columns
 from .arrangement import Arrangement, for_real_cameras
@@ -113,7 +113,7 @@ class Processor:
     def save(self, path: PathLike) -> None:
         """Write a small JSON file for `load`."""
         content = {STATE_MARKER: STATE_VERSION, "processor": self._settings}
-        with atomic_write(expand(path)) as file:
+        with atomic_write(on_disk(path, "processor file")) as file:
             file.write(json.dumps(content).encode())
 
     @classmethod

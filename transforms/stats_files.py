@@ -9,7 +9,7 @@ import numpy as np
 
 from ..episodes import ACTION, STATE
 from ..episodes.errors import check_choice, listing, mismatch
-from ..storage.files import PathLike, atomic_write, existing, expand, read_json
+from ..storage.files import PathLike, atomic_write, existing, expand, on_disk, read_json
 from ..storage.pickles import load_plain_pickle
 from .foreign_stats import Foreign, encoded, read_foreign, split_choice
 from .scaling import OWNERS
@@ -146,7 +146,7 @@ def write_act_stats(
 
 def _write(path: PathLike, content: bytes) -> None:
     try:
-        with atomic_write(expand(path)) as file:
+        with atomic_write(on_disk(path, "statistics file")) as file:
             file.write(content)
     except OSError as error:
         fix = "Free some space, or choose another path. What was there is unchanged."

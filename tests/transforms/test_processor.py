@@ -280,3 +280,16 @@ class TestStoredByVersion1:
             [1, 1.5, 101.5],
             [0, 0.5],
         )
+
+
+def test_a_url_is_not_taken_for_a_local_folder(tmp_path):
+    data = create("aloha", root=fakes.write_aloha(tmp_path / "data"))
+    for write in (
+        data.processor().save,
+        data.normalizer.save,
+        data.save_stats,
+        lambda url: create("aloha", root=data.root, cache_dir=url).setup("fit"),
+    ):
+        with pytest.raises(DatasetError, match="expected one on a disk, found a URL"):
+            write("memory://bucket/file.json")
+    assert not Path("memory:").exists()
