@@ -10,6 +10,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 import yaml
 from jsonargparse.typing import register_type
 
@@ -112,7 +113,7 @@ def to_plain(value: Any) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, PurePath):
+    if isinstance(value, PurePath | torch.device):
         return str(value)
     if isinstance(value, Mapping):
         return {to_plain(key): to_plain(item) for key, item in without_secrets(value).items()}

@@ -184,3 +184,10 @@ def test_an_option_counts_through_hparams_and_one_that_is_none_warns(folder):
         module.transform = []
     with pytest.warns(UserWarning, match="'exclude' is no option of MixtureDataModule"):
         MixtureDataModule({"a": module}).exclude = "*"
+
+
+def test_a_device_object_comes_back_from_a_checkpoint(tmp_path):
+    root = fakes.write_aloha(tmp_path / "data")
+    (run := trainer(max_steps=1)).fit(Recorder(), AlohaDataModule(root, device=torch.device("cpu")))
+    run.save_checkpoint("run.ckpt")
+    assert AlohaDataModule.load_from_checkpoint("run.ckpt").device == "cpu"
