@@ -50,7 +50,7 @@ def _print(name: str, report: dict[str, Any]) -> None:
             print(printable(f"  and {len(others)} more: {', '.join(map(_place, others))}"))
     print(printable(f"{name} {report['errors']} errors, {report['warnings']} warnings.".strip()))
     if report["options"]:
-        print("Every episode has an error. To train without the arrays at fault:")
+        print("Most episodes have an error. To train without the arrays at fault:")
         for option, value in report["options"].items():
             print(f"{option}: {json.dumps(value)}")
     if report["exclude"]:

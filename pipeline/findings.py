@@ -93,7 +93,7 @@ class Examiner:
     def ways_round(self, findings: list[Finding]) -> tuple[dict[str, Any], list[str]]:
         """Options that get past the errors, and a value for `exclude` beside them, if one is needed.
 
-        That is never all episodes: a camera, or a part of a joined feature, goes in their place.
+        In place of most episodes, a camera or a part of a joined feature goes.
         """
         data, options = self._data, {}
         errors = [finding for finding in findings if finding.severity == "error"]
@@ -103,13 +103,12 @@ class Examiner:
         if is_drawn and any(error.kind == _LEAK for error in errors):
             # Without those the split is drawn anew, and might part two others.
             errors += [finding for finding in findings if finding.kind == _DUPLICATE]
-        if set(data.ids) <= set(_episodes_of(errors)):
-            for name, _ in Counter(error.feature or "" for error in errors).most_common():
-                if 2 * len(set(_episodes_of(errors)).intersection(data.ids)) <= len(data.ids):
-                    break
-                if option := self._doing_without(name, options):
-                    options |= option
-                    errors = [error for error in errors if error.feature != name]
+        for name, _ in Counter(error.feature or "" for error in errors).most_common():
+            if 2 * len(set(_episodes_of(errors)).intersection(data.ids)) <= len(data.ids):
+                break
+            if option := self._doing_without(name, options):
+                options |= option
+                errors = [error for error in errors if error.feature != name]
         if set(data.ids) <= set(excluded := _episodes_of(errors)):
             return {}, []
         return options, spelled_patterns(self._feed.options.exclude) + excluded if excluded else []

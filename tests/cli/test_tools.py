@@ -358,3 +358,12 @@ def test_bench_says_who_sets_the_pace(tool, root, slow):
     )
     found = tool("bench", "run.yaml", "--seconds=0.01", "--json")["pace"]
     assert (found["model"], found["set_by"]) == ("Sleeper", slow)
+
+
+def test_check_gives_up_a_camera_that_few_episodes_have(tool, tmp_path):
+    fakes.write_robomimic(tmp_path, fakes.episodes([3] * 4))
+    with h5py.File(tmp_path / "demos.hdf5", "a") as file:
+        for number in range(3):
+            del file[f"data/demo_{number}/obs/1"]
+    report = tool("check", tmp_path, "--json", status=1)
+    assert (report["options"], report["exclude"]) == ({"cameras": ["0"]}, [])
