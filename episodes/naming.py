@@ -74,8 +74,8 @@ def name_features(
     if unused := [
         n for n, own in named.items() if n not in chosen and _is_a_view(n, stored[own[0]])
     ]:
-        fix = f"{{'{CAMERA_PREFIX}NAME': {named[unused[0]][0]!r}}}"
-        message = f"{listing(unused)} look like pictures, but are no cameras. For uint8 ones, set keys={fix}."
+        fix = f"For one view of uint8, set keys={{'{CAMERA_PREFIX}NAME': {named[unused[0]][0]!r}}}."
+        message = f"{listing(unused)} look like pictures, but are no cameras. {fix}"
         reader.remark("pictures that are no cameras", message)
     return named
 
@@ -119,10 +119,16 @@ def _is_a_view(name: str, stored: Feature) -> bool:
     if name.startswith(CAMERA_PREFIX) or name in (STATE, LATENT) or _OTHER_STEP.search(name):
         return False
     if not (stored.per_step and picture_size(stored.shape)):
-        return False
+        return stored.per_step and stored.dtype == "uint8" and _has_several_views(stored.shape)
     if channels_of(stored.shape) == 1:
         return stored.dtype == "uint8" and not NO_COLOUR.search(name)
     return stored.dtype == "uint8" or (channels_of(stored.shape) == 3 and "float" in stored.dtype)
+
+
+def _has_several_views(shape: tuple[int, ...]) -> bool:
+    """Along an axis of their own, or as further channels."""
+    one = shape[-3:] if len(shape) > 3 else shape[:2] if shape[2:] in ((6,), (9,)) else ()
+    return picture_size(one) is not None
 
 
 def _shorten(reader: Reader, key: str) -> str:

@@ -60,9 +60,10 @@ def describe(
 
 def _is_meant_for_each_step(key: str, stored: Stored, rows: int) -> bool:
     count = next(iter(stored["shape"]), None)
-    if stored["dtype"] != TEXT or count is None:
+    is_grey = stored["dtype"] == "uint8" and picture_size(tuple(stored["shape"][1:]))
+    if not (stored["dtype"] == TEXT or is_grey) or count is None:
         return count in (rows, rows + 1)
-    # A text for each step that is a row short would pass for wordings, of which the first counts.
+    # A row short, texts would pass for wordings, and grey frames for one array of the episode.
     is_near = count > _FEW_ROWS and abs(count - rows) <= _FEW_ROWS
     return (is_near or count in (rows, rows + 1)) and not WORDINGS.search(key)
 

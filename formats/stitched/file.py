@@ -83,7 +83,9 @@ class StitchedFile:
             described = {f"{key}/{n}": camera for n in range(shape[1] // 3 if is_stacked else 1)}
             if not is_stacked:
                 expected = "(steps, 3 x cameras, height, width)"
-                fault = mismatch(self.path, repr(key), expected, shape, "Put the channels first.")
+                fault = mismatch(
+                    self.path, repr(key), expected, shape, "Store RGB, channels first."
+                )
         if shape[0] != sum(self.lengths):
             expected = f"{sum(self.lengths)} rows, the sum of {LENGTHS!r}"
             fault = mismatch(self.path, repr(key), expected, shape[0], "Save the file again.")

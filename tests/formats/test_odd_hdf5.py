@@ -209,3 +209,21 @@ def test_a_virtual_camera_from_another_file_costs_only_itself(tmp_path, caplog, 
         file.create_virtual_dataset(key, layout)
     assert len(all_samples(name, root, cameras=[])[ACTION]) == 3
     assert "a link to 'frames.bin'" in caplog.text
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 12, 16, 3), (3, 12, 16, 6)])
+def test_several_views_in_one_array_are_named(tmp_path, caplog, shape):
+    fakes.write_robomimic(tmp_path, fakes.episodes([3], cameras=0))
+    with h5py.File(tmp_path / "demos.hdf5", "a") as file:
+        file["data/demo_0/obs/stereo"] = np.zeros(shape, "u1")
+    assert create("robomimic", root=tmp_path).state_dim == 3
+    assert "'stereo' look like pictures" in caplog.text
+
+
+def test_grey_frames_that_are_two_rows_short_are_named(tmp_path, caplog):
+    with h5py.File(tmp_path / "episode.h5", "w") as file:
+        file.update(state=np.ones((8, 3)), action=np.ones((8, 2)), wrist=np.ones((6, 12, 16), "u1"))
+    assert create("arrays", root=tmp_path).state_dim == 3
+    assert "'wrist' look like pictures" in caplog.text
+    with pytest.raises(DatasetError, match="'wrist': expected 8 rows, one per action, found 6"):
+        all_samples("arrays", tmp_path, keys={"observation.images.wrist": "wrist"})
