@@ -133,6 +133,7 @@ class Layout(ABC):
     def __init__(self, folder: Path, files: TensorFiles, relative: bool) -> None:
         self.folder, self.files, self.relative = folder, files, relative
         self.unread_frames: list[Path] = []
+        self.chosen: list[str] = []
 
     @classmethod
     def fits(cls, folder: Path) -> bool:
@@ -198,13 +199,15 @@ class Layout(ABC):
 
     @cached
     def _views(self) -> int | None:
-        """As most frame files have. One that differs or does not open is its own episode's fault."""
+        """As most chosen frame files have. One that differs or does not open is its own episode's fault."""
 
         def views_in(path: Path) -> int | None:
             shape = () if path.suffix.lower() in VIDEO_SUFFIXES else self.files.outline(path).shape
             return shape[1] if len(shape) == 5 else None
 
-        votes = list(votes_of([path for _, path in sorted(self._found.items())], views_in))
+        # Others would have to be fetched, if they are in a store.
+        chosen = [self._found[n] for n in map(int, self.chosen) if n in self._found]
+        votes = list(votes_of(chosen or list(self._found.values()), views_in))
         return max(votes, key=votes.count, default=None)
 
 

@@ -88,6 +88,10 @@ class TrajectoryReader(Reader):
                 faults[name] = str(mismatch(folder, "files", expected, found, "Copy it again."))
         return faults
 
+    def prepare_episodes(self, episode_ids: Sequence[str]) -> None:
+        for layout, own_id in map(self._locate, episode_ids):
+            layout.chosen.append(own_id)
+
     def describe(self, episode_id: str) -> Episode:
         layout, own_id = self._locate(episode_id)
         length, arrays, faults = layout.length(own_id), {}, {}
