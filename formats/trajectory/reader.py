@@ -25,7 +25,8 @@ from ...storage.video import Video, import_decoder
 from ..float_images import to_uint8, white_level
 from ..stored_splits import SPLIT_NAMES
 from .dataset import TrajectoryDatasetReader
-from .layouts import ACTIONS, CAMERA, STATES, VIDEO_SUFFIXES, LastFrames, Layout, Part, layout_of
+from .layouts import ACTIONS, CAMERA, STATES, VIDEO_SUFFIXES, Layout, layout_of
+from .parts import LastFrames, Part
 
 
 class TrajectoryReader(Reader):
