@@ -45,19 +45,19 @@ def rate_of(subject: Subject, cores: int) -> Rate:
     return wall_rate(loader_builder(subject)())
 
 
-def starts_per_second(subject: Subject, is_first: bool) -> float:
+def starts_per_second(subject: Subject, is_first: bool, is_spawned: bool) -> float:
     cache = Path(os.environ["ROBOFEED_CACHE"], "starts")
     if is_first:
         shutil.rmtree(cache, ignore_errors=True)
     use_cores(len(CORES))
-    return 1 / seconds_to_start(partial(loader_builder, subject), cache)
+    return 1 / seconds_to_start(partial(loader_builder, subject), cache, is_spawned)
 
 
 def serve() -> None:
     for line in sys.stdin:
-        subject, measure, how = json.loads(line)
+        subject, measure, *how = json.loads(line)
         subject = tuple(subject)
-        found = rate_of(subject, how)() if measure == "rate" else starts_per_second(subject, how)
+        found = rate_of(subject, *how)() if measure == "rate" else starts_per_second(subject, *how)
         print(found, flush=True)
 
 
@@ -78,7 +78,8 @@ class Side:
 def compare(title: str, subject: Subject, sides: list[Side], options: Any) -> np.ndarray:
     """Prints the checkout's time as a multiple of the other commit's. Gives the starts' seconds."""
     cells, rounds, starts = [title], options.rounds, []
-    for request in (("rate", 1), ("rate", len(CORES)), ("start", True), ("start", False)):
+    first, later = (("start", is_first, options.spawn) for is_first in (True, False))
+    for request in (("rate", 1), ("rate", len(CORES)), first, later):
         if options.starts and request[0] == "rate":
             cells.append("")
             continue
@@ -99,6 +100,7 @@ def main() -> None:
     arguments.add_argument("--roots", nargs="+", default=[], help="datasets in place of the suites")
     arguments.add_argument("--options", nargs="+", default=["{}"], help="JSON, for all or each")
     arguments.add_argument("--starts", action="store_true", help="time no batches")
+    arguments.add_argument("--spawn", action="store_true", help="start in new interpreters (slow)")
     options = arguments.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (old := Path(scratch, "then", "robofeed")).mkdir(parents=True)

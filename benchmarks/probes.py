@@ -46,17 +46,23 @@ def _collected(prepare: Prepare) -> Callable[[], Any]:
     return build
 
 
-def seconds_to_start(prepare: Prepare, cache: Path) -> float:
-    """Without a look at memory, which takes a core from the child for some milliseconds."""
-    with _ready_child(prepare, cache, seconds=0) as (_, child):
+def seconds_to_start(prepare: Prepare, cache: Path, is_spawned: bool = False) -> float:
+    """Without a look at memory, which takes a core from the child for some milliseconds.
+
+    A forked child copies each page that it touches, which a user's new interpreter does not.
+    """
+    context = multiprocessing.get_context("spawn") if is_spawned else _CONTEXT
+    with _ready_child(prepare, cache, 0, context) as (_, child):
         child.send("go")
         return child.recv()
 
 
 @contextmanager
-def _ready_child(prepare: Prepare, cache: Path, seconds: float) -> Iterator[tuple[int, Connection]]:
-    ours, theirs = _CONTEXT.Pipe()
-    child = _CONTEXT.Process(target=_load, args=(prepare, cache, seconds, theirs))
+def _ready_child(
+    prepare: Prepare, cache: Path, seconds: float, context: Any = _CONTEXT
+) -> Iterator[tuple[int, Connection]]:
+    ours, theirs = context.Pipe()
+    child = context.Process(target=_load, args=(prepare, cache, seconds, theirs))
     child.start()
     theirs.close()
     ours.recv()
