@@ -1,6 +1,7 @@
 """Decoding and resizing of single frames."""
 
 import io
+from collections import deque
 from collections.abc import Sequence
 from functools import cache
 
@@ -26,19 +27,32 @@ _REDUCED = {
 
 Encoded = bytes | bytearray
 
+# A camera's frames begin alike, and parsing one takes longer than the rest of an episode's set-up.
+_jpeg_headers: deque[tuple[bytes, tuple[tuple[int, ...], str]]] = deque(maxlen=8)
+
 
 def peek(encoded: Encoded) -> tuple[tuple[int, ...], str]:
     """The shape and dtype of an encoded image, from its header alone."""
+    for header, found in tuple(_jpeg_headers):
+        if encoded[: len(header)] == header:
+            return found
     try:
-        with Image.open(io.BytesIO(encoded), formats=_FORMATS) as image:
-            size, mode = (image.height, image.width), image.mode
-            if mode in _GREY_DTYPES or mode.startswith("I"):
-                is_wide = mode == "I" and image.format == "TIFF"
-                return size, _GREY_DTYPES.get(mode, "int32" if is_wide else "uint16")
-            is_deep = image.format == "PNG" and encoded[_PNG_BIT_DEPTH] == 16
-            return (*size, 4 if mode in ("RGBA", "LA") else 3), "uint16" if is_deep else "uint8"
+        with Image.open(file := io.BytesIO(encoded), formats=_FORMATS) as image:
+            found = _shape_and_dtype(image, encoded)
+            if image.format == "JPEG":
+                _jpeg_headers.append((bytes(encoded[: file.tell()]), found))
+            return found
     except (OSError, Image.DecompressionBombError) as error:
         raise ValueError(f"bytes that start with {bytes(encoded[:8])!r}") from error
+
+
+def _shape_and_dtype(image: Image.Image, encoded: Encoded) -> tuple[tuple[int, ...], str]:
+    size, mode = (image.height, image.width), image.mode
+    if mode in _GREY_DTYPES or mode.startswith("I"):
+        is_wide = mode == "I" and image.format == "TIFF"
+        return size, _GREY_DTYPES.get(mode, "int32" if is_wide else "uint16")
+    is_deep = image.format == "PNG" and encoded[_PNG_BIT_DEPTH] == 16
+    return (*size, 4 if mode in ("RGBA", "LA") else 3), "uint16" if is_deep else "uint8"
 
 
 def decode(encoded: Encoded, out: np.ndarray, swap_channels: bool, shape: tuple[int, ...]) -> None:

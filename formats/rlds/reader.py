@@ -291,6 +291,8 @@ class RldsReader(Reader):
 
     def _as_found(self, shard: Shard, record: int, key: str) -> Feature:
         feature, encoding = self._leaves[key]
+        if encoding != "image" and min(feature.shape, default=0) >= 0:
+            return feature
         kind, spans = shard.spans(record, key)
         if encoding == "image" and kind == BYTES and len(spans):
             (first,) = read_spans(shard.path, spans[:1].tolist())

@@ -15,6 +15,7 @@ from robofeed.episodes import ACTION, DatasetError
 from robofeed.storage import Cache, store
 from robofeed.storage.columns import TableColumn
 from robofeed.storage.files import atomic_write, inside
+from robofeed.storage.images import peek
 from robofeed.storage.pickles import load_plain_pickle
 
 
@@ -134,3 +135,9 @@ def test_a_named_path_stays_inside_on_any_system(name):
             inside(root, name)
     elif ":" not in name:
         assert inside(root, name) == root.joinpath(*on_windows.parts)
+
+
+def test_jpeg_frames_that_begin_almost_alike_keep_their_own_shapes():
+    shapes = [(8, 9, 3), (9, 8, 3), (8, 9), (8, 9, 3), (9, 8, 3)]
+    files = [fakes.jpeg(np.zeros(shape, np.uint8)).tobytes() for shape in shapes]
+    assert [peek(file) for file in files] == [(shape, "uint8") for shape in shapes]
