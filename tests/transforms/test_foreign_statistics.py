@@ -1,7 +1,6 @@
-"""Entries of `normalize` with options, and the files and formulas of other projects."""
+"""The files and formulas of other projects, read as `stats_file`."""
 
 import json
-import re
 import warnings
 from pathlib import Path
 
@@ -9,30 +8,27 @@ import fakes
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, everything
+from foreign_files import (
+    FILES,
+    HIGH,
+    LENGTHS,
+    LOW,
+    MASK,
+    PLAIN,
+    SIX,
+    VALUES,
+    actions,
+    module,
+    stretched,
+    write,
+)
+from helpers import assert_same
 from safetensors.numpy import save_file
 
-from robofeed.cli import main
 from robofeed.collate import Gr00tCollator, OpenPiCollator, OpenVlaCollator, WindowCollator
-from robofeed.datamodules import MixtureDataModule, create
+from robofeed.datamodules import create
 from robofeed.episodes import ACTION, STATE, DatasetError
 from robofeed.transforms import Normalizer, Processor, RelativeActions
-
-LENGTHS = [20, 14]
-RANDOM = np.random.default_rng(0)
-# The third column is flat, and the last a gripper.
-VALUES = np.c_[RANDOM.normal(size=(34, 2)) * [1, 1e-5], np.full(34, 3), np.arange(34) % 2].astype(
-    "f4"
-)
-SIX = {
-    "mean": VALUES.mean(0, float),
-    "std": VALUES.std(0, float),
-    "min": VALUES.min(0),
-    "max": VALUES.max(0),
-}
-SIX |= dict(zip(["q01", "q99"], np.quantile(VALUES.astype(float), [0.01, 0.99], 0), strict=True))
-PLAIN = {kind: values.tolist() for kind, values in SIX.items()}
-LOW, HIGH, MASK = SIX["q01"], SIX["q99"], [True, True, True, False]
 
 
 @pytest.fixture(scope="module")
@@ -44,90 +40,6 @@ def root(tmp_path_factory):
     )
 
 
-def module(root, **options):
-    return create("lerobot", root=root, **{"val_fraction": 0} | options)
-
-
-def actions(data):
-    return everything(data.predict_dataloader())[ACTION]
-
-
-def write(name, content):
-    Path(name).write_text(json.dumps(content))
-    return name
-
-
-def test_skip_leaves_columns_raw_and_clip_holds_the_others(root):
-    data = module(root, normalize={ACTION: {"mode": "quantile", "skip": [-1], "clip": True}})
-    plain, batch = actions(module(root, normalize={ACTION: "quantile"})), actions(data)
-    assert plain.abs().max() > 1
-    assert_same(batch[..., :3], plain[..., :3].clamp(-1, 1))
-    assert batch[:, 0, 3].tolist() == VALUES[:, 3].tolist()
-    data.normalizer.save("normalizer.json")
-    loaded = Normalizer.load("normalizer.json")
-    assert_same(loaded.normalize(ACTION, VALUES), batch[:, 0])
-    assert loaded.unnormalize(ACTION, torch.tensor([1.0, 0, 0, 7]))[
-        [0, 3]
-    ].tolist() == pytest.approx([HIGH[0], 7])
-
-
-@pytest.mark.parametrize("is_mixed", [False, True])
-def test_per_step_fits_each_step_of_a_chunk_apart(root, is_mixed):
-    options = {
-        "collate": WindowCollator(1, 3),
-        "transforms": [RelativeActions()],
-        "val_fraction": 0,
-    }
-    options["normalize"] = {ACTION: {"mode": "mean_std", "per_step": True}}
-    data = module(root, **options)
-    if is_mixed:
-        parts = {name: module(root, include=name) for name in "01"}
-        data = MixtureDataModule(parts, stats_from="pooled", **options)
-    for step in range(3):
-        moves = np.concatenate(
-            [own[step:] - own[: len(own) - step] for own in np.split(VALUES, [20])]
-        )
-        np.testing.assert_allclose(
-            data.stats[ACTION]["std"][step], moves.std(0, float, ddof=1), rtol=1e-6
-        )
-    processor = data.processor(*["0"] * is_mixed)
-    np.testing.assert_allclose(
-        processor.action(actions(data)[2], {STATE: VALUES[2]}), VALUES[2:5], atol=1e-5
-    )
-    with pytest.raises(DatasetError, match="ends in .3, 4."):
-        processor.action(actions(data)[2, :2], {STATE: VALUES[2]})
-
-
-@pytest.mark.parametrize(
-    ("entry", "message"),
-    [
-        ({"mode": "quantile", "skips": [1]}, "Did you mean 'skip'"),
-        ({"skip": [4]}, "columns under 4"),
-        ({"skip": ["grip"]}, "column numbers"),
-        ({"skip": [False, True]}, "column numbers"),
-        ({"mode": "mean_std", "clip": True}, "to clip"),
-        ({"mode": "min_max", "clip": "no"}, "true or false"),
-        ({"per_step": True}, "reaches step 20"),
-    ],
-)
-def test_a_wrong_entry_is_named(root, entry, message):
-    with pytest.raises(DatasetError, match=message):
-        actions(module(root, normalize={ACTION: entry}, collate=WindowCollator(1, 21)))
-
-
-def stretched(added):
-    with np.errstate(invalid="ignore"):
-        return 2 * (VALUES - LOW) / (HIGH - LOW + added) - 1
-
-
-FILES = {
-    "openpi": {"norm_stats": {"state": PLAIN, "actions": PLAIN}},
-    "openvla": {
-        "bridge": {"proprio": PLAIN, "action": PLAIN | {"mask": MASK}, "num_transitions": 34}
-    },
-    "gr00t": {STATE: PLAIN, ACTION: PLAIN},
-    "lerobot": {STATE: PLAIN | {"count": [34]}, ACTION: PLAIN | {"count": [34]}},
-}
 FLAT = np.arange(4) == 2
 
 
@@ -234,55 +146,6 @@ def test_only_gr00t_clips_a_prediction(root):
         assert back[0] == pytest.approx(LOW[0] + reach * (HIGH[0] - LOW[0]))
 
 
-@pytest.mark.parametrize("owner", FILES)
-def test_each_style_is_written_as_its_owner_lays_it_out(root, owner):
-    skip = "--data.normalize={action: {mode: quantile, skip: [3]}}"
-    assert main(["stats", str(root), "--style", owner, "--data.val_fraction=0", skip]) == 0
-    written, expected = json.loads(Path("stats.json").read_text()), FILES[owner]
-    if owner == "openvla":
-        assert written[root.name].pop("num_trajectories") == 2
-        written, expected = written[root.name], expected["bridge"]
-        assert written.pop("num_transitions") == 34
-    if owner == "openpi":
-        written, expected = written["norm_stats"], expected["norm_stats"]
-    assert written.keys() == expected.keys() - {"num_transitions"}
-    for name, stats in written.items():
-        assert stats.keys() == expected[name].keys() - (
-            {"min", "max"} if owner == "openpi" else set()
-        )
-        for kind, values in stats.items():
-            np.testing.assert_allclose(values, expected[name][kind], rtol=1e-6)
-    assert module(root, stats_file="stats.json").normalizer.floors == owner
-
-
-@pytest.mark.parametrize(
-    ("owner", "entry", "columns"),
-    [
-        ("openpi", {"mode": "quantile"}, "1, 2"),
-        ("openpi", {"mode": "mean_std", "skip": [0]}, "0"),
-        ("gr00t", {"mode": "mean_std"}, "2"),
-        ("gr00t", {"mode": "quantile"}, "1"),
-        ("openvla", {"mode": "quantile", "skip": [0]}, "1"),
-        ("openvla", {"mode": "quantile", "skip": [1]}, None),
-        ("lerobot", {"mode": "mean_std"}, None),
-    ],
-)
-def test_columns_that_the_owner_would_scale_otherwise_are_named(tmp_path, owner, entry, columns):
-    # A column that moves, a gripper that closes once, and a flat one.
-    values = np.c_[np.arange(300), np.arange(300) == 9, np.full(300, 3)].astype("f4")
-    root = fakes.write_lerobot(tmp_path / "data", [fakes.Episode(values, values, [])])
-
-    def named(data):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            data.save_stats("stats.json", style=owner)
-        said = " ".join(str(each.message) for each in caught)
-        return re.findall(r"scales the columns \[(.*?)\] of 'action'", said)
-
-    assert named(module(root, normalize={ACTION: entry})) == [columns] * bool(columns)
-    assert named(module(root, normalize={ACTION: entry["mode"]}, stats_file="stats.json")) == []
-
-
 def test_a_column_far_outside_the_file_is_named(root):
     moved = {
         kind: [values[0] + 50 * (kind != "std"), *values[1:]] for kind, values in PLAIN.items()
@@ -364,26 +227,6 @@ def test_the_real_samples_own_files_are_read(reference, sample):
     assert data.stats[ACTION]["mean"].tolist() == json.loads(path.read_text())[ACTION]["mean"]
 
 
-def test_the_owners_own_loaders_read_our_files(root):
-    data = module(root)
-    data.save_stats("meta/stats.json", style="lerobot")
-    loaded = pytest.importorskip("lerobot.datasets.utils").load_stats(Path())
-    np.testing.assert_allclose(loaded[ACTION]["std"], SIX["std"], rtol=1e-6)
-    data.save_stats("norm_stats.json", style="openpi")
-    loaded = pytest.importorskip("openpi.shared.normalize").load(".")
-    np.testing.assert_allclose(loaded["actions"].q99, HIGH, rtol=1e-6)
-
-
-@pytest.mark.parametrize("owner", FILES)
-def test_reordered_columns_come_back_in_every_style(root, owner):
-    data = module(root, keys={ACTION: "action[3, 0:3]"})
-    data.save_stats("stats.json", style=owner)
-    again = module(root, keys={ACTION: "action[3, 0:3]"}, stats_file="stats.json")
-    again.save_stats("ours.json")
-    for own in (again, module(root, keys={ACTION: "action[3, 0:3]"}, stats_file="ours.json")):
-        assert own.stats[ACTION]["mean"].tolist() == data.stats[ACTION]["mean"].tolist()
-
-
 def test_an_action_that_is_made_of_the_state_takes_the_states_statistics(root):
     other = {kind: [value + 0.5 for value in values] for kind, values in PLAIN.items()}
     path, options = (
@@ -404,11 +247,3 @@ def test_our_file_with_an_owners_formula_is_held_to_its_steps_and_columns(root):
     ]:
         with pytest.raises(DatasetError, match=message):
             module(root, stats_file="ours.json", **other).setup("fit")
-
-
-@pytest.mark.parametrize("owner", ["openvla", "gr00t"])
-def test_statistics_without_a_range_make_no_file_that_needs_one(root, owner):
-    module(root).save_stats("openpi.json", style="openpi")
-    with pytest.raises(DatasetError, match="expected 'min' and 'max', found 'mean'"):
-        module(root, stats_file="openpi.json").save_stats("other.json", style=owner)
-    assert not Path("other.json").exists()
