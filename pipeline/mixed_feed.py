@@ -9,7 +9,7 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
-from ..episodes import ACTION, STATE, Feature
+from ..episodes import Feature
 from ..episodes.cached import cached
 from ..episodes.errors import DatasetError, check_choice, listing, mismatch
 from ..episodes.reader import Split
@@ -35,6 +35,7 @@ from .data_stats import Shared
 from .feed import Feed
 from .loading.host import Host, Stage
 from .loading.workers import ImageWork
+from .mixture_checks import check_feeds, check_latent_slots, warn_of_column_orders
 from .options import MixOptions
 from .order.chances import Chances
 from .order.lazy_order import LazyOrder
@@ -54,7 +55,7 @@ class MixedFeed(BaseFeed[MixOptions]):
         for name in options:
             check_choice("option", name, MixOptions.names())
         super().__init__(own := MixOptions(**options))
-        _check(feeds, own)
+        check_feeds(feeds, own)
         lent = {"seed": own.seed} | ({"allow_data_change": True} if own.allow_data_change else {})
         self.feeds: dict[str, Feed] = {}
         for name, feed in feeds.items():
@@ -150,7 +151,7 @@ class MixedFeed(BaseFeed[MixOptions]):
             self._check_shared_statistics()
         self._check_loaded_statistics()
         check_split(self._parts_by_name, self.options)
-        _warn_of_column_orders(self.feeds)
+        warn_of_column_orders(self.feeds)
         road = self._road(stage, host)
         parts = {
             name: feed.batches(stage, threads, host, road) for name, feed in self.feeds.items()
@@ -276,7 +277,7 @@ class MixedFeed(BaseFeed[MixOptions]):
 
     def _aligner(self, training: bool) -> Aligner:
         """A dataset that is absent from a split still has a say in the shape of its batches."""
-        _check_latent_slots({name: feed.embedded_cameras for name, feed in self.feeds.items()})
+        check_latent_slots({name: feed.embedded_cameras for name, feed in self.feeds.items()})
         examples = {name: feed.examples(training) for name, feed in self.feeds.items()}
         if not (examples := {name: each for name, each in examples.items() if len(each)}):
             fix = "Shorten the collator's windows, or let it pad."
@@ -355,55 +356,3 @@ class MixedFeed(BaseFeed[MixOptions]):
                     "Give all datasets one `normalize` and `transforms`, or use `adopt_checkpoint`."
                 )
                 raise mismatch(name, "statistics", "those of the model's weights", found, fix)
-
-
-def _check_latent_slots(cameras: Mapping[str, list[str]]) -> None:
-    slots = {(camera, slot) for own in cameras.values() for slot, camera in enumerate(own)}
-    if len(slots) > len(dict(slots)):
-        raise DatasetError(
-            f"cameras: expected embedded ones in one order, found {cameras}. Set the mixture's `cameras`."
-        )
-
-
-def _warn_of_column_orders(feeds: Mapping[str, Feed]) -> None:
-    """A mixture takes columns by their places, and the same names in two orders are rarely meant."""
-    first: dict[object, tuple[str, tuple[str, ...]]] = {}
-    for dataset, feed in feeds.items():
-        for name in sorted(feed.features.keys() & {STATE, ACTION}):
-            own = feed.features[name].names or ()
-            other, usual = first.setdefault((name, frozenset(own)), (dataset, own))
-            if own != usual:
-                found = f"{name!r} has the columns {usual} in {other!r}, but {own} in {dataset!r}"
-                fix = f"To line them up, list them in `keys`, as in 'KEY[{', '.join(usual)}]'."
-                warnings.warn(f"{found}. {fix}", stacklevel=2)
-
-
-def _check(feeds: Mapping[str, Feed], options: MixOptions) -> None:
-    if not feeds or not all(isinstance(feed, Feed) for feed in feeds.values()):
-        raise DatasetError(f"feeds: expected a dict of feeds of one dataset each, found {feeds!r}.")
-    check_choice("stats_from", source := options.stats_from, ["each", "pooled", *feeds])
-    for name, own in ((name, feed.options) for name, feed in feeds.items()):
-        has_other_device = own.device not in (None, "auto", options.target)
-        if own.images_on_device or has_other_device or (own.target and not options.target):
-            raise DatasetError(
-                f"{name}: a mixture cannot use `images_on_device` or `device` of one dataset. "
-                "Set the mixture's own `device`."
-            )
-        if own.shuffle_window not in (None, options.shuffle_window):
-            raise DatasetError(
-                f"{name}: a mixture cannot use the `shuffle_window` of one dataset. "
-                "Set the mixture's own."
-            )
-        if source not in ("each", name) and (own.stats_dir or own.stats_file):
-            raise DatasetError(
-                f"{name}: expected stats_from={source!r} or its own statistics, found both."
-            )
-    if (weights := options.weights) is not None and not (
-        isinstance(weights, Mapping)
-        and weights.keys() == feeds.keys()
-        and all(0 <= weight < float("inf") for weight in weights.values())
-        and any(weights.values())
-    ):
-        raise DatasetError(
-            f"weights: expected a share from 0 for each of {listing(feeds)}, found {weights}."
-        )
