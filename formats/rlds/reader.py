@@ -98,8 +98,7 @@ class RldsReader(Reader):
         if self._last_step == "drop" or (self._last_step == "auto" and is_filler):
             self._shortened.add(episode_id)
         if (features := self._layouts.get(layout := tuple(sizes.items()))) is None:
-            declared = {key: leaf.feature for key, leaf in self._leaves.items()}
-            features = self._layouts[layout] = declared | sizes
+            features = self._layouts[layout] = self._features | sizes
         length -= episode_id in self._shortened
         return Episode(episode_id, shard.path, length, features, record)
 
@@ -209,6 +208,11 @@ class RldsReader(Reader):
         return leaves
 
     @cached
+    def _features(self) -> dict[str, Feature]:
+        """As they are declared."""
+        return {key: leaf.feature for key, leaf in self._leaves.items()}
+
+    @cached
     def _schema(self) -> str:
         return digest(repr(self._leaves))
 
@@ -261,10 +265,8 @@ class RldsReader(Reader):
             if len(own) != length or (own[:, 0] == own[:, 1]).any()
         ]
         found = {key: self._as_found(shard, record, key) for key in self._leaves}
-        sizes = {key: own for key, own in found.items() if own != self._leaves[key].feature}
-        stored = Episode(
-            "", shard.path, length, {k: leaf.feature for k, leaf in self._leaves.items()}, record
-        )
+        sizes = {key: own for key, own in found.items() if own != self._features[key]}
+        stored = Episode("", shard.path, length, self._features, record)
         numbers = [key for key, feature in stored.arrays.items() if feature.is_numeric]
 
         def rows_of(key: str) -> np.ndarray:

@@ -84,9 +84,9 @@ def _shard_paths(folder: Path, name: str, split: dict[str, Any]) -> list[Path | 
 def _usual_shards(folder: Path, name: str, split: str, count: int) -> dict[int, Path]:
     """By index, and of one build: another may have left its shards in the folder."""
     builds: dict[tuple[str, int], dict[int, Path]] = {}
-    for match in filter(None, (_SHARD.fullmatch(path.name) for path in folder.iterdir())):
-        if (prefix := match[1].lower()).endswith(f"-{split}".lower()):
-            builds.setdefault((prefix, int(match[3])), {})[int(match[2])] = folder / match[0]
+    for path, build, index in _shards_in(folder):
+        if build[0].endswith(f"-{split}".lower()):
+            builds.setdefault(build, {})[index] = path
     fits = {own: (own[1] == count, own[0] == f"{name}-{split}".lower()) for own in builds}
     best = [builds[own] for own, fit in fits.items() if fit == max(fits.values())]
     if len(best) > 1:
@@ -96,12 +96,17 @@ def _usual_shards(folder: Path, name: str, split: str, count: int) -> dict[int, 
     return best[0] if best else {}
 
 
+def _shards_in(folder: Path) -> Iterator[tuple[Path, tuple[str, int], int]]:
+    """Each with its build, which is the start of its name and the count of shards, and its index."""
+    for match in filter(None, (_SHARD.fullmatch(path.name) for path in folder.iterdir())):
+        yield folder / match[0], (match[1].lower(), int(match[3])), int(match[2])
+
+
 def undeclared_shards(
     folder: Path, declared: Collection[Path], splits: Collection[str]
 ) -> tuple[list[Path], list[Path]]:
     """Further shards of a build that is read, and those of splits that are not declared."""
-    matches = filter(None, (_SHARD.fullmatch(path.name) for path in sorted(folder.iterdir())))
-    builds = {folder / match[0]: (match[1].lower(), int(match[3])) for match in matches}
+    builds = {path: build for path, build, _ in sorted(_shards_in(folder))}
     read = {builds.pop(path) for path in declared if path in builds}
     endings = tuple(f"-{split}".lower() for split in splits)
     return (
