@@ -55,8 +55,11 @@ def selected(
         for key in keys
         for group, places in order.groups(key).items()
     }
-    chosen = []
-    for term in map(str.strip, text.partition("[")[2].rstrip()[:-1].split(",")):
+    chosen, terms = [], [own.strip() for own in text.partition("[")[2].rstrip()[:-1].split(",")]
+    if terms[0] in (":", "...") and terms[1:]:
+        found, fix = "NumPy's axis of steps too", f"Drop the `{terms[0]},`."
+        raise mismatch(where, f"keys: {text!r}", "columns alone", found, fix)
+    for term in terms:
         if not (found := _places(term, len(columns), names, groups)):
             raise _no_such_columns(
                 f"{where}: keys: {text!r}", term, len(columns), [*groups, *names]

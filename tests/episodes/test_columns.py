@@ -70,6 +70,8 @@ def test_selectors_take_their_columns_in_the_order_given(root, given, columns):
         ("action[5]", "within 0:5"),
         ("action[3:1]", "found '3:1'"),
         ("action[::0]", "found '::0'"),
+        ("action[:, 0:2]", "columns alone.*Drop the `:,`"),
+        ("action[..., 1]", "columns alone"),
         ("action[]", "found ''"),
         ("action[rigth_arm]", "'left_arm'.*Did you mean 'right_arm'"),
         ("action[0, foot_*]", r"found 'foot_\*'"),
