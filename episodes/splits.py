@@ -79,7 +79,7 @@ class Splitter:
             sides[np.flatnonzero(own)] = SIDES.index(side)
         free = np.flatnonzero(sides == _FREE)
         is_disputed = len(marks.named) > 1 and np.logical_and(*marks.named.values()).any()
-        if is_disputed or len(free) < (self.fold[1] if self.fold else 2):
+        if is_disputed or len(free) < 2:
             return None  # There is something to say.
         has_val = "val" in marks.named or (sides == _VAL).any() or self.fold is not None
         usual = 0 if has_val else DEFAULT_VAL_FRACTION
@@ -90,6 +90,8 @@ class Splitter:
             kept = max(0, len(pile) - held_out(len(free), fraction))
             sides[pile[kept:]], pile = side, pile[:kept]
         sides[pile] = _TRAIN
+        if self.fold and len(pile) < self.fold[1]:
+            return None
         if self.fold:
             sides[pile[self.fold[0] :: self.fold[1]]] = _VAL
         if pinned:
@@ -112,11 +114,12 @@ class Splitter:
         if marks.strata is not None and not (val or test or self.fold):
             fix = "Set val_fraction, test_fraction or fold, or drop it."
             raise mismatch(where, "stratify_by", "a share to draw", "none", fix)
-        if self.fold and len(free) < self.fold[1]:
-            expected, fix = f"{self.fold[1]} episodes or groups", "Use fewer folds."
-            raise mismatch(where, "fold", expected, len(free), fix)
         draw = self._hashed if self.method == "hash" else self._drawn
         sides |= draw(free, units, val, test)
+        if self.fold and (left := sum(sides[unit] != "test" for unit in free)) < self.fold[1]:
+            found = f"{left}" + " beside the test set" * (left < len(free))
+            expected, fix = f"{self.fold[1]} episodes or groups", "Use fewer folds."
+            raise mismatch(where, "fold", expected, found, fix)
         for unit in free if marks.known_groups else ():
             sides[unit] = marks.known_groups.get(units.name(unit), sides[unit])
         sides |= units.pinned(pinned)

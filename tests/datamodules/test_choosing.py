@@ -9,7 +9,7 @@ import pytest
 import torch
 import yaml
 from helpers import anchors, assert_same, everything, write_labels
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from runs import SaveEverywhere, fit
 
@@ -76,6 +76,9 @@ def test_each_value_gets_its_share_and_keeps_a_training_episode(strata, val, tes
 @given(VALUES, st.sampled_from(["random", "hash"]), st.sampled_from(["", "groups"]), SEEDS)
 def test_folds_share_out_all_but_one_test_set(values, method, marked, seed):
     marks = {marked: values} if marked else {}
+    whole = sides(Splitter(0, 0.2, seed, method), range(len(values)), **marks)
+    units = values if marked else range(len(values))
+    assume(len({unit for unit, side in zip(units, whole, strict=True) if side == "train"}) > 1)
     folds = [
         sides(Splitter(None, 0.2, seed, method, (k, 2)), range(len(values)), **marks)
         for k in (0, 1)
@@ -149,6 +152,8 @@ def test_options_that_contradict_each_other_raise_at_once(options, message):
         ({"group_by": "kind", "where": "kind = 'a'"}, "two groups"),
         ({"group_by": "operator", "stratify_by": "weight"}, "one value in each group"),
         ({"group_by": "kind", "fold": (0, 3)}, "3 episodes or groups, found 2"),
+        ({"group_by": "operator", "fold": (3, 4), "test_fraction": 0.1}, "3 beside the test set"),
+        ({"fold": (0, 12), "test_fraction": 0.25}, "found 9 beside the test set"),
         ({"balance_by": "note"}, "a value of 'note', found none for '0'"),
         ({"weight_by": "kind"}, "numbers from 0 in 'kind', found '0: b'"),
         ({"weight_by": "weight", "where": "weight = 0"}, "only zeros"),
