@@ -10,9 +10,7 @@ from ..episodes.cached import cached
 from ..episodes.entries import taken
 from ..episodes.errors import mismatch
 from ..episodes.reader import Split
-from ..transforms.statistics import (
-    Statistics,
-)
+from ..transforms.statistics import Statistics
 from .choosing import choice_records
 from .choosing.division import Division
 from .choosing.table import Table
@@ -123,7 +121,7 @@ class DataSplit:
         if stage == "train" and not len(self.by_side["train"]):
             val, test = len(self.by_side["val"]), len(self.by_side["test"])
             found = f"none, with {val} for validation and {test} for testing"
-            fix = "Lower val_fraction or test_fraction."
+            fix = "Lower val_fraction or test_fraction, or narrow val_where or test_where."
             raise mismatch(data.where, "split", "a training episode", found, fix)
         return self.by_side[stage]
 
