@@ -11,6 +11,7 @@ from ..episodes.entries import taken
 from ..episodes.errors import mismatch
 from ..episodes.reader import Split
 from ..transforms.statistics import Statistics
+from . import differences
 from .choosing import choice_records
 from .choosing.division import Division
 from .choosing.table import Table
@@ -138,6 +139,10 @@ class DataSplit:
         if self.carried:
             return self.carried.sides
         then, options = (self.restored or {}).get("data"), self._options
-        if then and (options.allow_data_change or choice_records.was_refreshed(then, options)):
+        if then and options.allow_data_change:
             return choice_records.sides_in(then)
-        return {}
+        if not (then and choice_records.was_refreshed(then, options)):
+            return {}
+        # Another dataset may have the same ids.
+        others = set(differences.edited(then, self.opened.content))
+        return {i: side for i, side in choice_records.sides_in(then).items() if i not in others}

@@ -13,7 +13,7 @@ from ..storage import EpisodeStore
 from ..storage.packing import hashed
 from ..transforms.storing import lists_differ, spelled
 from .choosing.choice_records import of_choices
-from .packed_records import MOST_PLAIN_EPISODES, PACKED, comparable, packed_episodes
+from .packed_records import MOST_PLAIN_EPISODES, PACKED, comparable, episodes_in, packed_episodes
 
 
 def content_record(data: EpisodeStore, used: list[str]) -> dict[str, Any]:
@@ -38,12 +38,18 @@ def of_data(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return _of_plain_data(*comparable(then, now))
 
 
+def edited(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """The ids that both records have, with other content."""
+    old, new = episodes_in(then), episodes_in(now)
+    return [i for i in new if i in old and list(old[i]) != list(new[i])]
+
+
 def _of_plain_data(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     old, new = then["episodes"], now["episodes"]
     kinds = {
         "episodes added": [i for i in new if i not in old],
         "episodes removed": [i for i in old if i not in new],
-        "episodes edited": [i for i in new if i in old and list(old[i]) != list(new[i])],
+        "episodes edited": edited(then, now),
     }
     if not any(kinds.values()):
         was = {i: name for name, ids in then["split"].items() for i in ids}

@@ -42,6 +42,16 @@ def split_in(record: Record) -> Mapping[str, list[str]]:
         return _split(record[PACKED], json.loads(from_text(record[PACKED]["ids"])))
 
 
+def episodes_in(record: Record) -> Mapping[str, list[int]]:
+    """Each one's length and checksum."""
+    if "episodes" in record:
+        return record["episodes"]
+    own = record[PACKED]
+    with _unpacking():
+        pairs = np.stack([unpacked(own["lengths"]), unpacked(own["checksums"])], 1).tolist()
+        return dict(zip(json.loads(from_text(own["ids"])), pairs, strict=True))
+
+
 def comparable(then: Record, now: Record) -> tuple[Record, Record]:
     """Both in the plain form, but without their episodes if those are packed and the same."""
     if PACKED in then and then[PACKED] == now.get(PACKED):
@@ -55,9 +65,8 @@ def plain(record: Record) -> Record:
         return record
     own, rest = record[PACKED], {key: value for key, value in record.items() if key != PACKED}
     with _unpacking():
-        ids = json.loads(from_text(own["ids"]))
-        pairs = np.stack([unpacked(own["lengths"]), unpacked(own["checksums"])], 1).tolist()
-        rest |= {"episodes": dict(zip(ids, pairs, strict=True)), "split": _split(own, ids)}
+        rest["episodes"] = episodes_in(record)
+        rest["split"] = _split(own, list(rest["episodes"]))
         if "choices" in rest:
             rest["choices"] = json.loads(from_text(own["choices"])) | rest["choices"]
     return rest

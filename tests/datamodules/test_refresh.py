@@ -2,6 +2,7 @@
 
 import shutil
 
+import fakes
 import pytest
 import torch
 from helpers import anchors, assert_same, everything, joined, write_labels
@@ -293,3 +294,12 @@ def test_statistics_that_a_refresh_kept_outlast_the_options_for_drawing(root, st
         assert (len(data.episodes), data.stats[ACTION]["count"]) == (2, 16)
     data.transforms = [RelativeActions(state_columns=[0, 1])]
     assert data.stats[ACTION]["count"] == 8
+
+
+def test_a_grown_split_does_not_bind_other_data_with_the_same_ids(root, tmp_path):
+    data = create("aloha", root=root, val_where="length = 5 OR id = 'episode_0.hdf5'")
+    data.refresh()
+    other = fakes.write_aloha(tmp_path / "other", fakes.episodes([6, 6, 5, 6], cameras=0))
+    restored = create("aloha", root=other, val_where=data.val_where)
+    restored.load_state_dict(data.state_dict())
+    assert restored.val_episodes == ["episode_0.hdf5", "episode_2.hdf5"]
