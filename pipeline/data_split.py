@@ -140,6 +140,7 @@ class DataSplit:
             return self.carried.sides
         then, options = (self.restored or {}).get("data"), self._options
         if then and options.allow_data_change:
+            choice_records.warn_of_idle_split(then, options)
             return choice_records.sides_in(then)
         if not (then and choice_records.was_refreshed(then, options)):
             return {}

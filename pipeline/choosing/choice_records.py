@@ -1,5 +1,6 @@
 """What a checkpoint keeps about labels, filters, splits and draws, and how others differ from it."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
@@ -36,6 +37,17 @@ def was_refreshed(record: Mapping[str, Any], options: Options) -> bool:
         return False
     now = spelled_options(options)
     return all(choices["options"].get(name) == now.get(name) for name in SPLIT_OPTIONS)
+
+
+def warn_of_idle_split(record: Mapping[str, Any], options: Options) -> None:
+    """For a run that keeps the record's sides. One without choices has not stored its fractions."""
+    was, now = record.get("choices", {}).get("options", {}), spelled_options(options)
+    if idle := [n for n in (SPLIT_OPTIONS if was else SPLITTING) if was.get(n) != now.get(n)]:
+        warnings.warn(
+            f"The checkpoint's episodes keep their split, although {idle} changed. For another "
+            "split, load only the model and the statistics.",
+            stacklevel=2,
+        )
 
 
 def of_choices(then: Mapping[str, Any], now: Mapping[str, Any], data_differs: bool) -> list[str]:

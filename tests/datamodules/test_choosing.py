@@ -399,3 +399,11 @@ def test_acts_own_shift_on_top_of_the_option_is_pointed_out(tmp_path):
 def test_check_names_options_that_would_stop_a_run(root, capsys):
     assert main(["check", str(root), "--data.weight_by", "nope"]) == 1
     assert "weight_by: expected one of the columns" in capsys.readouterr().out
+
+
+def test_a_condition_that_a_kept_split_overrules_is_pointed_out(root):
+    before = labelled(root)
+    data = labelled(root, val_where="operator = 1", allow_data_change=True)
+    data.load_state_dict(before.state_dict())
+    with pytest.warns(UserWarning, match=r"keep their split, although \['val_where'\]"):
+        assert data.val_episodes == before.val_episodes
