@@ -38,3 +38,9 @@ def as_truths(values: list[Any]) -> list[Any]:
     known |= {0: False, 1: True, "0": False, "1": True}
     is_truths = all(truth is not None for value, truth in known.items() if value is not None)
     return [known[value] for value in values] if is_truths else values
+
+
+def as_key(value: Any) -> str:
+    """One for 2, 2.0 and "2", since a column may be of another kind in each dataset."""
+    is_whole = isinstance(value, bool | float) and float(value).is_integer()
+    return str(int(value) if is_whole else value)

@@ -20,7 +20,7 @@ class Marks:
         named: For `val` and `test`, whether an episode is to be there.
         groups: Episodes with one value stay together.
         strata: Each value is to get its share.
-        known_groups: The sides that other datasets have given to values of `groups`.
+        known_groups: The sides that other datasets have given to values of `groups`, by `as_key`.
     """
 
     named: Mapping[Split, np.ndarray] = field(default_factory=dict)

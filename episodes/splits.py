@@ -13,6 +13,7 @@ import torch
 from .entries import Entries, Entry
 from .errors import DatasetError, listing, mismatch
 from .reader import Split
+from .scalars import as_key
 from .split_units import Marks, Units, copies_in, sources_of
 
 DEFAULT_VAL_FRACTION = 0.05
@@ -121,7 +122,7 @@ class Splitter:
             expected, fix = f"{self.fold[1]} episodes or groups", "Use fewer folds."
             raise mismatch(where, "fold", expected, found, fix)
         for unit in free if marks.known_groups else ():
-            sides[unit] = marks.known_groups.get(units.name(unit), sides[unit])
+            sides[unit] = marks.known_groups.get(as_key(units.name(unit)), sides[unit])
         sides |= units.pinned(pinned)
         numbers = np.array([SIDES.index(sides[unit]) for unit in units.of_episode], np.int8)
         if self.method == "hash" and (val or self.fold) and _VAL not in numbers:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...episodes.cached import cached
 from ...episodes.reader import Split
+from ...episodes.scalars import as_key
 from ...episodes.split_units import Marks
 from ...storage import EpisodeStore
 from ..options import Options
@@ -67,7 +68,7 @@ class Division:
         if not self._pinned or self.options.holds_nothing_out:
             return {}
         pairs = zip(self._data.ids, self.groups or (), strict=False)
-        return {group: self._pinned[i] for i, group in pairs if i in self._pinned}
+        return {as_key(group): self._pinned[i] for i, group in pairs if i in self._pinned}
 
     @cached
     def sides(self) -> list[Split]:

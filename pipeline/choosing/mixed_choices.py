@@ -8,6 +8,7 @@ import numpy as np
 
 from ...episodes.errors import listing, mismatch
 from ...episodes.reader import Split
+from ...episodes.scalars import as_key
 from ..options import MixOptions
 from ..order.chances import Chances
 from ..split_and_stats import SplitAndStats
@@ -23,8 +24,8 @@ def groups_in(parts: Mapping[str, SplitAndStats]) -> dict[Any, Split]:
         if division.options.holds_nothing_out:
             continue
         for group, side in zip(division.groups or (), division.sides, strict=False):
-            if group is not None and sides.setdefault(group, side) != side:
-                found, fix = f"{group!r} in {sides[group]} and {side}", "Hold out whole groups."
+            if group is not None and (first := sides.setdefault(as_key(group), side)) != side:
+                found, fix = f"{group!r} in {first} and {side}", "Hold out whole groups."
                 raise mismatch(name, "group_by", "each group on one side", found, fix)
     return sides
 
@@ -52,7 +53,9 @@ def joint_chances(parts: list[SplitAndStats], options: MixOptions) -> list[Chanc
         ]
     whole = Chances(*(np.concatenate(arrays) for arrays in zip(*map(_arrays, own), strict=True)))
     values = [
-        value for part in parts for value in part.split.division.drawn_by["balance_by"].values()
+        as_key(value)
+        for part in parts
+        for value in part.split.division.drawn_by["balance_by"].values()
     ]
     cuts = np.cumsum([len(each.counts) for each in own[:-1]], dtype=int)
     pieces = (np.split(array, cuts) for array in _arrays(whole.balanced(values)))

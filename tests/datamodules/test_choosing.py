@@ -407,3 +407,19 @@ def test_a_condition_that_a_kept_split_overrules_is_pointed_out(root):
     data.load_state_dict(before.state_dict())
     with pytest.warns(UserWarning, match=r"keep their split, although \['val_where'\]"):
         assert data.val_episodes == before.val_episodes
+
+
+def test_a_value_is_one_whether_a_dataset_has_it_as_a_number_or_as_text(root):
+    def beside_text(**options):
+        numbers = write_labels("x.csv", IDS, operator=[0, 1, 2] * 4)
+        texts = write_labels("y.csv", IDS, operator=[2, 1, 0, "guest"] * 3)
+        files = {"x": numbers, "y": texts}
+        datasets = {n: create("stitched", root=root, labels=own) for n, own in files.items()}
+        return MixtureDataModule(datasets, normalize={}, batch_size=1, **options)
+
+    for seed in range(4):
+        table = beside_text(group_by="operator", val_fraction=0.25, split_seed=seed).table
+        assert set(table.groupby("operator").split.nunique()) == {1}
+    counts = drawn(beside_text(balance_by="operator", val_fraction=0), "operator")
+    assert len(counts) == 4
+    assert max(counts.values()) - min(counts.values()) <= 2
