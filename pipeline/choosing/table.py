@@ -92,9 +92,12 @@ class Table:
         return Table(self.where, self.columns | columns)
 
     def in_mixture(self, dataset: str) -> "Table":
-        return self.adding(
-            id=[f"{dataset}/{i}" for i in self.ids], dataset=[dataset] * len(self.ids)
-        )
+        ours = {"id": [f"{dataset}/{i}" for i in self.ids], "dataset": [dataset] * len(self.ids)}
+        columns = dict(self.columns)
+        name = _spelled_as("dataset", columns)
+        if name and set(own := columns.pop(name)) - {dataset, None}:
+            columns[f"stored_{name}"] = own
+        return Table(self.where, columns | ours)
 
     def plain(self) -> Columns:
         return {name: self.columns[name] for name in self._in_order()}

@@ -423,3 +423,8 @@ def test_a_value_is_one_whether_a_dataset_has_it_as_a_number_or_as_text(root):
     counts = drawn(beside_text(balance_by="operator", val_fraction=0), "operator")
     assert len(counts) == 4
     assert max(counts.values()) - min(counts.values()) <= 2
+
+
+def test_a_datasets_own_column_called_dataset_stays_in_a_mixture(root):
+    table = MixtureDataModule({"x": labelled(root, {"dataset": list("ab") * 6})}).table
+    assert (list(table.dataset), list(table.stored_dataset)) == (["x"] * 12, list("ab") * 6)
