@@ -6,7 +6,8 @@ from typing import Any, Protocol
 
 import torch.distributed as dist
 
-from ...episodes.errors import DatasetError, listing
+from ...episodes.errors import DatasetError, listing, mismatch
+from ...storage import EpisodeStore
 from ..data_split import Carried
 from ..order.stream import Progress
 from ..split_and_stats import SplitAndStats
@@ -33,6 +34,7 @@ def refresh(
     try:
         for prefix, feed in feeds.items():
             opened = _on_every_rank(partial(feed.opened_anew, carried[prefix]))
+            _check_not_renamed(carried[prefix].sides, opened.parts[0].opened.recorded)
             vars(feed).update(vars(opened))
         # Only now, since one dataset's split may depend on the others'.
         for feed in feeds.values():
@@ -53,6 +55,15 @@ def refresh(
     if added or not progress.resumes:
         progress.go_on_with(size, starts_pass=trains_on_more)
     return added
+
+
+def _check_not_renamed(known: Collection[str], data: EpisodeStore) -> None:
+    """Some formats put a split's name before each id once there are two."""
+    gone = set(known).difference(data.ids)
+    for new in (i for i in data.ids if gone and i not in known):
+        if (old := new.partition("/")[2]) in gone:
+            fix = "It would lose its side of the split. Undo what renamed it, or start a new run."
+            raise mismatch(data.where, "refresh", f"the episode {old!r}", f"{new!r}", fix)
 
 
 def _on_every_rank(open_among: Callable[[Collection[str] | None], Refreshable]) -> Refreshable:

@@ -303,3 +303,12 @@ def test_a_grown_split_does_not_bind_other_data_with_the_same_ids(root, tmp_path
     restored = create("aloha", root=other, val_where=data.val_where)
     restored.load_state_dict(data.state_dict())
     assert restored.val_episodes == ["episode_0.hdf5", "episode_2.hdf5"]
+
+
+def test_episodes_whose_ids_change_are_not_taken_for_new_ones(tmp_path):
+    data = create("stitched", root=fakes.write_stitched(tmp_path / "a"), **OPTIONS)
+    val = data.val_episodes
+    fakes.write_stitched(tmp_path / "a", name="val.npz")
+    with pytest.raises(DatasetError, match="the episode '0', found 'train/0'"):
+        data.refresh()
+    assert data.val_episodes == val
