@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 Columns = dict[str, list[Any]]
 
 TRUTHS = dict.fromkeys(["true", "yes", "wahr", "vrai", "verdadero", "vero"], True)
@@ -12,6 +14,12 @@ TRUTHS |= dict.fromkeys(["false", "no", "falsch", "faux", "falso"], False)
 def of_rows(rows: Sequence[Mapping[str, Any]]) -> Columns:
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: [row.get(name) for row in rows] for name in names}
+
+
+def as_written(values: np.ndarray) -> list[Any]:
+    """Flat, as Python's own. A float32 0.7 must not become 0.699999988, which fails `>= 0.7`."""
+    is_narrow = values.dtype.kind == "f" and values.dtype.itemsize < 8
+    return (values.astype(str).astype(float) if is_narrow else values).ravel().tolist()
 
 
 def of_one_kind(values: Sequence[Any]) -> list[Any]:

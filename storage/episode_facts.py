@@ -10,7 +10,7 @@ from ..episodes.errors import DatasetError
 from ..episodes.features import REWARD, TASK, TEXT
 from ..episodes.progress import with_progress
 from ..episodes.reader import Episode, Reader
-from ..episodes.scalars import Columns, as_truths, of_one_kind
+from ..episodes.scalars import Columns, as_truths, as_written, of_one_kind
 from .store import EpisodeStore
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def stored_facts(data: EpisodeStore, skips_broken: bool) -> Columns:
 
     sources = [[name, *map(str, data.parts[name])] for name in sorted(data.chosen & {*data.parts})]
     try:
-        return data.cache.json(["episode facts", data.fingerprint, sources], gathered)
+        return data.cache.json(["episode values", data.fingerprint, sources], gathered)
     except _Incomplete as incomplete:
         return incomplete.args[0]
 
@@ -93,7 +93,7 @@ class _Survey:
             out = np.empty((1, *episode.arrays[key].shape), episode.arrays[key].dtype)
             with reader.pins.unchanged(*reader.files_of(episode, key)):
                 reader.read(episode, key, np.zeros(1, np.int64), out)
-            return out.item()
+            return as_written(out)[0]
 
         return self._column(key, lambda reader, own: [first(reader, e) for e in own], known)
 

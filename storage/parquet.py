@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..episodes.errors import import_extra
+from ..episodes.scalars import as_written
 from .files import for_library, unreadable
 
 
@@ -30,7 +31,9 @@ def read_table(path: Path, skip: str = "\0") -> Any:
 def plain_values(column: Any) -> list[Any]:
     """As Python's own. Decimals and durations become floats, and dates and times text."""
     kind = str(column.type)
-    if kind.startswith(("decimal", "halffloat")):
+    if kind in ("float", "halffloat"):
+        return as_written(column.to_numpy(zero_copy_only=False))
+    if kind.startswith("decimal"):
         return column.cast("float64").to_pylist()
     values = column.to_pylist()
     if kind.startswith("duration"):

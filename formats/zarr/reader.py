@@ -14,7 +14,7 @@ from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, UNKNOWN_ARRAY, UNKNOWN_CAMERA, Feature
 from ...episodes.pins import Pins
 from ...episodes.reader import Episode, KeyMap, Reader, Span, Split, Traits
-from ...episodes.scalars import Columns
+from ...episodes.scalars import Columns, as_written
 from ...storage.cache import Cache, digest
 from ...storage.notes import Notes
 from ...storage.video import import_decoder
@@ -89,7 +89,7 @@ class ZarrReader(Reader):
     def episode_values(self, episodes: Sequence[Episode]) -> Columns:
         count, rows = len(self._bounds) - 1, [int(episode.id) for episode in episodes]
         return {
-            key.removeprefix("meta/"): array.decode(slice(None)).ravel()[rows].tolist()
+            key.removeprefix("meta/"): as_written(array.decode(slice(None))[rows])
             for key, array in self._arrays.items()
             if key.startswith("meta/") and key != ENDS and array.dtype is not None
             if tuple(array.shape) in ((count,), (count, 1))

@@ -10,6 +10,7 @@ import numpy as np
 from h5py import h5l  # pyright: ignore[reportAttributeAccessIssue]
 
 from ...episodes.errors import DatasetError, mismatch
+from ...episodes.scalars import as_written
 
 _MOST_NAMES = 20_000
 _BUILT_IN_FILTERS = (1, 2, 3, 5, 6, 32000)
@@ -142,7 +143,7 @@ def scalars_of(group: h5py.Group) -> dict[str, Any]:
     for key, dataset in contents_of(group).datasets.items():
         if not dataset.ndim:
             found[key] = with_filters(dataset)[()]
-    single = {name: np.asarray(v).item() for name, v in found.items() if np.size(v) == 1}
+    single = {name: as_written(np.asarray(v))[0] for name, v in found.items() if np.size(v) == 1}
     return {name: _printable(value) for name, value in single.items()}
 
 

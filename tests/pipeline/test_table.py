@@ -278,3 +278,15 @@ def test_check_names_failed_episodes(root, capsys):
     assert main(["check", str(root), "--json"]) == 0
     findings = json.loads(capsys.readouterr().out)["findings"]
     assert [f["episode"] for f in findings if f["kind"] == "failed episode"] == ["1.hdf5"]
+
+
+def test_a_narrow_float_meets_its_own_threshold(tmp_path):
+    scores, data = np.float32([0.7, 0.6, 0.9]), fakes.episodes(LENGTHS)
+    for number, episode in enumerate(data):
+        path = tmp_path / "aloha" / f"{number}.hdf5"
+        fakes.write_aloha_file(path, episode, attrs={"score": scores[number]})
+    zarr = fakes.write_zarr(tmp_path / "a.zarr", data, extra={"meta/score": scores})
+    pd.DataFrame({"id": range(3), "score": scores}).to_parquet("labels.parquet")
+    labelled = Feed(root=fakes.write_stitched(tmp_path / "b", data), labels="labels.parquet")
+    for feed in (Feed(root=tmp_path / "aloha"), Feed(root=zarr), labelled):
+        assert feed.with_options(where="score >= 0.7").table.score.tolist() == [0.7, 0.9]
