@@ -15,6 +15,7 @@ from .files import atomic_write, read_metadata, unreadable
 
 MOST_TITLE_LINES = 100
 
+_MOST_DIGITS = 100
 _FORMULA = re.compile(r"'*\s*[=+\-@\t\r＝＋－＠]")  # noqa: RUF001
 _MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 _SPACES = {0xA0: " ", 0x202F: " "}
@@ -226,7 +227,9 @@ def _typed(column: Sequence[str], mark: str) -> list[Any]:
     elif values and all(map(_NUMBERS[mark].fullmatch, values)):
         grouping = re.compile(f"{_GROUPING}|[{'.,'.replace(mark, '')}]")
         plain = {value: grouping.sub("", value).replace(mark, ".") for value in values}
-        is_whole = all(len(text) < 19 and text.lstrip("+-").isdigit() for text in plain.values())
+        is_whole = all(
+            len(text) < _MOST_DIGITS and text.lstrip("+-").isdigit() for text in plain.values()
+        )
         meanings = {value: (int if is_whole else _number)(text) for value, text in plain.items()}
     else:
         return _as_text(column)

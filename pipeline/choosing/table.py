@@ -1,6 +1,7 @@
 """The episode table, as plain columns. pandas is imported only for those who ask for a frame."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +50,7 @@ class Table:
             name = _beside_ours(name, "label", own)
             name = _spelled_as(name, others) or name
             both = zip(values, others.get(name, values), strict=True)
-            others[name] = of_one_kind([old if new is None else new for new, old in both])
+            others[name] = of_one_kind([old if _stays(old, new) else new for new, old in both])
         return Table(self.where, own | others)
 
     @classmethod
@@ -114,6 +115,14 @@ class Table:
 def _spelled_as(name: str, known: Mapping[str, Any]) -> str | None:
     wanted = name.strip().lower()
     return name if name in known else next((own for own in known if own.lower() == wanted), None)
+
+
+def _stays(stored: Any, label: Any) -> bool:
+    """Also text such as the version `1.10`, which a saved table gives back as a number."""
+    if type(stored) is str and type(label) in (int, float):
+        with suppress(ValueError):
+            return type(label)(stored) == label
+    return label is None
 
 
 def _beside_ours(name: str, prefix: str, own: Columns) -> str:

@@ -290,3 +290,13 @@ def test_a_narrow_float_meets_its_own_threshold(tmp_path):
     labelled = Feed(root=fakes.write_stitched(tmp_path / "b", data), labels="labels.parquet")
     for feed in (Feed(root=tmp_path / "aloha"), Feed(root=zarr), labelled):
         assert feed.with_options(where="score >= 0.7").table.score.tolist() == [0.7, 0.9]
+
+
+def test_the_saved_table_as_labels_changes_nothing(tmp_path):
+    for number, episode in enumerate(fakes.episodes(LENGTHS)):
+        attributes = {"began": 17 * 10**17 + number, "version": ["1.1", "1.10", "2"][number]}
+        fakes.write_aloha_file(tmp_path / "data" / f"{number}.hdf5", episode, attrs=attributes)
+    main(["inspect", str(tmp_path / "data"), "--episodes", "--out", "saved.csv"])
+    table = Feed(root=tmp_path / "data", labels="saved.csv").table
+    assert table.began.tolist() == [17 * 10**17 + number for number in range(3)]
+    assert table.version.tolist() == ["1.1", "1.10", "2"]
