@@ -232,7 +232,7 @@ def _typed(column: Sequence[str], mark: str) -> list[Any]:
         )
         meanings = {value: (int if is_whole else _number)(text) for value, text in plain.items()}
     else:
-        return _as_text(column)
+        return [None if text == "#N/A" else text for text in _as_text(column)]
     return list(map(meanings.get, map(str.strip, column)))
 
 

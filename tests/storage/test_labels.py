@@ -140,3 +140,8 @@ def test_an_edit_leaves_all_else_in_a_file_as_it_was(tmp_path, encoding, end):
         content = edited_csv(tmp_path, content, "id", cells, as_id)
     rows = ['1.0;0,50;"a;b";true', "2;N/A;;", "id;mass;note;keep", "'=3;;'@é;"]
     assert content == encoded("May", "", "ID;Mass;Note;keep", *rows)
+
+
+def test_a_failed_lookup_is_no_value(tmp_path):
+    columns = read(tmp_path, "id,place,note\n0,north,#N/A\n1,#N/A,\n").columns
+    assert columns == {"place": {"0": "north"}, "note": {"0": "#N/A"}}
