@@ -36,8 +36,8 @@ def meets(table: Table, option: str, condition: Condition) -> np.ndarray:
         verdicts = _by_function(pandas, frame, condition, where, table.listed)
     is_open = verdicts.isna().to_numpy()
     known = verdicts.to_numpy()[~is_open]
-    if len(verdicts) != len(frame) or not set(known.tolist()) <= {0, 1}:
-        found = f"{len(verdicts)} values, such as {listing(dict.fromkeys(known[:3].tolist()))}"
+    if len(verdicts) != len(frame) or not all(map(_is_truth, known.tolist())):
+        found = f"{len(verdicts)} values, such as {listing(known[:3].tolist())}"
         expected, fix = f"true or false for each of {len(frame)} episodes", "Compare with a value."
         raise mismatch(table.where, option, expected, found, fix)
     if is_open.any():
@@ -46,6 +46,10 @@ def meets(table: Table, option: str, condition: Condition) -> np.ndarray:
     met = np.zeros(len(frame), bool)
     met[~is_open] = known
     return met
+
+
+def _is_truth(value: object) -> bool:
+    return isinstance(value, int | float | np.bool_ | np.number) and value in (0, 1)
 
 
 def _by_sql(frame: Any, condition: str, where: str, columns: str) -> Any:
@@ -77,7 +81,7 @@ def _by_function(pandas: Any, frame: Any, function: Any, where: str, columns: st
     index, ids = frame.index, frame["id"].copy()
     try:
         result = function(frame)
-    except (KeyError, AttributeError) as error:
+    except (KeyError, AttributeError, TypeError, ValueError) as error:
         raise DatasetError(
             f"{where}: expected a function of a DataFrame with {columns}, found {error!r}."
         ) from error

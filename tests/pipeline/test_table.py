@@ -206,6 +206,8 @@ def test_episodes_that_a_missing_value_leaves_out_are_named(root, caplog):
         ("length > 99", "an episode that meets 'length > 99', found none of 3"),
         ("__import__('os').mkdir('made')", "one SQL condition"),
         (lambda table: table.sucess, "the columns 'id', 'length'"),
+        ("[1, 2]", "true or false for each"),
+        (lambda table: table.length > 1 and table.length < 5, "a function of .*ambiguous"),
         (lambda table: True, "true or false for each"),
         (lambda table: table.length[table.length > 2] > 0, "found 2 values"),
     ],
