@@ -22,6 +22,7 @@ class Bucket:
     def __init__(self, url: str, options: Mapping[str, Any], cache: Cache) -> None:
         self._client, self.cache = client_for(url, options), cache
         self.origin, self.retrying = self._client.origin, Retrying(self._client)
+        self.within = self._client.within
         self.root = self.retrying(url, self._client.root)
         self._label = url.rstrip("/")
         self._folder = cache.folder / FETCHED / digest([self._label, harmless(options)])

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import datetime
 from typing import Any, ClassVar, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
@@ -37,7 +37,7 @@ class Unsuitable(Exception):
 class Client:
     """Any fsspec file system. A look at the object after each read proves which one was read.
 
-    Names have no protocol. `origin` stands before one in a URL.
+    Names have no protocol. `origin` stands before one in a URL, and `within` after it.
     """
 
     needs: ClassVar[tuple[str, str] | None] = None
@@ -47,7 +47,7 @@ class Client:
         if self.needs:
             import_extra(*self.needs)
         self.url, self.options, self.serves_ranges = url, options, True
-        self.origin = url.partition("://")[0] + "://"
+        self.origin, self.within = url.partition("://")[0] + "://", "".join(url.partition("::")[1:])
         self._by_process: dict[int, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -73,14 +73,46 @@ class Client:
         return {own: _version(info) for own, info in found.items() if _is_a_file(own, info)}
 
     def read(self, name: str, version: Version, start: int, stop: int) -> bytes:
-        content = self.fs.cat_file(name, start=start, end=stop)
-        self.fs.invalidate_cache()
-        if _version(self.fs.info(name)) != version:
-            raise Replaced
-        return content
+        # One that is not asynchronous may read all its files through one handle.
+        with nullcontext() if self.fs.async_impl else process_lock("reading a store"):
+            try:
+                return self.fs.cat_file(name, start=start, end=stop)
+            finally:
+                self.fs.invalidate_cache()
+                if not self._is_still(name, version):
+                    raise Replaced
+
+    def _is_still(self, name: str, version: Version) -> bool:
+        return _version(self.fs.info(name)) == version
 
     def _connect(self) -> Any:
         return fsspec.url_to_fs(self.url, **{**self.options, "skip_instance_cache": True})[0]
+
+
+class ArchiveClient(Client):
+    """Such as `zip://cups::s3://lab/cups.zip`. Its files have the version of the archive itself."""
+
+    _tag = ""
+
+    def root(self) -> str:
+        if (wrapper := self.url.partition("::")[0]).endswith("cache"):
+            raise ValueError(f"robofeed has a cache of its own, so drop `{wrapper}::`")
+        self._tag = self._tag_now()  # Before the archive is opened.
+        return super().root()
+
+    def find(self, name: str) -> dict[str, Version]:
+        found = self.fs.find(name, detail=True).items()
+        return {own: Version(i["size"], self._tag) for own, i in found if _is_a_file(own, i)}
+
+    def _is_still(self, name: str, version: Version) -> bool:
+        return self._tag_now() == version.tag
+
+    def _tag_now(self) -> str:
+        url = self.url.rpartition("::")[2]
+        options = self.options.get(url.partition("://")[0] if "://" in url else "file", {})
+        fs, path = fsspec.url_to_fs(url, **options)
+        fs.invalidate_cache()
+        return f"{path} {_version(fs.info(path))}"
 
 
 class GcsClient(Client):
@@ -245,7 +277,7 @@ _CLIENTS |= {"http": HttpClient, "https": HttpClient}
 
 def client_for(url: str, options: Mapping[str, Any]) -> Client:
     protocol, _, rest = url.partition("://")
-    kind = Client if "::" in url else _CLIENTS.get(protocol.lower(), Client)
+    kind = ArchiveClient if "::" in url else _CLIENTS.get(protocol.lower(), Client)
     return kind(f"{protocol.lower()}://{rest}", options)
 
 

@@ -66,7 +66,7 @@ class RemotePath(SelfPinned):
         return RemotePath, (self.bucket, self._name)
 
     def __str__(self) -> str:
-        return self.bucket.origin + self._name
+        return self.bucket.origin + self._name + self.bucket.within
 
     as_posix = __repr__ = __str__
 
@@ -91,7 +91,8 @@ class RemotePath(SelfPinned):
 
     @property
     def parts(self) -> tuple[str, ...]:
-        return self.bucket.origin, *filter(None, self._name.split("/"))
+        names = f"{self.bucket.within.lstrip(':')}/{self._name}".split("/")
+        return self.bucket.origin, *filter(None, names)
 
     @property
     def name(self) -> str:

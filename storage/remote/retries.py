@@ -14,6 +14,7 @@ WAITS = (0.1, 0.3, 1.0, 3.0, 8.0)
 # After it has given up, other reads fail at once for so long, and do not each wait in turn.
 DOWN_SECONDS = 2.0
 _NO_ACCESS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "GatedRepoError")
+_MALFORMED = ("ParamValidationError", "BadZipFile", "ReadError")
 _CHECK_ACCESS = "Check the key and secret or the token, in `storage_options` or the environment."
 
 Result = TypeVar("Result")
@@ -83,6 +84,7 @@ def _lasting(error: Exception, is_listed: bool, said: str) -> tuple[str, str, st
         return "one that tells versions apart", f"that {error}", "Copy the data to a disk."
     if (
         isinstance(error, ImportError | TypeError | ValueError | NotImplementedError)
+        or kinds.intersection(_MALFORMED)
         or max(statuses) >= 400
     ):
         return "a URL and `storage_options` that fsspec takes", said, "Correct them."
