@@ -66,7 +66,11 @@ def prefixes_of(roots: list[Path]) -> list[str]:
     depth = 1
     while len({root.parts[-depth:] for root in roots}) < len(roots):
         depth += 1
-    return ["/".join(root.parts[1:][-depth:]) + "/" for root in roots]
+    ends = ["/".join(root.parts[1:][-depth:]) + "/" for root in roots]
+    if len(set(ends)) == len(ends):
+        return ends
+    stores = (root.parts[0].strip(":/\\") or "file" for root in roots)
+    return [f"{store}/{end}" for store, end in zip(stores, ends, strict=True)]
 
 
 def _padded(name: str) -> str:

@@ -346,3 +346,10 @@ def test_a_damaged_piece_is_fetched_again(web, root):
     for piece in files:
         os.truncate(piece, 100)
     assert_same(samples(web), all_samples("aloha", root))
+
+
+def test_roots_that_differ_only_in_their_store_keep_all_episodes(tmp_path):
+    root = fakes.write_aloha(tmp_path / "cups", fakes.episodes([3], cameras=0))
+    fsspec.filesystem("memory").put(str(root), str(root), recursive=True)
+    found = create("aloha", root=[root, f"memory://{root}"]).episodes
+    assert found == [f"{store}{root}/episode_0.hdf5" for store in ("file", "memory")]
