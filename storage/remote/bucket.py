@@ -74,6 +74,9 @@ class Bucket:
                 is_known = folder in self._folders
                 self._folders.setdefault(folder, set()).add(child)
                 own = "" if is_known else folder
+        # Some tools mark a folder with an empty object of the same name.
+        for marker in [own for own in found.keys() & self._folders.keys() if not found[own].size]:
+            del self._objects[marker]
         self._listed.add(name)
 
 

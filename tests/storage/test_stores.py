@@ -353,3 +353,12 @@ def test_roots_that_differ_only_in_their_store_keep_all_episodes(tmp_path):
     fsspec.filesystem("memory").put(str(root), str(root), recursive=True)
     found = create("aloha", root=[root, f"memory://{root}"]).episodes
     assert found == [f"{store}{root}/episode_0.hdf5" for store in ("file", "memory")]
+
+
+def test_a_folders_marker_does_not_hide_its_episodes(s3, tmp_path):
+    for day in ("day1", "day2"):
+        fakes.write_aloha(tmp_path / "cups" / day, fakes.episodes([3], cameras=0))
+    url = s3.upload(tmp_path / "cups")
+    s3.send("PUT", "cups/day2")
+    found = create("aloha", root=url, storage_options=s3.options).episodes
+    assert found == ["day1/episode_0.hdf5", "day2/episode_0.hdf5"]
