@@ -13,6 +13,7 @@ import traceback
 from functools import partial
 from itertools import repeat
 from pathlib import Path
+from urllib.parse import unquote
 
 import fakes
 import fsspec
@@ -362,3 +363,25 @@ def test_a_folders_marker_does_not_hide_its_episodes(s3, tmp_path):
     s3.send("PUT", "cups/day2")
     found = create("aloha", root=url, storage_options=s3.options).episodes
     assert found == ["day1/episode_0.hdf5", "day2/episode_0.hdf5"]
+
+
+class OddPages(stores.Web):
+    """Names are escaped only as HTML needs, and a folder gets its slash by a redirect."""
+
+    def answer(self):
+        path = self.server.folder / unquote(self.path).strip("/")
+        if not path.is_dir():
+            return super().answer()
+        if not self.path.endswith("/"):
+            return 301, {"Location": f"{self.path}/"}, b""
+        names = [child.name.replace("&", "&amp;") for child in path.iterdir()]
+        page = "".join(f'<A class=x HREF="{name}">x</A>' for name in ("..", "/", *names))
+        return 200, {"Content-Type": "text/html"}, page.encode()
+
+
+def test_an_index_page_may_write_its_links_in_any_valid_way(tmp_path):
+    names = ["it's monday/0.hdf5", "pick&place.hdf5", "tuesday/late/0.hdf5"]
+    for name in names:
+        fakes.write_aloha_file(tmp_path / "cups" / name, fakes.episodes([3], cameras=0)[0])
+    with stores.Server(OddPages, folder=tmp_path) as server:
+        assert create("aloha", root=f"{server.url}/cups").episodes == names
