@@ -7,7 +7,9 @@ from typing import Any
 from ...episodes.errors import DatasetError
 
 _URL = re.compile(r"([\w+-]+::)*[a-z][\w+.-]+://", re.I)
-_SECRET_IN_URL = re.compile(r"://[^/]*:[^/]*@|https?://[^/]*@|https?://.*\?", re.I)
+_PASSWORD = r"://[^/]*:[^/]*@|://[^/:]{2,}:(?!:|\d+/).*@|https?://[^/]*@"
+_QUERY = r"https?://.*\?|://.*\?[\w-]+="
+_SECRET_IN_URL = re.compile(f"{_PASSWORD}|{_QUERY}", re.I)
 # Each store's client has its own names for secrets, so the others are the ones to list.
 _HARMLESS = {"anon", "endpoint", "endpoint_url", "profile", "project", "region_name"}
 _HARMLESS |= {"account_name", "requester_pays", "use_ssl"}

@@ -310,6 +310,8 @@ def test_no_secret_reaches_an_error(web, root, capsys):
         (web.root, {"params": {"sig": wrong}}),
         (f"{web.root}?sig={wrong}", None),
         (web.root.replace("//", "//me:sesame@"), None),
+        ("memory://me:open/sesame@cups", None),
+        ("memory://cups?X-Signature=sesame", None),
         (web.root, f"sig={wrong}"),
     ]:
         with pytest.raises(DatasetError, match="credentials|storage_options") as raised:
