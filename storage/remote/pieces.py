@@ -125,7 +125,7 @@ class Pieces:
     def _look(self) -> None:
         """See what is there now, the largest first. A piece of another size was damaged."""
         known = []
-        with suppress(FileNotFoundError), os.scandir(self._folder) as entries:
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self._folder) as entries:
             for entry in entries:
                 with suppress(FileNotFoundError, ValueError):
                     start, stop = map(int, entry.name.split("-"))

@@ -387,3 +387,9 @@ def test_an_index_page_may_write_its_links_in_any_valid_way(tmp_path):
         fakes.write_aloha_file(tmp_path / "cups" / name, fakes.episodes([3], cameras=0)[0])
     with stores.Server(OddPages, folder=tmp_path) as server:
         assert create("aloha", root=f"{server.url}/cups").episodes == names
+
+
+def test_a_cache_dir_that_is_a_file_is_not_blamed_on_the_data(web):
+    Path("taken").touch()
+    with pytest.raises(DatasetError, match="cannot keep fetched data"):
+        create("aloha", root=web.root, cache_dir="taken").setup("fit")
