@@ -1,6 +1,7 @@
 """The caller's side of an executor: datasets sent to its workers, and tasks awaited."""
 
 import logging
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor, wait
@@ -147,4 +148,7 @@ def _portable(recipe: Recipe) -> Recipe:
 def _absolute(paths: Any) -> Any:
     if isinstance(paths, list | tuple):
         return list(map(_absolute, paths))
-    return paths if not paths or "://" in str(paths) else expand(paths)
+    if not paths:
+        return paths
+    text = os.path.expandvars(str(paths)).removeprefix("file://")
+    return text if "://" in text else expand(text)

@@ -329,9 +329,9 @@ def test_a_killed_command_goes_on_where_it_stopped(tmp_path, client, where, caps
     assert list(Path(os.environ["ROBOFEED_CACHE"]).rglob("*.parcel")) == []
 
 
-def test_a_bucket(tmp_path, s3, caplog):
-    url = s3.upload(WRITERS["lerobot"](tmp_path, DATA))
-    make = partial(Feed, "lerobot", url, cache_frames=True, storage_options=s3.options)
+def test_a_bucket(tmp_path, s3, caplog, monkeypatch):
+    monkeypatch.setenv("CUPS", s3.upload(WRITERS["lerobot"](tmp_path, DATA)))
+    make = partial(Feed, "lerobot", "$CUPS", cache_frames=True, storage_options=s3.options)
     with forks() as executor:
         make().prepare(executor)
     s3.served.clear()
