@@ -25,14 +25,16 @@ _DAY = 86_400
 def run(command: str, arguments: list[str]) -> None:
     options = _parser(command).parse_args(arguments)
     cache = Cache(options.dir)
-    if options.action == "list" and (options.keep or options.older_than is not None):
+    if options.action == "list" and (options.keep, options.older_than) != (None, None):
         raise UsageError("Expected `robofeed cache prune` for --keep and --older-than.")
+    if not (days := options.older_than or 0) >= 0:
+        raise UsageError(f"--older-than: expected days from 0, found {days}.")
+    keep = 0 if options.keep is None else bytes_in(options.keep, "--keep")
     items = survey(cache.folder)
     report: dict[str, Any] = {"folder": str(cache.folder), "bytes": _size(items)}
     if options.action == "prune":
-        before = time.time() - _DAY * (options.older_than or 0)
         if items:
-            cache.room.prune(bytes_in(options.keep or 0, "--keep"), before)
+            cache.room.prune(keep, time.time() - _DAY * days)
         items = survey(cache.folder)
         report |= {"bytes": _size(items), "freed": max(0, report["bytes"] - _size(items))}
     report["contents"] = _contents(items)
@@ -40,7 +42,7 @@ def run(command: str, arguments: list[str]) -> None:
         print(json.dumps(report, indent=1))
         return
     freed = f"Freed {spelled(report['freed'])}. " if "freed" in report else ""
-    print(f"{freed}{cache.folder} holds {spelled(report['bytes'])}.")
+    print(f"{freed}{cache.folder.parent} holds {spelled(report['bytes'])}.")
     rows = [
         [spelled(own["bytes"]), spelled(own["in_use"]), own["last_used"], own["what"]]
         for own in report["contents"]
@@ -75,9 +77,7 @@ def _contents(items: list[Item]) -> list[dict[str, Any]]:
             groups[item.path.parents[1] if item.kind == "fetched" else item.kind].append(item)
     return [
         {
-            "what": _TITLES[group]
-            if isinstance(group, str)
-            else (group / LABEL).read_bytes().decode(),
+            "what": _TITLES[group] if isinstance(group, str) else _url_of(group),
             "bytes": _size(own),
             "in_use": _size([item for item in own if item.is_in_use]),
             "last_used": time.strftime(
@@ -87,6 +87,11 @@ def _contents(items: list[Item]) -> list[dict[str, Any]]:
         for group, own in sorted(groups.items(), key=lambda pair: -_size(pair[1]))
         if _size(own)
     ]
+
+
+def _url_of(folder: Path) -> str:
+    label = folder / LABEL
+    return label.read_bytes().decode() if label.exists() else "a dataset from a store"
 
 
 def _size(items: list[Item]) -> int:

@@ -115,6 +115,8 @@ def test_pruning_heeds_a_size_and_an_age_and_leaves_other_files(capsys):
         add(name)
     (theirs := Cache().folder / "notes.txt").write_text("mine")
     assert report(capsys, "prune", "--older-than", "1")["freed"] == 0
+    for mistake in (["--keep", ""], ["--older-than", "nan"], ["--older-than", "-1"]):
+        assert (main(["cache", "prune", *mistake]), kept()) == (2, "abc")
     report(capsys, "prune", "--keep", "2.5kB")
     assert kept() == "bc"
     report(capsys, "prune")
