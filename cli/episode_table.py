@@ -1,23 +1,26 @@
 """`inspect --episodes`: the episode table, printed or saved."""
 
 import json
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..episodes.errors import import_extra
-from ..storage.files import atomic_write, expand
-from ..storage.labels import PARQUET_SUFFIXES
+from ..episodes.errors import DatasetError, import_extra, listing
+from ..storage.files import atomic_write
+from ..storage.labels import PARQUET_SUFFIXES, Labels
 from ..storage.spreadsheets import write_csv
 from .errors import UsageError
+from .outputs import checked_out
 from .printing import print_table
-from .tools import datasets_of
 
 
 def show(module: Any, out: str | None, as_json: bool) -> None:
-    path = None if out is None else _checked(expand(out), module)
+    path = None if out is None else checked_out(out, module, may_join_dataset=False)
     columns = module.feed.plain_table().plain()
     rows = list(zip(*columns.values(), strict=True))
     if path is not None:
+        _check_file(path, columns)
         (_write_parquet if path.suffix.lower() in PARQUET_SUFFIXES else write_csv)(path, columns)
     if as_json:
         print(json.dumps([dict(zip(columns, row, strict=True)) for row in rows], indent=1))
@@ -27,21 +30,19 @@ def show(module: Any, out: str | None, as_json: bool) -> None:
         print_table([list(columns), *(list(map(_cell, row)) for row in rows)])
 
 
-def _checked(path: Path, module: Any) -> Path:
+def _check_file(path: Path, names: Collection[str]) -> None:
     if path.suffix.lower() not in (".csv", *PARQUET_SUFFIXES):
         raise UsageError(
             f"--out: expected a name that ends in .csv or .parquet, found {path.name!r}."
         )
-    datasets = list(datasets_of(module).values())
-    for root in (reader.root for dataset in datasets for reader in dataset.data.readers):
-        if path.resolve().is_relative_to(root.resolve()):
-            raise UsageError(f"--out: expected a file outside the dataset {root}, found {path}.")
-    for labels in filter(None, (each.feed.options.labels for each in [module, *datasets])):
-        if expand(labels).resolve() == path.resolve():
-            raise UsageError(
-                f"--out: {path} holds the labels, and would lose rows. Name another file."
-            )
-    return path
+    if path.exists() and (lost := [n for n in _labels_in(path) if n not in map(str.lower, names)]):
+        raise UsageError(f"--out: {path} would lose {listing(lost)}. Name another file.")
+
+
+def _labels_in(path: Path) -> list[str]:
+    with suppress(DatasetError):
+        return [name for name, values in Labels.read(path).columns.items() if values]
+    return []
 
 
 def _write_parquet(path: Path, columns: dict[str, list[Any]]) -> None:

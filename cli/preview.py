@@ -14,10 +14,10 @@ from ..episodes import ACTION
 from ..episodes.errors import check_at_least, check_choice, import_extra
 from ..episodes.progress import with_progress
 from ..pipeline import Feed
-from ..storage.files import expand
 from ..viewer.pictures import as_pixels
 from .chunk_plot import HEIGHT, chunk_plot
 from .errors import UsageError
+from .outputs import checked_out
 from .tools import CHUNKS, datasets_of, parse, tool_parser
 
 _MARGIN, _BACKGROUND = 4, 110
@@ -32,12 +32,14 @@ def run(command: str, arguments: list[str]) -> None:
     )
     options, module = parse(parser, arguments, collate=CHUNKS)
     check_at_least(1, samples=options.samples)
-    out = expand(options.out or ("preview.png" if options.episode is None else "episode.gif"))
+    usual = "preview.png" if options.episode is None else "episode.gif"
+    out = checked_out(options.out or usual, module)
     check_choice(
         "--out",
         out.suffix.lower(),
         [".png", ".jpg"] if options.episode is None else [".gif", ".mp4"],
     )
+    out.parent.mkdir(parents=True, exist_ok=True)
     if options.episode is None:
         Image.fromarray(_draw_samples(module, options.samples)).save(out)
     else:

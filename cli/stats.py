@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ..storage.files import expand
 from ..transforms.scaling import OWNERS
 from ..transforms.statistics import to_plain
+from .outputs import checked_out
 from .printing import print_json, print_table, printable
 from .tools import datasets_of, parse, tool_parser
 
@@ -21,7 +21,7 @@ def run(command: str, arguments: list[str]) -> None:
     )
     parser.add_argument("--style", choices=OWNERS, help="write that project's file")
     options, module = parse(parser, arguments)
-    reports, out = {}, expand(options.out)
+    reports, out = {}, checked_out(options.out, module)
     for name, dataset in datasets_of(module).items():
         path = out.with_stem(f"{out.stem}_{name}") if name else out
         dataset.save_stats(path, *[options.style] * bool(options.style))

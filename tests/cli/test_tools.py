@@ -155,3 +155,21 @@ def test_every_tool_takes_the_formats_name(tool, root, line, monkeypatch, caplog
     keys = json.dumps({STATE: "seen/qpos", CAMERA: "seen/images/0"})
     output = tool(command, root, "--format", "aloha", f"--data.keys={keys}", *options)
     assert output or Path("out/meta/info.json").exists()
+
+
+def test_no_tool_replaces_a_file_of_the_dataset(tool, root, tmp_path):
+    lerobot = fakes.write_lerobot(tmp_path / "lerobot")
+    for data, own in ((lerobot, lerobot / "meta/info.json"), (root, root / "episode_0.hdf5")):
+        before = own.read_bytes()
+        tool("stats", data, "--out", own, status=2)
+        assert own.read_bytes() == before
+    for _ in range(2):
+        tool("stats", root, "--out", root / "stats.json")
+
+
+@pytest.mark.parametrize("line", ["stats a.json", "preview a.png", "inspect a.csv"])
+def test_a_tool_saves_into_a_new_folder_but_not_to_a_url(tool, root, line):
+    command, name = line.split()
+    tool(command, root, "--out", f"memory://lab/{name}", status=2)
+    tool(command, root, "--out", f"new/{name}")
+    assert [path.as_posix() for path in Path().glob(f"*/**/{name}")] == [f"new/{name}"]
