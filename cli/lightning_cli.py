@@ -4,14 +4,17 @@ import pickle
 import re
 import signal
 import warnings
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import jsonargparse
 import torch
 import yaml
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
@@ -50,6 +53,14 @@ class _ConfigWithoutSecrets(SaveConfigCallback):
         for key in [key for key in config.keys() if key.endswith(".storage_options")]:  # noqa: SIM118
             config[key] = config[key] and harmless(config[key])
         super().__init__(parser, config, **options)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Without one of these loggers, the folder is not the run's own, and may be the user's.
+        if not (self.already_saved or isinstance(trainer.logger, CSVLogger | TensorBoardLogger)):
+            files, folder = fsspec.url_to_fs(trainer.log_dir or ".")
+            names = (f"config{f'-v{number}' * bool(number)}.yaml" for number in count())
+            self.config_filename = next(n for n in names if not files.exists(f"{folder}/{n}"))
+        super().setup(trainer, pl_module, stage)
 
 
 class RobofeedCLI(LightningCLI):

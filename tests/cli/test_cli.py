@@ -226,3 +226,12 @@ def test_an_instruction_or_a_condition_with_a_colon_stays_text(tmp_path):
     root = fakes.write_aloha(tmp_path / "a", fakes.episodes([3], cameras=0))
     assert main(["export", str(root), "--out=out", "--fps=10", "--workers=1", *arguments]) == 0
     assert create("lerobot", root="out", val_fraction=0).episode(0)["task"][0] == "pick: the cup"
+
+
+def test_a_users_own_config_is_not_replaced_by_the_runs(root):
+    text = f"# Mine.\ndata: {{class_path: aloha, init_args: {{root: {root}}}}}\n"
+    Path("config.yaml").write_text(text)
+    given = ["--config", "config.yaml", "--trainer.logger=false", "--trainer.max_steps=1", *QUIET]
+    assert main(["fit", *given]) == 0
+    assert Path("config.yaml").read_text() == text
+    assert yaml.safe_load(Path("config-v1.yaml").read_text())["trainer"]["max_steps"] == 1
