@@ -3,6 +3,8 @@
 import re
 from argparse import ArgumentError
 
+import yaml
+
 from ..episodes import DatasetError
 
 
@@ -29,11 +31,22 @@ _PARSER_NOISE = re.compile(
 )
 
 
+def no_yaml(path: object, error: yaml.YAMLError) -> UsageError:
+    """Without the line's own text, which may hold a secret."""
+    mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+    place = f" in line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+    return UsageError(f"{path}: expected YAML, found this{place}: {problem}")
+
+
 def explain(error: BaseException) -> str:
     if isinstance(error, ArgumentError | UsageError):
         lines = [line.strip(" -") for line in str(error).splitlines()]
         kept = dict.fromkeys(line for line in lines if line and not _PARSER_NOISE.match(line))
-        message = " ".join(kept) or str(error)
+        message = re.sub(
+            r"(?i)(unrecognized arguments: .*?storage[_-]option\w*).*",
+            r"\1",
+            " ".join(kept) or str(error),
+        )
         return re.sub(r"required: \w+\.data$", "required: --data FORMAT --data.root PATH", message)
     # An error from a loader worker arrives with that worker's traceback before its message.
     return str(error).rpartition(f"{DatasetError.__name__}: ")[2].strip().replace("\n", " ")

@@ -23,7 +23,7 @@ from ..demo import Policy
 from ..storage.files import read_metadata
 from ..storage.remote import harmless
 from .completing import completed
-from .errors import UsageError
+from .errors import UsageError, no_yaml
 from .final_checkpoint import FinalCheckpoint
 from .names import register_short_names
 from .quiet import quiet_lightning, show_our_log
@@ -39,7 +39,7 @@ class _Parser(LightningArgumentParser):
         try:
             document = yaml.compose(read_metadata(Path(file.absolute)))
         except yaml.YAMLError as error:
-            raise UsageError(f"{path}: expected YAML, found this: {error}") from error
+            raise no_yaml(path, error) from error
         text = yaml.serialize(document) if document else ""
         with file.relative_path_context():
             return self.parse_string(text, Path(path).name, *arguments, **options)

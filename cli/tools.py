@@ -15,7 +15,7 @@ from ..formats.registry import BUILT_IN, format_names
 from ..storage.files import existing, read_metadata
 from ..storage.remote import is_url
 from .completing import config_path, detected
-from .errors import UsageError
+from .errors import UsageError, no_yaml
 from .names import class_path, register_short_names
 from .quiet import quiet_lightning, show_our_log
 from .quoting import with_texts_quoted
@@ -97,6 +97,6 @@ def _sections(source: str, name: str | None, defaults: dict[str, Any], overrides
         config = yaml.safe_load(read_metadata(path))
         return (sections := config.get("fit", config)) | {"data": sections["data"]}
     except yaml.YAMLError as error:
-        raise UsageError(f"{path}: expected YAML, found this: {error}") from error
+        raise no_yaml(path, error) from error
     except (AttributeError, KeyError, TypeError) as error:
         raise UsageError(f"{path}: expected a config with a `data` section, found none.") from error

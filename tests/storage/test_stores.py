@@ -393,3 +393,13 @@ def test_a_cache_dir_that_is_a_file_is_not_blamed_on_the_data(web):
     Path("taken").touch()
     with pytest.raises(DatasetError, match="cannot keep fetched data"):
         create("aloha", root=web.root, cache_dir="taken").setup("fit")
+
+
+@pytest.mark.parametrize("command", [["fit", "--config"], ["check"]])
+def test_no_secret_is_quoted_from_a_slip_in_yaml_or_an_arguments_name(root, command, capsys):
+    Path("a.yaml").write_text(f"data: {{class_path: aloha, init_args: {{root: '{root}'}}}}")
+    assert main([*command, "a.yaml", "--storage_options", '{"secret": "sesame"}']) == 2
+    Path("a.yaml").write_text("data:\n  storage_options: {secret: sesame: x}")
+    assert main([*command, "a.yaml"]) == 2
+    said = "".join(capsys.readouterr())
+    assert "sesame" not in said and "--storage_options" in said and "line 2, column 35" in said
