@@ -3,6 +3,8 @@
 import argparse
 import json
 import os
+import warnings
+from pathlib import Path
 from typing import Any
 
 import jsonargparse
@@ -10,8 +12,9 @@ import yaml
 
 from ..datamodules import MixtureDataModule, NormalizationMixin, RobotDataModule
 from ..datamodules.registry import DATAMODULES, datamodule_class
-from ..episodes.errors import check_choice
+from ..episodes.errors import check_choice, listing
 from ..formats.registry import BUILT_IN, format_names
+from ..pipeline.options import Loading, Options
 from ..storage.files import existing, read_metadata
 from ..storage.remote import is_url
 from .completing import config_path, detected
@@ -24,6 +27,8 @@ CHUNKS = {"class_path": "robofeed.collate.WindowCollator", "init_args": {"action
 """The collator for a path that comes without a config."""
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+# A user's own LightningCLI may well have a `seed` or `batch_size` at the top, which it links.
+_OF_DATA = {"root", "class_path", "init_args", *Options.names()} - set(Loading.names())
 
 
 def tool_parser(
@@ -58,7 +63,12 @@ def parse(
     data_parser.add_subclass_arguments(RobotDataModule, "data", required=True)
     options.sections = _sections(options.source, options.format, defaults, overrides)
     section = json.dumps(options.sections["data"], default=str)
-    config = data_parser.parse_args(["--data", section, *with_texts_quoted(overrides)])
+    dotted = [
+        f"--{key}={value if isinstance(value, str) else json.dumps(value, default=str)}"
+        for key, value in options.sections.items()
+        if str(key).startswith("data.")
+    ]
+    config = data_parser.parse_args(["--data", section, *with_texts_quoted(dotted + overrides)])
     options.config = yaml.safe_load(data_parser.dump(config))["data"]
     try:
         return options, data_parser.instantiate_classes(config)["data"]
@@ -93,10 +103,20 @@ def _sections(source: str, name: str | None, defaults: dict[str, Any], overrides
         raise UsageError(
             f"--format: expected a dataset's path, found the config {path}, which names one."
         )
+    sections = config.get("fit", config) if isinstance(config := _loaded(path), dict) else None
+    if not (isinstance(sections, dict) and "data" in sections):
+        raise UsageError(f"{path}: expected a config with a `data` section, found none.")
+    if astray := sorted(sections.keys() & _OF_DATA):
+        warnings.warn(
+            f"{path}: {listing(astray)} stand outside `data`, and do nothing here.", stacklevel=1
+        )
+    if isinstance(name := sections["data"], str) and (beside := path.parent / name).is_file():
+        return sections | {"data": _loaded(beside)}
+    return sections
+
+
+def _loaded(path: Path) -> Any:
     try:
-        config = yaml.safe_load(read_metadata(path))
-        return (sections := config.get("fit", config)) | {"data": sections["data"]}
+        return yaml.safe_load(read_metadata(path))
     except yaml.YAMLError as error:
         raise no_yaml(path, error) from error
-    except (AttributeError, KeyError, TypeError) as error:
-        raise UsageError(f"{path}: expected a config with a `data` section, found none.") from error

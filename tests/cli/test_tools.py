@@ -173,3 +173,15 @@ def test_a_tool_saves_into_a_new_folder_but_not_to_a_url(tool, root, line):
     tool(command, root, "--out", f"memory://lab/{name}", status=2)
     tool(command, root, "--out", f"new/{name}")
     assert [path.as_posix() for path in Path().glob(f"*/**/{name}")] == [f"new/{name}"]
+
+
+def test_a_config_means_to_the_tools_what_it_means_to_fit(tool, root):
+    section = {"class_path": "aloha", "init_args": {"root": str(root)}}
+    Path("runs").mkdir()
+    Path("runs/data.yaml").write_text(yaml.safe_dump(section))
+    Path("runs/a.yaml").write_text("data: data.yaml\ndata.init_args.val_fraction: 0.5\n")
+    rows = tool("inspect", "runs/a.yaml", "--episodes", "--json")
+    assert sorted(row["split"] for row in rows) == ["train", "val", "val"]
+    Path("b.yaml").write_text(yaml.safe_dump({"data": section, "val_fraction": 0.5}))
+    with pytest.warns(UserWarning, match="'val_fraction' stand outside `data`"):
+        tool("inspect", "b.yaml")
