@@ -29,6 +29,17 @@ _PARSER_NOISE = re.compile(
     r"Does not validate against|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>"
     r"|Expected a path but|Problem with given class_path '[^']*':$|Parser key \"(data|model)\":$"
 )
+_SHAPE = (
+    "Give `--data FORMAT`, or in a config `class_path: FORMAT` with every option under `init_args`."
+)
+_REWORDED = {
+    r"required: \w+\.data$": "required: --data FORMAT --data.root PATH",
+    r"Expected an .* \S*RobotDataModule is abstract": f"data: expected a format, found none. {_SHAPE}",
+    r"(Not a valid subclass of RobotDataModule).*": rf"data: \1. {_SHAPE}",
+    r"Expected a <class 'list'>": "Expected a list, as in [first, second]",
+    # What follows may be a secret.
+    r"(?i)(unrecognized arguments: .*?storage[_-]option\w*).*": r"\1",
+}
 
 
 def no_yaml(path: object, error: yaml.YAMLError) -> UsageError:
@@ -42,11 +53,9 @@ def explain(error: BaseException) -> str:
     if isinstance(error, ArgumentError | UsageError):
         lines = [line.strip(" -") for line in str(error).splitlines()]
         kept = dict.fromkeys(line for line in lines if line and not _PARSER_NOISE.match(line))
-        message = re.sub(
-            r"(?i)(unrecognized arguments: .*?storage[_-]option\w*).*",
-            r"\1",
-            " ".join(kept) or str(error),
-        )
-        return re.sub(r"required: \w+\.data$", "required: --data FORMAT --data.root PATH", message)
+        message = " ".join(kept) or str(error)
+        for theirs, ours in _REWORDED.items():
+            message = re.sub(theirs, ours, message)
+        return message
     # An error from a loader worker arrives with that worker's traceback before its message.
     return str(error).rpartition(f"{DatasetError.__name__}: ")[2].strip().replace("\n", " ")

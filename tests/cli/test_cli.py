@@ -163,6 +163,8 @@ def test_every_format_has_a_config_and_is_a_thin_class():
         ("fit --data.root ROOT --model no.such.Model", "No module named 'no'"),
         ("fit --data.root ROOT --ckpt_path absent.ckpt", "absent.ckpt"),
         ("fit --data.root ROOT --ckpt_path ROOT/episode_0.hdf5", "expected a checkpoint"),
+        ("fit --config preemptible --data.root ROOT", "expected a format, found none. Give"),
+        ("fit --data.root ROOT --data.cameras top", "a list, as in [first, second]"),
         ("fit --config absent.yaml", "absent.yaml"),
         ("test --data.root ROOT", "Set --data.test_fraction"),
         ("demo --out ROOT", "expected a new or empty folder"),
