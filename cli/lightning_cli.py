@@ -16,7 +16,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
-from lightning.pytorch.utilities.rank_zero import rank_zero_info
+from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
 from ..datamodules import RobotDataModule
 from ..demo import Policy
@@ -29,7 +29,7 @@ from .names import register_short_names
 from .quiet import quiet_lightning, show_our_log
 from .quoting import with_texts_quoted
 
-_FOUND_BY_TRAINER = re.compile("last|best|hpc|registry(:.*)?")
+_FOUND_BY_TRAINER = re.compile("last|hpc|registry(:.*)?")
 
 
 class _Parser(LightningArgumentParser):
@@ -82,11 +82,14 @@ class RobofeedCLI(LightningCLI):
             raise UsageError(str(error)) from error
 
     def after_instantiate_classes(self) -> None:
+        if (path := self.config[str(self.subcommand)].get("ckpt_path")) == "best":
+            raise UsageError("--ckpt_path: a new run knows no `best`. Give the file's path.")
         if isinstance(self.model, Policy):
             # Sizing reads a batch, which should not need statistics of the data's own.
-            path = self.config[str(self.subcommand)].get("ckpt_path")
             if path and not _FOUND_BY_TRAINER.fullmatch(str(path)):
                 self.datamodule.adopt_checkpoint(path)
+            elif not path and self.subcommand != "fit":
+                rank_zero_warn("There is no --ckpt_path, so the built-in policy is untrained.")
             self.model.size_for(self.datamodule)
 
     def validate(self, **options: Any) -> None:

@@ -165,6 +165,7 @@ def test_every_format_has_a_config_and_is_a_thin_class():
         ("fit --data.root ROOT --ckpt_path ROOT/episode_0.hdf5", "expected a checkpoint"),
         ("fit --config preemptible --data.root ROOT", "expected a format, found none. Give"),
         ("fit --data.root ROOT --data.cameras top", "a list, as in [first, second]"),
+        ("validate --data.root ROOT --ckpt_path best", "Give the file's path"),
         ("fit --config absent.yaml", "absent.yaml"),
         ("test --data.root ROOT", "Set --data.test_fraction"),
         ("demo --out ROOT", "expected a new or empty folder"),
@@ -237,3 +238,8 @@ def test_a_users_own_config_is_not_replaced_by_the_runs(root):
     assert main(["fit", *given]) == 0
     assert Path("config.yaml").read_text() == text
     assert yaml.safe_load(Path("config-v1.yaml").read_text())["trainer"]["max_steps"] == 1
+
+
+def test_a_score_of_the_untrained_policy_is_pointed_out(root):
+    with pytest.warns(UserWarning, match="no --ckpt_path, so the built-in policy is untrained"):
+        assert main(["validate", "--data.root", root, *QUIET]) == 0
