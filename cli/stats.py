@@ -1,5 +1,7 @@
 """Compute the training episodes' statistics, print them, and save them for `stats_file`."""
 
+import logging
+
 import numpy as np
 
 from ..transforms.scaling import OWNERS
@@ -7,6 +9,8 @@ from ..transforms.statistics import to_plain
 from .outputs import checked_out
 from .printing import print_json, print_table, printable
 from .tools import datasets_of, parse, tool_parser
+
+log = logging.getLogger(__name__)
 
 _KINDS = ("mean", "std", "min", "q01", "q99", "max")
 
@@ -26,6 +30,8 @@ def run(command: str, arguments: list[str]) -> None:
         path = out.with_stem(f"{out.stem}_{name}") if name else out
         dataset.save_stats(path, *[options.style] * bool(options.style))
         reports[name] = to_plain(dataset.stats)
+        if source := dataset.stats_file:
+            log.warning("These are the statistics in %s, not the data's own.", source)
         if options.json:
             continue
         for feature, stats in dataset.stats.items():

@@ -185,3 +185,10 @@ def test_a_config_means_to_the_tools_what_it_means_to_fit(tool, root):
     Path("b.yaml").write_text(yaml.safe_dump({"data": section, "val_fraction": 0.5}))
     with pytest.warns(UserWarning, match="'val_fraction' stand outside `data`"):
         tool("inspect", "b.yaml")
+
+
+def test_stats_says_when_its_numbers_come_from_a_file(tool, root, caplog):
+    tool("stats", root)
+    assert "not the data's own" not in caplog.text
+    tool("stats", root, "--data.stats_file", "stats.json", "--out", "other.json")
+    assert "stats.json, not the data's own" in caplog.text
