@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..pipeline.findings import Examiner
+from ..pipeline.findings import Examiner, Finding, in_options
 from .printing import print_json, printable
 from .tools import datasets_of, parse, tool_parser
 
@@ -14,6 +14,9 @@ from .tools import datasets_of, parse, tool_parser
 def run(command: str, arguments: list[str]) -> int:
     options, module = parse(tool_parser(command, __doc__), arguments)
     reports = {name: _report(dataset) for name, dataset in datasets_of(module).items()}
+    if "" not in reports and not any(report["errors"] for report in reports.values()):
+        for finding in in_options(module.feed.check_shapes):
+            reports[""] = _summary([finding], {}, [])
     if options.json:
         print_json(reports)
     else:
@@ -25,8 +28,13 @@ def run(command: str, arguments: list[str]) -> int:
 def _report(module: Any) -> dict[str, Any]:
     examiner = Examiner(module.feed)
     findings = list(examiner.all_findings())
+    return _summary(findings, *examiner.ways_round(findings))
+
+
+def _summary(
+    findings: list[Finding], options: dict[str, Any], excluded: list[str]
+) -> dict[str, Any]:
     errors = [finding for finding in findings if finding.severity == "error"]
-    options, excluded = examiner.ways_round(findings)
     return {
         "errors": len(errors),
         "warnings": len(findings) - len(errors),

@@ -18,6 +18,7 @@ from ..transforms import Normalizer
 from ..transforms.scaling import Scaling
 from ..transforms.statistics import compute_statistics
 from .feed import Feed
+from .order.samplers import Request
 
 _BLACK_LEVEL = 8
 _FROZEN_STEPS, _FEWEST_FROZEN_STEPS = 20, 3
@@ -35,6 +36,15 @@ class Finding:
     episode: str | None = None
     feature: str | None = None
     steps: list[int] = field(default_factory=list)
+
+
+def in_options(attempt: Callable[[], object]) -> Iterator[Finding]:
+    """What it raises. A user's own transform or collator may raise anything."""
+    try:
+        attempt()
+    except Exception as error:
+        kind = f"{type(error).__name__}: " * (not isinstance(error, DatasetError))
+        yield Finding("error", "options", f"{kind}{error}")
 
 
 class Examiner:
@@ -56,11 +66,12 @@ class Examiner:
         for finding in self.findings():
             has_errors |= finding.severity == "error"
             yield finding
-        try:
-            if not has_errors:
-                self._feed.check()
-        except DatasetError as error:
-            yield Finding("error", "options", str(error))
+        if not has_errors:
+            yield from in_options(self._try_a_sample)
+
+    def _try_a_sample(self) -> None:
+        self._feed.check()
+        self._feed.examples(training=True).begin(Request(np.array([0]), np.array([0]), 0))()
 
     def findings(self) -> Iterator[Finding]:
         data = self._data

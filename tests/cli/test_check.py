@@ -156,3 +156,17 @@ def test_check_gives_up_a_camera_that_few_episodes_have(tool, tmp_path):
             del file[f"data/demo_{number}/obs/1"]
     report = tool("check", tmp_path, "--json", status=1)
     assert (report["options"], report["exclude"]) == ({"cameras": ["0"]}, [])
+
+
+def test_check_fails_where_the_first_batch_would(tool, tmp_path):
+    small = fakes.write_aloha(tmp_path / "small")
+    large = fakes.write_aloha(tmp_path / "large", fakes.episodes(size=(64, 64)))
+    crop = "[{class_path: torchvision.transforms.v2.RandomCrop, init_args: {size: 200}}]"
+    assert "Required crop size" in tool("check", small, "--data.augment", crop, status=1)
+    datasets = {
+        root.name: {"class_path": "aloha", "init_args": {"root": str(root)}}
+        for root in (small, large)
+    }
+    section = {"class_path": "mixture", "init_args": {"datasets": datasets}}
+    (config := tmp_path / "both.yaml").write_text(yaml.safe_dump({"data": section}))
+    assert "expected one shape in every dataset" in tool("check", config, status=1)
