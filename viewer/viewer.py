@@ -9,7 +9,8 @@ from ..episodes.cached import cached
 from ..episodes.selection import all_ids
 from ..formats.enclosing import holder_of
 from ..pipeline import Feed, MixedFeed
-from ..storage.files import PathLike, expand
+from ..storage.cache import digest
+from ..storage.files import PathLike, expand, on_disk
 from ..storage.labels import Labels
 from ..storage.remote.secrets import scrubbed
 from .checking import Checking
@@ -40,7 +41,9 @@ class Viewer:
         names = [own.name for own in self._datasets if own.name]
         names = names or ["/".join(root.parts[1:][-2:]) for root in roots]
         self.title = " + ".join(names[:3]) + f" + {len(names) - 3} more" * (len(names) > 3)
-        self.labels = LabelFile(expand(labels or _default_labels(self.title, roots)), roots)
+        self.labels = LabelFile(
+            on_disk(labels or _default_labels(self.title, roots), "labels"), roots
+        )
         self.listing = Listing(feed, self._datasets, self.labels)
         self.checking, self.sampler = Checking(self._datasets), Sampler(feed)
         self._noticed: tuple[list[str], str | None] = [], None
@@ -111,5 +114,6 @@ class Viewer:
 
 def _default_labels(title: str, roots: list[Path]) -> Path:
     """Many datasets have the same ids, so each gets a file of its own."""
-    path = expand(re.sub(r"[^\w.]+", "-", title).strip("-.")[-100:] + ".labels.csv")
+    place = digest([str(root.resolve()) for root in roots])[:6]
+    path = expand(re.sub(r"[^\w.]+", "-", title).strip("-.")[-100:] + f"-{place}.labels.csv")
     return root.resolve().parent / path.name if (root := holder_of(path, roots)) else path

@@ -114,9 +114,9 @@ def test_labels_never_go_into_the_dataset(data, root, monkeypatch):
     for path in (root / "labels.csv", "link/meta/labels.csv"):
         with pytest.raises(DatasetError, match="a file outside the dataset"):
             Viewer(data.feed, path)
-    assert Viewer(data.feed).labels.path == Path.cwd() / "lab-data.labels.csv"
+    assert Viewer(data.feed).labels.path.match(f"{Path.cwd()}/lab-data-*.labels.csv")
     monkeypatch.chdir(root / "meta")
-    assert Viewer(data.feed).labels.path == root.parent / "lab-data.labels.csv"
+    assert Viewer(data.feed).labels.path.match(f"{root.parent}/lab-data-*.labels.csv")
 
 
 def test_a_config_may_name_labels_that_do_not_exist_yet(serve, root):
@@ -158,3 +158,10 @@ def test_two_processes_lose_nothing_and_a_kill_leaves_all_that_was_confirmed(
     assert labels["score"] == dict.fromkeys(data.episodes, 3)
     assert int(labels["note"]["0"]) in (confirmed, confirmed + 1)
     assert own.label("0", "score", 1)["score"] == 1
+
+
+def test_datasets_whose_paths_end_alike_do_not_share_their_labels(tmp_path):
+    roots = [fakes.write_stitched(tmp_path / day / "pick/data") for day in ("monday", "tuesday")]
+    Viewer(create("stitched", root=roots[0]).feed).labels.set("0", "keep", False)
+    kept = [Viewer(create("stitched", root=root).feed).labels_of("0")["keep"] for root in roots]
+    assert kept == [False, None]
