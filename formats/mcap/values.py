@@ -1,5 +1,6 @@
 """The numbers and texts in a message, each under the dotted path of its field."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,11 @@ from .schemas import Members, members_of
 
 _BOOKKEEPING = {"header", "timestamp", "stamp", "frame_id", "child_frame_id", "layout"}
 _BOOKKEEPING |= {"time_from_start", "structure_needs_at_least_one_member"}
-_JOINT_LISTS = ("name", "names", "joint_names")
+_JOINT_LISTS = ("name", "names", "joint_names", "joint_name", "joints", "motor_names")
+# An arm of six or seven joints has as many as its pose has numbers.
+_CARTESIAN = re.compile(
+    r"(?!.*joint).*(pose|wrench|twist|quat|tcp|cartesian|(\b|_)eef?(\b|_))", re.I
+)
 
 
 class Value(NamedTuple):
@@ -22,7 +27,7 @@ class Value(NamedTuple):
 
 def has_joint_list(members: Members) -> bool:
     """Also if it is empty in this message."""
-    return any(_is_list(members.get(field)) for field in (*_JOINT_LISTS, "joints"))
+    return any(_is_list(members.get(field)) for field in _JOINT_LISTS)
 
 
 def has_empty_list(members: Members) -> bool:
@@ -52,7 +57,7 @@ def values_of(members: Members, path: str = "", joints: tuple[str, ...] = ()) ->
         elif not _is_list(member):
             found |= values_of(members_of(member), own, joints)
         elif len(member) and isinstance(member[0], int | float | np.generic):
-            is_named = len(member) == len(joints) == len(set(joints))
+            is_named = len(member) == len(joints) == len(set(joints)) and not _CARTESIAN.match(name)
             found[own] = Value(np.array(member), joints * is_named, is_named)
         elif len(member) and name == "joints":
             found |= _by_joint(list(map(members_of, member)), own)

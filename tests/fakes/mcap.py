@@ -10,7 +10,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from mcap.writer import Writer
 from mcap_protobuf.schema import build_file_descriptor_set
 from rosbags import rosbag2
-from rosbags.typesys import Stores, get_typestore
+from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
 from .steps import episodes
 
@@ -34,6 +34,14 @@ def ros(name, store=ROS2, /, **given):
 
     fields = {field: empty(*kind) for field, kind in store.fielddefs[name][1]}
     return store.types[name](**fields | given)
+
+
+def own_type(definition):
+    """Gives a function that makes encoded messages of a lab's own type."""
+    name, store = "lab/msg/Own", get_typestore(Stores.EMPTY)
+    store.register(get_types_from_msg(definition, name))
+    schema = name, "ros2msg", definition.encode(), "cdr"
+    return lambda **fields: (*schema, bytes(store.serialize_cdr(ros(name, store, **fields), name)))
 
 
 def joints(position, names=JOINTS, **others):
