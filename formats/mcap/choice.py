@@ -45,6 +45,12 @@ def fields_in_use(where: Path, survey: Survey, wishes: Wishes) -> dict[str, Fiel
     return fields
 
 
+def listed_columns(wishes: Wishes) -> list[tuple[str, ...]]:
+    """What each selector in `keys` lists."""
+    given = (own if isinstance(own, list | tuple) else [own] for own in wishes.keys.values())
+    return [_terms_of(text) for own in given for text in own if isinstance(text, str)]
+
+
 def overview_of(survey: Survey) -> Overview:
     keys, rows = _proposed(survey), []
     for name, topic in survey.topics.items():
@@ -87,6 +93,11 @@ def _keys_of(where: Path, survey: Survey, usual: KeyMap, text: str) -> list[str]
     if name in usual:
         return usual[name]
     raise _absent(where, survey, name)
+
+
+def _terms_of(text: str) -> tuple[str, ...]:
+    match = SELECTOR.fullmatch(text)
+    return tuple(dict.fromkeys(map(str.strip, match[2].split(",")))) if match else ()
 
 
 def _absent(where: Path, survey: Survey, name: str) -> DatasetError:

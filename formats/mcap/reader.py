@@ -18,7 +18,7 @@ from ...storage.notes import Notes
 from ..conventions import with_fallbacks
 from ..stored_splits import splits_by_folder
 from .bags import Bag, find_bags, holds_recordings
-from .choice import fields_in_use, overview_of
+from .choice import fields_in_use, listed_columns, overview_of
 from .grid import DEFAULT_FPS, DEFAULT_MAX_AGE, Clock, Grid, MaxAge
 from .proposal import cameras_of, guessed, roles_in
 from .recording import Recording, Survey
@@ -229,16 +229,23 @@ class McapReader(Reader):
         for key, field in opened.fields.items():
             self._column_votes.setdefault(key, Counter())[order := self._order(field)] += 1
             first = self._as_published.setdefault((key, order), field.names)
-            if first != field.names and f"{key}[" not in str(self.wishes.keys):
+            if first != field.names and not (
+                self._as_listed(order) or f"{key}[" in str(self.wishes.keys)
+            ):
                 found = f"{episode_id!r} publishes the joints of {key!r} in another order"
                 fix = f"put '{key}[{', '.join(order)}]' in `keys`"
                 fix = f"To have this one whichever episodes are chosen, {fix}."
                 self.remark(f"order {key}", f"{found}, and is lined up with the first. {fix}")
 
     def _order(self, field: Field) -> tuple[str, ...]:
-        """The same joints have one order in all topics and episodes: the first that was seen."""
+        """The same joints have one order in all topics and episodes: that in `keys`, or the first seen."""
         names, scope = tuple(field.names), None if field.holds == "joints" else field.key
-        return self._orders.setdefault((scope, frozenset(names)), names)
+        if (key := (scope, frozenset(names))) not in self._orders:
+            self._orders[key] = (scope is None and self._as_listed(names)) or names
+        return self._orders[key]
+
+    def _as_listed(self, joints: Sequence[str]) -> tuple[str, ...]:
+        return next((own for own in listed_columns(self.wishes) if set(own) == set(joints)), ())
 
     def _checked_series(self, episode: Episode, key: str) -> Series:
         if (episode.id, key) not in self._checked:

@@ -117,3 +117,10 @@ def test_a_pose_with_as_many_numbers_as_there_are_joints_keeps_its_order(tmp_pat
     batch = all_samples("mcap", tmp_path, keys={STATE: "/arm.q", ACTION: "/arm.tcp_pose"})
     assert batch[STATE][:, 0].tolist() == [[1, 2, 3]] * 2
     assert batch[ACTION][:, 0].tolist() == [[10, 20, 30]] * 2
+
+
+def test_the_action_follows_the_order_that_keys_lists_for_the_state(tmp_path):
+    both = [(STATES, 0, joints([3, 1, 2], "cab")), ("/cmd", 0, joints([20, 30, 10], "bca"))]
+    keys = {STATE: f"{STATES}.position[a, b, c]"}
+    batch = all_samples("mcap", write_file(tmp_path / "a.mcap", both), keys=keys)
+    assert (batch[STATE].tolist(), batch[ACTION].tolist()) == ([[[1, 2, 3]]], [[[10, 20, 30]]])
