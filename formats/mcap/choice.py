@@ -29,16 +29,18 @@ def fields_in_use(where: Path, survey: Survey, wishes: Wishes) -> dict[str, Fiel
         named = {
             n: own for n, own in named.items() if n in chosen or not n.startswith(CAMERA_PREFIX)
         }
-    keys = {
-        name: [k for t in own if isinstance(t, str) for k in _keys_of(where, survey, usual, t)]
-        for name, own in named.items()
-    }
+    keys: KeyMap = {name: [] for name in named}
+    selectors: dict[str, list[tuple[str, ...]]] = {}
+    for name, text in ((n, t) for n, own in named.items() for t in own if isinstance(t, str)):
+        for key in _keys_of(where, survey, usual, text):
+            keys[name].append(key)
+            selectors.setdefault(key, []).append(_terms_of(text))
     # A teleoperator's joints look like a state, and would let the state give the action away.
     state, action = (set(keys.get(name, ())) for name in (STATE, ACTION))
     if STATE not in given and state & action and state - action:
         found, fix = listing(sorted(state & action)), f"Name {STATE!r} in `keys` too."
         raise mismatch(where, "topics that look like the state", "no action among them", found, fix)
-    fields = {key: survey.fields[key] for own in keys.values() for key in own}
+    fields = {key: _narrowed(survey.fields[key], own) for key, own in selectors.items()}
     if all(field.is_text for field in fields.values()):
         fix = f"Name them in `keys`. {_SEE}"
         raise mismatch(where, "topics", "a state, action or camera", listing(survey.topics), fix)
@@ -93,6 +95,15 @@ def _keys_of(where: Path, survey: Survey, usual: KeyMap, text: str) -> list[str]
     if name in usual:
         return usual[name]
     raise _absent(where, survey, name)
+
+
+def _narrowed(field: Field, selectors: list[tuple[str, ...]]) -> Field:
+    """Without other nodes' joints, if all that is taken from it is taken by name."""
+    wanted = set().union(*selectors)
+    if field.holds != "joints" or not (all(selectors) and wanted <= set(field.names)):
+        return field
+    lanes = [lane for lane in field.lanes if wanted.intersection(lane.names)]
+    return field._replace(shape=[sum(len(lane.names) for lane in lanes)], lanes=lanes)
 
 
 def _terms_of(text: str) -> tuple[str, ...]:

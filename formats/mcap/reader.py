@@ -149,7 +149,7 @@ class McapReader(Reader):
                 self._series(episode, key)
 
         max_age = self._clock.max_age(field)
-        recording.noted([key, grid, max_age, self._unpacks_images], check)
+        recording.noted([key, field.names, grid, max_age, self._unpacks_images], check)
         self._checked.add((episode.id, key))
 
     def seekable(self, episode: Episode, key: str) -> bool:

@@ -124,3 +124,13 @@ def test_the_action_follows_the_order_that_keys_lists_for_the_state(tmp_path):
     keys = {STATE: f"{STATES}.position[a, b, c]"}
     batch = all_samples("mcap", write_file(tmp_path / "a.mcap", both), keys=keys)
     assert (batch[STATE].tolist(), batch[ACTION].tolist()) == ([[[1, 2, 3]]], [[[10, 20, 30]]])
+
+
+def test_another_nodes_joints_do_not_count_if_keys_leaves_them_out(tmp_path):
+    arm = timed(STATES, [joints([step, -step], "ab") for step in range(30)])
+    head = timed(STATES, [joints([9], ["head"])] * 2, fps=2, start=0.2)
+    path = write_file(tmp_path / "a.mcap", arm + head + commands(30))
+    states = all_samples("mcap", path, keys={STATE: f"{STATES}.position[b]"})[STATE]
+    assert states.flatten().tolist() == [-step for step in range(30)]
+    with pytest.raises(DatasetError, match=r"\(head\).*at most 0.25 s old"):
+        all_samples("mcap", path, keys={STATE: f"{STATES}.position[b, head]"})
