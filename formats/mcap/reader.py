@@ -31,6 +31,7 @@ class _Opened(NamedTuple):
     grid: Grid
     fields: dict[str, Field]
     guess: KeyMap
+    loss: str
 
 
 class McapReader(Reader):
@@ -87,11 +88,9 @@ class McapReader(Reader):
         self._remark_on_topics(episode_id, survey)
         used = fields_in_use(where, survey, self.wishes)
         grid, loss = self._clock.grid(where, [f for f in used.values() if not f.is_text])
-        if loss:
-            self.remark("overlap", f"{episode_id!r}, and perhaps others, keeps only {loss}.")
         # Cameras that were not chosen are listed too, for the error about a mistyped one.
         fields = used | {key: f for key, f in survey.fields.items() if f.feature.is_image}
-        opened = _Opened(recording, grid, fields, guessed(survey.fields))
+        opened = _Opened(recording, grid, fields, guessed(survey.fields), loss)
         if episode_id not in self._opened:
             self._count_votes(episode_id, opened)
         self._opened[episode_id] = opened
@@ -116,6 +115,10 @@ class McapReader(Reader):
             if len(own) > 1:
                 guess = f"joined {listing(own)} into {role!r}, going by their names alone"
                 self.remark(f"guess {role}", f"{guess}. Confirm or correct that in `keys`.")
+        if cut := sorted((e.length, e.id) for e in episodes if self._opened[e.id].loss):
+            shortest, *others = (episode_id for _, episode_id in cut)
+            more = f" Others that lose much, the shortest first: {listing(others)}." * bool(others)
+            self.remark("overlap", f"{shortest!r} keeps only {self._opened[shortest].loss}.{more}")
 
     def column_names(self, key: str) -> list[str] | None:
         return _most_common(self._column_votes[key]) or None if key in self._column_votes else None
@@ -127,7 +130,7 @@ class McapReader(Reader):
         )
 
     def check_array(self, episode: Episode, key: str) -> None:
-        recording, grid, fields, guess = self._opened[episode.id]
+        recording, grid, fields, guess, _ = self._opened[episode.id]
         for role, keys in self._left_to_guess.items():
             if key in keys and (own := guess.get(role, [])) != keys:
                 what, expected = f"topics that look like {role!r}", f"{listing(keys)}, as in others"
@@ -255,7 +258,7 @@ class McapReader(Reader):
     def _series(self, episode: Episode, key: str) -> Series:
         if series := self._cameras.get((episode.id, key)):
             return series
-        recording, grid, fields, _ = self._opened[episode.id]
+        recording, grid, fields, *_ = self._opened[episode.id]
         field, topics = fields[key], recording.topics()
         topic = topics[field.topic]
         rows, numbers = rows_needed(field, topic.table, grid)

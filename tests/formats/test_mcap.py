@@ -340,3 +340,12 @@ def test_a_list_that_is_empty_at_first_begins_with_its_first_values(tmp_path, ke
     episode = first_bag(path, keys=keys)
     assert episode[ACTION].tolist() == [[1, 2], [3, 4], [5, 6]]
     assert episode[STATE].tolist() == [[2], [3], [4]]
+
+
+def test_the_episodes_that_lose_the_most_time_are_named_first(tmp_path, caplog):
+    for name, count in {"a": 8, "b": 10, "c": 2, "d": 5}.items():
+        messages = counting(STATES, range(10)) + counting(COMMANDS, range(count))
+        write_file(tmp_path / f"{name}.mcap", messages)
+    McapDataModule(tmp_path, fps=1).setup("fit")
+    assert "'c.mcap' keeps only 1.0 s of 9.0 s" in caplog.text
+    assert "the shortest first: 'd.mcap', 'a.mcap'." in caplog.text
