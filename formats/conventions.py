@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..episodes.errors import listing
 from ..episodes.features import Feature, camera_feature
-from ..episodes.reader import KeyMap
+from ..episodes.reader import KeyMap, Reader
 
 log = logging.getLogger(__name__)
 
@@ -59,3 +59,11 @@ def with_fallbacks(where: object, named: KeyMap, fallbacks: KeyMap) -> KeyMap:
             log.info("%s: %r is %s. `keys` overrides that.", where, name, chosen)
             named = named | {name: keys}
     return named
+
+
+def remark_on_tasks(reader: Reader, usual: Sequence[str], by_episode: Mapping[str, str]) -> None:
+    """`default_task` would otherwise replace an instruction that is stored under another key."""
+    if usual and (odd := {i: key for i, key in by_episode.items() if key not in usual}):
+        keys, fix = listing(dict.fromkeys(odd.values())), "Store it under one name."
+        found = f"the task is read from {usual[0]!r}, but {listing(odd)} have theirs in {keys}"
+        reader.remark("tasks", f"{found}. {fix}")

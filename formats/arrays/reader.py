@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ...episodes.errors import DatasetError, listing, mismatch
-from ...episodes.features import ACTION, CAMERA_PREFIX, DONE, TEXT, TRUNCATED, Feature
+from ...episodes.features import ACTION, CAMERA_PREFIX, DONE, TASK, TEXT, TRUNCATED, Feature
 from ...episodes.pictures import as_camera
 from ...episodes.progress import with_progress
 from ...episodes.reader import Encoded, Episode, KeyMap, Reader, Span, Split, Traits
@@ -20,7 +20,7 @@ from ...storage.hdf5 import load_filters, open_hdf5, scalars_of
 from ...storage.images import decode_steps
 from ...storage.notes import Notes
 from ...storage.npz import is_npz
-from ..conventions import usual_rows
+from ..conventions import remark_on_tasks, usual_rows
 from ..frame_rows import swap_colours
 from ..stored_splits import SPLIT_NAMES, splits_by_folder
 from ..texts import not_utf8, text_of
@@ -134,6 +134,9 @@ class ArraysReader(Reader):
     def prepare_arrays(self, episodes: Sequence[Episode], keys: KeyMap) -> None:
         self._cameras = {parts[0] for name, parts in keys.items() if name.startswith(CAMERA_PREFIX)}
         files = [self._files[episode.id] for episode in episodes]
+        lacking = (e for e in episodes if TASK in keys and keys[TASK][0] not in e.arrays)
+        others = {e.id: key for e in lacking for key in by_custom(e.arrays).get(TASK, ())}
+        remark_on_tasks(self, keys.get(TASK, ()), others)
         for key in {key for parts in keys.values() for key in parts}:
             if videos := [file.videos[key] for file in files if key in file.videos]:
                 feature = usual_feature(videos)

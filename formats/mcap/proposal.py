@@ -16,6 +16,7 @@ _ROLES = {
     STATE: ("states?|joints?|qpos|follower", _POSITIONS),
     TASK: ("task|instruction|prompt", (".data", ".text")),
 }
+_REPORT = re.compile("status|state|result|feedback", re.I)
 _SAYS_NOTHING = re.compile(r"images?(_\w+)?|compressed|color|rgb|video|h264|cameras?|observation")
 
 
@@ -39,7 +40,7 @@ def guessed(fields: Mapping[str, Field]) -> KeyMap:
         )
         for role, key in islice(fitting, 1):
             found[role].append(key)
-    found[TASK] = found[TASK][:1]
+    found[TASK] = sorted(found[TASK], key=lambda key: bool(_REPORT.search(key)))[:1]
     return {role: sorted(keys) for role, keys in found.items() if keys}
 
 

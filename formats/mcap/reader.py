@@ -9,13 +9,13 @@ import numpy as np
 
 from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, listing, mismatch
-from ...episodes.features import Feature
+from ...episodes.features import TASK, Feature
 from ...episodes.reader import Encoded, Episode, KeyMap, Reader, Span, Split, Traits
 from ...episodes.scalars import Columns, of_rows
 from ...episodes.wishes import Overview
 from ...storage.cache import Cache
 from ...storage.notes import Notes
-from ..conventions import with_fallbacks
+from ..conventions import remark_on_tasks, with_fallbacks
 from ..stored_splits import splits_by_folder
 from .bags import Bag, find_bags, holds_recordings
 from .choice import fields_in_use, listed_columns, overview_of
@@ -115,6 +115,8 @@ class McapReader(Reader):
             if len(own) > 1:
                 guess = f"joined {listing(own)} into {role!r}, going by their names alone"
                 self.remark(f"guess {role}", f"{guess}. Confirm or correct that in `keys`.")
+        tasks = {e.id: key for e in episodes for key in self._opened[e.id].guess.get(TASK, ())}
+        remark_on_tasks(self, self._left_to_guess.get(TASK, ()), tasks)
         if cut := sorted((e.length, e.id) for e in episodes if self._opened[e.id].loss):
             shortest, *others = (episode_id for _, episode_id in cut)
             more = f" Others that lose much, the shortest first: {listing(others)}." * bool(others)

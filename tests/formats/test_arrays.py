@@ -318,3 +318,10 @@ class TestTask:
         assert len(samples(tmp_path)[ACTION]) == 10
         with pytest.raises(DatasetError, match=r"0.h5: 'task': expected UTF-8, found b'caf\\xe9'"):
             samples(tmp_path, collate=WITH_TASK)
+
+
+def test_a_task_under_another_name_than_in_most_episodes_is_pointed_out(tmp_path, caplog):
+    for number, name in enumerate(["task", "instruction", "task"]):
+        write_file(tmp_path / f"{number}.h5", {"action": DATA[0].actions, name: "go"})
+    create("arrays", root=tmp_path, default_task="none").setup("fit")
+    assert "'1.h5' have theirs in 'instruction'" in caplog.text

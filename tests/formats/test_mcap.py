@@ -349,3 +349,17 @@ def test_the_episodes_that_lose_the_most_time_are_named_first(tmp_path, caplog):
     McapDataModule(tmp_path, fps=1).setup("fit")
     assert "'c.mcap' keeps only 1.0 s of 9.0 s" in caplog.text
     assert "the shortest first: 'd.mcap', 'a.mcap'." in caplog.text
+
+
+def test_an_instruction_goes_before_a_status_and_another_topic_for_it_is_named(tmp_path, caplog):
+    texts = {
+        "a": {"/bt/task_status": "RUNNING", "/task": "a"},
+        "b": {"/task": "b"},
+        "c": {"/prompt": "c"},
+    }
+    for name, own in texts.items():
+        said = [(topic, 0, ros("std_msgs/msg/String", data=text)) for topic, text in own.items()]
+        write_file(tmp_path / f"{name}.mcap", said + counting(COMMANDS, [0]))
+    data = McapDataModule(tmp_path, default_task="none")
+    assert [data.episode(i)["task"][0] for i in data.episodes] == ["a", "b", "none"]
+    assert "'c.mcap' have theirs in 'prompt.data'" in caplog.text
