@@ -3,6 +3,7 @@
 import io
 import struct
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -42,15 +43,25 @@ class Container:
 
     Attributes:
         is_cut: Whether it lacks its end, as when a recorder is killed.
-        metadata: The entries of its metadata records.
     """
 
     def __init__(self, path: Path) -> None:
         self._path, self.is_cut = path, False
-        self.metadata: dict[str, str] = {}
+        self._records_by_name: dict[str, dict[str, str]] = {}
         self._schemas: dict[int, tuple[str, str, bytes]] = {0: ("", "", b"")}
         self._channels: dict[int, tuple[str, Schema]] = {}
         self._records = import_extra("mcap.records", "mcap")
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The entries of its metadata records. A key that several have gets each record's name."""
+        records = self._records_by_name
+        counts = Counter(key for own in records.values() for key in own)
+        return {
+            key if counts[key] == 1 else f"{name}.{key}": text
+            for name, own in records.items()
+            for key, text in own.items()
+        }
 
     def messages(self) -> Iterator[Message]:
         """Those of a cut file end with its last whole chunk."""
@@ -127,7 +138,7 @@ class Container:
                 raise ValueError(f"{channel.topic!r} has a schema that is not there")
             self._channels[channel.id] = channel.topic, Schema(*declared, channel.message_encoding)
         elif (record := self._records.Metadata.read(stream)).name != "rosbag2":
-            self.metadata |= record.metadata
+            self._records_by_name.setdefault(record.name, {}).update(record.metadata)
 
 
 def read_places(path: Path, places: Iterable[Sequence[int]]) -> Iterator[bytes]:

@@ -154,7 +154,7 @@ def _definition(kind):
     return ROS2.generate_msgdef(kind, ros_version=2)[0].encode()
 
 
-def write_file(path, messages, metadata=None, **options):
+def write_file(path, messages, metadata=None, records=(), **options):
     """In the order given. A message may be what `encoded` gives."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
@@ -169,6 +169,8 @@ def write_file(path, messages, metadata=None, **options):
             writer.add_message(channels[key], START + round(seconds * 1e9), content, START)
         if metadata:
             writer.add_metadata("session", metadata)
+        for record in records:
+            writer.add_metadata(*record)
         writer.finish()
     return path
 

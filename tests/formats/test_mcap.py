@@ -363,3 +363,13 @@ def test_an_instruction_goes_before_a_status_and_another_topic_for_it_is_named(t
     data = McapDataModule(tmp_path, default_task="none")
     assert [data.episode(i)["task"][0] for i in data.episodes] == ["a", "b", "none"]
     assert "'c.mcap' have theirs in 'prompt.data'" in caplog.text
+
+
+def test_metadata_records_with_one_key_both_reach_the_table(tmp_path):
+    records = [("left", {"serial": "111", "lens": "wide"}), ("right", {"serial": "222"})]
+    table = McapDataModule(
+        write_file(tmp_path / "a.mcap", counting(COMMANDS, [0]), records=records)
+    ).table
+    assert table[["left.serial", "right.serial", "lens"]].values.tolist() == [
+        ["111", "222", "wide"]
+    ]
