@@ -72,11 +72,11 @@ class Container:
             raise unreadable(self._path, "an MCAP file", error) from error
 
     def _walk(self, file: BinaryIO, size: int) -> Iterator[Message]:
-        if (start := file.read(len(MAGIC))) != MAGIC:
+        if not MAGIC.startswith(start := file.read(len(MAGIC))):
             raise ValueError(f"it starts with {start!r}")
         file.seek(max(0, size - _FOOTER_BYTES - len(MAGIC)))
         tail = file.read()
-        self.is_cut = not (tail[0] == _FOOTER and tail.endswith(MAGIC))
+        self.is_cut = not (tail.endswith(MAGIC) and tail[0] == _FOOTER)
         faults = ValueError, struct.error, import_extra("mcap.exceptions", "mcap").McapError
         position, count = len(MAGIC), 0
         while True:

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import pytest
-from fakes.mcap import commands, write_file
+import yaml
+from fakes.mcap import commands, write_bag, write_file
 from helpers import first_bag
 from mcap.reader import NonSeekingReader, make_reader
 from rosbags.interfaces import Nodetype
@@ -90,3 +91,14 @@ def test_whatever_a_parser_lets_through_only_plain_names_reach_the_generated_cod
     with pytest.raises(ValueError, match="is no (plain name|size)"):
         harmless({"a/msg/B": ([], [field])})
     assert harmless({"a/msg/B": ([("C", "string", CODE)], [])}) == {"a/msg/B": ([], [])}
+
+
+def test_a_last_part_of_no_bytes_does_not_cost_its_bag(tmp_path):
+    bag = write_bag(tmp_path / "bag", commands(6))
+    listed = yaml.safe_load((bag / "metadata.yaml").read_text())
+    listed["rosbag2_bagfile_information"]["relative_file_paths"].append("bag_1.mcap")
+    (bag / "metadata.yaml").write_text(yaml.safe_dump(listed))
+    (bag / "bag_1.mcap").touch()
+    with pytest.raises(DatasetError, match="bag_1.mcap: file: .* a cut one"):
+        first_bag(bag)
+    assert first_bag(bag, skip_broken=True)[ACTION][:, 0].tolist() == list(range(6))
