@@ -17,6 +17,7 @@ from .video import Decoder
 TIME, KIND, FILE, PLACE, COLUMNS = 0, 1, 2, slice(3, 7), 7
 """The columns of a topic's table, which has a row for each message."""
 MOST_JOINT_SETS = 256
+_HEADER_BYTES = 1024
 
 
 class Lane(NamedTuple):
@@ -162,8 +163,9 @@ class Topic:
             feature = picture.feature()
             self._picture, self._is_raw = self._picture or feature, True
             self._note_flaw("" if feature == self._picture else f"an image of {feature}")
-            # Further messages of this length need no decoding.
-            self._known[len(content), b""] = KEYFRAME
+            # Further messages of this length and, in ROS's layout, size need no decoding.
+            size = np.array(picture.rows[:2], "<u4").tobytes()
+            self._known[len(content), size * (size in content[:_HEADER_BYTES])] = KEYFRAME
             return KEYFRAME, place
         start = place[2] + content.index(picture.content)
         return self._kind_of_compressed(picture), (*place[:2], start, start + len(picture.content))

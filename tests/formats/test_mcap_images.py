@@ -259,3 +259,10 @@ def test_a_video_that_changes_its_size_fails_at_setup(tmp_path):
 def test_a_camera_begins_with_its_first_image_that_is_not_empty(tmp_path):
     episode = episode_of(write(tmp_path, [compressed(b"", ""), compressed(png(FLAT), "png")]))
     assert episode["action"].tolist() == [[1]] and (episode[TOP] == FLAT[..., ::-1]).all()
+
+
+def test_a_raw_camera_that_turns_by_a_quarter_is_refused_at_set_up(tmp_path):
+    frames = [raw(np.zeros((*size, 3), np.uint8)) for size in ((4, 6), (4, 6), (6, 4))]
+    path = write_file(tmp_path / "a.mcap", timed("/top/image_raw", frames))
+    with pytest.raises(DatasetError, match="step 2: .*found an image of"):
+        McapDataModule(path).setup("fit")
