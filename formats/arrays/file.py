@@ -100,7 +100,7 @@ class EpisodeFile:
         self.flat = {k for k, own in wide.items() if "row_bytes" in own and "image" not in own}
         self.filters = {key: own["filters"] for key, own in arrays.items() if "filters" in own}
 
-        for key in names.FLAT_ENDS.intersection(arrays) - self.faults.keys() - named:
+        for key in names.RESETS.intersection(arrays) - self.faults.keys() - named:
             if self.features[key].per_step:
                 self._check_one_episode(key)
 

@@ -19,6 +19,9 @@ ENDED = "done and not truncated"
 FLAT_ENDS = {"terminals", "timeouts"}
 """The flags that part episodes in D4RL's and OGBench's files, a folder of which looks like ours."""
 
+RESETS = {*FLAT_ENDS, "truncated", "truncations"}
+"""Not `terminated` or `done`, which some simulators set and clear as a goal is met and lost."""
+
 _EITHER_END = ("done", "dones")
 _CUSTOMARY = {
     ACTION: ("action", "actions"),

@@ -325,3 +325,11 @@ def test_a_task_under_another_name_than_in_most_episodes_is_pointed_out(tmp_path
         write_file(tmp_path / f"{number}.h5", {"action": DATA[0].actions, name: "go"})
     create("arrays", root=tmp_path, default_task="none").setup("fit")
     assert "'1.h5' have theirs in 'instruction'" in caplog.text
+
+
+def test_no_transition_crosses_a_truncation_within_a_file(tmp_path):
+    write(tmp_path, lambda episode: {"truncated": np.arange(len(episode.states)) == 1})
+    with pytest.raises(
+        DatasetError, match="'truncated': expected one episode, found another after row 1"
+    ):
+        samples(tmp_path)
