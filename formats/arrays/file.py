@@ -88,7 +88,7 @@ class EpisodeFile:
         arrays = {k: v for k, v in arrays.items() if all(v["shape"]) or k in wanted or "fault" in v}
         count = layout.count_rows(arrays, sources[ACTION])
         self.features, self.faults = layout.describe(
-            path, arrays, count, sources, settings.raw_sizes
+            path, arrays, count, sources, named, settings.raw_sizes
         )
         wide = {k: arrays[k] for k, f in self.features.items() if f.per_step and len(f.shape) > 1}
         self.rows = {

@@ -1,7 +1,7 @@
 """Which of a file's arrays have a row for each step, and what those rows are."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,7 +25,12 @@ def count_rows(arrays: Mapping[str, Stored], action_keys: Sequence[str]) -> int:
 
 
 def describe(
-    path: Path, arrays: Mapping[str, Stored], rows: int, sources: KeyMap, raw_sizes: Sizes
+    path: Path,
+    arrays: Mapping[str, Stored],
+    rows: int,
+    sources: KeyMap,
+    named: Collection[str],
+    raw_sizes: Sizes,
 ) -> tuple[dict[str, Feature], dict[str, str]]:
     """Each array, and what is wrong with those that cannot be served."""
     features, faults = {}, {}
@@ -36,7 +41,7 @@ def describe(
         shape, frame = tuple(stored["shape"]), _frame(key, stored, raw_sizes)
         count = shape[0] if shape else None
         has_final = count == rows + 1 and key not in exact
-        if frame or key in timed or _is_meant_for_each_step(key, stored, rows):
+        if frame or key in timed or _is_meant_for_each_step(key, stored, rows, key in named):
             step = frame or Feature(shape[1:], stored["dtype"])
             features[key] = replace(step, has_final=has_final and step.dtype != TEXT)
             if count != rows and not has_final:
@@ -58,12 +63,12 @@ def describe(
     return features, faults
 
 
-def _is_meant_for_each_step(key: str, stored: Stored, rows: int) -> bool:
+def _is_meant_for_each_step(key: str, stored: Stored, rows: int, is_named: bool) -> bool:
     count = next(iter(stored["shape"]), None)
-    is_grey = stored["dtype"] == "uint8" and picture_size(tuple(stored["shape"][1:]))
-    if not (stored["dtype"] == TEXT or is_grey) or count is None:
+    is_picture = picture_size(tuple(stored["shape"][1:]))
+    if not (stored["dtype"] == TEXT or is_picture or is_named) or count is None:
         return count in (rows, rows + 1)
-    # A row short, texts would pass for wordings, and grey frames for one array of the episode.
+    # A row short, texts would pass for wordings, and the others for one array of the episode.
     is_near = count > _FEW_ROWS and abs(count - rows) <= _FEW_ROWS
     return (is_near or count in (rows, rows + 1)) and not WORDINGS.search(key)
 

@@ -333,3 +333,10 @@ def test_no_transition_crosses_a_truncation_within_a_file(tmp_path):
         DatasetError, match="'truncated': expected one episode, found another after row 1"
     ):
         samples(tmp_path)
+
+
+@pytest.mark.parametrize(("shape", "keys"), [((6,), {"force": "own"}), ((32, 48), {})])
+def test_an_array_that_is_a_row_short_does_not_pass_for_a_constant(tmp_path, shape, keys):
+    write(tmp_path, lambda episode: {"own": np.ones((len(episode.states) - 1, *shape), np.uint16)})
+    with pytest.raises(DatasetError, match="'own': expected 4 rows, one per action, found 3"):
+        samples(tmp_path, keys, collate=WindowCollator(features=list(keys) or ["own"]))
