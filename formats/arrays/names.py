@@ -3,7 +3,17 @@
 import re
 from collections.abc import Collection, Mapping
 
-from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, TRUNCATED, Feature
+from ...episodes.features import (
+    ACTION,
+    CAMERA_PREFIX,
+    DONE,
+    REWARD,
+    STATE,
+    TASK,
+    TEXT,
+    TRUNCATED,
+    Feature,
+)
 from ...episodes.naming import Keys
 from ...episodes.pictures import NO_COLOUR, as_camera, channels_of
 from ...episodes.reader import KeyMap
@@ -45,6 +55,17 @@ def by_custom(stored: Mapping[str, Feature]) -> KeyMap:
     texts = {key: f for key, f in stored.items() if f.dtype == TEXT}
     cameras = {key: _short(key) for key, f in stored.items() if _is_camera(key, f)}
     named = first_stored({k: f for k, f in numbers.items() if k not in cameras}, _CUSTOMARY)
+    # Under its own key, such an array would count as a camera.
+    dotted = {
+        key: key.replace("/", ".")
+        for key in stored
+        if NO_COLOUR.search(key) or _OTHER_STEP.search(key)
+    }
+    named |= {
+        name.replace(CAMERA_PREFIX, "observation.", 1): [key]
+        for key, name in dotted.items()
+        if name.startswith(CAMERA_PREFIX)
+    }
     return named | cameras_by_name(cameras) | first_stored(texts, {TASK: TASK_KEYS})
 
 
