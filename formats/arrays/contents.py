@@ -115,7 +115,10 @@ def _survey_hdf5(path: Path) -> Survey:
         texts = {}
         for name in file.attrs:
             with suppress(TypeError):  # NumPy has no such type.
-                if isinstance(value := file.attrs[name], str | bytes):
+                # Of a list of wordings, the first.
+                if isinstance(
+                    value := next(np.array(file.attrs[name], object).flat, None), str | bytes
+                ):
                     texts[text_of(name)] = text_of(value)
     short = {name: text for name, text in texts.items() if len(text) <= _MOST_LETTERS}
     return {"arrays": arrays, "texts": short, "links": list(links)}

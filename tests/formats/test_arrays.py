@@ -351,3 +351,8 @@ def test_depth_and_masks_among_the_images_are_no_cameras(tmp_path):
     features = create("arrays", root=write(tmp_path, images), keys=KEYS).features
     assert [name for name in features if ".images." in name] == ["observation.images.top"]
     assert features["observation.top_depth"].dtype == "uint16"
+
+
+def test_an_attribute_that_lists_wordings_gives_the_first_as_the_task(tmp_path):
+    write(tmp_path, attrs={"language_instruction": ["pick the cup", "take it"]})
+    assert np.unique(samples(tmp_path, collate=WITH_TASK)["task"]).tolist() == ["pick the cup"]
