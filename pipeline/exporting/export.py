@@ -13,6 +13,7 @@ import numpy as np
 
 from ...episodes import TASK
 from ...episodes.errors import import_extra, mismatch
+from ...episodes.features import REWARD
 from ...episodes.progress import with_progress
 from ...formats.enclosing import refuse_inside_dataset
 from ...formats.lerobot.meta_writer import Contents, Stats, write_meta
@@ -38,8 +39,8 @@ log = logging.getLogger(__name__)
 _MOST_PART_EPISODES, _MOST_PART_BYTES = 1024, 2**32
 # LeRobot compares times in float32, within 1e-4 s. From here on, rounding alone exceeds that.
 _LONGEST_SECONDS = 1024
-_REMADE_COLUMNS = ("length", "seconds", "task", "return")
-_RENAMED_COLUMNS = {"id": "source_id", "split": "source_split", "dataset": "source_dataset"}
+_MADE_FROM = {"task": TASK, "return": REWARD}
+_RENAMED_COLUMNS = ("id", "split", "dataset", *_MADE_FROM)
 
 
 class _Piece(NamedTuple):
@@ -79,7 +80,7 @@ def export(
         chosen, rows = _episodes(datasets, plain, table(), options.split)
         pieces, tasks = _pieces(plain, chosen, design)
         parts = [piece.part for piece in pieces]
-        contents = Contents(design, parts, tasks, _labels(rows), _groups(plain, features))
+        contents = Contents(design, parts, tasks, _labels(rows, datasets), _groups(plain, features))
         try:
             with staged(out, _plan(plain, list(features), pieces, contents), "meta") as staging:
                 if not staging.is_complete:
@@ -144,9 +145,15 @@ def _pieces(
     return pieces, list(tasks)
 
 
-def _labels(rows: Table) -> dict[str, list[Any]]:
-    kept = {name: own for name, own in rows.columns.items() if name not in _REMADE_COLUMNS}
-    ours = {new: kept.pop(name) for name, new in _RENAMED_COLUMNS.items() if name in kept}
+def _labels(rows: Table, datasets: Sequence[OpenedData]) -> dict[str, list[Any]]:
+    """Without the columns that a reader makes anew from the steps."""
+    remade = {"length", "seconds"} | {
+        column
+        for column, name in _MADE_FROM.items()
+        if all(name in o.recorded.features and column not in o.chooser.labels for o in datasets)
+    }
+    kept = {name: own for name, own in rows.columns.items() if name not in remade}
+    ours = {f"source_{name}": kept.pop(name) for name in _RENAMED_COLUMNS if name in kept}
     return kept | ours
 
 

@@ -320,3 +320,10 @@ def test_nan_names_its_place_but_is_a_hole_in_a_depth_map():
         feed.export("out", fps=5)
     out = feed.export("out", fps=5, features=[ACTION, "depth"])
     np.testing.assert_array_equal(rows(out)["depth"].to_pylist()[4:], depth)
+
+
+def test_a_task_and_a_return_that_are_only_labels_stay_in_the_table():
+    ids = ["episode_0.hdf5", "episode_1.hdf5"]
+    labels = write_labels("labels.csv", ids, task=["pick", "place"], **{"return": [3, 4]})
+    table = Feed(root=Feed(root=aloha(), labels=labels).export("out", fps=10)).table
+    assert table[["source_task", "source_return"]].values.tolist() == [["pick", 3], ["place", 4]]
