@@ -22,6 +22,7 @@ from .video_index import VideoIndex, frame_size, open_video
 
 MOST_IDLE_DECODERS = 24
 _LIMITED_RANGE, _FULL_RANGE = 1, 2
+_AV1 = "libdav1d"
 _RESTING = 6
 _REOPENED = -1
 # A decoder gives a frame only once it has been fed a few more.
@@ -45,6 +46,12 @@ class Track:
         if (tables.times[1:] < tables.times[:-1]).any():
             self._times = _narrowed(tables.times)
             self._stored_as = _narrowed(tables.times.argsort(kind="stable"))
+
+    @property
+    def is_self_contained(self) -> bool:
+        """AV1's keyframes tell a decoder all, unless the container states the colours."""
+        setup = self.setup
+        return isinstance(setup, bytes) and setup.startswith(b"av01") and b"colr" not in setup
 
     def span(self, first: int, last: int) -> Span:
         """The bytes that these frames and those between them are decoded from."""
@@ -101,11 +108,16 @@ class RgbConverter:
 
 
 class Decoder:
-    """It keeps the file open that it was set up from."""
+    """It keeps the file open that it was set up from, if it needs one."""
 
     def __init__(self, track: Track) -> None:
         self.origin = self.track = track
-        self._open()
+        av = import_extra("av", "video")
+        if track.is_self_contained and _AV1 in av.codecs_available:
+            self._codec = av.CodecContext.create(_AV1, "r")
+            self._codec.thread_count = 1
+        else:
+            self._open()
         self._as_rgb = RgbConverter()
         self._frames: Iterator[Any] = iter(())
         self.next_frame: int | None = None
@@ -125,9 +137,7 @@ class Decoder:
         for start in [None, *seeks] if goes_on else seeks:
             if start is not None:
                 packets = self._packets_from(start)
-                self._frames = _decoded(
-                    self._stream.codec_context, packets, self._wanted, index.frame_at
-                )
+                self._frames = _decoded(self._codec, packets, self._wanted, index.frame_at)
             frame = next((f for f in self._frames if f.pts is not None and f.pts >= label), None)
             if frame is not None and frame.pts == label:
                 self.next_frame = number + 1
@@ -136,7 +146,7 @@ class Decoder:
 
     def _packets_from(self, keyframe: int) -> Iterator[Any]:
         if self.track.has_tables:
-            self._stream.codec_context.flush_buffers()
+            self._codec.flush_buffers()
             return self.track.packets_from(keyframe)
         if keyframe == _REOPENED or (keyframe == 0 and self.track.index.frame_at):
             self._container.close()
@@ -147,9 +157,9 @@ class Decoder:
 
     def _open(self) -> None:
         self._container = open_video(self.origin.path)
-        self.size = frame_size(self.origin.path, self._container)
+        frame_size(self.origin.path, self._container)
         self._stream = self._container.streams.video[0]
-        self._stream.thread_count = 1
+        self._codec, self._stream.thread_count = self._stream.codec_context, 1
 
     def __del__(self) -> None:
         if hasattr(self, "_container"):

@@ -14,7 +14,7 @@ from .decoders import Track, borrowed, close_decoders
 from .mp4 import read_tables
 from .notes import Notes
 from .runs import from_runs
-from .video_index import VideoIndex, survey, video_errors
+from .video_index import VideoIndex, frame_size, open_video, survey, video_errors
 
 
 def import_decoder() -> None:
@@ -39,8 +39,8 @@ class Video:
         """(height, width), by the codec, which a container's tables may contradict."""
 
         def find() -> tuple[int, int]:
-            with video_errors(self.path), borrowed(self._track) as decoder:
-                return decoder.size
+            with video_errors(self.path), open_video(self.path) as container:
+                return frame_size(self.path, container)
 
         _ = self._index
         return tuple(self._notes.about(self.path, "frame size", find))

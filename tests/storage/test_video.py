@@ -199,3 +199,13 @@ def test_frames_between_chunks_of_sound(tmp_path):
     assert (np.diff(tables.starts) > tables.lengths[:-1]).any()
     Video(tmp_path / "clip.mp4", Notes(tmp_path)).read_into(np.arange(COUNT), out)
     assert fakes.frame_numbers(out).tolist() == list(range(COUNT))
+
+
+def test_av1_gives_the_containers_pixels_without_a_file_held_open(tmp_path):
+    path = fakes.write_numbered_video(tmp_path / "clip.mp4", range(9), **IN_TABLES["av1"])
+    with av.open(str(path)) as container:
+        expected = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode()])
+    numbers, out = np.array([7, 0, 3, 8]), np.empty((4, 32, 64, 3), np.uint8)
+    Video(path, Notes(tmp_path)).read_into(numbers, out)
+    assert (out == expected[numbers]).all()
+    assert str(path) not in [file.path for file in psutil.Process().open_files()]
