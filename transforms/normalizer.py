@@ -165,8 +165,9 @@ class _Scaler(nn.Module):
         self._clips_back = self._clips and floors == "gr00t"
         self._except(is_raw, is_zero)
         # Casting a model to half precision must not round them, so its state holds bit patterns.
-        self._rows = torch.from_numpy(np.stack([offset, scale, divisor]).astype(np.float32))
-        self.register_buffer("bits", self._rows.view(torch.int32).clone())
+        rows = np.stack([offset, scale, divisor]).astype(np.float32)
+        self._rows = torch.from_numpy(rows)
+        self.register_buffer("bits", torch.from_numpy(rows.view(np.int32).copy()))
         if floors == "openvla":  # Its flat and raw columns do not follow from the rows.
             low, high = (stats[kind] for kind in NEEDS[scaling.mode])
             more = stats.get("min", low), stats.get("max", high), stats.get("mask", 0 * low + 1)

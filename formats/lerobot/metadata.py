@@ -209,8 +209,9 @@ class Metadata:
         if not isinstance(splits := self.info.get("splits") or {}, dict):
             raise mismatch(self.root / INFO, "splits", "ranges by name", splits, "Correct it.")
         for name, text in splits.items():
-            if bounds := re.fullmatch(r"(\d+):(\d+)", str(text)):
-                yield name, range(int(bounds[1]), int(bounds[2]))
+            start, _, stop = str(text).partition(":")
+            if start.isdecimal() and stop.isdecimal():
+                yield name, range(int(start), int(stop))
 
     @cached
     def _listed_tasks(self) -> list[Any]:
