@@ -8,7 +8,8 @@ from typing import Any
 from ..cache import Cache, digest
 from ..eviction import FETCHED
 from ..leases import Lease
-from .clients import Client, Version, client_for
+from .client import Client, Version
+from .clients import client_for
 from .pieces import Pieces
 from .retries import Retrying
 from .secrets import harmless

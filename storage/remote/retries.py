@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.outages import outage
-from .clients import Client, Replaced, Unsuitable
+from .client import Client, Replaced, Unsuitable
 from .secrets import scrubbed
 
 WAITS = (0.1, 0.3, 1.0, 3.0, 8.0)

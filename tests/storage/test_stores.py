@@ -27,7 +27,7 @@ from lightning.pytorch.loggers import CSVLogger
 from robofeed.cli import main
 from robofeed.datamodules import AlohaDataModule, MixtureDataModule, create, detect
 from robofeed.episodes import DatasetError
-from robofeed.storage.remote import clients, located, pieces, retries
+from robofeed.storage.remote import located, pieces, retries
 
 
 @pytest.fixture(autouse=True)
@@ -156,7 +156,7 @@ def test_a_wrong_secret_a_missing_bucket_and_a_wrong_path_are_told_apart(s3, roo
 
 
 def test_a_server_that_falls_silent_is_asked_again(web, root, monkeypatch):
-    monkeypatch.setattr(clients, "SILENT_SECONDS", 0.5)
+    monkeypatch.setattr("robofeed.storage.remote.web.SILENT_SECONDS", 0.5)
     web.faults = iter(["silent"] * 4)
     with pytest.raises(DatasetError, match=r"none in 4 tries \(\w*Timeout"):
         samples(web)
