@@ -195,7 +195,12 @@ class Aligner:
                 values[0], [self._common(f, f"{where}, field {i}") for i, f in enumerate(fields)]
             )
         if not isinstance(values[0], torch.Tensor):
-            return values[0]
+            if isinstance(values[0], list | np.ndarray) and len(values[0]) == 1:
+                return values[0]
+            raise DatasetError(
+                f"{where}: expected a tensor, or an item for each sample, found a "
+                f"{type(values[0]).__name__}. Lay it out as a tuple or a dict, or set mix_batches=False."
+            )
         found = {
             name: f"{v.dtype} {tuple(v.shape[1:])}".removeprefix("torch.")
             for name, v in examples.items()
