@@ -113,4 +113,11 @@ def _windows(
                 if window.is_stacked
                 else samples[key]
             )
-            yield values.numpy(), samples.steps[key] == held[key]
+            values, is_real = values.numpy(), samples.steps[key] == held[key]
+            is_finite = np.isfinite(values).all(tuple(range(2, values.ndim)))
+            for sample, step in np.argwhere(is_real & ~is_finite)[:1]:
+                episode = plan.data.ids[samples.anchors.episodes[sample]]
+                what = f"{name!r} of episode {episode!r}, step {held[key][sample, step]}"
+                found, fix = f"NaN or infinity after {chain.runs}", "Correct the transform."
+                raise mismatch(plan.data.where, what, "finite values", found, fix)
+            yield values, is_real
