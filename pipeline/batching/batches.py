@@ -187,7 +187,9 @@ class Batches(BatchDataset):
             part = slice(stop, stop := stop + len(request.indices))
             draws = Draws(self._seed, request.numbers, request.batch_number)
             anchors = Anchors(joint.episodes[part], joint.steps[part], joint.lengths[part], draws)
-            samples = Samples(whole.data, anchors, whole.values.copy(), {}, whole.buffers)
+            samples = Samples(
+                whole.data, anchors, whole.values.copy(), {}, whole.buffers, finals=whole.finals
+            )
             for key, own in parts.items():
                 samples.values[key] = own[place]
             for key, steps in whole.steps.items():

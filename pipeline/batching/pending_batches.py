@@ -53,7 +53,9 @@ class PendingBatches(SplitBatches):
         for key, exact in batch["exact"].floats.items():
             if exact.dtype != values[key].dtype:
                 values[key] = sent(exact, values[key].device)
-        samples = Samples(plan.data, anchors, values, batch["steps"], plan.buffers)
+        samples = Samples(
+            plan.data, anchors, values, batch["steps"], plan.buffers, finals=plan.finals
+        )
         self.finish_pictures(samples)
         device = next(samples[key].device for key, w in plan.windows.items() if w.is_image)
         return map_tensors(partial(sent, device=device), plan.layout(samples))

@@ -80,6 +80,7 @@ class SamplePlan:
         if not self.anchors.keep_inside(data.lengths, [0]):
             raise DatasetError(f"{collator}: expected anchors inside their episodes, found others.")
         self.windows = {key: self._plan(key, window) for key, window in windows.items()}
+        self.finals = [key for key, planned in self.windows.items() if planned.reads_final]
         is_used = np.zeros(len(data.lengths), bool)
         is_used[self.anchors.episodes] = True
         if unused := np.flatnonzero(~is_used).tolist():
@@ -128,7 +129,9 @@ class SamplePlan:
         """Samples with nothing read yet, and each window's steps, held to their episodes."""
         episodes, anchor_steps = ranges.locate(indices)
         anchors = Anchors(episodes, anchor_steps, self.data.lengths[episodes], draws)
-        samples = Samples(self.data, anchors, dict.fromkeys(self.windows), {}, self.buffers)
+        samples = Samples(
+            self.data, anchors, dict.fromkeys(self.windows), {}, self.buffers, finals=self.finals
+        )
         held, known = {}, {}
         for key, planned in self.windows.items():
             # Windows with the same offsets share the arithmetic.

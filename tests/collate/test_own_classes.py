@@ -1,7 +1,9 @@
 """A user's own collator, transform or reader, and the slips that those may have."""
 
 import fakes
+import numpy as np
 import pytest
+from helpers import everything
 
 from robofeed.collate import Collator, Window
 from robofeed.episodes import ACTION, STATE, DatasetError
@@ -39,3 +41,18 @@ def test_a_transform_that_gives_nan_does_not_spoil_the_statistics(root):
     message = "'action' of episode 'episode_1.hdf5', step 0: .*NaN or infinity after .*Root"
     with pytest.raises(DatasetError, match=message):
         Feed(root=root, transforms=[Root()], val_fraction=0).train_dataloader()
+
+
+class Ahead(Collator):
+    def windows(self, data):
+        return {"state": Window(STATE, [0, 1, 2], fill=-7, reaches_final=True)}
+
+    def layout(self, samples):
+        return samples["state"][..., 0], samples.is_pad("state")
+
+
+def test_the_final_observation_is_no_padding(tmp_path):
+    np.savez(tmp_path / "0.npz", state=np.arange(3.0)[:, None], action=np.zeros((2, 1)))
+    states, is_pad = everything(Feed("arrays", tmp_path, collate=Ahead()).predict_dataloader())
+    assert states.tolist() == [[0, 1, 2], [1, 2, -7]]
+    assert is_pad.tolist() == [[False] * 3, [False, False, True]]
