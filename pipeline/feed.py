@@ -405,6 +405,9 @@ class Feed(BaseFeed[Options]):
     def _chain(self, training: bool) -> Chain:
         windows = self._opened.plan.windows.values()
         filled = frozenset(n for w in windows if w.window.fill is not None for n in w.features)
+        for name in self._opened.plan.derived.keys() & self._normalizer.modes.keys():
+            found = f"The collator derives {name!r}, which is normalized as the stored one is."
+            warnings.warn(f"{found} Give it another name, or change `normalize`.", stacklevel=2)
         chain = self._opened.chain(self.options.of_stage(training))
         return chain.then(
             Fill(filled), Normalize.by(self._normalizer), self._opened.plan.arrangement.step

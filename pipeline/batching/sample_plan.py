@@ -60,17 +60,17 @@ class SamplePlan:
         self.data, self.collator = data, collator
         self.buffers, self.arrangement = BufferPool(), Arrangement()
         self._asked = windows = collator.windows(data)
-        self._derived = {
+        self.derived = {
             name: (values, TableColumn([values], data.starts))
             for name, values in collator.derive(data).items()
         }
-        for name, (values, _) in self._derived.items():
+        for name, (values, _) in self.derived.items():
             if len(values) != data.lengths.sum():
                 expected, fix = f"{data.lengths.sum()} rows", "Give one row for each step."
                 raise mismatch(collator, f"derived {name!r}", expected, len(values), fix)
         for window in windows.values():
             for name in window.features:
-                if name not in self._derived:
+                if name not in self.derived:
                     data.feature(name, type(collator).__name__)
                     data.column(name)
         self.features = list(
@@ -108,8 +108,8 @@ class SamplePlan:
         return anchors
 
     def feature(self, name: str) -> Feature:
-        if name in self._derived:
-            values = self._derived[name][0]
+        if name in self.derived:
+            values = self.derived[name][0]
             return Feature(values.shape[1:], values.dtype.name)
         return self.data.features[name]
 
@@ -117,8 +117,8 @@ class SamplePlan:
         """A tensor of (batch, steps, ...), or an array for text."""
         feature = self.feature(name)
         values = self.buffers.empty(steps.shape + feature.shape, feature.dtype)
-        if name in self._derived:
-            self._derived[name][1].gather(episodes, steps, values)
+        if name in self.derived:
+            self.derived[name][1].gather(episodes, steps, values)
         else:
             self.data.gather(name, episodes, steps, values)
         return torch.from_numpy(values) if feature.is_numeric else values

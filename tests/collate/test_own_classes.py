@@ -56,3 +56,13 @@ def test_the_final_observation_is_no_padding(tmp_path):
     states, is_pad = everything(Feed("arrays", tmp_path, collate=Ahead()).predict_dataloader())
     assert states.tolist() == [[0, 1, 2], [1, 2, -7]]
     assert is_pad.tolist() == [[False] * 3, [False, False, True]]
+
+
+class Shadowing(Listed):
+    def derive(self, data):
+        return {ACTION: np.ones((data.lengths.sum(), 2), np.float32)}
+
+
+def test_a_derived_feature_with_the_stored_ones_statistics_is_pointed_out(root):
+    with pytest.warns(UserWarning, match="derives 'action', which is normalized as the stored"):
+        Feed(root=root, collate=Shadowing(), normalize={ACTION: "mean_std"}).train_dataloader()
