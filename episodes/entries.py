@@ -10,6 +10,7 @@ import numpy as np
 
 from .bulk import Bulk
 from .cached import cached
+from .errors import mismatch
 from .reader import Encoded, Episode, Reader, Split
 
 _MOST_KEPT = 2**14
@@ -25,10 +26,20 @@ class Entry(NamedTuple):
 
     def read(self, key: str, steps: np.ndarray, out: np.ndarray) -> None:
         try:
-            self.reader.read(self.episode, key, steps, out)
+            given: Any = self.reader.read(self.episode, key, steps, out)
+            if isinstance(given, np.ndarray) and not np.may_share_memory(given, out):
+                self._check_filled(given, out)
         finally:
             for path in self.reader.files_of(self.episode, key):
                 self.reader.pins.check(path)
+
+    def _check_filled(self, given: np.ndarray, out: np.ndarray) -> None:
+        if given.astype(out.dtype).tobytes() != out.tobytes():
+            where, fix = (
+                f"{type(self.reader).__name__}.read",
+                "Assign them, as in `out[...] = rows`.",
+            )
+            raise mismatch(where, "out", "it to be filled", "that rows were returned", fix)
 
     def read_encoded(self, key: str, steps: np.ndarray) -> Encoded | None:
         with self.reader.pins.unchanged(*self.reader.files_of(self.episode, key)):

@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
 from .entries import Entries, Origin
-from .errors import DatasetError
-from .reader import Reader
+from .errors import DatasetError, listing
+from .reader import Reader, Split
 
 _NUMBER = re.compile(r"[0-9]+")
 
@@ -33,6 +34,9 @@ def listed_by(readers: Sequence[Reader]) -> Entries:
         else:
             own = reader.list_episodes()
             splits.append(np.array(list(own.values()), object))
+            if odd := set(own.values()) - {None, *get_args(Split)}:
+                found = f"the splits {listing(odd)} are none of {listing(get_args(Split))}"
+                reader.remark("split names", f"{found}, and count as none.")
         ids += [prefix + local_id for local_id in own] if prefix else own
     counts = list(map(len, splits))
     listed = Entries(

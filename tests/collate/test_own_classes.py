@@ -7,6 +7,7 @@ from helpers import everything
 
 from robofeed.collate import Collator, Window
 from robofeed.episodes import ACTION, STATE, DatasetError
+from robofeed.formats.aloha import AlohaReader
 from robofeed.pipeline import Feed, MixedFeed
 from robofeed.transforms import FeatureTransform
 
@@ -66,3 +67,18 @@ class Shadowing(Listed):
 def test_a_derived_feature_with_the_stored_ones_statistics_is_pointed_out(root):
     with pytest.warns(UserWarning, match="derives 'action', which is normalized as the stored"):
         Feed(root=root, collate=Shadowing(), normalize={ACTION: "mean_std"}).train_dataloader()
+
+
+class Slipping(AlohaReader):
+    def list_episodes(self):
+        return dict.fromkeys(super().list_episodes(), "validation")
+
+    def read(self, episode, key, steps, out):
+        return np.full(out.shape, 12345.0)
+
+
+def test_a_readers_unknown_split_and_unfilled_array_are_named(root, caplog):
+    feed = Feed(Slipping, root)
+    with pytest.raises(DatasetError, match="Slipping.read: out: expected it to be filled"):
+        feed.episode("episode_0.hdf5")[ACTION]
+    assert "the splits 'validation' are none of" in caplog.text
