@@ -22,6 +22,7 @@ from ..transforms import Normalizer, Processor
 from ..transforms.chain import Chain
 from ..transforms.scaling import Owner
 from ..transforms.statistics import Statistics
+from ..transforms.storing import check_settings
 from ..transforms.value_steps import Fill, Normalize
 from . import differences
 from .base_feed import SAMPLE_COUNT, BaseFeed
@@ -88,6 +89,8 @@ class Feed(BaseFeed[Options]):
             check_choice("option", name, [*Options.names(), *options_of(source.reader_class)])
         self.source, self._membership = source, Membership()
         super().__init__(Options(**options))
+        if options.get("collate") is not None:
+            check_settings(self.options.collate)
         self._settings = settings_of(source, self.options)
         self._carried: Carried | None = None
         self._fit(OpenedData(source, self.options))
@@ -114,6 +117,7 @@ class Feed(BaseFeed[Options]):
         changed = {name for name, value in settings.items() if value != self._settings[name]}
         if not changed:
             return self
+        check_settings(chosen.collate)
         feed = copy(self)
         feed.source, feed.options, feed._settings, feed._finishers = source, chosen, settings, {}
         feed._roads.check_workers()
@@ -147,6 +151,7 @@ class Feed(BaseFeed[Options]):
     def follow_edits(self) -> None:
         """Its caller may still hold a transform or the collator, and edit a setting."""
         if (settings := settings_of(self.source, self.options)) != self._settings:
+            check_settings(self.options.collate)
             self._settings = settings
             self._refit(OpenedData(self.source, self.options))
             self._membership.on_edit()

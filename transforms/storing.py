@@ -45,6 +45,12 @@ def collator_record(collator: Any) -> dict[str, Any]:
         return {"unstorable": type(collator).__name__, "settings": settings}
 
 
+def check_settings(collator: Any) -> None:
+    """Raise what its constructor would, since an edit passes that by."""
+    if "unstorable" not in (record := collator_record(collator)):
+        from_stored(record)
+
+
 def check_collator(stored: Mapping[str, Any], given: Any) -> None:
     """Refuse another class than training's, or other options. An object may stand for any but None."""
     then, now = (

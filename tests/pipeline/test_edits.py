@@ -9,7 +9,7 @@ import torch
 from helpers import CAMERA, assert_same, write_labels
 from torchvision.transforms import v2
 
-from robofeed.collate import WindowCollator
+from robofeed.collate import ActCollator, HorizonCollator, WindowCollator
 from robofeed.datamodules import MixtureDataModule, create
 from robofeed.episodes import ACTION, LATENT, STATE, DatasetError
 from robofeed.pipeline import Feed, MixedFeed
@@ -199,3 +199,19 @@ def test_a_bare_feeds_widths_follow_an_edit(root):
     assert (feed := Feed("aloha", root, transforms=[step])).state_dim == 6
     step.target = "quat_xyzw"
     assert feed.state_dim == 4
+
+
+@pytest.mark.parametrize("make", [Feed, create])
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        (HorizonCollator, "horizon", 4),
+        (ActCollator, "padding", "zeros"),
+        (WindowCollator, "stride", 0),
+    ],
+)
+def test_an_edit_that_the_constructor_would_refuse_is_refused(root, make, kind, name, value):
+    data = make("aloha", root=root, collate=(collate := kind()))
+    setattr(collate, name, value)
+    with pytest.raises(DatasetError, match=name):
+        data.train_dataloader()
