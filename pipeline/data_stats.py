@@ -181,6 +181,7 @@ class DataStats:
         if not is_act_file(path):
             content = self.to_plain() | {"after": self._described, "columns": self._columns}
             content |= {"names": names} if (names := self._column_names) else {}
+            content |= {"offsets": offsets} if (offsets := self._offsets) else {}
             formula = (
                 {"floors": self.foreign.owner, "modes": self.normalizer.entries}
                 if self.foreign
@@ -221,6 +222,14 @@ class DataStats:
         return {n: list(own) for n in self._wanted if n in features and (own := features[n].names)}
 
     @property
+    def _offsets(self) -> dict[str, list[int]]:
+        """The windows of the features whose statistics depend on them."""
+        chain, data = self.opened.chain(), self.opened.data
+        names = {n for n in self.modes if self.is_per_step(n) or chain.only([n]).needs}
+        windows = self._options.collate.windows(data).values() if names else ()
+        return {n: list(map(int, w.offsets)) for w in windows for n in w.features if n in names}
+
+    @property
     def _described(self) -> list[str]:
         return [repr(t) for t in self._options.transforms if isinstance(t, FeatureTransform)]
 
@@ -229,7 +238,7 @@ class DataStats:
         if options.stats_file is not None and self.foreign and self.foreign.is_theirs:
             return borrowed_stats.borrowed(self.foreign, opened, self._wanted)
         if options.stats_file is not None:
-            columns = self._columns, self._column_names
+            columns = self._columns, self._column_names, self._offsets
             return load_stats(options.stats_file, self._described, self._steps_if_known, *columns)
         if options.stats_dir is not None:
             needs_all = LATENT in self.modes or not opened.chain().touches.isdisjoint(self._wanted)

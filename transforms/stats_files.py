@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -33,6 +34,7 @@ def load_stats(
     steps_of: Callable[[str], list[Any] | None] | None = None,
     columns: Mapping[str, list[str]] | None = None,
     names: Mapping[str, list[str]] | None = None,
+    offsets: Mapping[str, list[int]] | None = None,
 ) -> dict[str, Statistics]:
     """Statistics by feature, from any kind of file.
 
@@ -42,6 +44,7 @@ def load_stats(
         steps_of: Gives the records of those for a feature. They decide, if the file has its own.
         columns: By feature, its stored keys with the columns that are selected from them.
         names: By feature, its columns' names, none of which may stand elsewhere in the file.
+        offsets: By feature, the steps of the window that its statistics depend on.
     """
     if is_act_file(path):
         return _checked(path, _read_act_stats(path))
@@ -60,6 +63,12 @@ def load_stats(
         )
         fix = "Compute them again with these `transforms`."
         raise mismatch(path, "statistics", f"ones fitted after {after}", found, fix)
+    for name, then in content.get("offsets", {}).items():
+        if (now := (offsets or {}).get(name, then)) != then:
+            found = (
+                f"{name!r} was fitted on the steps {listing(then)}, and is read at {listing(now)}"
+            )
+            warnings.warn(f"{path}: {found}.", stacklevel=2)
     return from_plain(content["stats"])
 
 

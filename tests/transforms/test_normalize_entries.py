@@ -78,3 +78,11 @@ def test_per_step_fits_each_step_of_a_chunk_apart(root, is_mixed):
 def test_a_wrong_entry_is_named(root, entry, message):
     with pytest.raises(DatasetError, match=message):
         actions(module(root, normalize={ACTION: entry}, collate=WindowCollator(1, 21)))
+
+
+def test_per_step_statistics_of_other_steps_are_pointed_out(root):
+    normalize = {ACTION: {"mode": "mean_std", "per_step": True}}
+    module(root, collate=WindowCollator(action_steps=2), normalize=normalize).save_stats("a.json")
+    other = WindowCollator(action_steps=2, stride=2)
+    with pytest.warns(UserWarning, match="fitted on the steps 0, 1, and is read at 0, 2"):
+        module(root, collate=other, normalize=normalize, stats_file="a.json").setup("fit")
