@@ -20,6 +20,7 @@ from ..episodes import (
     Window,
 )
 from ..episodes.errors import listing, mismatch
+from ..episodes.features import EXTRA_PREFIX
 from ..episodes.reader import Traits
 from ..storage.buffers import BufferPool
 from ..storage.samples import Samples
@@ -29,6 +30,7 @@ from .storing import check_collator, from_stored
 Observation = Mapping[str, Any]
 
 _NUMBER = Feature((), "float32")
+_OF_TRAINING = ("next.", "action.", EXTRA_PREFIX)
 
 
 class LiveBatches:
@@ -81,7 +83,15 @@ class LiveBatches:
         anchors = Anchors(0 * own, own, own + 1, Draws(0, own, step))
         samples = Samples(self._data, anchors, values, steps, BufferPool())
         batch = self._processor.arrangement.laid_out(self._collator, self._windows, samples)
-        return _without(batch, unknown) | self._of_mixture() if isinstance(batch, dict) else batch
+        if isinstance(batch, dict):
+            return _without(batch, unknown) | self._of_mixture()
+        # Nothing in a tuple would show that its zeros stand for an input.
+        names = (
+            n for key in unknown if self._is_observed(key) for n in self._windows[key].features
+        )
+        if inputs := [name for name in names if self._is_stored_input(name)]:
+            raise _not_given(inputs, past[-1])
+        return batch
 
     def _is_observed(self, key: str) -> bool:
         window = self._windows[key]
@@ -110,10 +120,11 @@ class LiveBatches:
         if not (missing := [name for name in names if any(name not in own for own in seen)]):
             return {name: [own[name] for own in seen] for name in names}
         if any(map(self._is_needed, window.features)):
-            raise mismatch(
-                "Runner", "observation", listing(missing), listing(past[-1]), "Give it each step."
-            )
+            raise _not_given(missing, past[-1])
         return {}
+
+    def _is_stored_input(self, name: str) -> bool:
+        return name in self._processor.settings["features"] and not name.startswith(_OF_TRAINING)
 
     def _is_needed(self, name: str) -> bool:
         """LeRobot's batches hold every stored column, so there only the usual inputs count."""
@@ -169,6 +180,10 @@ class LiveBatches:
             starts=np.zeros(1, np.int64),
             readers=[SimpleNamespace(lerobot_kind=kinds.get)],
         )
+
+
+def _not_given(names: list[str], now: Observation) -> DatasetError:
+    return mismatch("Runner", "observation", listing(names), listing(now), "Give it each step.")
 
 
 def _rebuilt(record: Mapping[str, Any]) -> Any:

@@ -163,3 +163,10 @@ def test_a_subclasss_inherited_options_are_compared_by_value(root):
         assert runner.step(observations(data)[0]).shape == (2,)
         with pytest.raises(DatasetError, match="fps: expected training's 10.0, found None"):
             Runner(processor, print, collate=Own(cameras={"base_0_rgb": 1}))
+
+
+def test_a_forgotten_input_is_not_zeros_in_a_tuple(tmp_path):
+    fakes.write_stitched(tmp_path, fakes.episodes([4, 4], cameras=0), force=np.ones((8, 2)))
+    data = create("stitched", root=tmp_path, collate=c.SliceCollator(obs=[STATE, "force"]))
+    with pytest.raises(DatasetError, match="expected 'force', found 'observation.state'"):
+        Runner(data.processor(), print).step({STATE: np.zeros(3)})
