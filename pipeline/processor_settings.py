@@ -64,6 +64,8 @@ def _windows(opened: OpenedData, collator: Collator) -> dict[str, Any]:
 def _layout(opened: OpenedData, collator: Collator) -> dict[str, Any]:
     """The collator, its windows by key, and the facts about the data that a layout may ask for."""
     data, windows = opened.data, collator.at_own_rate().windows(opened.data)
+    names = (name for w in windows.values() for name in w.features if name not in opened.features)
+    derived = {name: opened.plan.feature(name) for name in names}
     return {
         "collator": collator_record(collator),
         "windows": {
@@ -75,11 +77,12 @@ def _layout(opened: OpenedData, collator: Collator) -> dict[str, Any]:
                 "has_origin": w.origin is not None,
                 "lerobot_kind": data.readers[0].lerobot_kind(key),
             }
+            | ({} if w.fill is None else {"is_filled": True})
             for key, w in windows.items()
         },
         "features": {
             str(name): [list(map(int, f.shape)), f.dtype, f.is_image, f.per_step]
-            for name, f in opened.features.items()
+            for name, f in (opened.features | derived).items()
         },
         "fps": data.traits.fps and float(data.traits.fps),
     }

@@ -64,6 +64,14 @@ class LiveBatches:
             found = f"{type(self._collator).__name__}'s, of {listing(self._windows)}"
             expected = "batches with an observation and the actions that follow it"
             raise mismatch("Runner", "collator", expected, found, "Use the `Processor` directly.")
+        for key, window in self._windows.items():
+            if (
+                self._stored[key].get("is_filled")
+                and self._is_observed(key)
+                and any(window.offsets)
+            ):
+                expected, fix = "a history that repeats its edge", "Use the `Processor` directly."
+                raise mismatch("Runner", f"window {key!r}", expected, "one with a `fill`", fix)
         self.action_offsets = list(chunks[0])
         self.steps_per_call: float = self._collator.steps_per_call(self._data)
         self.history = 1 - min(0, *(min(window.offsets) for window in inputs))

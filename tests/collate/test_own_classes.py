@@ -3,13 +3,14 @@
 import fakes
 import numpy as np
 import pytest
+import torch
 from helpers import everything
 
 from robofeed.collate import Collator, Window
 from robofeed.episodes import ACTION, STATE, DatasetError
 from robofeed.formats.aloha import AlohaReader
 from robofeed.pipeline import Feed, MixedFeed
-from robofeed.transforms import FeatureTransform
+from robofeed.transforms import FeatureTransform, Runner
 
 
 @pytest.fixture(scope="module")
@@ -82,3 +83,33 @@ def test_a_readers_unknown_split_and_unfilled_array_are_named(root, caplog):
     with pytest.raises(DatasetError, match="Slipping.read: out: expected it to be filled"):
         feed.episode("episode_0.hdf5")[ACTION]
     assert "the splits 'validation' are none of" in caplog.text
+
+
+class WithHistory(Collator):
+    def __init__(self, fill):
+        self.fill = fill
+
+    def windows(self, data):
+        return {
+            "state": Window(STATE, [-1, 0], fill=self.fill),
+            "own": Window("own"),
+            "action": Window(ACTION),
+        }
+
+    def derive(self, data):
+        return {"own": np.ones((data.lengths.sum(), 5), np.float32)}
+
+    def layout(self, samples):
+        return samples["state"], samples["own"], samples["action"]
+
+
+def test_a_runner_knows_a_derived_features_shape_and_refuses_a_filled_history(root):
+    seen = []
+    runner = Runner(
+        Feed(root=root, collate=WithHistory(None)).processor(),
+        lambda batch: seen.append(batch) or torch.zeros(1, 1, 2),
+    )
+    runner.step({STATE: np.zeros(3)})
+    assert seen[0][1].shape == (1, 1, 5)
+    with pytest.raises(DatasetError, match="window 'state': .*found one with a `fill`"):
+        Runner(Feed(root=root, collate=WithHistory(0)).processor(), print)
