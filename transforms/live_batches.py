@@ -26,6 +26,7 @@ from ..storage.buffers import BufferPool
 from ..storage.samples import Samples
 from .processor import Processor
 from .storing import check_collator, from_stored
+from .value_steps import widened
 
 Observation = Mapping[str, Any]
 
@@ -92,14 +93,26 @@ class LiveBatches:
         samples = Samples(self._data, anchors, values, steps, BufferPool())
         batch = self._processor.arrangement.laid_out(self._collator, self._windows, samples)
         if isinstance(batch, dict):
-            return _without(batch, unknown) | self._of_mixture()
+            return self._widened(_without(batch, unknown)) | self._of_mixture()
         # Nothing in a tuple would show that its zeros stand for an input.
         names = (
             n for key in unknown if self._is_observed(key) for n in self._windows[key].features
         )
         if inputs := [name for name in names if self._is_stored_input(name)]:
             raise _not_given(inputs, past[-1])
-        return batch
+        return self._widened(batch)
+
+    def _widened(self, batch: Any, place: tuple[Any, ...] = ()) -> Any:
+        """A mixture pads a field that the collator has joined from several features as a whole."""
+        if not (fields := self._padding.get("fields")):
+            return batch
+        if isinstance(batch, dict):
+            return {key: self._widened(own, (*place, key)) for key, own in batch.items()}
+        if isinstance(batch, tuple):
+            parts = (self._widened(own, (*place, index)) for index, own in enumerate(batch))
+            return getattr(batch, "_make", tuple)(parts)
+        width = next((width for own, width in fields if tuple(own) == place), None)
+        return batch if width is None else widened(batch, width)
 
     def _is_observed(self, key: str) -> bool:
         window = self._windows[key]

@@ -77,6 +77,7 @@ class Aligner:
         others = {n: step for other in self._plans for n, step in self._steps(other).items()}
         cameras = [name for name in shown if name.startswith(CAMERA_PREFIX)]
         widths, absent = self._widths(), {}
+        narrow = dict(_fields_of(self._examples[dataset]))
         for name in (name for name in shown if name in others and name not in own):
             shape, dtype, is_image = others[name]
             shape = [*shape[:-1], max(widths[name].values())] if name in widths else list(shape)
@@ -84,6 +85,11 @@ class Aligner:
         return {
             "cameras": list(dict.fromkeys([*cameras, *plan.data.recorded.cameras])),
             "widths": {n: [w[dataset], max(w.values())] for n, w in widths.items() if dataset in w},
+            "fields": [
+                [list(place), widest.shape[-1]]
+                for place, widest in _fields_of(self._template)
+                if narrow.get(place, widest).shape[-1] < widest.shape[-1]
+            ],
             "absent": absent,
             "stacks": {key: self._cameras[key] for key in _stacks(plan) if key in self._cameras},
             "entries": self._entries(dataset),
@@ -131,14 +137,21 @@ class Aligner:
         """
         features: dict[str, dict[str, int]] = {}
         fields: dict[Any, dict[str, int]] = {}
+        owners: dict[Any, set[str]] = {}
         for dataset, example in self._examples.items():
             for name, (shape, *_) in self._steps(dataset).items():
                 if shape:
                     features.setdefault(name, {})[dataset] = shape[-1]
-            for place, width in _field_widths(example):
-                fields.setdefault(place, {})[dataset] = width
+            windows, samples = self._plans[dataset].windows, self._samples[dataset]
+            for place, field in _fields_of(example):
+                fields.setdefault(place, {})[dataset] = field.shape[-1]
+                viewed = (w for key, w in windows.items() if _is_a_view(field, samples[key]))
+                owners.setdefault(place, set()).update(n for w in viewed for n in w.features)
         return {
-            n: w for n, w in features.items() if len(set(w.values())) > 1 and w in fields.values()
+            name: own
+            for name, own in features.items()
+            if len(set(own.values())) > 1
+            and any(own == fields[p] and (name in owners[p] or not owners[p]) for p in fields)
         }
 
     def _needs_mask(self, key: str) -> bool:
@@ -226,12 +239,16 @@ def _stacks(plan: SamplePlan) -> dict[str, list[str]]:
     }
 
 
-def _field_widths(batch: Any, place: tuple[Any, ...] = ()) -> Iterator[tuple[Any, int]]:
+def _is_a_view(field: torch.Tensor, values: Any) -> bool:
+    return torch.is_tensor(values) and field.data_ptr() == values.data_ptr()
+
+
+def _fields_of(batch: Any, place: tuple[Any, ...] = ()) -> Iterator[tuple[Any, torch.Tensor]]:
     if isinstance(batch, dict | tuple):
         for key, field in batch.items() if isinstance(batch, dict) else enumerate(batch):
-            yield from _field_widths(field, (*place, key))
+            yield from _fields_of(field, (*place, key))
     elif torch.is_tensor(batch) and batch.ndim > 1:
-        yield place, batch.shape[-1]
+        yield place, batch
 
 
 def _shared_camera_slots(

@@ -9,7 +9,7 @@ from runner_helpers import CAMERAS, LENGTH, counting_runner, from_file, observat
 
 from robofeed import collate as c
 from robofeed import transforms as t
-from robofeed.datamodules import create
+from robofeed.datamodules import MixtureDataModule, create
 from robofeed.episodes import ACTION, STATE, DatasetError
 from robofeed.transforms import Processor, Runner
 
@@ -170,3 +170,22 @@ def test_a_forgotten_input_is_not_zeros_in_a_tuple(tmp_path):
     data = create("stitched", root=tmp_path, collate=c.SliceCollator(obs=[STATE, "force"]))
     with pytest.raises(DatasetError, match="expected 'force', found 'observation.state'"):
         Runner(data.processor(), print).step({STATE: np.zeros(3)})
+
+
+@pytest.mark.parametrize("action_width", [2, 4])
+def test_a_joined_field_of_a_mixture_is_padded_at_its_end(tmp_path, action_width):
+    datasets = {}
+    for name, (states, actions) in {"a": (2, 2), "b": (4, action_width)}.items():
+        (tmp_path / name).mkdir()
+        arrays = {"state": np.ones((3, states)), "action": np.ones((3, actions))}
+        np.savez(tmp_path / name / "0.npz", force=np.full((3, 1), 9.0), **arrays)
+        collate = c.SliceCollator(1, 2, obs=[STATE, "force"])
+        datasets[name] = create("arrays", root=tmp_path / name, collate=collate, normalize={})
+    data, seen = MixtureDataModule(datasets, pad=True), []
+
+    def policy(batch):
+        seen.append(batch[0][0].tolist())
+        return torch.zeros(1, 2, action_width)
+
+    Runner(from_file(data, "a"), policy).step({STATE: np.ones(2), "force": np.full(1, 9.0)})
+    assert seen == [next(iter(data.predict_dataloader()))[0][0].tolist()] == [[[1, 1, 9, 0, 0]]]
