@@ -335,16 +335,17 @@ class OpenedData:
         return self._options.image_dtype or self._options.collate.image_dtype
 
     def selection(self, readers: Sequence[Any]) -> Selection:
-        to_judge = partial(self._store, readers, is_for_table=True)
+        # Without cameras, so that no video is looked at or fetched for an episode that then goes.
+        to_judge = partial(self._store, readers, has_cameras=False)
         return self.chooser.sieving(replace(self._options.selection, among=self._among), to_judge)
 
     def _store(
-        self, readers: Sequence[Any], selection: Selection | Opened, is_for_table: bool = False
+        self, readers: Sequence[Any], selection: Selection | Opened, has_cameras: bool = True
     ) -> EpisodeStore:
-        keys, cameras = self._options.keys, model_shapes.cameras_to_read(self._options)
-        if is_for_table:
-            # No video is looked at for an episode that then goes, and no selector has to fit it.
-            keys, cameras = {n: k for n, k in (keys or {}).items() if n not in (STATE, ACTION)}, []
+        keys, cameras = (
+            self._options.keys,
+            model_shapes.cameras_to_read(self._options) if has_cameras else [],
+        )
         return EpisodeStore(readers, selection, keys, cameras, self._cache, self._column_names)
 
     def _chain_on(self, data: EpisodeStore, augment: Sequence[Any] = ()) -> Chain:

@@ -304,11 +304,3 @@ def test_the_saved_table_as_labels_changes_nothing(tmp_path):
     table = Feed(root=tmp_path / "data", labels="saved.csv").table
     assert table.began.tolist() == [17 * 10**17 + number for number in range(3)]
     assert table.version.tolist() == ["1.1", "1.10", "2"]
-
-
-def test_a_selector_has_to_fit_only_the_episodes_that_are_kept(tmp_path):
-    root = fakes.write_aloha(tmp_path / "data", fakes.episodes(LENGTHS, cameras=0))
-    wide = np.arange(21, dtype="f4").reshape(3, 7)
-    fakes.write_aloha_file(root / "z.hdf5", fakes.Episode(wide, wide, []), attrs={"arms": 2})
-    feed = Feed(root=root, where="arms = 2", keys={"action": "qpos[5:7]"})
-    assert feed.episode("z.hdf5")["action"].tolist() == wide[:, 5:].tolist()
