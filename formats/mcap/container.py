@@ -54,9 +54,11 @@ class Container:
 
     @property
     def metadata(self) -> dict[str, str]:
-        """The entries of its metadata records. A key that several have gets each record's name."""
+        """The entries of its metadata records. A key on which they differ gets each one's name."""
         records = self._records_by_name
-        counts = Counter(key for own in records.values() for key in own)
+        counts = Counter(
+            key for key, _ in {pair for own in records.values() for pair in own.items()}
+        )
         return {
             key if counts[key] == 1 else f"{name}.{key}": text
             for name, own in records.items()

@@ -366,7 +366,10 @@ def test_an_instruction_goes_before_a_status_and_another_topic_for_it_is_named(t
 
 
 def test_metadata_records_with_one_key_both_reach_the_table(tmp_path):
-    records = [("left", {"serial": "111", "lens": "wide"}), ("right", {"serial": "222"})]
+    records = [
+        ("left", {"serial": "111", "lens": "wide"}),
+        ("right", {"serial": "222", "lens": "wide"}),
+    ]
     table = McapDataModule(
         write_file(tmp_path / "a.mcap", counting(COMMANDS, [0]), records=records)
     ).table
