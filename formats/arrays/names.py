@@ -56,11 +56,7 @@ def by_custom(stored: Mapping[str, Feature]) -> KeyMap:
     cameras = {key: _short(key) for key, f in stored.items() if _is_camera(key, f)}
     named = first_stored({k: f for k, f in numbers.items() if k not in cameras}, _CUSTOMARY)
     # Under its own key, such an array would count as a camera.
-    dotted = {
-        key: key.replace("/", ".")
-        for key in stored
-        if NO_COLOUR.search(key) or _OTHER_STEP.search(key)
-    }
+    dotted = {key: key.replace("/", ".") for key in stored if NO_COLOUR.search(key)}
     named |= {
         name.replace(CAMERA_PREFIX, "observation.", 1): [key]
         for key, name in dotted.items()

@@ -344,12 +344,12 @@ def test_an_array_that_is_a_row_short_does_not_pass_for_a_constant(tmp_path, sha
 
 def test_depth_and_masks_among_the_images_are_no_cameras(tmp_path):
     def images(episode):
-        own = {"top": (frames := episode.frames[0]), "top_seg": frames}
+        own = {"goal_cam": (frames := episode.frames[0]), "top_seg": frames}
         own["top_depth"] = frames[..., 0].astype(np.uint16)
         return {f"observation/images/{name}": array for name, array in own.items()}
 
     features = create("arrays", root=write(tmp_path, images), keys=KEYS).features
-    assert [name for name in features if ".images." in name] == ["observation.images.top"]
+    assert [name for name in features if ".images." in name] == ["observation.images.goal_cam"]
     assert features["observation.top_depth"].dtype == "uint16"
 
 
