@@ -115,11 +115,11 @@ def _survey_hdf5(path: Path) -> Survey:
         texts = {}
         for name in file.attrs:
             with suppress(TypeError):  # NumPy has no such type.
-                # Of a list of wordings, the first.
-                if isinstance(
-                    value := next(np.array(file.attrs[name], object).flat, None), str | bytes
-                ):
-                    texts[text_of(name)] = text_of(value)
+                values = np.array(file.attrs[name], object).ravel()
+                # A list under `task` may hold its parts, and not its wordings.
+                is_wordings = len(values) and "instruction" in text_of(name)
+                if (len(values) == 1 or is_wordings) and isinstance(values[0], str | bytes):
+                    texts[text_of(name)] = text_of(values[0])
     short = {name: text for name, text in texts.items() if len(text) <= _MOST_LETTERS}
     return {"arrays": arrays, "texts": short, "links": list(links)}
 

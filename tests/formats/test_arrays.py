@@ -354,5 +354,8 @@ def test_depth_and_masks_among_the_images_are_no_cameras(tmp_path):
 
 
 def test_an_attribute_that_lists_wordings_gives_the_first_as_the_task(tmp_path):
-    write(tmp_path, attrs={"language_instruction": ["pick the cup", "take it"]})
+    write(
+        tmp_path,
+        attrs={"task": ["reach", "grasp"], "language_instruction": ["pick the cup", "take it"]},
+    )
     assert np.unique(samples(tmp_path, collate=WITH_TASK)["task"]).tolist() == ["pick the cup"]
