@@ -34,7 +34,7 @@ def refresh(
     try:
         for prefix, feed in feeds.items():
             opened = _on_every_rank(partial(feed.opened_anew, carried[prefix]))
-            _check_not_renamed(carried[prefix].sides, opened.parts[0].opened.recorded)
+            _check_not_renamed(feed.parts[0].opened.recorded, opened.parts[0].opened.recorded)
             vars(feed).update(vars(opened))
         # Only now, since one dataset's split may depend on the others'.
         for feed in feeds.values():
@@ -57,13 +57,18 @@ def refresh(
     return added
 
 
-def _check_not_renamed(known: Collection[str], data: EpisodeStore) -> None:
-    """Some formats put a split's name before each id once there are two."""
-    gone = set(known).difference(data.ids)
-    for new in (i for i in data.ids if gone and i not in known):
-        if (old := new.partition("/")[2]) in gone:
-            fix = "It would lose its side of the split. Undo what renamed it, or start a new run."
-            raise mismatch(data.where, "refresh", f"the episode {old!r}", f"{new!r}", fix)
+def _check_not_renamed(then: EpisodeStore, now: EpisodeStore) -> None:
+    """Some formats put a split's name before each id, for as long as there are two splits."""
+    if not set(then.ids).isdisjoint(now.ids):
+        return
+    lengths = dict(zip(now.ids, now.lengths.tolist(), strict=True))
+    for old, length in zip(then.ids, then.lengths.tolist(), strict=True):
+        for new in (f"train/{old}", old.removeprefix("train/")):
+            if lengths.get(new) == length:
+                fix = (
+                    "It would lose its side of the split. Undo what renamed it, or start a new run."
+                )
+                raise mismatch(now.where, "refresh", f"the episode {old!r}", f"{new!r}", fix)
 
 
 def _on_every_rank(open_among: Callable[[Collection[str] | None], Refreshable]) -> Refreshable:

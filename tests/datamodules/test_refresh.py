@@ -312,3 +312,7 @@ def test_episodes_whose_ids_change_are_not_taken_for_new_ones(tmp_path):
     with pytest.raises(DatasetError, match="the episode '0', found 'train/0'"):
         data.refresh()
     assert data.val_episodes == val
+    (data := create("stitched", root=tmp_path / "a")).setup("fit")
+    (tmp_path / "a/val.npz").unlink()
+    with pytest.raises(DatasetError, match="the episode 'train/0', found '0'"):
+        data.refresh()
