@@ -18,8 +18,14 @@ def of_rows(rows: Sequence[Mapping[str, Any]]) -> Columns:
 
 def as_written(values: np.ndarray) -> list[Any]:
     """Flat, as Python's own. A float32 0.7 must not become 0.699999988, which fails `>= 0.7`."""
-    is_narrow = values.dtype.kind == "f" and values.dtype.itemsize < 8
-    return (values.astype(str).astype(float) if is_narrow else values).ravel().tolist()
+    if values.dtype.kind != "f" or values.dtype.itemsize >= 8:
+        return values.ravel().tolist()
+    narrow, wide = values.ravel(), values.ravel().astype(float)
+    with np.errstate(all="ignore"):
+        for places in range(12, -1, -1):  # The shortest that fits comes last.
+            rounded = narrow.astype(float).round(places)
+            wide = np.where(rounded.astype(narrow.dtype) == narrow, rounded, wide)
+    return wide.tolist()
 
 
 def of_one_kind(values: Sequence[Any]) -> list[Any]:

@@ -40,7 +40,7 @@ def stored_facts(data: EpisodeStore, skips_broken: bool) -> Columns:
 
     sources = [[name, *map(str, data.parts[name])] for name in sorted(data.chosen & {*data.parts})]
     try:
-        return data.cache.json(["episode values", data.fingerprint, sources], gathered)
+        return data.cache.json(["episode table", data.fingerprint, sources], gathered)
     except _Incomplete as incomplete:
         return incomplete.args[0]
 
@@ -105,7 +105,8 @@ class _Survey:
             files = {path for episode in episodes for path in reader.files_of(episode, key)}
             with reader.pins.unchanged(*files):
                 values = reader.read_all(episodes, key).reshape(lengths.sum(), width)[:, place]
-            return how.reduceat(values, lengths.cumsum() - lengths, dtype=np.float64).tolist()
+            found = how.reduceat(values, lengths.cumsum() - lengths, dtype=np.float64)
+            return as_written(found.astype(np.float32) if values.dtype == np.float32 else found)
 
         return self._column(key, read)
 

@@ -285,7 +285,7 @@ def test_check_names_failed_episodes(root, capsys):
 
 
 def test_a_narrow_float_meets_its_own_threshold(tmp_path):
-    scores, data = np.float32([0.7, 0.6, 0.9]), fakes.episodes(LENGTHS)
+    scores, data = np.float32([0.7, 0.6, 2**30]), fakes.episodes(LENGTHS)
     for number, episode in enumerate(data):
         path = tmp_path / "aloha" / f"{number}.hdf5"
         fakes.write_aloha_file(path, episode, attrs={"score": scores[number]})
@@ -293,7 +293,10 @@ def test_a_narrow_float_meets_its_own_threshold(tmp_path):
     pd.DataFrame({"id": range(3), "score": scores}).to_parquet("labels.parquet")
     labelled = Feed(root=fakes.write_stitched(tmp_path / "b", data), labels="labels.parquet")
     for feed in (Feed(root=tmp_path / "aloha"), Feed(root=zarr), labelled):
-        assert feed.with_options(where="score >= 0.7").table.score.tolist() == [0.7, 0.9]
+        assert feed.with_options(where="score >= 0.7").table.score.tolist() == [0.7, 2**30]
+    rewards = np.float32([0, 0, 0, 0.7, 0, 0.6, 0, 0, 0, 0.2, 0.2])
+    paid = fakes.write_stitched(tmp_path / "c", data, rewards=rewards)
+    assert Feed(root=paid, where='"return" >= 0.7').episodes == ["0"]
 
 
 def test_the_saved_table_as_labels_changes_nothing(tmp_path):
