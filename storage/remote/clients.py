@@ -18,7 +18,7 @@ class ArchiveClient(Client):
     _tag = ""
 
     def root(self) -> str:
-        if (wrapper := self.url.partition("::")[0]).endswith("cache"):
+        if (wrapper := self.url.partition(":")[0]).endswith("cache"):
             raise ValueError(f"robofeed has a cache of its own, so drop `{wrapper}::`")
         self._tag = self._tag_now()  # Before the archive is opened.
         return super().root()

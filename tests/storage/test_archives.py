@@ -60,7 +60,10 @@ def test_two_archives_with_the_same_names_sizes_and_times_are_two_datasets(tmp_p
 
 @pytest.mark.parametrize(
     ("url", "message"),
-    [("simplecache::memory://cups", "drop `simplecache::`"), ("zip://cups::a.zip", "BadZipFile")],
+    [
+        ("simplecache::memory://cups", "drop `simplecache::`"),
+        ("zip://feature_cache::a.zip", "BadZipFile"),
+    ],
 )
 def test_a_url_that_cannot_work_is_not_taken_for_an_outage(url, message):
     Path("a.zip").write_text("no archive")
