@@ -16,7 +16,7 @@ from .printing import print_table
 
 
 def show(module: Any, out: str | None, as_json: bool) -> None:
-    path = None if out is None else checked_out(out, module, may_join_dataset=False)
+    path = None if out is None else checked_out(out, module)
     columns = module.feed.plain_table().plain()
     rows = list(zip(*columns.values(), strict=True))
     if path is not None:
@@ -35,7 +35,10 @@ def _check_file(path: Path, names: Collection[str]) -> None:
         raise UsageError(
             f"--out: expected a name that ends in .csv or .parquet, found {path.name!r}."
         )
-    if path.exists() and (lost := [n for n in _labels_in(path) if n not in map(str.lower, names)]):
+    labels = _labels_in(path) if path.exists() else []
+    # A file without `length` is no saved table, so its values are a user's own.
+    ours = {name.strip().lower() for name in names} if "length" in labels else ()
+    if lost := [n for n in labels if n not in ours]:
         raise UsageError(f"--out: {path} would lose {listing(lost)}. Name another file.")
 
 

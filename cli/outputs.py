@@ -1,5 +1,6 @@
 """Where a tool may save its result."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,17 @@ from .errors import UsageError
 from .tools import datasets_of
 
 
-def checked_out(name: str | Path, module: Any, may_join_dataset: bool = True) -> Path:
-    """The path for `--out`. It is none of the dataset's own files, nor its labels."""
+def checked_out(
+    name: str | Path, module: Any, is_own: Callable[[Path], bool] | None = None
+) -> Path:
+    """The path for `--out`, which is none of the dataset's files, nor its labels.
+
+    With `is_own`, it may lie in the dataset if it is new, or if that takes it for an earlier result.
+    """
     path, datasets = on_disk(name, "--out"), list(datasets_of(module).values())
-    for reader in (reader for dataset in datasets for reader in dataset.data.readers):
-        if root := holder_of(path, [reader.root]):
-            # What lies at the top and is not read may be this tool's own, from an earlier call.
-            is_its_own = path.resolve().parent != root.resolve() or root / path.name in reader.pins
-            if not may_join_dataset or (path.exists() and is_its_own):
-                raise UsageError(
-                    f"--out: expected a file outside the dataset {root}, found {path}."
-                )
+    root = holder_of(path, (reader.root for dataset in datasets for reader in dataset.data.readers))
+    if root and (is_own is None or (path.exists() and not is_own(path))):
+        raise UsageError(f"--out: expected a file outside the dataset {root}, found {path}.")
     for labels in filter(None, (each.feed.options.labels for each in [module, *datasets])):
         if expand(labels).resolve() == path.resolve():
             raise UsageError(

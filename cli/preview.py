@@ -33,7 +33,7 @@ def run(command: str, arguments: list[str]) -> None:
     options, module = parse(parser, arguments, collate=CHUNKS)
     check_at_least(1, samples=options.samples)
     usual = "preview.png" if options.episode is None else "episode.gif"
-    out = checked_out(options.out or usual, module)
+    out = checked_out(options.out or usual, module, _may_be_a_preview)
     check_choice(
         "--out",
         out.suffix.lower(),
@@ -45,6 +45,11 @@ def run(command: str, arguments: list[str]) -> None:
     else:
         _save_episode(module, options.episode, out)
     print(f"Saved to {out}")
+
+
+def _may_be_a_preview(path: Path) -> bool:
+    """A dataset's own frames and videos are numbered, and none is a GIF."""
+    return path.suffix.lower() == ".gif" or not any(map(str.isdigit, path.stem))
 
 
 def _draw_samples(module: Any, count: int) -> np.ndarray:

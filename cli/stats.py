@@ -6,6 +6,7 @@ import numpy as np
 
 from ..transforms.scaling import OWNERS
 from ..transforms.statistics import to_plain
+from ..transforms.stats_files import is_saved_stats
 from .outputs import checked_out
 from .printing import print_json, print_table, printable
 from .tools import datasets_of, parse, tool_parser
@@ -25,7 +26,7 @@ def run(command: str, arguments: list[str]) -> None:
     )
     parser.add_argument("--style", choices=OWNERS, help="write that project's file")
     options, module = parse(parser, arguments)
-    reports, out = {}, checked_out(options.out, module)
+    reports, out = {}, checked_out(options.out, module, is_saved_stats)
     for name, dataset in datasets_of(module).items():
         path = out.with_stem(f"{out.stem}_{name}") if name else out
         dataset.save_stats(path, *[options.style] * bool(options.style))

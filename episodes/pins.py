@@ -37,9 +37,6 @@ class Pins:
         self._excused: dict[str, _Seen] = {}
         self._real_folders: dict[str, str] = {}
 
-    def __contains__(self, path: Path) -> bool:
-        return os.fspath(path) in self._first
-
     def stamp(self, path: str | Path) -> Stamp | None:
         """Pin a file. None for a folder, or if nothing is there."""
         if isinstance(path, SelfPinned):

@@ -4,12 +4,13 @@ import json
 import pickle
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from ..episodes import ACTION, STATE
-from ..episodes.errors import check_choice, listing, mismatch
+from ..episodes.errors import DatasetError, check_choice, listing, mismatch
 from ..storage.files import PathLike, atomic_write, existing, expand, on_disk, read_json
 from ..storage.pickles import load_plain_pickle
 from .foreign_stats import Foreign, encoded, read_foreign, split_choice
@@ -26,6 +27,15 @@ _ACT_WIDENING = {"min": np.float32(-ACT_RANGE_MARGIN), "max": np.float32(ACT_RAN
 
 def is_act_file(path: PathLike) -> bool:
     return expand(path).suffix.lower() in (".pkl", ".pickle")
+
+
+def is_saved_stats(path: PathLike) -> bool:
+    """Whether it is our JSON or ACT's pickle, and not another project's file."""
+    with suppress(DatasetError):
+        return (
+            bool(_read_act_stats(path)) if is_act_file(path) else _MARKER in read_stats_json(path)
+        )
+    return False
 
 
 def load_stats(

@@ -161,10 +161,12 @@ def test_no_tool_replaces_a_file_of_the_dataset(tool, root, tmp_path):
     lerobot = fakes.write_lerobot(tmp_path / "lerobot")
     for data, own in ((lerobot, lerobot / "meta/info.json"), (root, root / "episode_0.hdf5")):
         before = own.read_bytes()
-        tool("stats", data, "--out", own, status=2)
+        tool("stats", data, "--out", own, "--data.exclude", "[episode_0.hdf5, 0]", status=2)
         assert own.read_bytes() == before
     for _ in range(2):
-        tool("stats", root, "--out", root / "stats.json")
+        for name in ("meta/mine.json", "dataset_stats.pkl"):
+            tool("stats", root, "--out", root / name)
+        tool("preview", root, "--out", root / "previews/mine.png")
 
 
 @pytest.mark.parametrize("line", ["stats a.json", "preview a.png", "inspect a.csv"])

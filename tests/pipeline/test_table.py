@@ -275,6 +275,8 @@ def test_inspect_writes_neither_into_the_dataset_nor_over_the_labels(root, capsy
         assert message in capsys.readouterr().err
     assert main(["inspect", str(root), "--out", labels]) == 2
     assert "would lose 'keep'" in capsys.readouterr().err
+    judged = write_labels("judged.csv", ["0.hdf5"], success=[False])
+    assert main(["inspect", str(root), "--out", judged]) == 2
     assert Path(labels).read_text() == "id,keep\n0.hdf5,1\n"
 
 
