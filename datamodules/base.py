@@ -20,6 +20,13 @@ from . import arguments
 from .arguments import StorageOptions
 from .choosing import ChoosingDataModule
 
+# What a subclass may replace, and the members that each follows from.
+_OVERRIDABLE = {
+    "stats": ["stats"],
+    "normalizer": ["stats", "normalizer"],
+    "stored_normalizer": ["stored_normalizer"],
+}
+
 
 class FormatDataModule(ChoosingDataModule):
     """Reads one format. The constructor touches no file; attributes work before `setup`.
@@ -150,8 +157,11 @@ class FormatDataModule(ChoosingDataModule):
             self._feed = Feed(source, **options)
         else:
             self._feed = self._feed.with_options(source, **options).taking_over_from(self._feed)
-        if arguments.overrides(type(self), "stats", "normalizer"):
-            self._feed.other_normalizer = partial(getattr, self, "normalizer")
+        self._feed.overrides = {
+            name: partial(getattr, self, name)
+            for name, sources in _OVERRIDABLE.items()
+            if arguments.overrides(type(self), *sources)
+        }
         return self._feed
 
     def _source(self) -> Source:

@@ -172,14 +172,16 @@ class DataStats:
     def training_steps(self, name: str) -> list[Population]:
         return populations(self.opened, self._split.fitted_on, name, self.is_per_step(name))
 
-    def save(self, path: str | Path, style: str | None = None) -> None:
+    def save(
+        self, stats: dict[str, Statistics], path: str | Path, style: str | None = None
+    ) -> None:
         if style is not None:
             borrowed_stats.save_as(
-                path, style, self.opened, self.in_force, self.normalizer, self._split.fitted_on
+                path, style, self.opened, stats, self.normalizer, self._split.fitted_on
             )
             return
         if not is_act_file(path):
-            content = self.to_plain() | {"after": self._described, "columns": self._columns}
+            content = self.to_plain(stats) | {"after": self._described, "columns": self._columns}
             content |= {"names": names} if (names := self._column_names) else {}
             content |= {"offsets": offsets} if (offsets := self._offsets) else {}
             formula = (
@@ -192,11 +194,11 @@ class DataStats:
         data, last = self.opened.data, int(self._split.indices("train")[-1])
         for name in (STATE, ACTION):
             data.feature(name, "ACT's statistics file")
-        write_act_stats(path, self.in_force, data.read(STATE, last))
+        write_act_stats(path, stats, data.read(STATE, last))
 
-    def to_plain(self) -> dict[str, Any]:
+    def to_plain(self, stats: Mapping[str, Statistics]) -> dict[str, Any]:
         """The statistics, and the records of what each was fitted after."""
-        known = filter(self.opened.data.features.__contains__, stats := self.in_force)
+        known = filter(self.opened.data.features.__contains__, stats)
         return {"stats": to_plain(stats), "steps": {n: self.opened.steps_of(n) for n in known}}
 
     def _held(self) -> list[Normalizer]:

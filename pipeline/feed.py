@@ -66,8 +66,8 @@ class Feed(BaseFeed[Options]):
         options: Those of the format's DataModule.
     """
 
-    other_normalizer: Callable[[], Normalizer] | None = None
-    """Gives the normalizer to use in place of its own."""
+    overrides: Mapping[str, Callable[[], Any]] = {}
+    """What gives the `stats`, `normalizer` or `stored_normalizer` to use in place of its own."""
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class Feed(BaseFeed[Options]):
         feed = copy(self)
         feed.source, feed.options, feed._settings, feed._finishers = source, chosen, settings, {}
         feed._roads.check_workers()
-        feed.other_normalizer, feed.progress = None, copy(self.progress)
+        feed.overrides, feed.progress = {}, copy(self.progress)
         named = changed - {"lent"} | choices_changed(self.options.lent, chosen.lent)
         if not named.isdisjoint([*FOR_EPISODES, "test_fraction"]):
             feed._carried = None
@@ -244,11 +244,11 @@ class Feed(BaseFeed[Options]):
     def unnormalize(self, name: str, values: Any) -> torch.Tensor:
         own, padded = self._opened.arrangement.widths.get(name, (0, 0))
         values = values[..., :own] if np.shape(values)[-1:] == (padded,) else values
-        return self.stored_normalizer.unnormalize(name, self.normalizer.unnormalize(name, values))
+        return self._stored_normalizer.unnormalize(name, self.normalizer.unnormalize(name, values))
 
     def save_stats(self, path: str | Path, style: Owner | None = None) -> None:
         self.follow_edits()
-        self._fitted.stats.save(path, style)
+        self._fitted.stats.save(self._stats, path, style)
 
     def processor(self) -> Processor:
         self.follow_edits()
@@ -348,7 +348,7 @@ class Feed(BaseFeed[Options]):
     def state_dict(self) -> dict[str, Any]:
         self.follow_edits()
         own = {"processor": self._processor_settings()}
-        return super().state_dict() | own | self._fitted.to_plain()
+        return super().state_dict() | own | self._fitted.to_plain(self._stats)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if "datasets" in state_dict:
@@ -381,7 +381,18 @@ class Feed(BaseFeed[Options]):
 
     @property
     def _normalizer(self) -> Normalizer:
-        return self.other_normalizer() if self.other_normalizer else self._fitted.stats.normalizer
+        return self._in_force("normalizer", lambda: self._fitted.stats.normalizer)
+
+    @property
+    def _stored_normalizer(self) -> Normalizer:
+        return self._in_force("stored_normalizer", lambda: self.stored_normalizer)
+
+    @property
+    def _stats(self) -> dict[str, Statistics]:
+        return self._in_force("stats", lambda: self._fitted.stats.in_force)
+
+    def _in_force(self, name: str, own: Callable[[], Any]) -> Any:
+        return self.overrides.get(name, own)()
 
     @property
     def _roads(self) -> Roads:
@@ -426,7 +437,7 @@ class Feed(BaseFeed[Options]):
     def _processor_settings(self) -> dict[str, Any]:
         return processor_settings(self._opened, self.options) | {
             "normalizer": self._normalizer.to_plain(),
-            "stored_normalizer": self.stored_normalizer.to_plain(),
+            "stored_normalizer": self._stored_normalizer.to_plain(),
             "padding": self._membership.padding(),
         }
 

@@ -267,3 +267,22 @@ def test_a_subclasss_own_statistics_reach_the_batches_and_the_robot(root, kind):
     action = module.predict_dataloader().dataset[6][ACTION]
     np.testing.assert_allclose(action[0], fakes.action(1, 1) / std, rtol=1e-6)
     np.testing.assert_allclose(module.processor().action(action)[0], [-1, 1.5], rtol=1e-6)
+
+
+def test_a_subclasss_own_statistics_are_the_ones_that_are_saved(root):
+    (module := OwnStats(root)).save_stats("own.json")
+    assert module.state_dict()["stats"][ACTION]["mean"] == [0, 0]
+    assert AlohaDataModule(root, stats_file="own.json").stats[ACTION]["mean"].tolist() == [0, 0]
+
+
+def test_a_subclasss_own_stored_scaling_is_undone(root):
+    class InPercent(AlohaDataModule):
+        @property
+        def stored_normalizer(self):
+            return Normalizer(
+                {ACTION: {"min": np.zeros(2), "max": np.full(2, 100.0)}}, {ACTION: "min_max"}
+            )
+
+    module = InPercent(root, normalize={})
+    assert module.unnormalize(ACTION, np.zeros(2)).tolist() == [50, 50]
+    assert module.processor().action(np.zeros(2)).tolist() == [50, 50]
