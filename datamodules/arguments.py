@@ -57,10 +57,7 @@ def our_names(kind: type) -> tuple[str, ...]:
 @cache
 def claimed_names(kind: type) -> set[str]:
     """The newer options' names that a user's class defines, or that its methods assign to."""
-    is_theirs = (
-        base for base in kind.__mro__ if is_subclass(base) and not _LIBRARY.match(base.__module__)
-    )
-    members = [member for base in is_theirs for member in vars(base).items()]
+    members = [member for base in _users_classes(kind) for member in vars(base).items()]
     methods = (inspect.unwrap(member) for _, member in members if inspect.isfunction(member))
     steps = (step for method in methods for step in dis.get_instructions(method))
     assigned = {step.argval for step in steps if step.opname == "STORE_ATTR"}
@@ -75,8 +72,11 @@ def all_names(kind: type) -> tuple[str, ...]:
 @cache
 def overrides(kind: type, *members: str) -> bool:
     """Whether a user's class in its ancestry defines one of these."""
-    theirs = (base for base in kind.__mro__ if is_subclass(base))
-    return any(member in vars(base) for base in theirs for member in members)
+    return any(member in vars(base) for base in _users_classes(kind) for member in members)
+
+
+def _users_classes(kind: type) -> list[type]:
+    return [own for own in kind.__mro__ if is_subclass(own) and not _LIBRARY.match(own.__module__)]
 
 
 def is_subclass(kind: type) -> bool:

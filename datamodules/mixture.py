@@ -158,6 +158,20 @@ class MixtureDataModule(ChoosingDataModule):
         for member in self._own_members().values():
             member.module.teardown(stage)
 
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        for name, module in self.datasets.items():
+            if arguments.overrides(type(module), "state_dict"):
+                state["datasets"][name] = module.state_dict()
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        stored = state_dict.get("datasets", {})
+        for name, module in self.datasets.items():
+            if name in stored and arguments.overrides(type(module), "load_state_dict"):
+                module.load_state_dict(stored[name])
+
     def _arguments(self) -> dict[str, Any]:
         if self._subclass_arguments is not None:
             return self._subclass_arguments

@@ -60,3 +60,24 @@ def test_an_option_that_was_set_on_one_dataset_holds(mixture, way):
     assert batch[ACTION][6:9, 0].tolist() == fakes.episodes([3])[0].actions.tolist()
     assert_same(batch, everything(module.predict_dataloader()))
     assert not batch[ACTION][:6].equal(batch[ACTION][6:])
+
+
+class Counting(AlohaDataModule):
+    count = 0
+
+    def state_dict(self):
+        return super().state_dict() | {"count": self.count}
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+        self.count = state_dict["count"]
+
+
+def test_what_a_dataset_adds_to_its_state_is_saved_and_restored(tmp_path):
+    root = fakes.write_aloha(tmp_path)
+    first, second = (
+        MixtureDataModule({"a": Counting(root), "b": AlohaDataModule(root)}) for _ in "12"
+    )
+    first.datasets["a"].count = 7
+    second.load_state_dict(first.state_dict())
+    assert second.datasets["a"].count == 7
