@@ -1,6 +1,6 @@
 """The base of every format's DataModule: episodes, their split, and a collator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, cast
@@ -54,6 +54,8 @@ class FormatDataModule(ChoosingDataModule):
     """
 
     reader_class: ClassVar[type[Reader]] = Reader
+    _once_otherwise: ClassVar[Mapping[str, tuple[str, str]]] = {}
+    """For an option, a default or a shipped config's value, and what the first release did."""
     _feed: Feed | None = None
     _ask_mixture: Callable[[], Feed] | None = None
 
@@ -143,6 +145,16 @@ class FormatDataModule(ChoosingDataModule):
     def teardown(self, stage: str | None = None) -> None:
         super().teardown(stage)
         self.feed.close()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._suit(state_dict)
+        super().load_state_dict(state_dict)
+
+    def _suit(self, state: Mapping[str, Any]) -> None:
+        """A checkpoint of the first release, which has no `steps`, was trained on what that read."""
+        for name, (now, then) in self._once_otherwise.items() if "steps" not in state else ():
+            if getattr(self, name, None) == now:
+                setattr(self, name, then)
 
     def _look_again_at(self, option: str) -> None:
         """The same object, or the file of the same name, may differ by now."""

@@ -166,8 +166,10 @@ class MixtureDataModule(ChoosingDataModule):
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        super().load_state_dict(state_dict)
         stored = state_dict.get("datasets", {})
+        for name in stored.keys() & self._own_members().keys():
+            self.datasets[name]._suit(stored[name])
+        super().load_state_dict(state_dict)
         for name, module in self.datasets.items():
             if name in stored and arguments.overrides(type(module), "load_state_dict"):
                 module.load_state_dict(stored[name])

@@ -1,6 +1,6 @@
 """RLDS and Open X-Embodiment shards."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from ..formats.rlds import RldsReader
 from ..formats.rlds.last_step import LastStep
@@ -20,6 +20,7 @@ class RldsDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
     """
 
     reader_class = RldsReader
+    _once_otherwise: ClassVar = {"last_step": ("auto", "keep")}
 
     def __init__(self, root: Roots, *, last_step: LastStep = "auto", **kwargs: Any) -> None:
         self.last_step = last_step

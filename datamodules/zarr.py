@@ -1,6 +1,6 @@
 """Diffusion Policy replay buffers."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from ..formats.source import Roots
 from ..formats.zarr import MissingChunks, PushTState, ZarrReader
@@ -24,6 +24,7 @@ class ZarrDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
     """
 
     reader_class = ZarrReader
+    _once_otherwise: ClassVar = {"pusht_state": ("agent", "all")}
 
     def __init__(
         self,

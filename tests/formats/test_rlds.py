@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from robofeed.collate import WindowCollator
-from robofeed.datamodules import RldsDataModule, detect
+from robofeed.datamodules import MixtureDataModule, RldsDataModule, detect
 from robofeed.demo.rlds_writer import record, write_shards
 from robofeed.episodes import ACTION, STATE, DatasetError
 from robofeed.formats.rlds import tfrecord
@@ -303,3 +303,16 @@ def test_an_episode_whose_frames_are_not_as_declared_is_found_at_setup(tmp_path)
         RldsDataModule(root).setup("fit")
     frames = pixels(samples(root, image_size=(12, 16))[CAMERA][:, 0])
     assert (frames[0] == 7).all() and (frames[2] == fakes.frame(1, 0)).all()
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_checkpoint_of_the_first_release_keeps_the_filler_it_was_trained_on(tmp_path, is_mixed):
+    def data(**options):
+        own = RldsDataModule(tmp_path, batch_size=2, **options)
+        return MixtureDataModule({"a": own}) if is_mixed else own
+
+    write_shards(tmp_path, {"train": [ending([5.0, 6, 7, 0])] * 2})
+    state = data(last_step="keep").state_dict()
+    del (state["datasets"]["a"] if is_mixed else state)["steps"]
+    (restored := data()).load_state_dict(state)
+    assert restored.table.length.tolist() == [4, 4]
