@@ -90,9 +90,13 @@ def warn_of_leak(then: Mapping[str, Any], now: Mapping[str, Any], stage: str) ->
 
 
 def check_inputs(
-    then: Mapping[str, Any], now: Mapping[str, Any], stacks_cameras: bool, may_differ: bool
+    then: Mapping[str, Any],
+    now: Mapping[str, Any],
+    stacks_cameras: bool,
+    may_differ: bool,
+    trains: bool,
 ) -> None:
-    grave, mild = _of_inputs(then, now, stacks_cameras)
+    grave, mild = _of_inputs(then, now, stacks_cameras, trains)
     if grave and not may_differ:
         raise DatasetError(
             f"Expected the batches that the checkpoint was trained on, found that "
@@ -103,7 +107,7 @@ def check_inputs(
 
 
 def _of_inputs(
-    then: Mapping[str, Any], now: Mapping[str, Any], stacks_cameras: bool
+    then: Mapping[str, Any], now: Mapping[str, Any], stacks_cameras: bool, trains: bool
 ) -> tuple[list[str], list[str]]:
     """How two processors' settings differ: what spoils a trained model's input, and what may."""
     grave, mild = [], []
@@ -111,7 +115,13 @@ def _of_inputs(
     shared = {LATENT, *then["features"]} & {LATENT, *now["features"]}
     for name in filter(shared.__contains__, was | is_now):
         if was.get(name) != is_now.get(name):
-            grave.append(f"{name!r} was normalized by {was.get(name)} and is by {is_now.get(name)}")
+            found = f"{name!r} was normalized by {was.get(name)} and is by {is_now.get(name)}"
+            # ACT's floors come with its collator, and matter only to columns that hardly move.
+            is_slight = (
+                len({own.get(name, "").removesuffix(" with act's floors") for own in (was, is_now)})
+                == 1
+            )
+            (mild if is_slight and not trains else grave).append(found)
     # A mixture has the last word on the order. The first release did not record that.
     placed = [{**each, **each["padding"]} if "padding" in then else each for each in (then, now)]
     was, is_now = (each.get("dataset_index") for each in placed)

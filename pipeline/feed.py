@@ -374,7 +374,8 @@ class Feed(BaseFeed[Options]):
         stacks |= bool(self.embedded_cameras)
         fine_tunes = host.is_fitting and not host.trainer.ckpt_path
         may_differ = self.options.allow_data_change or fine_tunes
-        differences.check_inputs(then["processor"], self._processor_settings(), stacks, may_differ)
+        settings = then["processor"], self._processor_settings()
+        differences.check_inputs(*settings, stacks, may_differ, trains=stage == "train")
 
     def _option_names(self) -> list[str]:
         return ["root", *Options.names(), *options_of(self.source.reader_class)]

@@ -8,7 +8,7 @@ import torch
 from helpers import TESTS, Recorder, trainer
 
 from robofeed.collate import ActCollator, WindowCollator
-from robofeed.datamodules import AlohaDataModule
+from robofeed.datamodules import AlohaDataModule, create
 from robofeed.episodes import ACTION, LATENT, STATE, DatasetError
 from robofeed.pipeline import Feed
 from robofeed.transforms import FeatureTransform, RelativeActions, Reorient
@@ -108,8 +108,10 @@ SPOILING = {
 }
 
 
-@pytest.mark.parametrize("message", SPOILING)
-@pytest.mark.parametrize("stage", ["train", "predict"])
+@pytest.mark.parametrize(
+    ("message", "stage"),
+    [(m, "train") for m in SPOILING] + [(m, "predict") for m in SPOILING if "floors" not in m],
+)
 def test_batches_that_the_model_would_misread_are_refused(root, message, stage):
     then, now = SPOILING[message]
     with pytest.raises(DatasetError, match=message):
@@ -153,3 +155,11 @@ def test_the_first_releases_files_are_compared_too(root, transforms):
     for each in (feed, Feed("aloha", root, stats_file=folder / "stats.json", **options)):
         with pytest.raises(DatasetError, match=r"RelativeActions\(absolute=\[0\]"):
             _ = each.stats
+
+
+def test_acts_checkpoint_may_be_looked_at_under_another_collator(tmp_path):
+    root = fakes.write_aloha(tmp_path / "data")
+    data = create("aloha", root=root)
+    data.load_state_dict(create("aloha", root=root, collate=ActCollator(2)).state_dict())
+    with pytest.warns(UserWarning, match="by mean_std with act's floors and is by mean_std"):
+        data.predict_dataloader()
