@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import copy
+from inspect import isfunction
 from numbers import Real
 from typing import Any, ClassVar, Literal
 
@@ -95,11 +96,28 @@ class ResamplingCollator(Collator):
     data_fps: float | None = None
 
     def at_own_rate(self) -> Collator:
+        if self._model_rate is None:
+            return self
         (own := copy(self)).fps = None
         return own
 
     def steps_per_call(self, data: EpisodeStore) -> float:
-        return self._stored_rate(data) / self.fps if self.fps else 1
+        return self._stored_rate(data) / fps if (fps := self._model_rate) else 1
+
+    @property
+    def _model_rate(self) -> float | None:
+        """A subclass from before this option may keep an `fps` of its own."""
+        if not self.fps or "data_fps" in vars(self):
+            return self.fps
+        theirs = (
+            kind for kind in type(self).__mro__ if not kind.__module__.startswith(f"{__package__}.")
+        )
+        members = (item for kind in theirs for item in vars(kind).items())
+        is_own = any(
+            name == "fps" or (isfunction(own) and "fps" in own.__code__.co_names)
+            for name, own in members
+        )
+        return None if is_own else self.fps
 
     def _set_rates(self, fps: float | None, data_fps: float | None) -> None:
         for name, rate in {"fps": fps, "data_fps": data_fps}.items():
@@ -112,7 +130,7 @@ class ResamplingCollator(Collator):
 
     def _stored_steps(self, steps: Sequence[int], data: EpisodeStore) -> Sequence[int]:
         """The stored steps nearest to a model's. Of two the earlier, so each is held equally long."""
-        if not (fps := self.fps):
+        if not (fps := self._model_rate):
             return steps
         stored = self._stored_rate(data)
         return [math.ceil(step * stored / fps - 0.5) for step in steps]

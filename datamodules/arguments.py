@@ -23,7 +23,14 @@ from ..transforms.storing import from_stored, to_stored
 _OBJECT = "robofeed_object"
 # The first release did not have these, so a subclass may use such a name for something else.
 _NEWER = {"shift", "resize", "eval_transforms", "pad_to", "camera_slots", "default_task", *CHOICES}
-_NEWER |= {"shuffle_window", "cache_limit", "storage_options"}
+_NEWER |= {
+    "shuffle_window",
+    "cache_limit",
+    "storage_options",
+    "device",
+    "resident",
+    "decode_on_device",
+}
 _LIBRARY = re.compile(r"(lightning|pytorch_lightning|abc|builtins)\b")
 _STORABLE = (f"{__name__.partition('.')[0]}.", "torchvision.transforms.")
 
@@ -61,7 +68,8 @@ def claimed_names(kind: type) -> set[str]:
     methods = (inspect.unwrap(member) for _, member in members if inspect.isfunction(member))
     steps = (step for method in methods for step in dis.get_instructions(method))
     assigned = {step.argval for step in steps if step.opname == "STORE_ATTR"}
-    return _NEWER & assigned.union(name for name, _ in members)
+    newer = _NEWER.difference(getattr(kind, "_older_options", ()))
+    return newer & assigned.union(name for name, _ in members)
 
 
 @cache

@@ -81,9 +81,7 @@ class RobotDataModule(_EitherLightning, ABC):
         shuffle_window: int | None = None,
     ) -> None:
         super().__init__()
-        if device is not None or not hasattr(self, "device"):  # A subclass may have its own.
-            self.device = device
-        self.resident, self.decode_on_device = resident, decode_on_device
+        self._set_newer_options(device=device, resident=resident, decode_on_device=decode_on_device)
         self.batch_size, self.val_batch_size = batch_size, val_batch_size
         self.batches_per_epoch, self.seed = batches_per_epoch, seed
         self.num_workers, self.num_threads = num_workers, num_threads
@@ -244,7 +242,7 @@ class RobotDataModule(_EitherLightning, ABC):
         for name, value in options.items():
             if name not in arguments.claimed_names(type(self)):
                 vars(self)[name] = None if value is None else accepted(name, value)
-            elif value is not None:
+            elif value is not None and value is not False:
                 self._kept_apart = {**self._kept_apart, name: accepted(name, value)}
 
     def _note_attribute(self, name: str, is_option: bool) -> None:

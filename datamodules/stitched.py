@@ -19,6 +19,7 @@ class StitchedDataModule(TransformMixin, NormalizationMixin, FormatDataModule):
     """
 
     reader_class = StitchedReader
+    _older_options = ("device",)
 
     def __init__(self, root: Roots, *, device: str | None = None, **kwargs: Any) -> None:
         super().__init__(root=root, device=device, **kwargs)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import everything
 
-from robofeed.collate import Collator, Window
+from robofeed.collate import Collator, Window, WindowCollator
 from robofeed.episodes import ACTION, STATE, DatasetError
 from robofeed.formats.aloha import AlohaReader
 from robofeed.pipeline import Feed, MixedFeed
@@ -113,3 +113,13 @@ def test_a_runner_knows_a_derived_features_shape_and_refuses_a_filled_history(ro
     assert seen[0][1].shape == (1, 1, 5)
     with pytest.raises(DatasetError, match="window 'state': .*found one with a `fill`"):
         Runner(Feed(root=root, collate=WithHistory(0)).processor(), print)
+
+
+def test_a_subclass_keeps_an_fps_of_its_own(root):
+    class Timed(WindowCollator):
+        def __init__(self):
+            super().__init__(action_steps=2)
+            self.fps = 10
+
+    batch = everything(Feed(root=root, collate=Timed(), normalize={}).predict_dataloader())
+    assert batch[ACTION][0, :, 1].tolist() == [0.5, 1.5]

@@ -286,3 +286,13 @@ def test_a_subclasss_own_stored_scaling_is_undone(root):
     module = InPercent(root, normalize={})
     assert module.unnormalize(ACTION, np.zeros(2)).tolist() == [50, 50]
     assert module.processor().action(np.zeros(2)).tolist() == [50, 50]
+
+
+def test_a_subclass_keeps_a_device_of_its_own(root):
+    class Own(AlohaDataModule):
+        def __init__(self, root):
+            super().__init__(root)
+            self.device = "the robot's tablet"
+
+    with pytest.warns(UserWarning, match="Own has an attribute 'device' of its own"):
+        assert next(iter(Own(root).predict_dataloader()))[ACTION].device.type == "cpu"
