@@ -86,6 +86,14 @@ def shares_of(video: Video, spans: Sequence[Span], fps: float) -> dict[int, Shar
                 f"that episode {span.episode} lasts until {span.end:.3f} s, but episode "
                 f"{after.episode} starts at {after.start:.3f} s"
             )
+    # The frames add up, and yet the last span lacks some: a start is stale, or counts from elsewhere.
+    if total == len(video) and firsts[-1] + spans[-1].length > total:
+        for (span, first), found in zip(counted, firsts, strict=True):
+            if found != first:
+                shares[span.episode] = (
+                    f"a span from frame {found}, where the rows before it count {first}, in a video "
+                    f"that has just the {total} frames of all rows"
+                )
     return shares
 
 

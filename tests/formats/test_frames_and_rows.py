@@ -248,3 +248,12 @@ def test_a_video_whose_first_keyframe_is_gone_fails_at_setup(tmp_path):
             cut.mux(packet)
     with pytest.raises(DatasetError, match="expected frames that decode.*frame 0 does not"):
         create("lerobot", root=tmp_path / "data").setup("fit")
+
+
+def test_spans_that_are_stale_after_a_cut_serve_no_other_episodes_frames(tmp_path):
+    shared_video(tmp_path, [4, 6, 7, 8], [(0, 4), (9, 15), (15, 22), (22, 30)], range(25))
+    with pytest.raises(
+        DatasetError, match="episode 1: .*from frame 9, where the rows before it count 4"
+    ):
+        served(tmp_path)
+    assert served(tmp_path, skip_broken=True) == [0, 1, 2, 3]
