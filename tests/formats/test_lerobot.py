@@ -109,6 +109,7 @@ def test_decoders_are_bounded_open_only_chosen_cameras_and_work_after_a_fork(tmp
         links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
         return [link for link in links if link.startswith(str(tmp_path))]
 
+    decoders._idle.decoders.clear()  # Those of earlier tests would serve these files too.
     fakes.write_lerobot(tmp_path, numbered([1] * 70, cameras=2), "v2.1", video={})
     module = LeRobotDataModule(tmp_path, cameras=["0"], normalize={})
     expected = everything(module.predict_dataloader())
