@@ -180,8 +180,9 @@ def _survey(path: Path) -> list[Any]:
         goes_on = owners[1:] == owners[:-1]
         goes_back = goes_on & (np.diff(steps) <= 0 if steps is not None else False)
         # Some writers fill frame_index with anything.
-        if goes_back.any() and (seconds := numbers("timestamp")) is not None:
-            goes_back &= np.diff(seconds) <= 0
+        if (steps is None or goes_back.any()) and (seconds := numbers("timestamp")) is not None:
+            gaps = np.diff(seconds)
+            goes_back = goes_on & (gaps < 0) if steps is None else goes_back & (gaps <= 0)
         period, tasks = _period(file, goes_on), numbers("task_index")
     bounds = np.r_[0, np.flatnonzero(~goes_on) + 1, rows][: None if rows else 0]
     tasks = np.full(len(bounds[:-1]), -1) if tasks is None else tasks[bounds[:-1]]

@@ -257,3 +257,10 @@ def test_spans_that_are_stale_after_a_cut_serve_no_other_episodes_frames(tmp_pat
     ):
         served(tmp_path)
     assert served(tmp_path, skip_broken=True) == [0, 1, 2, 3]
+
+
+def test_rows_whose_times_go_back_are_refused_without_a_frame_index_too(tmp_path):
+    path = next(own_video(tmp_path, [0, 2, 1, 3], range(4)).rglob("*.parquet"))
+    fakes.edit_table(path, frame_index=None)
+    with pytest.raises(DatasetError, match="rows that repeat or go back"):
+        served(tmp_path)
