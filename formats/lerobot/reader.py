@@ -107,6 +107,13 @@ class LeRobotReader(Reader):
         return LeRobotBulk(self, self._meta, table, self._rows, self._videos) if table else None
 
     def unlisted_episodes(self) -> Mapping[str, str]:
+        folder = self.root / ("videos" if self._meta.version == 3 else "videos/chunk-000")
+        stored = (path for path in folder.glob("observation*") if path.is_dir())
+        declared = set(map(str.lower, self._meta.kinds))
+        if others := sorted(path.name for path in stored if path.name.lower() not in declared):
+            self.remark(
+                "undeclared", f"left out the videos of {listing(others)}, which {INFO} lacks."
+            )
         return self._meta.unfinished | self._rows.unlisted()
 
     def prepare_episodes(self, episode_ids: Sequence[str]) -> None:

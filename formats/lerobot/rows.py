@@ -1,7 +1,7 @@
 """Where each episode's rows lie, by the table and despite its errors."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -208,12 +208,23 @@ class Rows:
         """The episodes in or beside the files that are in use, as far as a glance tells."""
         paths = {*self.paths, *(path for path, _ in self._places.values())}
         if self._meta.version == 3 and paths:
+            paths.update(self._unnamed_after(max(paths)))
             return np.concatenate([self._columns.outline(path).pieces[0] for path in paths])
         for path in {path.parts[:-1]: path for path in paths}.values():
             if path.parent not in self._beside:
                 numbers = (_number_in(file.name) for file in path.parent.iterdir())
                 self._beside[path.parent] = [number for number in numbers if number is not None]
         return set().union(*self._beside.values())
+
+    def _unnamed_after(self, last: Path) -> Iterator[Path]:
+        """Whole files that a recorder has written since the table."""
+        later = [path for path in files_in(last.parent, "*.parquet") if path > last]
+        named = self._files.of_all(table).names if later and (table := self._meta.table) else ()
+        known = {name for names in named for name in names}
+        for path in (p for p in later if p.relative_to(self._meta.root).as_posix() not in known):
+            with suppress(DatasetError):
+                self._columns.outline(path)
+                yield path
 
     def _place(self, index: int) -> tuple[Path, int]:
         if place := self._places.get(index):

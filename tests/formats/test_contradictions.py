@@ -364,3 +364,20 @@ def test_a_grey_video_of_16_bits_is_no_camera(tmp_path, caplog, declared, stored
         file.mux(stream.encode())
     assert (CAMERA in samples(tmp_path)) == is_camera
     assert (f"left out '{CAMERA}': depth videos" in caplog.text) != is_camera
+
+
+def test_a_whole_data_file_that_neither_table_nor_totals_know_is_named(root, caplog):
+    edit_table(root / TABLE, [0, 1])
+    edit_json(root / "meta/info.json", total_episodes=2, total_frames=5)
+    assert create("lerobot", root=root).episodes == ["0", "1"]
+    assert "episodes that the table does not list: 2, 3" in caplog.text
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_videos_that_no_feature_declares_are_named(tmp_path, caplog, version):
+    fakes.write_lerobot(tmp_path, fakes.numbered([2, 2]), version, {})
+    shutil.copytree(
+        folder := next(tmp_path.rglob(CAMERA)), folder.with_name("observation.images.b")
+    )
+    samples(tmp_path)
+    assert "left out the videos of 'observation.images.b'" in caplog.text
