@@ -118,7 +118,9 @@ def _from_packets(path: Path, container: Any) -> list[Any]:
     packets = [
         (time, packet.is_keyframe, not packet.is_discard, packet.pos or 0)
         for packet in container.demux(stream)
-        if packet.size and (time := packet.dts if is_avi else packet.pts) is not None
+        if packet.size
+        and not packet.is_corrupt
+        and (time := packet.dts if is_avi else packet.pts) is not None
     ]
     stamps, is_key, is_shown, positions = np.array(packets, np.int64).reshape(-1, 4).T
     times = np.sort(stamps[is_shown > 0])

@@ -209,3 +209,10 @@ def test_av1_gives_the_containers_pixels_without_a_file_held_open(tmp_path):
     Video(path, Notes(tmp_path)).read_into(numbers, out)
     assert (out == expected[numbers]).all()
     assert str(path) not in [file.path for file in psutil.Process().open_files()]
+
+
+def test_a_frame_that_the_end_of_an_avi_cuts_does_not_count(tmp_path):
+    frames = list(np.random.default_rng(0).integers(0, 255, (6, 64, 64, 3), np.uint8))
+    path = fakes.write_video(tmp_path / "clip.avi", frames, gop=1)
+    path.write_bytes(path.read_bytes()[:-900])
+    assert len(Video(path, Notes(tmp_path))) == 5
