@@ -207,8 +207,19 @@ class ZarrReader(Reader):
     @cached
     def _videos(self) -> RobotVideos | None:
         folder = self._store.root.with_name("videos")
-        is_real_robot = self._store.root.name.startswith("replay_buffer.") and folder.is_dir()
-        return RobotVideos(folder, self._notes) if is_real_robot else None
+        if not folder.is_dir():
+            return None
+        if not self._store.root.name.startswith("replay_buffer."):
+            if (folder / "0").is_dir():
+                self.remark("videos", f"{folder} is read only beside a `replay_buffer.zarr`.")
+            return None
+        videos = RobotVideos(
+            folder, self._notes, len(self._bounds) - 1 + len(self.unlisted_episodes())
+        )
+        if videos.unread:
+            expected = "Cameras are read from videos/<episode's number>/<camera>.mp4."
+            self.remark("videos", f"{videos.unread[0]} is not read. {expected}")
+        return videos
 
     @cached
     def _rate(self) -> float | None:

@@ -1,20 +1,23 @@
 """Diffusion Policy's real-robot videos, `videos/<episode>/<camera>.mp4` beside the buffer."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 
 import numpy as np
 
-from ...episodes.errors import mismatch
+from ...episodes.cached import cached
+from ...episodes.errors import DatasetError, mismatch
 from ...episodes.reader import Episode
 from ...episodes.selection import natural_key
-from ...storage.files import files_in
 from ...storage.notes import Notes
 from ...storage.runs import from_runs, to_runs
 from ...storage.video import Video
 from ..voters import votes_of
 
 _MOST_ROUNDING = 0.01
+_VIDEO_SUFFIXES = (".avi", ".mkv", ".mov", ".mp4", ".webm")
 
 
 def rate_of(gaps: Sequence[float]) -> float | None:
@@ -29,12 +32,21 @@ def rate_of(gaps: Sequence[float]) -> float | None:
     return next((own for own in rounded if abs(own - rate) <= doubt), round(rate, 3))
 
 
+def _is_a_camera(path: Path) -> bool:
+    return path.suffix.lower() == ".mp4" and path.parent.name.isdecimal()
+
+
 class RobotVideos:
     """Cameras by the key `videos/<camera>`. They usually run faster than the buffer's rows."""
 
-    def __init__(self, folder: Path, notes: Notes) -> None:
-        self._folder, self._notes = folder, notes
-        paths = sorted(files_in(folder, "*/*.mp4"), key=lambda path: natural_key(str(path)))
+    def __init__(self, folder: Path, notes: Notes, episodes: int) -> None:
+        self._folder, self._notes, self._episodes = folder, notes, episodes
+        found = (p for p in folder.glob("*/[!.]*") if p.suffix.lower() in _VIDEO_SUFFIXES)
+        found = sorted(found, key=lambda path: natural_key(str(path)))
+        paths, self.unread = (
+            list(filter(_is_a_camera, found)),
+            list(filterfalse(_is_a_camera, found)),
+        )
         self._videos = {(p.parent.name, f"videos/{p.stem}"): Video(p, notes) for p in paths}
         self.keys = list(dict.fromkeys(key for _, key in self._videos))
         self._frames: dict[tuple[str, str], np.ndarray] = {}
@@ -64,6 +76,12 @@ class RobotVideos:
         """
         if (episode.id, key) in self._frames:
             return
+        if self._surplus is not None:
+            expected = f"folders 0 to {self._episodes - 1}, one for each episode of the buffer"
+            fix = (
+                "Keep each under its episode's number and move the others away, or set cameras=[]."
+            )
+            raise mismatch(self._folder, "videos", expected, f"{self._surplus} too", fix)
         video = self.video(episode, key)
 
         def by_time() -> list[list[int]]:
@@ -85,6 +103,15 @@ class RobotVideos:
 
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
         self.video(episode, key).read_into(self._frames[episode.id, key][steps], out)
+
+    @cached
+    def _surplus(self) -> int | None:
+        """They may count from 1, or an episode in the middle may have been taken out of the buffer."""
+        for (number, _), video in self._videos.items():
+            with suppress(DatasetError):  # A killed recorder leaves one that does not open.
+                if int(number) >= self._episodes and len(video):
+                    return int(number)
+        return None
 
     def close(self) -> None:
         for video in self._videos.values():

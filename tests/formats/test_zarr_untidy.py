@@ -196,3 +196,24 @@ def test_damaged_metadata_matters_only_where_its_array_is_used(tmp_path, caplog)
     batch = samples(tmp_path, keys={"observation.state": "robot_joint"})
     assert batch["observation.state"].tolist() == [[[1, 1, 1]]] * 4
     assert "cannot read 'data/state', whose metadata is damaged" in caplog.text
+
+
+def test_videos_past_the_last_episode_are_refused_unless_their_recorder_was_killed(tmp_path):
+    root = write_real_robot(tmp_path, [[0, 0.1], [1, 1.1]])
+    shutil.copytree(root / "videos/0", root / "videos/2")
+    with pytest.raises(DatasetError, match="expected folders 0 to 1, .*found 2 too"):
+        samples(root)
+    assert len(samples(root, cameras=[])[ACTION]) == 4
+    os.truncate(root / "videos/2/0.mp4", 100)
+    assert len(samples(root)[CAMERA]) == 4
+
+
+@pytest.mark.parametrize("name", ["preview/all.mp4", "0/1.avi"])
+def test_a_video_that_is_no_camera_is_named(tmp_path, caplog, name):
+    root = write_real_robot(tmp_path, [[0, 0.1], [1, 1.1]])
+    fakes.write_numbered_video(root / "videos" / name, range(9))
+    assert ZarrDataModule(root).data.cameras == [CAMERA]
+    assert f"{name} is not read" in caplog.text
+    (root / "replay_buffer.zarr").rename(root / "cups.zarr")
+    assert ZarrDataModule(root / "cups.zarr").data.cameras == []
+    assert "is read only beside a `replay_buffer.zarr`" in caplog.text
