@@ -25,7 +25,7 @@ from ...storage.video import Video, import_decoder
 from ..float_images import to_uint8, white_level
 from ..stored_splits import SPLIT_NAMES
 from .dataset import TrajectoryDatasetReader
-from .layouts import ACTIONS, CAMERA, STATES, VIDEO_SUFFIXES, Layout, layout_of
+from .layouts import ACTIONS, CAMERA, STATES, VIDEO_SUFFIXES, Layout, PaddedTensors, layout_of
 from .parts import LastFrames, Part
 
 
@@ -176,10 +176,19 @@ class TrajectoryReader(Reader):
             expected = "the files of Push-T, block push, kitchen, LIBERO goal, Cube or DINO-WM"
             fix = "Point `root` at the folder with the tensors, or give `dataset`."
             raise mismatch(self.root, "layout", expected, "none of them", fix)
-        return {
+        layouts = {
             prefix: kind(folder, self._files, self._relative)
             for prefix, (folder, kind) in folders.items()
         }
+        actions = {
+            prefix: f"{own.counted_in.lower()} over {self._given_scale or own.action_scale:g}"
+            for prefix, own in layouts.items()
+            if isinstance(own, PaddedTensors)
+        }
+        if len(set(actions.values())) > 1:
+            fix = "Copy each in full: velocities.pth sets the scale, unless `action_scale` does."
+            raise mismatch(self.root, "actions", "one kind in all splits", actions, fix)
+        return layouts
 
     @cached
     def _action_scale(self) -> float:

@@ -328,3 +328,18 @@ def test_a_file_with_another_number_of_views_is_its_episodes_fault(tmp_path, odd
         samples(tmp_path, cameras=[0])
     data = TrajectoryDataModule(tmp_path, skip_broken=True)
     assert (list(data.skipped_episodes), len(data.data.cameras)) == ([str(odd)], 2)
+
+
+def test_splits_must_have_actions_of_one_kind_and_scale(tmp_path):
+    data = fakes.episodes(LENGTHS, cameras=0)
+    train = fakes.write_trajectory(tmp_path / "train", data)
+    fakes.write_trajectory(tmp_path / "val", data, actions="rel_actions")
+    with pytest.raises(
+        DatasetError, match="one kind in all splits.*abs_actions.pth.*rel_actions.pth"
+    ):
+        samples(tmp_path)
+    (train / "abs_actions.pth").rename(train / "rel_actions.pth")
+    torch.save(torch.ones(3, 4, 2), train / "velocities.pth")
+    with pytest.raises(DatasetError, match="over 100.*over 1'"):
+        samples(tmp_path)
+    assert samples(tmp_path, action_scale=2)[ACTION][-1, 0].tolist() == [-1, 1.25]
