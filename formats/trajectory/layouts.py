@@ -26,6 +26,7 @@ from .parts import (
 STATES, ACTIONS, GOALS, CAMERA = "states", "actions", "goal", "cameras/"
 VIDEO_SUFFIXES = (".avi", ".mkv", ".mp4")
 
+_FRAME_SUFFIXES = (*VIDEO_SUFFIXES, ".pth")
 _KITCHEN_STATE_WIDTH = 30
 _LIBERO_IMAGE_FILES = {f"{camera}_image.pth" for camera in LIBERO_CAMERAS}
 _LIBERO_FILES = _LIBERO_IMAGE_FILES | {f"{name}.npy" for name in (ACTIONS, *LIBERO_STATE_FILES)}
@@ -100,13 +101,17 @@ class Layout(ABC):
             # Of an episode's several files, the one with the later suffix is read.
             self._found = {
                 int(match[1]): path
-                for suffix in (*VIDEO_SUFFIXES, ".pth")
+                for suffix in _FRAME_SUFFIXES
                 for path in names
                 if path.suffix.lower() == suffix
                 and (match := re.fullmatch(r"(?:episode_)?(\d+)", path.stem, re.I))
             }
             self._last_number = max(self._found, default=0)
-            self.unread_frames = [] if self._found else [p for p in names if p.name[0] != "."]
+            stems = {path.stem for path in self._found.values()}
+            others = (p for p in names if p.name[0] != "." and p.stem not in stems)
+            self.unread_frames = [
+                p for p in others if not stems or p.suffix.lower() in _FRAME_SUFFIXES
+            ]
         return self._found
 
     @cached

@@ -104,4 +104,8 @@ class LastFrames(Part):
         return [as_spelled(self.path / f"{camera}_image.pth") for camera in LIBERO_CAMERAS]
 
     def load(self, open_array: Open) -> np.ndarray:
-        return np.stack([open_array(path)[-1] for path in self.files])[None]
+        frames = [open_array(path)[-1] for path in self.files]
+        if len(shapes := {frame.shape for frame in frames}) > 1:
+            fix = "Do without the goal, as SliceCollator(others=[]) does."
+            raise mismatch(self.path, "goal", "cameras of one size", sorted(shapes), fix)
+        return np.stack(frames)[None]

@@ -284,6 +284,9 @@ def test_frames_in_other_files_are_read_or_named(tmp_path, caplog):
     fakes.write_numbered_video(tmp_path / "obses/episode_000.avi", [4, 5])
     fakes.write_numbered_video(tmp_path / "obses/episode_001.mkv", [9])
     assert fakes.frame_numbers(pixels(samples(tmp_path)[CAMERA][:, 0])).tolist() == [4, 5, 9]
+    fakes.write_numbered_video(tmp_path / "obses/episode_000_wrist.mp4", [1, 2])
+    samples(tmp_path)
+    assert "episode_000_wrist.mp4 is not read" in caplog.text
 
 
 def test_an_incomplete_split_folder_is_named(tmp_path):
@@ -343,3 +346,13 @@ def test_splits_must_have_actions_of_one_kind_and_scale(tmp_path):
     with pytest.raises(DatasetError, match="over 100.*over 1'"):
         samples(tmp_path)
     assert samples(tmp_path, action_scale=2)[ACTION][-1, 0].tolist() == [-1, 1.25]
+
+
+def test_liberos_cameras_may_differ_in_size_unless_the_goal_is_used(tmp_path):
+    data = fakes.episodes(LENGTHS)
+    for episode in data:
+        episode.frames[1] = episode.frames[1][:, :4].copy()
+    root = write_libero(tmp_path, data, (0, 1, 2))
+    assert samples(root)["observation.images.robot0_eye_in_hand"].shape[-2] == 4
+    with pytest.raises(DatasetError, match="goal: expected cameras of one size"):
+        samples(root, collate=SliceCollator(obs=[STATE]))
