@@ -74,7 +74,7 @@ def load_stats(
         fix = "Compute them again with these `transforms`."
         raise mismatch(path, "statistics", f"ones fitted after {after}", found, fix)
     for name, then in content.get("offsets", {}).items():
-        if (now := (offsets or {}).get(name, then)) != then:
+        if (now := (offsets or {}).get(name)) and now != then:
             found = (
                 f"{name!r} was fitted on the steps {listing(then)}, and is read at {listing(now)}"
             )
