@@ -24,10 +24,11 @@ from .encoding import embed_step
 from .features import FeatureTransform
 from .flow import Flow
 from .frames import as_bytes, as_tensor
+from .images import ImagePipeline
 from .live_axes import Axes, LiveAxes
 from .normalizer import Normalizer
 from .processor_module import ProcessorModule
-from .storing import rebuilt
+from .storing import description, rebuilt
 from .value_steps import Normalize, Pad
 
 
@@ -89,6 +90,18 @@ class Processor:
         self._chain = Chain([Normalize.by(self._stored_normalizer), *chain.steps]).then(
             Normalize.by(self.normalizer), self.arrangement.step, self._pad
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if not isinstance(images := state.get("_images"), ImagePipeline):
+            vars(self).update(state)
+            return
+        held = [*state["_feature_transforms"], *images.on_frames, *images.on_tensors]
+        names = [
+            own["unstorable"] for own in state["_settings"]["transforms"] if "unstorable" in own
+        ]
+        # Lambdas have one description, so each is taken once, in order.
+        given = [held.pop(list(map(description, held)).index(name)) for name in names]
+        self.__init__(state["_settings"], state["_encoder"], given, check=False)
 
     @classmethod
     def from_checkpoint(

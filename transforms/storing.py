@@ -32,7 +32,11 @@ def to_stored(transform: Any) -> dict[str, Any]:
             return stored
     except (AttributeError, KeyError, TypeError, ValueError):
         pass
-    return {"unstorable": repr(transform).partition(" at 0x")[0], "identity": own and list(own)}
+    return {"unstorable": description(transform), "identity": own and list(own)}
+
+
+def description(transform: Any) -> str:
+    return repr(transform).partition(" at 0x")[0]
 
 
 def collator_record(collator: Any) -> dict[str, Any]:

@@ -240,6 +240,14 @@ class TestStoredByVersion1:
         assert normalizer.unnormalize(STATE, [3.0]).tolist() == [3]
         assert normalizer.to_plain()["modes"] == {ACTION: "mean_std"}
 
+    def test_a_processor_that_was_pickled_with_a_model(self):
+        """Its transforms are `RelativeActions([0])`, a flip and `torch.neg`."""
+        processor = pickle.loads((self.FOLDER / "processor.pickle").read_bytes())
+        action = processor.action(torch.zeros(2), {STATE: np.ones(3)})
+        assert action.tolist() == pytest.approx([-5.2647, 1.5], abs=1e-4)
+        images = processor.observation({CAMERA: np.full((8, 12, 3), 255, np.uint8)})[CAMERA]
+        assert_same(images, -torch.ones(3, 4, 6))
+
     def module(self, root, **options):
         transforms = [
             RelativeActions([0]),
