@@ -1,119 +1,24 @@
-"""Splits and draws by the table, in datasets and mixtures, and what a checkpoint keeps of them."""
+"""Splits and draws by the table, and what a checkpoint keeps of them."""
 
-from collections import Counter
 from pathlib import Path
 
 import fakes
-import numpy as np
 import pytest
 import torch
 import yaml
-from helpers import anchors, assert_same, everything, write_labels
-from hypothesis import assume, given
-from hypothesis import strategies as st
+from helpers import assert_same
+from labelled_data import COLUMNS, labelled, mixed
 from runs import SaveEverywhere, fit
 
 from robofeed.cli import main
 from robofeed.collate import ActCollator
-from robofeed.datamodules import AlohaDataModule, MixtureDataModule, create
-from robofeed.episodes import ACTION, DatasetError, Episode
-from robofeed.episodes.selection import Entry
-from robofeed.episodes.split_units import Marks
-from robofeed.episodes.splits import Splitter, held_out
-from robofeed.pipeline import Feed, MixedFeed
-from robofeed.pipeline.order.chances import Chances
-
-IDS = list(map(str, range(12)))
-COLUMNS = {
-    "operator": [e // 3 for e in range(12)],
-    "kind": ["ab"[e < 3] for e in range(12)],
-    "weight": [e % 3 for e in range(12)],
-    "note": [None] * 11 + ["late"],
-}
+from robofeed.datamodules import AlohaDataModule, create
+from robofeed.episodes import ACTION, DatasetError
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     return fakes.write_stitched(tmp_path_factory.mktemp("data"), fakes.episodes(cameras=0))
-
-
-def labelled(root, changes=(), **options):
-    labels = write_labels("labels.csv", IDS, **COLUMNS | dict(changes))
-    return create("stitched", root=root, labels=labels, **options)
-
-
-def sides(splitter, names, **marks):
-    entries = [Entry(n, None, None, Episode(n, Path(), 1, {})) for n in map(str, names)]
-    split = splitter.split(entries, "data", marks=Marks(**marks))
-    assert sorted(np.concatenate(list(split.values()))) == list(range(len(entries)))
-    return [next(s for s, own in split.items() if e in own) for e in range(len(entries))]
-
-
-VALUES = st.lists(st.integers(0, 5), min_size=2, max_size=40).filter(lambda v: len(set(v)) > 1)
-SHARES, SEEDS = st.sampled_from([0.1, 0.25, 0.4]), st.integers(0, 99)
-
-
-@given(VALUES, SHARES, SHARES, SEEDS)
-def test_a_group_is_on_one_side_and_some_train(groups, val, test, seed):
-    found = sides(Splitter(val, test, seed), range(len(groups)), groups=groups)
-    assert len(set(zip(groups, found, strict=True))) == len(set(groups))
-    assert {"train", "val"} <= set(found)
-    miss = abs(found.count("val") - held_out(len(groups), val))
-    assert miss <= max(Counter(groups).values())
-
-
-@given(VALUES, SHARES, SHARES, SEEDS)
-def test_each_value_gets_its_share_and_keeps_a_training_episode(strata, val, test, seed):
-    found = sides(Splitter(val, test, seed), range(len(strata)), strata=strata)
-    counts = Counter(zip(strata, found, strict=True))
-    for value, size in Counter(strata).items():
-        assert abs(counts[value, "val"] - val * size) < 1
-        assert counts[value, "train"] > 0
-    without_test = sides(Splitter(val, None, seed), range(len(strata)), strata=strata)
-    assert [side == "val" for side in found] == [side == "val" for side in without_test]
-
-
-@given(VALUES, st.sampled_from(["random", "hash"]), st.sampled_from(["", "groups"]), SEEDS)
-def test_folds_share_out_all_but_one_test_set(values, method, marked, seed):
-    marks = {marked: values} if marked else {}
-    whole = sides(Splitter(0, 0.2, seed, method), range(len(values)), **marks)
-    units = values if marked else range(len(values))
-    assume(len({unit for unit, side in zip(units, whole, strict=True) if side == "train"}) > 1)
-    folds = [
-        sides(Splitter(None, 0.2, seed, method, (k, 2)), range(len(values)), **marks)
-        for k in (0, 1)
-    ]
-    assert {tuple(sorted(own)) for own in zip(*folds, strict=True)} <= {
-        ("train", "val"),
-        ("test", "test"),
-    }
-
-
-@given(st.sets(st.integers(0, 60), min_size=2), SEEDS)
-def test_a_hash_gives_an_episode_its_side_whichever_others_there_are(names, seed):
-    splitter = Splitter(0.3, 0.2, seed, "hash")
-    whole = sides(splitter, range(61))
-    assert sides(splitter, sorted(names)) == [whole[name] for name in sorted(names)]
-
-
-def test_a_hash_gives_the_shares_and_is_the_same_in_every_release():
-    found = sides(Splitter(0.2, 0.1, 42, "hash"), range(2000))
-    assert (found.count("val"), found.count("test")) == pytest.approx((400, 200), abs=45)
-    assert "".join(side[:2] for side in found[:10]) == "trvatrtrtrtrtrtrtrtr"
-
-
-@given(
-    st.lists(st.tuples(st.integers(1, 9), st.integers(1, 4), st.integers(0, 2)), min_size=1), SEEDS
-)
-def test_each_sample_and_value_is_within_one_of_its_expected_count(episodes, seed):
-    counts, weights, values = np.array(episodes).T
-    chances = Chances(counts, weights.astype(float), 0 * values).balanced(values.tolist())
-    drawn = np.bincount(chances.draw(100, np.random.default_rng(seed)), minlength=counts.sum())
-    for value in set(values):
-        own = (values == value).repeat(counts)
-        expected = weights.repeat(counts)[own] / (weights * counts)[values == value].sum()
-        assert abs(drawn[own].sum() - 100 / len(set(values))) <= 1
-        assert (abs(drawn[own] - expected * 100 / len(set(values))) <= 1).all()
 
 
 @pytest.mark.parametrize(
@@ -192,68 +97,6 @@ def test_an_option_that_is_set_later_takes_effect(root):
     data.setup("fit")
     data.where, data.val_where = "operator > 1", "weight = 2"
     assert (data.train_episodes, data.val_episodes) == (["6", "7", "9", "10"], ["8", "11"])
-
-
-def mixed(root, **options):
-    ids = [f"{name}/{i}" for name in "xy" for i in IDS]
-    columns = {"operator": [e // 3 for e in range(12)] + [e // 2 for e in range(12)]}
-    columns |= {"job": ["p"] * 18 + ["q"] * 3 + ["r"] * 3, "weight": [1] * 12 + [2] * 12}
-    labels = write_labels("mixed.csv", ids, **columns)
-    datasets = {"x": labelled(root, where="id != '1'"), "y": create("stitched", root=root)}
-    return MixtureDataModule(datasets, labels=labels, normalize={}, batch_size=1, **options)
-
-
-def drawn(data, column):
-    values = data.table[column].tolist()
-    return Counter(values[e] for e, _ in anchors(everything(data.train_dataloader())))
-
-
-def test_a_mixture_has_one_table_and_its_filter_adds_to_each_datasets(root):
-    data = mixed(root, where="operator = 0 OR id = 'y/11'", val_where="dataset = 'y' AND job = 'r'")
-    assert data.episodes == data.table.id.tolist() == ["x/0", "x/2", "y/0", "y/1", "y/11"]
-    assert data.table.split.tolist() == ["train"] * 4 + ["val"]
-    assert data.table.kind.isna().tolist() == [False, False, True, True, True]
-    assert data.episode("y/11")[ACTION][0].tolist() == [-11, 0.5]
-    with pytest.raises(DatasetError, match="val_where: expected an episode that meets"):
-        mixed(root, val_where="job = 'z'").setup("fit")
-    with pytest.raises(DatasetError, match="`val_where` or `val_fraction`"):
-        mixed(root, val_where="job = 'r'", val_fraction=0.1)
-    data = mixed(root, val_where="operator = 0", train_only=["x"])
-    assert data.val_episodes == ["y/0", "y/1"]
-
-
-def test_labels_of_a_mixture_name_their_dataset(root):
-    feeds, labels = {"x": Feed(root=root)}, write_labels("a.csv", ["x/0", "1"], keep=[1, 1])
-    with pytest.raises(DatasetError, match="unknown ones: '1'"):
-        _ = MixedFeed(feeds, labels=labels).table
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_a_mixture_keeps_a_group_on_one_side_in_all_datasets(root, seed):
-    table = mixed(root, group_by="operator", val_fraction=0.3, split_seed=seed).table
-    assert set(table.groupby("operator").split.nunique()) == {1}
-    assert set(table.split) == {"train", "val"}
-
-
-def test_a_mixture_balances_and_weights_over_all_datasets(root):
-    options = {"val_fraction": 0}
-    assert drawn(mixed(root, balance_by="job", **options), "job") == pytest.approx(
-        dict.fromkeys("pqr", 49), abs=1
-    )
-    assert drawn(mixed(root, balance_by="dataset", **options), "dataset") == pytest.approx(
-        {"x": 73.5, "y": 73.5}, abs=0.5
-    )
-    expected = {"x": 147 * 69 / 225, "y": 147 * 156 / 225}
-    assert drawn(mixed(root, weight_by="weight", **options), "dataset") == pytest.approx(
-        expected, abs=1
-    )
-    fixed = mixed(root, balance_by="job", weights={"x": 4, "y": 3}, **options)
-    assert drawn(fixed, "job") == {"p": 105, "q": 21, "r": 21}
-
-
-def test_a_datasets_own_balance_holds_in_a_mixture(root):
-    data = MixtureDataModule({"x": labelled(root, balance_by="kind")}, val_fraction=0, batch_size=1)
-    assert drawn(data, "kind") == {"a": 39, "b": 39}
 
 
 CHOICES = {"where": "operator < 3", "balance_by": "kind", "weight_by": "weight", "fold": (0, 4)}
@@ -407,24 +250,3 @@ def test_a_condition_that_a_kept_split_overrules_is_pointed_out(root):
     data.load_state_dict(before.state_dict())
     with pytest.warns(UserWarning, match=r"keep their split, although \['val_where'\]"):
         assert data.val_episodes == before.val_episodes
-
-
-def test_a_value_is_one_whether_a_dataset_has_it_as_a_number_or_as_text(root):
-    def beside_text(**options):
-        numbers = write_labels("x.csv", IDS, operator=[0, 1, 2] * 4)
-        texts = write_labels("y.csv", IDS, operator=[2, 1, 0, "guest"] * 3)
-        files = {"x": numbers, "y": texts}
-        datasets = {n: create("stitched", root=root, labels=own) for n, own in files.items()}
-        return MixtureDataModule(datasets, normalize={}, batch_size=1, **options)
-
-    for seed in range(4):
-        table = beside_text(group_by="operator", val_fraction=0.25, split_seed=seed).table
-        assert set(table.groupby("operator").split.nunique()) == {1}
-    counts = drawn(beside_text(balance_by="operator", val_fraction=0), "operator")
-    assert len(counts) == 4
-    assert max(counts.values()) - min(counts.values()) <= 2
-
-
-def test_a_datasets_own_column_called_dataset_stays_in_a_mixture(root):
-    table = MixtureDataModule({"x": labelled(root, {"dataset": list("ab") * 6})}).table
-    assert (list(table.dataset), list(table.stored_dataset)) == (["x"] * 12, list("ab") * 6)
