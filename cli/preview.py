@@ -47,9 +47,11 @@ def run(command: str, arguments: list[str]) -> None:
     print(f"Saved to {out}")
 
 
-def _may_be_a_preview(path: Path) -> bool:
-    """A dataset's own frames and videos are numbered, and none is a GIF."""
-    return path.suffix.lower() == ".gif" or not any(map(str.isdigit, path.stem))
+def _may_be_a_preview(path: Path, root: Path) -> bool:
+    """No format keeps its frames as pictures at the top of its folder."""
+    is_named_so = "preview" in f"{path.parent.name}/{path.name}".lower() and path.parent != root
+    is_at_top = path.parent == root and (path.suffix.lower() != ".mp4" or "preview" in path.name)
+    return is_at_top or is_named_so
 
 
 def _draw_samples(module: Any, count: int) -> np.ndarray:

@@ -26,7 +26,7 @@ def run(command: str, arguments: list[str]) -> None:
     )
     parser.add_argument("--style", choices=OWNERS, help="write that project's file")
     options, module = parse(parser, arguments)
-    reports, out = {}, checked_out(options.out, module, is_saved_stats)
+    reports, out = {}, checked_out(options.out, module, lambda path, _: is_saved_stats(path))
     for name, dataset in datasets_of(module).items():
         path = out.with_stem(f"{out.stem}_{name}") if name else out
         dataset.save_stats(path, *[options.style] * bool(options.style))

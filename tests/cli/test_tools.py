@@ -166,7 +166,12 @@ def test_no_tool_replaces_a_file_of_the_dataset(tool, root, tmp_path):
     for _ in range(2):
         for name in ("meta/mine.json", "dataset_stats.pkl"):
             tool("stats", root, "--out", root / name)
-        tool("preview", root, "--out", root / "previews/mine.png")
+        for name in ("previews/mine.png", "take_2.png"):
+            tool("preview", root, "--out", root / name)
+    for name in ("wrist.mp4", "run/wrist.mp4"):
+        before = fakes.write_numbered_video(root / name, range(4)).read_bytes()
+        tool("preview", root, "--episode", "episode_0.hdf5", "--out", root / name, status=2)
+        assert (root / name).read_bytes() == before
 
 
 @pytest.mark.parametrize("line", ["stats a.json", "preview a.png", "inspect a.csv"])
