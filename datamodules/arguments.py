@@ -31,7 +31,7 @@ _NEWER |= {
     "resident",
     "decode_on_device",
 }
-_LIBRARY = re.compile(r"(lightning|pytorch_lightning|abc|builtins)\b")
+_LIBRARY = re.compile(r"(lightning|pytorch_lightning|builtins)\b")
 _STORABLE = (f"{__name__.partition('.')[0]}.", "torchvision.transforms.")
 
 
@@ -84,6 +84,7 @@ def overrides(kind: type, *members: str) -> bool:
 
 
 def _users_classes(kind: type) -> list[type]:
+    """`abc` is not left out, since it is also the module of a class that `type` has made."""
     return [own for own in kind.__mro__ if is_subclass(own) and not _LIBRARY.match(own.__module__)]
 
 
