@@ -20,6 +20,7 @@ from . import arguments
 from .arguments import StorageOptions
 from .choosing import ChoosingDataModule
 
+_AS_FIRST_RELEASED = "reads_as_first_release"
 # What a subclass may replace, and the members that each follows from.
 _OVERRIDABLE = {
     "stats": ["stats"],
@@ -56,6 +57,8 @@ class FormatDataModule(ChoosingDataModule):
     reader_class: ClassVar[type[Reader]] = Reader
     _once_otherwise: ClassVar[Mapping[str, tuple[str, str]]] = {}
     """For an option, a default or a shipped config's value, and what the first release did."""
+    _lineage: Mapping[str, bool] = {}
+    """For later checkpoints of a run that the first release began."""
     _feed: Feed | None = None
     _ask_mixture: Callable[[], Feed] | None = None
 
@@ -146,15 +149,20 @@ class FormatDataModule(ChoosingDataModule):
         super().teardown(stage)
         self.feed.close()
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | dict(self._lineage)
+
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._suit(state_dict)
         super().load_state_dict(state_dict)
 
     def _suit(self, state: Mapping[str, Any]) -> None:
         """A checkpoint of the first release, which has no `steps`, was trained on what that read."""
-        for name, (now, then) in self._once_otherwise.items() if "steps" not in state else ():
+        is_old = "steps" not in state or state.get(_AS_FIRST_RELEASED)
+        for name, (now, then) in self._once_otherwise.items() if is_old else ():
             if getattr(self, name, None) == now:
                 setattr(self, name, then)
+            self._lineage = {_AS_FIRST_RELEASED: True}
 
     def _look_again_at(self, option: str) -> None:
         """The same object, or the file of the same name, may differ by now."""

@@ -161,6 +161,7 @@ class MixtureDataModule(ChoosingDataModule):
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
         for name, module in self.datasets.items():
+            state["datasets"][name] |= module._lineage
             if arguments.overrides(type(module), "state_dict"):
                 state["datasets"][name] = module.state_dict()
         return state

@@ -314,5 +314,7 @@ def test_a_checkpoint_of_the_first_release_keeps_the_filler_it_was_trained_on(tm
     write_shards(tmp_path, {"train": [ending([5.0, 6, 7, 0])] * 2})
     state = data(last_step="keep").state_dict()
     del (state["datasets"]["a"] if is_mixed else state)["steps"]
-    (restored := data()).load_state_dict(state)
-    assert restored.table.length.tolist() == [4, 4]
+    for _ in range(2):
+        (restored := data()).load_state_dict(state)
+        assert restored.table.length.tolist() == [4, 4]
+        state = restored.state_dict()
