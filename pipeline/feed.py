@@ -248,7 +248,8 @@ class Feed(BaseFeed[Options]):
 
     def save_stats(self, path: str | Path, style: Owner | None = None) -> None:
         self.follow_edits()
-        self._fitted.stats.save(self._stats, path, style)
+        stats = self._in_force("stats", lambda: self._fitted.stats.in_force)
+        self._fitted.stats.save(stats, path, style)
 
     def processor(self) -> Processor:
         self.follow_edits()
@@ -348,7 +349,7 @@ class Feed(BaseFeed[Options]):
     def state_dict(self) -> dict[str, Any]:
         self.follow_edits()
         own = {"processor": self._processor_settings()}
-        return super().state_dict() | own | self._fitted.to_plain(self._stats)
+        return super().state_dict() | own | self._fitted.to_plain()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if "datasets" in state_dict:
@@ -387,10 +388,6 @@ class Feed(BaseFeed[Options]):
     @property
     def _stored_normalizer(self) -> Normalizer:
         return self._in_force("stored_normalizer", lambda: self.stored_normalizer)
-
-    @property
-    def _stats(self) -> dict[str, Statistics]:
-        return self._in_force("stats", lambda: self._fitted.stats.in_force)
 
     def _in_force(self, name: str, own: Callable[[], Any]) -> Any:
         return self.overrides.get(name, own)()

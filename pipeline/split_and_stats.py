@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from ..episodes.reader import Split
 from ..transforms.checkpoints import PACKED_STATE_VERSION, STATE_MARKER
-from ..transforms.statistics import Statistics
 from .data_split import Carried, DataSplit
 from .data_stats import DataStats, Shared
 from .opened_data import OpenedData
@@ -50,7 +49,7 @@ class SplitAndStats:
         fitted_on = {ids[episode] for episode in self.split.fitted_on.tolist()}
         return Carried(sides, fitted_on, self.stats.known())
 
-    def to_plain(self, stats: Mapping[str, Statistics]) -> dict[str, Any]:
+    def to_plain(self) -> dict[str, Any]:
         """What a checkpoint keeps of both. A release that cannot read packed records must say so."""
         version = {STATE_MARKER: PACKED_STATE_VERSION} if PACKED in self.opened.content else {}
-        return {"data": self.split.record()} | self.stats.to_plain(stats) | version
+        return {"data": self.split.record()} | self.stats.to_plain(self.stats.in_force) | version

@@ -271,7 +271,8 @@ def test_a_subclasss_own_statistics_reach_the_batches_and_the_robot(root, kind):
 
 def test_a_subclasss_own_statistics_are_the_ones_that_are_saved(root):
     (module := OwnStats(root)).save_stats("own.json")
-    assert module.state_dict()["stats"][ACTION]["mean"] == [0, 0]
+    # An override that builds on the checkpoint's would otherwise apply twice after a resume.
+    assert module.state_dict()["stats"] == AlohaDataModule(root).state_dict()["stats"]
     assert AlohaDataModule(root, stats_file="own.json").stats[ACTION]["mean"].tolist() == [0, 0]
 
 
