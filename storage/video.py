@@ -110,7 +110,7 @@ class Video:
 
     @cached
     def _index(self) -> VideoIndex:
-        return VideoIndex(*self._notes.about(self.path, "frame index", lambda: survey(self.path)))
+        return VideoIndex(*self._notes.about(self.path, "frame index 2", lambda: survey(self.path)))
 
     @cached
     def _track(self) -> Track:

@@ -147,7 +147,7 @@ class ParquetColumns:
     def outline(self, path: Path) -> Outline:
         if path not in self._outlines:
             self._outlines[path] = Outline(
-                *self._notes.about(path, "outline", lambda: _survey(path))
+                *self._notes.about(path, "outline 2", lambda: _survey(path))
             )
         return self._outlines[path]
 
