@@ -66,11 +66,14 @@ def describe(
 def _is_meant_for_each_step(key: str, stored: Stored, rows: int, is_named: bool) -> bool:
     count = next(iter(stored["shape"]), None)
     is_picture = picture_size(tuple(stored["shape"][1:]))
-    if not (stored["dtype"] == TEXT or is_picture) or count is None:
+    # A vector of about that length may well be an embedding.
+    is_table = is_named and len(stored["shape"]) > 1
+    if not (stored["dtype"] == TEXT or is_picture or is_table) or count is None:
         return count in (rows, rows + 1) or (is_named and count == rows - 1 > _FEW_ROWS)
+    is_wordings = stored["dtype"] == TEXT and WORDINGS.search(key)
     # A row short, texts would pass for wordings, and the others for one array of the episode.
     is_near = count > _FEW_ROWS and abs(count - rows) <= _FEW_ROWS
-    return (is_near or count in (rows, rows + 1)) and not WORDINGS.search(key)
+    return (is_near or count in (rows, rows + 1)) and not is_wordings
 
 
 def _frame(key: str, stored: Stored, raw_sizes: Sizes) -> Feature | None:

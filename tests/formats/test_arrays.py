@@ -359,3 +359,11 @@ def test_an_attribute_that_lists_wordings_gives_the_first_as_the_task(tmp_path):
         attrs={"task": ["reach", "grasp"], "language_instruction": ["pick the cup", "take it"]},
     )
     assert np.unique(samples(tmp_path, collate=WITH_TASK)["task"]).tolist() == ["pick the cup"]
+
+
+def test_a_named_embedding_may_be_as_wide_as_an_episode_is_long_but_for_a_row_short(tmp_path):
+    write(tmp_path, lambda _: {"own": np.ones(8), "table": np.ones((8, 2))})
+    collate = WindowCollator(features=["goal"])
+    assert samples(tmp_path, {"goal": "own"}, collate=collate)["goal"].shape == (10, 8)
+    with pytest.raises(DatasetError, match="1.h5: 'table'"):
+        samples(tmp_path, {"goal": "table"}, collate=collate)
