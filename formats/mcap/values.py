@@ -13,7 +13,7 @@ _BOOKKEEPING |= {"time_from_start", "structure_needs_at_least_one_member"}
 _JOINT_LISTS = ("name", "names", "joint_names", "joint_name", "joints", "motor_names")
 # An arm of six or seven joints has as many as its pose has numbers.
 _CARTESIAN = re.compile(
-    r"(?!.*joint)(.*_)?(poses?|wrench|twist|quat[a-z]*|tcp|cartesian|eef?)(_|$)", re.I
+    r"(?!.*joint).*(pose(?!d)|wrench|twist|quat|tcp|cartesian|(\b|_)eef?(\b|_))", re.I
 )
 
 

@@ -109,12 +109,14 @@ def test_joints_that_cannot_be_lined_up_are_an_error(tmp_path, states, message):
 
 
 def test_a_pose_with_as_many_numbers_as_there_are_joints_keeps_its_order(tmp_path):
-    arm = own_type("string[] joint_name\nfloat64[] proposed\nfloat64[] tcp_pose")
+    arm = own_type("string[] joint_name\nfloat64[] proposed\nfloat64[] actualEndPose")
     for name, step in (("a", 1), ("b", -1)):
         own = {"joint_name": JOINTS[::step], "proposed": np.array([1.0, 2, 3])[::step].copy()}
-        message = arm(**own, tcp_pose=np.array([10.0, 20, 30]))
+        message = arm(**own, actualEndPose=np.array([10.0, 20, 30]))
         write_file(tmp_path / f"{name}.mcap", [("/arm", 0, message)])
-    batch = all_samples("mcap", tmp_path, keys={STATE: "/arm.proposed", ACTION: "/arm.tcp_pose"})
+    batch = all_samples(
+        "mcap", tmp_path, keys={STATE: "/arm.proposed", ACTION: "/arm.actualEndPose"}
+    )
     assert batch[STATE][:, 0].tolist() == [[1, 2, 3]] * 2
     assert batch[ACTION][:, 0].tolist() == [[10, 20, 30]] * 2
 
