@@ -242,7 +242,7 @@ class RobotDataModule(_EitherLightning, ABC):
         for name, value in options.items():
             if name not in arguments.claimed_names(type(self)):
                 vars(self)[name] = None if value is None else accepted(name, value)
-            elif value is not None and value is not False:
+            elif value is not None:
                 self._kept_apart = {**self._kept_apart, name: accepted(name, value)}
 
     def _note_attribute(self, name: str, is_option: bool) -> None:

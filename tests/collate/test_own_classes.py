@@ -123,3 +123,14 @@ def test_a_subclass_keeps_an_fps_of_its_own(root):
 
     batch = everything(Feed(root=root, collate=Timed(), normalize={}).predict_dataloader())
     assert batch[ACTION][0, :, 1].tolist() == [0.5, 1.5]
+
+
+def test_a_subclass_that_only_reads_fps_is_resampled_by_it(tmp_path):
+    class Timed(WindowCollator):
+        def layout(self, samples):
+            return super().layout(samples) | {"seconds": [1 / self.fps]}
+
+    (collate := Timed(action_steps=2)).fps = 15
+    root = fakes.write_lerobot(tmp_path, fakes.episodes([4], cameras=0))
+    batch = everything(Feed(root=root, collate=collate, normalize={}).predict_dataloader())
+    assert batch[ACTION][0, :, 1].tolist() == [0.5, 2.5]
