@@ -4,8 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import copy
-from dis import get_instructions
-from inspect import isfunction
 from numbers import Real
 from typing import Any, ClassVar, Literal
 
@@ -14,6 +12,7 @@ import numpy as np
 from ..episodes import AnchorRanges, DatasetError, Window
 from ..episodes.errors import mismatch
 from ..episodes.features import CAMERA_PREFIX
+from ..episodes.subclasses import names_bound_by
 from ..storage import EpisodeStore
 from ..storage.samples import Samples
 
@@ -113,9 +112,7 @@ class ResamplingCollator(Collator):
         theirs = (
             kind for kind in type(self).__mro__ if not kind.__module__.startswith(f"{__package__}.")
         )
-        members = (item for kind in theirs for item in vars(kind).items())
-        is_own = any(name == "fps" or _assigns_fps(own) for name, own in members)
-        return None if is_own else self.fps
+        return None if "fps" in names_bound_by(theirs) else self.fps
 
     def _set_rates(self, fps: float | None, data_fps: float | None) -> None:
         for name, rate in {"fps": fps, "data_fps": data_fps}.items():
@@ -138,11 +135,6 @@ class ResamplingCollator(Collator):
             what, fix = f"fps={self.fps:g}", "Give the collator `data_fps`."
             raise mismatch(data.where, what, "a stored rate to resample", "none", fix)
         return stored
-
-
-def _assigns_fps(member: object) -> bool:
-    steps = get_instructions(member) if isfunction(member) else ()
-    return any((step.opname, step.argval) == ("STORE_ATTR", "fps") for step in steps)
 
 
 def required_cameras(data: EpisodeStore, collator: Collator) -> list[str]:

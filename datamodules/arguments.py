@@ -1,6 +1,5 @@
 """A DataModule's constructor arguments, and those as plain data for a checkpoint."""
 
-import dis
 import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ import yaml
 from jsonargparse.typing import register_type
 
 from ..episodes.errors import mismatch
+from ..episodes.subclasses import names_bound_by
 from ..formats.source import named_parameters
 from ..pipeline.choosing.choices import CHOICES
 from ..storage.remote import harmless
@@ -64,12 +64,8 @@ def our_names(kind: type) -> tuple[str, ...]:
 @cache
 def claimed_names(kind: type) -> set[str]:
     """The newer options' names that a user's class defines, or that its methods assign to."""
-    members = [member for base in _users_classes(kind) for member in vars(base).items()]
-    methods = (inspect.unwrap(member) for _, member in members if inspect.isfunction(member))
-    steps = (step for method in methods for step in dis.get_instructions(method))
-    assigned = {step.argval for step in steps if step.opname == "STORE_ATTR"}
     newer = _NEWER.difference(getattr(kind, "_older_options", ()))
-    return newer & assigned.union(name for name, _ in members)
+    return newer & names_bound_by(_users_classes(kind))
 
 
 @cache
