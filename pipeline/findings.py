@@ -18,7 +18,6 @@ from ..transforms import Normalizer
 from ..transforms.scaling import Scaling
 from ..transforms.statistics import compute_statistics
 from .feed import Feed
-from .order.samplers import Request
 
 _BLACK_LEVEL = 8
 _FROZEN_STEPS, _FEWEST_FROZEN_STEPS = 20, 3
@@ -71,7 +70,7 @@ class Examiner:
 
     def _try_a_sample(self) -> None:
         self._feed.check()
-        self._feed.examples(training=True).begin(Request(np.array([0]), np.array([0]), 0))()
+        self._feed.examples(training=True).first_samples()
 
     def findings(self) -> Iterator[Finding]:
         data = self._data

@@ -10,7 +10,6 @@ from ...collate import Samples
 from ...episodes.errors import DatasetError, listing
 from ...episodes.features import CAMERA_PREFIX
 from ...transforms.value_steps import widened
-from ..order.samplers import Request
 from .batches import Batches
 from .nested import tuple_like
 from .sample_plan import SamplePlan
@@ -35,8 +34,7 @@ class Aligner:
                 f"camera_slots: expected the same slots in every dataset, found {slots}."
             )
         self._cameras = _shared_camera_slots({n: _stacks(p) for n, p in self._plans.items()}, pad)
-        first = Request(np.array([0]), np.array([0]), 0)
-        self._samples = {name: batches.begin(first)() for name, batches in datasets.items()}
+        self._samples = {name: batches.first_samples() for name, batches in datasets.items()}
         examples = {n: self._laid_out(datasets[n], samples) for n, samples in self._samples.items()}
         self._examples = examples
         self._template = self._common(examples, "batch")

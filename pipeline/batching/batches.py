@@ -145,6 +145,10 @@ class Batches(BatchDataset):
         """Set the threads to work. Whatever may draw from a global generator is left for later."""
         return self._begin(*self._locate(request))
 
+    def first_samples(self) -> Samples:
+        """A batch of its first sample alone, before the layout."""
+        return self.begin(Request(np.array([0]), np.array([0]), 0))()
+
     def _after_reading(self, chain: Chain) -> Chain:
         """Images are resized and pass our own transforms while they are read. Depth does not."""
         for kind in (Resize, OnFrames):
