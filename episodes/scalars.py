@@ -20,10 +20,11 @@ def as_written(values: np.ndarray) -> list[Any]:
     """Flat, as Python's own. A float32 0.7 must not become 0.699999988, which fails `>= 0.7`."""
     if values.dtype.kind != "f" or values.dtype.itemsize >= 8:
         return values.ravel().tolist()
-    narrow, wide = values.ravel(), values.ravel().astype(float)
+    narrow = values.ravel()
+    wide = exact = narrow.astype(float)
     with np.errstate(all="ignore"):
         for places in range(12, -1, -1):  # The shortest that fits comes last.
-            rounded = narrow.astype(float).round(places)
+            rounded = exact.round(places)
             wide = np.where(rounded.astype(narrow.dtype) == narrow, rounded, wide)
     return wide.tolist()
 

@@ -36,7 +36,7 @@ def meets(table: Table, option: str, condition: Condition) -> np.ndarray:
         verdicts = _by_function(pandas, frame, condition, where, table.listed)
     is_open = verdicts.isna().to_numpy()
     known = verdicts.to_numpy()[~is_open]
-    if len(verdicts) != len(frame) or not all(map(_is_truth, known.tolist())):
+    if len(verdicts) != len(frame) or not _are_truths(known.tolist()):
         found = f"{len(verdicts)} values, such as {listing(known[:3].tolist())}"
         expected, fix = f"true or false for each of {len(frame)} episodes", "Compare with a value."
         raise mismatch(table.where, option, expected, found, fix)
@@ -48,8 +48,13 @@ def meets(table: Table, option: str, condition: Condition) -> np.ndarray:
     return met
 
 
-def _is_truth(value: object) -> bool:
-    return isinstance(value, int | float | np.bool_ | np.number) and value in (0, 1)
+def _are_truths(values: list[Any]) -> bool:
+    """The types come first, since a list cannot go into a set."""
+    numbers = int | float | np.bool_ | np.number
+    return all(issubclass(kind, numbers) for kind in set(map(type, values))) and set(values) <= {
+        0,
+        1,
+    }
 
 
 def _by_sql(frame: Any, condition: str, where: str, columns: str) -> Any:
