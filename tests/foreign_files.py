@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import fakes
 import numpy as np
 from helpers import everything
 
@@ -24,6 +25,12 @@ SIX = {
 SIX |= dict(zip(["q01", "q99"], np.quantile(VALUES.astype(float), [0.01, 0.99], 0), strict=True))
 PLAIN = {kind: values.tolist() for kind, values in SIX.items()}
 LOW, HIGH, MASK = SIX["q01"], SIX["q99"], [True, True, True, False]
+
+
+def write_arm(root):
+    data = [fakes.Episode(own, own, []) for own in np.split(VALUES, LENGTHS[:1])]
+    named = {"dtype": "float32", "names": ["x", "y", "z", "grip"]}
+    return fakes.write_lerobot(root, data, info={"features": {ACTION: named}})
 
 
 def module(root, **options):

@@ -11,7 +11,6 @@ import torch
 from foreign_files import (
     FILES,
     HIGH,
-    LENGTHS,
     LOW,
     MASK,
     PLAIN,
@@ -21,6 +20,7 @@ from foreign_files import (
     module,
     stretched,
     write,
+    write_arm,
 )
 from helpers import assert_same
 from safetensors.numpy import save_file
@@ -33,11 +33,7 @@ from robofeed.transforms import Normalizer, Processor, RelativeActions
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    data = [fakes.Episode(own, own, []) for own in np.split(VALUES, LENGTHS[:1])]
-    named = {"dtype": "float32", "names": ["x", "y", "z", "grip"]}
-    return fakes.write_lerobot(
-        tmp_path_factory.mktemp("arm"), data, info={"features": {ACTION: named}}
-    )
+    return write_arm(tmp_path_factory.mktemp("arm"))
 
 
 FLAT = np.arange(4) == 2

@@ -1,10 +1,9 @@
 """Entries of `normalize` with options."""
 
-import fakes
 import numpy as np
 import pytest
 import torch
-from foreign_files import HIGH, LENGTHS, VALUES, actions, module
+from foreign_files import HIGH, VALUES, actions, module, write_arm
 from helpers import assert_same
 
 from robofeed.collate import WindowCollator
@@ -15,11 +14,7 @@ from robofeed.transforms import Normalizer, RelativeActions
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    data = [fakes.Episode(own, own, []) for own in np.split(VALUES, LENGTHS[:1])]
-    named = {"dtype": "float32", "names": ["x", "y", "z", "grip"]}
-    return fakes.write_lerobot(
-        tmp_path_factory.mktemp("arm"), data, info={"features": {ACTION: named}}
-    )
+    return write_arm(tmp_path_factory.mktemp("arm"))
 
 
 def test_skip_leaves_columns_raw_and_clip_holds_the_others(root):

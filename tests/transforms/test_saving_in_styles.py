@@ -11,10 +11,9 @@ import pytest
 from foreign_files import (
     FILES,
     HIGH,
-    LENGTHS,
     SIX,
-    VALUES,
     module,
+    write_arm,
 )
 
 from robofeed.cli import main
@@ -23,11 +22,7 @@ from robofeed.episodes import ACTION, DatasetError
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    data = [fakes.Episode(own, own, []) for own in np.split(VALUES, LENGTHS[:1])]
-    named = {"dtype": "float32", "names": ["x", "y", "z", "grip"]}
-    return fakes.write_lerobot(
-        tmp_path_factory.mktemp("arm"), data, info={"features": {ACTION: named}}
-    )
+    return write_arm(tmp_path_factory.mktemp("arm"))
 
 
 @pytest.mark.parametrize("owner", FILES)
