@@ -22,6 +22,7 @@ from ...storage.hdf5 import (
     with_filters,
 )
 from ...storage.images import peek
+from ..blank_rows import blank_faults
 from ..conventions import usual_rows
 from ..frame_rows import MOST_ENCODED_BYTES, has_byte_rows, missing_last_image, starts_as_image
 from ..texts import not_utf8, text_of
@@ -133,7 +134,8 @@ def _describe_arrays(
         if key in arrays and arrays[key].per_step and len(dataset) != length:
             expected, fix = f"{length} rows, one per action", "Cut the arrays to one length."
             faults[key] = str(mismatch(path, repr(key), expected, len(dataset), fix))
-    return arrays, faults
+    sound = {key: datasets[key] for key in arrays if arrays[key].per_step and key not in faults}
+    return arrays, faults | blank_faults(path, sound)
 
 
 def _steps_without_bytes(sizes: h5py.Dataset | None, length: int) -> list[int]:

@@ -26,6 +26,8 @@ from ...storage.hdf5 import (
 )
 from ...storage.images import peek
 from ...storage.npz import Npz, is_npz, member_start
+from ..blank_rows import blank_faults
+from ..conventions import usual_rows
 from ..frame_rows import MOST_ENCODED_BYTES, has_byte_rows, missing_last_image, starts_as_image
 from ..texts import not_utf8, text_of
 
@@ -110,6 +112,11 @@ def _survey_hdf5(path: Path) -> Survey:
                 own["rows"] = row_layout(dataset)
             if dataset.chunks and (filters := foreign_filters(dataset)):
                 own["filters"] = filters
+        sound = {key: own for key, own in datasets.items() if "fault" not in arrays[key]}
+        steps = (usual_rows(own.shape for own in sound.values()),)
+        per_step = {key: own for key, own in sound.items() if own.shape[:1] == steps}
+        for key, fault in blank_faults(path, per_step).items():
+            arrays[key]["fault"] = fault
         for key, fault in links.items():
             arrays[key] = {"shape": [0], "dtype": "float32", "fault": fault}
         texts = {}

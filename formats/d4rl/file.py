@@ -16,6 +16,7 @@ from ...storage.hdf5_arrays import Hdf5Arrays
 from ...storage.notes import Notes
 from ...storage.npz import Npz, is_npz
 from ...storage.store import BLOCK_BYTES
+from ..blank_rows import blank_fault, first_blank_row
 
 Layout = Literal["auto", "d4rl", "ogbench"]
 
@@ -75,6 +76,7 @@ class FlatFile:
         if self.is_ogbench and self._has_flags(_VALIDS):
             is_last = ~self._flag(_VALIDS)  # `terminals` then marks the row before as well.
         is_last[self.jumps] = is_last[-1:] = True
+        is_last[self._recorded_rows - 1 : self._recorded_rows] = True
         stops = np.flatnonzero(is_last) + 1
         if not self._most_steps or not len(stops):
             return stops
@@ -96,6 +98,14 @@ class FlatFile:
         start = int(self.stops[number - 1]) if number else 0
         return start, int(self.stops[number]) - start - self.is_ogbench
 
+    def faults_at(self, start: int) -> dict[str, str]:
+        """`faults`, for the episode that starts in this row."""
+        if start < self._recorded_rows:
+            return self.faults
+        return {
+            key: blank_fault(self.path, repr(key), self._recorded_rows) for key in self.features
+        }
+
     def has_next(self, key: str) -> bool:
         """Whether its final observations are in an array of their own."""
         return not self.is_ogbench and self.shapes.get(NEXT + key, ()) == self.shapes.get(key)
@@ -109,6 +119,13 @@ class FlatFile:
                 array = self._source.load(key)
                 self._loaded[key] = array.reshape(-1) if self._is_column(key) else array
         return self._loaded[key]
+
+    @cached
+    def _recorded_rows(self) -> int:
+        """A replay buffer may be saved before it is full."""
+        keys = [ACTIONS, OBSERVATIONS, REWARDS, TERMINALS, TIMEOUTS]
+        sound = (key for key in keys if key in self.shapes and key not in self.faults)
+        return first_blank_row(map(self._source.load, sound)) or self._rows
 
     def _flags(self) -> dict[str, np.ndarray]:
         # OGBench's `terminals` only mark where a trajectory stops.

@@ -72,7 +72,8 @@ class D4rlReader(Reader):
     def describe(self, episode_id: str) -> Episode:
         file = self._file_of(episode_id)
         start, length = file.bounds(int(episode_id.rpartition("/")[2]))
-        return Episode(episode_id, file.path, length, file.features, start, unreadable=file.faults)
+        faults = file.faults_at(start)
+        return Episode(episode_id, file.path, length, file.features, start, unreadable=faults)
 
     def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
         cameras = {

@@ -19,6 +19,7 @@ from ...storage.hdf5 import (
     start_of,
     unwritten,
 )
+from ..blank_rows import blank_faults
 
 _SEEKS_FROM_BYTES = 4096
 
@@ -62,10 +63,11 @@ def survey_arrays(
             filters |= {key: numbers} if (numbers := foreign_filters(dataset)) else {}
         elif not is_encoded and feature.dtype != TEXT and dataset.dtype == feature.dtype:
             starts |= {key: start} if (start := start_of(dataset)) else {}
+    sound = (key for key in features if features[key].per_step and key not in faults)
     return {
         "length": length,
         "arrays": arrays,
-        "faults": faults,
+        "faults": faults | blank_faults(path, {key: contents.datasets[key] for key in sound}),
         "rows": layouts,
         "filters": filters,
         "starts": starts,
