@@ -93,6 +93,13 @@ class FlatFile:
             return []
         return self._notes.about(self.path, "jumps", self._find_jumps)
 
+    @property
+    def overruled_terminals(self) -> int:
+        """In how many rows `masks` say otherwise, where both tell of a terminal state."""
+        if self.is_ogbench or TERMINALS not in self.shapes or not self._has_flags(_MASKS):
+            return 0
+        return int((self._flag(TERMINALS) == self._flag(_MASKS)).sum())
+
     def bounds(self, number: int) -> tuple[int, int]:
         """An episode's first row, and its number of steps."""
         start = int(self.stops[number - 1]) if number else 0
@@ -150,14 +157,14 @@ class FlatFile:
 
     def _has_flags(self, key: str) -> bool:
         self._require(key)
-        return self.shapes.get(key) in ((self._rows,), (self._rows, 1))
+        return key in self.shapes and self.shapes[key][1:] in ((), (1,))
 
     def _flag(self, key: str) -> np.ndarray:
         self._require(key)
         if (shape := self.shapes.get(key)) is None:
             return np.zeros(self._rows, bool)
         what, fix = repr(key), "Save the file again."
-        if not self._has_flags(key):
+        if not self._has_flags(key) or shape[0] != self._rows:
             raise mismatch(self.path, what, f"{self._rows} flags, one per action", shape, fix)
         values = self._source.load(key).reshape(-1)
         if len(odd := np.flatnonzero((values != 0) & (values != 1))):

@@ -114,6 +114,10 @@ class D4rlReader(Reader):
         if file.jumps:
             found = f"{len(file.jumps)} rows without a flag, first at row {file.jumps[0]}"
             self.remark("jumps", f"episodes also end where the observations jump: at {found}.")
+        if count := file.overruled_terminals:
+            self.remark(
+                "masks", f"'masks' and 'terminals' disagree in {count} rows. 'masks' count."
+            )
         is_told = file.is_ogbench or file.has_next(OBSERVATIONS) or TIMEOUTS in file.shapes
         if not (is_told or self._most_steps):
             self.remark(

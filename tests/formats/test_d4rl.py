@@ -198,3 +198,22 @@ def test_a_cameras_missing_next_frames_fail_at_setup(tmp_path, rows, message):
     with pytest.raises(DatasetError, match=f"'{key}': expected {message}"):
         create("d4rl", root=tmp_path, collate=TransitionCollator(1, use_img=True)).setup("fit")
     assert steps_of(transitions("d4rl", tmp_path)) == EVERY_STEP
+
+
+@pytest.mark.parametrize("key", ["masks", "valids"])
+def test_ogbenchs_flags_of_another_length_are_refused(tmp_path, key):
+    ends = np.arange(6) % 3 == 2
+    flags = {"terminals": ends, "masks": np.ones(6), "valids": ~ends}
+    flags[key] = flags[key][:-1]
+    np.savez(tmp_path / "a.npz", observations=np.ones((6, 2)), actions=np.ones((6, 2)), **flags)
+    with pytest.raises(DatasetError, match=rf"'{key}': expected 6 flags, one per action.*\(5,\)"):
+        module = create("d4rl", root=tmp_path)
+        module.episode(module.episodes[0])["next.done"]
+
+
+def test_masks_that_overrule_terminals_are_named(tmp_path, caplog):
+    terminals = flat_arrays()["terminals"]
+    create("d4rl", root=write_d4rl(tmp_path, masks=~terminals)).setup("fit")
+    assert "disagree" not in caplog.text
+    create("d4rl", root=write_d4rl(tmp_path, masks=np.ones(len(terminals)))).setup("fit")
+    assert f"'masks' and 'terminals' disagree in {terminals.sum()} rows" in caplog.text
