@@ -77,11 +77,14 @@ def find_files(root: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
         for name in sorted(name for name in names if not name.startswith(".")):
             if name.lower().endswith(suffixes):
                 yield Path(folder, name)
-            elif not _SUFFIX.search(name) and not (link := Path(folder, name)).exists():
-                message = (
-                    f"{link} links to nothing. If it is a folder of episodes, those are left out."
-                )
-                warnings.warn(message, stacklevel=2)
+            else:
+                warn_of_lost_folder(folder, name)
+
+
+def warn_of_lost_folder(parent: PathLike, name: str) -> None:
+    if not _SUFFIX.search(name) and not (link := Path(parent, name)).exists():
+        message = f"{link} links to nothing. If it is a folder of episodes, those are left out."
+        warnings.warn(message, stacklevel=2)
 
 
 def files_in(folder: Path, pattern: str) -> list[Path]:
@@ -101,6 +104,19 @@ def spelling_there(path: Path) -> Path | None:
         return path
     upper = path.with_suffix(path.suffix.upper())
     return upper if upper.exists() else None
+
+
+def is_there(path: Path) -> bool:
+    """For a file that a dataset may do without. One whose link dangles was meant to be read."""
+    if path.exists():
+        return True
+    if not isinstance(path, SelfPinned) and path.is_symlink():
+        found, fix = (
+            f"a link to {path.readlink()}, which is not there",
+            "Fetch it, or remove the link.",
+        )
+        raise mismatch(path, "file", "its content", found, fix)
+    return False
 
 
 def _unlistable(error: OSError) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import TASK, UNKNOWN_ARRAY, UNKNOWN_CAMERA, Feature
 from ...episodes.pictures import as_camera, picture_size
-from ...storage.files import read_json
+from ...storage.files import is_there, read_json
 from ...storage.hdf5 import (
     contents_of,
     foreign_filters,
@@ -168,7 +168,7 @@ def _stored_language(file: h5py.File, datasets: Mapping[str, h5py.Dataset]) -> s
 
 def language_file(folder: Path) -> Path | None:
     """The file that holds the instruction for a folder's episodes."""
-    return next((folder / name for name in LANGUAGE_FILES if (folder / name).is_file()), None)
+    return next((folder / name for name in LANGUAGE_FILES if is_there(folder / name)), None)
 
 
 def read_instruction(path: Path) -> str:

@@ -12,7 +12,7 @@ from ...episodes.errors import DatasetError, check_at_least, listing, mismatch
 from ...episodes.features import ACTION, DONE, REWARD, STATE, TRUNCATED, Feature
 from ...episodes.reader import Episode, KeyMap, Reader, Span, Split
 from ...storage.cache import Cache
-from ...storage.files import as_spelled
+from ...storage.files import as_spelled, is_there
 from ...storage.hdf5 import HDF5_SUFFIXES, open_hdf5
 from ...storage.notes import Notes
 from ...storage.npz import array_names, is_npz
@@ -137,7 +137,7 @@ class D4rlReader(Reader):
             raise mismatch(self.root, "D4RL data", expected, found, "Point `root` at the file.")
         (path,), notes = paths, Notes(self.root, self._cache, self.pins)
         val = as_spelled(path.with_name(path.stem + _VAL + path.suffix.lower()))
-        files = {"train/": path, "val/": val} if val.exists() else {"": path}
+        files = {"train/": path, "val/": val} if is_there(val) else {"": path}
         options = self._layout, self._most_steps, self._cache, notes
         return {prefix: FlatFile(own, *options) for prefix, own in files.items()}
 

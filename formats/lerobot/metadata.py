@@ -16,7 +16,7 @@ from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import ACTION, STATE
 from ...episodes.reader import Split
 from ...episodes.scalars import Columns, of_rows
-from ...storage.files import as_spelled, files_in, read_json
+from ...storage.files import as_spelled, files_in, is_there, read_json
 from ...storage.notes import Notes
 from ...storage.packing import packed, unpacked
 from ...storage.parquet import opened, plain_values, read_table
@@ -141,7 +141,7 @@ class Metadata:
         return dict(zip(lists, starmap(range, pairwise([0, *stops])), strict=True))
 
     def _modality_groups(self, key: str) -> dict[str, range]:
-        if not (path := as_spelled(self.root / "meta/modality.json")).exists():
+        if not is_there(path := as_spelled(self.root / "meta/modality.json")):
             return {}
         modalities = read_json(path)
         try:
@@ -191,7 +191,7 @@ class Metadata:
         path = as_spelled(
             self.root / ("meta/tasks.jsonl" if self.version == 2 else "meta/tasks.parquet")
         )
-        if not path.exists():
+        if not is_there(path):
             return {}
         rows = _json_lines(path, {}) if self.version == 2 else read_table(path).to_pylist()
         try:

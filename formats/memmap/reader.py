@@ -11,7 +11,7 @@ from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import ACTION, LATENT, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Span, Split, Traits
-from ...storage.files import as_spelled, files_in, read_json
+from ...storage.files import as_spelled, files_in, read_json, warn_of_lost_folder
 from ...storage.remote import is_remote
 from ..stored_splits import SPLIT_NAMES
 from .folder import METADATA, SEGMENTS, VIDEO, MemmapFolder
@@ -134,6 +134,9 @@ class MemmapReader(Reader):
     @cached
     def _parts(self) -> dict[str, _Part]:
         paths = _find_folders(self.root)
+        if paths and paths != [self.root] and not is_remote(self.root):
+            for entry in self.root.glob("[!.]*"):
+                warn_of_lost_folder(self.root, entry.name)
         failed = []
         for path in _unfinished_folders(self.root, paths):
             (failed if as_spelled(path / _ERROR).exists() else paths).append(path)

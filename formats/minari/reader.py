@@ -25,7 +25,7 @@ from ...episodes.pictures import as_camera, channels_of
 from ...episodes.reader import Encoded, Episode, KeyMap, Span, Split
 from ...episodes.scalars import Columns, of_rows
 from ...storage.cache import Cache, digest
-from ...storage.files import as_spelled, files_in, read_json
+from ...storage.files import as_spelled, files_in, is_there, read_json
 from ...storage.hdf5 import Hdf5Rows, open_hdf5
 from ...storage.images import decode_steps
 from ..conventions import cameras_by_name, first_stored, with_fallbacks
@@ -258,7 +258,7 @@ def _metadata_beside(episode: Episode) -> Path:
 
 
 def _values_in(path: Path) -> dict[str, Any]:
-    content = read_json(path) if path.exists() else {}
+    content = read_json(path) if is_there(path) else {}
     return _flattened(content) if isinstance(content, dict) else {}
 
 

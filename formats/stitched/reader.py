@@ -12,7 +12,7 @@ from ...episodes.errors import listing, mismatch
 from ...episodes.features import ACTION, STATE, Feature, camera_feature
 from ...episodes.reader import Episode, KeyMap, Reader, Span, Split, Traits
 from ...storage.cache import Cache
-from ...storage.files import as_spelled, for_library
+from ...storage.files import as_spelled, for_library, is_there
 from ...storage.npz import Npz, array_names
 from ...storage.rows import FetchedRows
 from ..float_images import to_uint8, white_level
@@ -46,7 +46,7 @@ class StitchedReader(Reader):
     def traits(self) -> Traits:  # pyright: ignore[reportIncompatibleMethodOverride]
         folder = self.root if self.root.is_dir() else self.root.parent
         path = as_spelled(folder / _NORMALIZATION)
-        if not path.exists():
+        if not is_there(path):
             return Traits()
         file, ranges = Npz(path, self._cache, self.pins), {}
         for prefix, name in (("obs", STATE), ("action", ACTION)):

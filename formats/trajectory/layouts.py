@@ -9,7 +9,7 @@ import numpy as np
 from ...episodes.cached import cached
 from ...episodes.errors import mismatch
 from ...episodes.selection import natural_key
-from ...storage.files import as_spelled, files_in
+from ...storage.files import as_spelled, files_in, is_there
 from ...storage.tensor_files import TensorFiles
 from ..voters import votes_of
 from .parts import (
@@ -154,7 +154,7 @@ class PaddedTensors(Layout):
         episodes, longest = self.files.outline(self._paths[ACTIONS]).shape[:2]
         self.padded_length = longest
         for path in (self._file("seq_lengths.pkl"), self._file("seq_lengths.pth")):
-            if path.exists():
+            if is_there(path):
                 if (lengths := self.files.load(path)).shape != (episodes,):
                     raise mismatch(
                         path, "lengths", f"{episodes} of them", lengths.shape, "Copy it again."
