@@ -32,6 +32,7 @@ LANGUAGE_KEYS = ("language_raw", "language_instruction", "instruction", "task")
 LANGUAGE_FILES = ("instructions.json", "expanded_instruction_gpt-4-turbo.json")
 
 _LEADING = (ACTION_KEY, STATE_KEY)
+_PER_STEP = (STATE_KEY, BASE_KEY, "observations/qvel", "observations/effort")
 _CAMERA_GROUPS = ("observations/images", "observations/rgb_images")
 _DEPTH_GROUPS = ("observations/images_depth", "observations/depth_images", "observations/depth")
 
@@ -127,7 +128,7 @@ def _describe_arrays(
             elif is_sound and (dropped := _dropped_frame(path, key, dataset, suspects)):
                 faults[key] = dropped
         elif dataset.dtype.kind in "fiub":
-            per_step = len(dataset) != 1 or length == 1 or key in (STATE_KEY, BASE_KEY)
+            per_step = len(dataset) != 1 or length == 1 or key in _PER_STEP
             arrays[key] = Feature(dataset.shape[1:], dataset.dtype.name, per_step=per_step)
         if key in arrays and (fault := unwritten(path, key, dataset)):
             faults[key] = str(fault)

@@ -335,3 +335,10 @@ def test_the_pixels_decide_whether_a_camera_called_depth_is_one(tmp_path):
     found = module.episode("episode_0.hdf5")
     assert found["observation.depth.depth"].tolist() == depth.tolist()
     assert "observation.images.depth_cam" in found and "observation.images.depth" not in found
+
+
+def test_a_velocity_of_one_row_is_no_constant(tmp_path):
+    fakes.write_aloha(tmp_path, fakes.episodes([3, 2]), observations__qvel=np.ones((1, 3)))
+    keys = {"observation.state": ["observations/qpos", "observations/qvel"]}
+    with pytest.raises(DatasetError, match="'observations/qvel': expected 3 rows.*found 1"):
+        AlohaDataModule(tmp_path, keys=keys).setup("fit")
