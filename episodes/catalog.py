@@ -280,10 +280,14 @@ def _usual_arrays(layouts: Sequence[tuple[Mapping[str, Feature], int]]) -> dict[
     for arrays, count in layouts:
         for key, feature in arrays.items():
             votes.setdefault(key, Counter())[feature] += count
-    return {
-        key: max(kinds, key=lambda kind: (kind.size > 0, kinds[kind]))
-        for key, kinds in votes.items()
-    }
+    return {key: _usual(kinds) for key, kinds in votes.items()}
+
+
+def _usual(kinds: Counter[Feature]) -> Feature:
+    usual = max(kinds, key=lambda kind: (kind.size > 0, kinds[kind]))
+    if usual.dtype == TEXT:  # It may change within a few episodes only.
+        return replace(usual, per_step=any(kind.per_step for kind in kinds))
+    return usual
 
 
 def _shared_traits(readers: Sequence[Reader]) -> Traits:

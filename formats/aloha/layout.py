@@ -81,8 +81,8 @@ def survey(path: Path) -> dict[str, Any] | None:
         frames = [key for key in arrays if len(arrays[key].shape) > 1 and key not in faults]
         filters = {key: foreign_filters(datasets[key]) for key in frames if datasets[key].chunks}
         arrays |= {key: UNKNOWN_CAMERA if is_camera(key) else UNKNOWN_ARRAY for key in links}
-        language = _stored_language(file, datasets)
-        if language and (fault := not_utf8(path, "instruction", language)):
+        language = _stored_language(file, datasets, length)
+        if language and (fault := not_utf8(path, "instruction", "".join(language))):
             faults[TASK] = str(fault)
         return {
             "length": length,
@@ -156,11 +156,18 @@ def _dropped_frame(path: Path, key: str, dataset: h5py.Dataset, steps: list[int]
     return None
 
 
-def _stored_language(file: h5py.File, datasets: Mapping[str, h5py.Dataset]) -> str | None:
+def _stored_language(
+    file: h5py.File, datasets: Mapping[str, h5py.Dataset], length: int
+) -> str | list[str] | None:
+    """A list if there is a row for each step, and they differ."""
     for key in LANGUAGE_KEYS:
         if key in datasets and datasets[key].size and h5py.check_string_dtype(datasets[key].dtype):
-            dataset = datasets[key]
-            return text_of(with_filters(dataset)[(0,) * dataset.ndim])
+            dataset = with_filters(datasets[key])
+            if dataset.shape not in ((length,), (length, 1)):
+                return text_of(dataset[(0,) * dataset.ndim])
+            texts = list(map(text_of, dataset[()].ravel()))
+            # Some recorders fill in only the first row.
+            return texts if set(texts) - {texts[0], ""} else texts[0]
     for key in LANGUAGE_KEYS:
         if isinstance(value := file.attrs.get(key), str | bytes):
             return text_of(value)

@@ -64,7 +64,7 @@ class AlohaReader(Reader):
         self._skips_mirrored = skip_mirrored_data
         self._folder = root if root.is_dir() else root.parent
         self._layouts: dict[tuple[object, ...], dict[str, Feature]] = {}
-        self._languages: dict[str, str | Path] = {}
+        self._languages: dict[str, str | list[str] | Path] = {}
         self._language_files: dict[Path, Path | None] = {}
         self._rows: dict[tuple[str, str], Hdf5Rows] = {}
         self._filters: dict[tuple[str, str], list[int]] = {}
@@ -118,7 +118,7 @@ class AlohaReader(Reader):
             language = self._language_files[folder]
         if language is not None:
             self._languages[episode_id] = language
-            arrays[TASK] = Feature((), TEXT, per_step=False)
+            arrays[TASK] = Feature((), TEXT, per_step=isinstance(language, list))
         if BASE_KEY in arrays and arrays[BASE_KEY].shape != (2,):
             fix = "Set base_action='never'."
             fault = mismatch(path, repr(BASE_KEY), "2 columns", arrays[BASE_KEY], fix)
@@ -177,7 +177,12 @@ class AlohaReader(Reader):
     def read(self, episode: Episode, key: str, steps: np.ndarray, out: np.ndarray) -> None:
         if not episode.arrays[key].is_numeric and key == TASK:
             language = self._languages[episode.id]
-            out[:] = language if isinstance(language, str) else layout.read_instruction(language)
+            if isinstance(language, list):
+                out[:] = [language[step] for step in steps.tolist()]
+            else:
+                out[:] = (
+                    language if isinstance(language, str) else layout.read_instruction(language)
+                )
         elif self.seekable(episode, key) and episode.arrays[key].per_step:
             self._read_frames(episode, key, steps, out)
         else:
@@ -191,7 +196,7 @@ class AlohaReader(Reader):
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
         options = [self._base_action, self._smoothing, self._calibration, self._is_bgr]
-        beside = {path for path in self._languages.values() if not isinstance(path, str)}
+        beside = {path for path in self._languages.values() if not isinstance(path, str | list)}
         return [
             options,
             self.pins.stamps([*(episode.path for episode in episodes), *sorted(beside)]),
@@ -199,7 +204,7 @@ class AlohaReader(Reader):
 
     def files_of(self, episode: Episode, key: str) -> Sequence[Path]:
         language = self._languages.get(episode.id) if key == TASK else None
-        return (episode.path if language is None or isinstance(language, str) else language,)
+        return (episode.path if isinstance(language, str | list | None) else language,)
 
     def spans_of(self, episode: Episode, key: str) -> Sequence[Span]:
         return self._rows[episode.id, key].spans()

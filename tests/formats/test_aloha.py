@@ -342,3 +342,20 @@ def test_a_velocity_of_one_row_is_no_constant(tmp_path):
     keys = {"observation.state": ["observations/qpos", "observations/qvel"]}
     with pytest.raises(DatasetError, match="'observations/qvel': expected 3 rows.*found 1"):
         AlohaDataModule(tmp_path, keys=keys).setup("fit")
+
+
+@pytest.mark.parametrize("changing", [[0], [0, 2]])
+def test_an_instruction_may_change_within_an_episode(tmp_path, changing):
+    expected = []
+    for number, episode in enumerate(fakes.episodes([3, 3, 3])):
+        texts = ["pick", "pick", "place"] if number in changing else ["push", "", ""]
+        expected += texts if number in changing else ["push"] * 3
+        path = tmp_path / f"episode_{number}.hdf5"
+        fakes.write_aloha_file(path, episode, language_instruction=np.array(texts, "S"))
+    for _ in ("first start", "from notes"):
+        assert (
+            all_samples("aloha", tmp_path, collate=WindowCollator(features=["task"]))["task"]
+            == expected
+        )
+    module = AlohaDataModule(tmp_path)
+    assert list(module.episode("episode_0.hdf5")["task"]) == ["pick", "pick", "place"]
