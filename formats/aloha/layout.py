@@ -76,8 +76,7 @@ def survey(path: Path) -> dict[str, Any] | None:
             for message in links.values():
                 raise DatasetError(message)
             return None
-        has_own_names = "observations" not in file and ACTION_KEY not in file
-        arrays, faults = _describe_arrays(path, datasets, length, has_own_names)
+        arrays, faults = _describe_arrays(path, datasets, length)
         frames = [key for key in arrays if len(arrays[key].shape) > 1 and key not in faults]
         filters = {key: foreign_filters(datasets[key]) for key in frames if datasets[key].chunks}
         arrays |= {key: UNKNOWN_CAMERA if is_camera(key) else UNKNOWN_ARRAY for key in links}
@@ -88,6 +87,7 @@ def survey(path: Path) -> dict[str, Any] | None:
             "length": length,
             "arrays": arrays,
             "faults": faults | links,
+            "links": list(links),
             "rows": {key: row_layout(datasets[key]) for key in frames},
             "filters": {key: numbers for key, numbers in filters.items() if numbers},
             "language": language,
@@ -96,7 +96,7 @@ def survey(path: Path) -> dict[str, Any] | None:
 
 
 def _describe_arrays(
-    path: Path, datasets: Mapping[str, h5py.Dataset], length: int, has_own_names: bool
+    path: Path, datasets: Mapping[str, h5py.Dataset], length: int
 ) -> tuple[dict[str, Feature], dict[str, str]]:
     """Each array with one row per step, and what is wrong with those that cannot be served."""
     arrays, faults = {}, {}
@@ -107,10 +107,7 @@ def _describe_arrays(
         name = camera_of(key)
         # Beside its frames, a camera's own group may hold its calibration or its times.
         is_frames = name is not None and ("." not in name or _holds_pictures(dataset, length))
-        is_elsewhere = has_own_names or dataset.dtype.kind in "SO"
-        if is_frames or (
-            is_elsewhere and has_byte_rows(dataset) and _holds_pictures(dataset, length)
-        ):
+        if is_frames or (has_byte_rows(dataset) and _holds_pictures(dataset, length)):
             first = (
                 bytes(with_filters(dataset)[0]) if has_byte_rows(dataset) and len(dataset) else None
             )

@@ -104,10 +104,13 @@ class AlohaReader(Reader):
 
     def describe(self, episode_id: str) -> Episode | None:
         path = self._folder / episode_id
-        found = self._notes.about(path, ["aloha episode", 7], lambda: layout.survey(path))
+        found = self._notes.about(path, ["aloha episode", 8], lambda: layout.survey(path))
         if found is None:
             return None
         arrays, faults = found["arrays"], found["faults"]
+        if links := found["links"]:
+            message = f"cannot read {listing(links)}, first in {episode_id!r}."
+            self.remark(f"links {links}", f"{message} {faults[links[0]]}")
         for key, rows in found["rows"].items():
             self._rows[episode_id, key] = Hdf5Rows(path, key, rows)
         self._filters |= {(episode_id, key): own for key, own in found["filters"].items()}

@@ -227,3 +227,20 @@ def test_grey_frames_that_are_two_rows_short_are_named(tmp_path, caplog):
     assert "'wrist' look like pictures" in caplog.text
     with pytest.raises(DatasetError, match="'wrist': expected 8 rows, one per action, found 6"):
         all_samples("arrays", tmp_path, keys={"observation.images.wrist": "wrist"})
+
+
+def test_aloha_names_a_link_that_may_hide_a_camera(tmp_path, caplog):
+    fakes.write_aloha(tmp_path, DATA, observations__wrist=h5py.ExternalLink("other.bin", "x"))
+    create("aloha", root=tmp_path).setup("fit")
+    assert caplog.text.count("cannot read 'observations/wrist'") == 1
+
+
+def test_alohas_padded_image_files_are_a_camera_wherever_they_lie(tmp_path, caplog):
+    expected = all_samples("aloha", fakes.write_aloha(tmp_path, DATA, storage="padded"))
+    for path in tmp_path.iterdir():
+        with h5py.File(path, "r+") as file:
+            file.move("observations/images/0", "observations/wrist")
+    create("aloha", root=tmp_path).setup("fit")
+    assert "'observations/wrist'" in caplog.text
+    keys = {"observation.images.0": "observations/wrist"}
+    assert_same(all_samples("aloha", tmp_path, keys=keys), expected)
