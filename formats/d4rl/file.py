@@ -150,6 +150,11 @@ class FlatFile:
             if key in _KNOWN
         }
 
+    @property
+    def not_numbers(self) -> list[str]:
+        """Further arrays that are not read, such as frames as image files."""
+        return [k for k in self._source.others if k not in _KNOWN and not k.startswith("metadata/")]
+
     def _require(self, *keys: str) -> None:
         """An array that is not read must not pass for one that is absent."""
         for key in filter(self.unread.__contains__, keys):

@@ -62,6 +62,8 @@ class D4rlReader(Reader):
             self._remark_on_ends(file)
             if unread := file.unread:
                 self.remark("unread", f"left out {listing(unread)}. {unread[min(unread)]}")
+            if others := file.not_numbers:
+                self.remark("others", f"left out {listing(others)}, which are no rows of numbers.")
         splits: dict[str, Split] = {"train/": "train", "val/": "val"}
         return {
             f"{prefix}{number}": splits.get(prefix)

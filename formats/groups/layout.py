@@ -106,7 +106,9 @@ def survey_transitions(
             features[key] = feature_of(dataset.shape[1:], dtype, has_final=has_final)
         elif dataset.ndim == 1 and h5py.check_string_dtype(dataset.dtype):
             features[key] = Feature((), TEXT, has_final=has_final)
-    return survey_arrays(path, group_key, contents, features, length, _has_rows_apart)
+    unread = [key for key in datasets if key.partition("/")[0] in observed and key not in features]
+    found = survey_arrays(path, group_key, contents, features, length, _has_rows_apart)
+    return found | {"unread": unread}
 
 
 def is_unknown(feature: Feature) -> bool:

@@ -118,6 +118,8 @@ class GroupReader(Reader):
         if links := [key for key in found["faults"] if is_unknown(arrays[key])]:
             message = f"cannot read {listing(links)}, first in {episode_id!r}."
             self.remark(f"links {links}", f"{message} {found['faults'][links[0]]}")
+        if unread := found.get("unread"):
+            self.remark("unread", f"left out {listing(unread)}, which are no rows of numbers.")
         # With the features as stored, since a subclass may describe them otherwise.
         starts = found.get("starts", {}).items()
         self._starts[episode_id] = {key: (start, arrays[key]) for key, start in starts}

@@ -81,10 +81,6 @@ class RobomimicReader(GroupReader):
         if found["declared"] not in (None, found["length"]):
             claims = f"num_samples is {found['declared']}, but there are {found['length']} actions"
             self.remark("num_samples", f"{claims}, first in {episode_id!r}. The actions count.")
-        if found["unread"]:
-            self.remark(
-                "unread", f"left out {listing(found['unread'])}, which are no rows of numbers."
-            )
         if encoded := found["encoded"]:
             self._encoded.update(encoded)
             fix = "To use them as cameras, store their frames as uint8 (steps, height, width, 3)."

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import cv2
 import fakes
+import fakes.d4rl
 import fakes.maniskill
 import fakes.minari
 import h5py
@@ -244,3 +245,17 @@ def test_alohas_padded_image_files_are_a_camera_wherever_they_lie(tmp_path, capl
     assert "'observations/wrist'" in caplog.text
     keys = {"observation.images.0": "observations/wrist"}
     assert_same(all_samples("aloha", tmp_path, keys=keys), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "file", "key"),
+    [
+        ("maniskill", fakes.maniskill.write_maniskill, "trajectory.rgbd.h5", "traj_0/obs/side"),
+        ("d4rl", fakes.d4rl.write_d4rl, "hopper.hdf5", "images/side"),
+    ],
+)
+def test_rows_of_image_files_that_are_not_read_are_named(tmp_path, caplog, name, write, file, key):
+    with h5py.File(write(tmp_path, DATA) / file, "r+") as opened:
+        fakes.aloha.write_frames(opened, key, DATA[0].frames[0], "variable")
+    create(name, root=tmp_path).setup("fit")
+    assert "/side', which are no rows of numbers" in caplog.text
