@@ -69,8 +69,15 @@ class MemmapFolder:
         # A frame that failed to encode leaves a spare id behind.
         if (count := _size(path) // 4) < self.frames:
             raise mismatch(path, "ids", f"{self.frames} int32 values", count, "Copy it again.")
-        ids = mapped(path, np.int32, (self.frames,))[:]
+        ids = mapped(path, np.int64 if self._has_wide_ids(path) else np.int32, (self.frames,))[:]
         return [0, *(np.flatnonzero(ids[1:] != ids[:-1]) + 1).tolist(), self.frames]
+
+    def _has_wide_ids(self, path: Path) -> bool:
+        """NumPy's default is int64. Ids never fall, so zeros in every second place give it away."""
+        if _size(path) < 8 * self.frames:
+            return False
+        halves = mapped(path, np.int32, (2 * self.frames,))[:]
+        return bool(halves[::2].any() and not halves[1::2].any())
 
     def _required(self, *keys: str) -> int:
         value = next((value for key in keys if (value := self.number(key)) is not None), None)
@@ -82,7 +89,11 @@ class MemmapFolder:
     def _check_inferred(self, path: Path, width: int) -> None:
         """Where only a file's size tells its width or dtype, a longer file passes for a wider one."""
         segments = as_spelled(self.path / SEGMENTS)
-        ids = segments.stat().st_size // 4 if segments.exists() else 0
+        ids = (
+            _size(segments) // (8 if self._has_wide_ids(segments) else 4)
+            if segments.exists()
+            else 0
+        )
         # A few spare ids are usual, but then the file does not divide into as many rows.
         if ids >= 2 * self.frames or (ids > self.frames and width * self.frames % ids == 0):
             expected = f"{self.frames}, the 'num_images' of {METADATA}"
@@ -120,6 +131,15 @@ class MemmapFolder:
             elif dtype == np.uint8 and values == 3:
                 return _Stored(path, dtype, (*grid, 3))
             elif dtype.kind in "iu" and values == 1:
+                if (
+                    not declared
+                    and (tokens := self.number("vocab_size") or 0) > 256**dtype.itemsize
+                ):
+                    expected, found = (
+                        f"room for {tokens:.0f} tokens",
+                        f"{values:g} {dtype} in a cell",
+                    )
+                    raise mismatch(path, "size", expected, found, "Copy it again.")
                 return _Stored(path, dtype, grid)
         expected = f"{self.frames} x {grid} cells, dtype {declared}, channels {channels or None}"
         found = f"{_size(path)} bytes, {cell_bytes:g} for each cell"
@@ -137,6 +157,17 @@ class MemmapFolder:
             if declared is None:
                 self._check_inferred(path, width)
             stored[f"actions/{path.stem}"] = _Stored(path, np.dtype(np.float32), (width,))
+        widths = [own.shape[0] for own in stored.values()]
+        if len(widths) > 1 and (total := self.number("action_dim")) not in (
+            None,
+            sum(widths),
+            *widths,
+        ):
+            expected, fix = (
+                f"{total:g} columns, as in {METADATA}",
+                "Copy them again, or correct it.",
+            )
+            raise mismatch(self.path / "actions", "size", expected, f"files of {widths}", fix)
         return stored
 
 

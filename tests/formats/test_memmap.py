@@ -2,13 +2,14 @@
 
 import json
 import math
+import os
 
 import fakes
 import numpy as np
 import pytest
 import torch
 from contract import FormatContract
-from helpers import assert_same
+from helpers import all_samples, assert_same
 from hma_helpers import counting, frames, plain, samples
 
 from robofeed.cli import main
@@ -182,3 +183,25 @@ def test_a_folder_without_metadata_is_an_error_unless_it_failed_to_encode(tmp_pa
         caplog.clear()
         assert MemmapDataModule(root).episodes == ids
         assert caplog.text.count("skipped 'val', a shard that failed to encode") == 1
+
+
+def test_ids_of_64_bits_give_the_same_episodes(tmp_path):
+    expected = all_samples("memmap", fakes.write_memmap(tmp_path))
+    np.fromfile(ids := tmp_path / "segment_ids.bin", np.int32).astype(np.int64).tofile(ids)
+    assert_same(all_samples("memmap", tmp_path), expected)
+
+
+def test_a_halved_file_does_not_pass_for_a_narrower_one(tmp_path):
+    tokens, ids = np.ones((4, 2, 2), np.uint32), fakes.segment_ids([4])
+    fakes.write_hma(
+        tmp_path, tokens, ids, np.ones((4, 4)), action_dim=5, token_dtype=..., vocab_size=2**18
+    )
+    np.ones(4, np.float32).tofile(tmp_path / "actions/grip.bin")
+    assert MemmapDataModule(tmp_path).action_dim == 5
+    for name, message in [
+        ("actions/actions.bin", r"5 columns.*\[2, 1\]"),
+        ("video.bin", "262144 tokens"),
+    ]:
+        os.truncate(tmp_path / name, 32)
+        with pytest.raises(DatasetError, match=message):
+            MemmapDataModule(tmp_path).setup("fit")
