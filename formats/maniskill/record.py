@@ -1,5 +1,6 @@
 """The JSON file beside a trajectory file."""
 
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,9 +48,15 @@ def _parsed(path: Path) -> Record:
                 )
                 fix = "Remove the wrong entry, or exclude that episode."
                 faults[name] = str(mismatch(path, repr(name), "one entry", found, fix))
-        # An environment's default mode is not among its options.
-        if len(used := {own.get("control_mode") for own in episodes.values()}) == 1:
-            options = options | {"control_mode": options.get("control_mode") or used.pop()}
+        used = {name: mode for name, own in episodes.items() if (mode := own.get("control_mode"))}
+        for usual, _ in Counter(used.values()).most_common(1):
+            # An environment's default mode is not among its options.
+            options = options | {"control_mode": options.get("control_mode") or usual}
+            for name in (name for name in used if used[name] != usual):
+                expected, found = f"{usual!r}, as in most episodes", repr(used[name])
+                faults[name] = str(
+                    mismatch(path, f"control mode of {name!r}", expected, found, "Exclude it.")
+                )
         modes = {n: str(options[n]) for n in ("control_mode", "obs_mode") if options.get(n)}
         rate = (options.get("sim_config") or {}).get("control_freq")
         return Record(episodes, modes, float(rate) if rate else None, faults)

@@ -7,7 +7,7 @@ import pytest
 from contract import FormatContract
 from fakes.damage import edit_json
 from fakes.maniskill import write_maniskill
-from helpers import all_samples, assert_same
+from helpers import all_samples, assert_same, sound_ones
 from transitions import TransitionContract, steps_of, transitions
 
 from robofeed.datamodules import create, detect
@@ -183,3 +183,15 @@ def test_a_cut_json_costs_only_its_own_episodes(tmp_path):
     for options in ({"skip_broken": True}, {"exclude": ["a.h5/*"]}, {"include": ["b.h5/*"]}):
         module = create("maniskill", root=tmp_path, **options)
         assert module.episodes == ["b.h5/traj_0", "b.h5/traj_1"] and module.data.traits.fps == 20
+
+
+def test_control_modes_may_not_differ_within_a_file(tmp_path):
+    path = write_maniskill(tmp_path, fakes.episodes([3, 3, 3])) / "trajectory.rgbd.json"
+    content = json.loads(path.read_text())
+    for entry, mode in zip(
+        content["episodes"], ["pd_joint_delta_pos", "pd_joint_pos", "pd_joint_pos"], strict=True
+    ):
+        entry["control_mode"] = mode
+    path.write_text(json.dumps(content))
+    message = "expected 'pd_joint_pos', as in most episodes, found 'pd_joint_delta_pos'"
+    assert sound_ones("maniskill", tmp_path, message) == [1, 2]
