@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from ...storage.cache import Cache, digest
 from ...storage.files import as_spelled, read_spans
 from ...storage.images import decode_steps, peek
 from ...storage.notes import Notes
+from ...storage.store import SCANNED_STEP_BYTES
 from ..conventions import first_stored, robots_own, with_fallbacks
 from ..stored_splits import SPLIT_NAMES
 from .last_step import END_FLAGS, LastStep, ends_in_filler
@@ -88,7 +88,7 @@ class RldsReader(Reader):
     def describe(self, episode_id: str) -> Episode | None:
         shard, record = self._record(episode_id)
         shard.check(record)
-        topic = [record, self._schema, "survey", 2]
+        topic = [record, self._schema, "survey", 3]
         length, is_filler, sizes, odd = self._notes.about(
             shard.path, topic, lambda: self._survey(shard, record)
         )
@@ -108,11 +108,25 @@ class RldsReader(Reader):
             self.remark("last step", f"{message} last_step='keep' keeps it.")
 
     def check_array(self, episode: Episode, key: str) -> None:
-        if (episode.id, key) in self._odd and self.seekable(episode, key):
-            starts, stops = self._spans(episode, key)[: episode.length].T
-            if (is_empty := starts == stops).any():
-                expected = f"a frame of {key!r} at step {is_empty.argmax()}"
-                raise self._shards[episode.path].error(episode.start, expected, "no bytes")
+        feature, shard, record = episode.arrays[key], self._shards[episode.path], episode.start
+        if self._leaves[key].encoding == "none":
+            if feature.is_image or feature.step_bytes > SCANNED_STEP_BYTES:
+                topic = [record, self._schema, "values", key]
+                count = self._notes.about(
+                    shard.path, topic, lambda: self._numbers(shard, record, key).size
+                )
+                self._check_count(episode, key, count)
+        elif (episode.id, key) in self._odd and self.seekable(episode, key):
+            spans = self._spans(episode, key)[: episode.length]
+            if (is_empty := spans[:, 0] == spans[:, 1]).any():
+                raise shard.error(
+                    record, f"a frame of {key!r} at step {is_empty.argmax()}", "no bytes"
+                )
+            try:
+                if self.resizes(episode, key) and len(spans):
+                    peek(*read_spans(shard.path, spans[:1].tolist()))
+            except ValueError as found:
+                raise shard.error(record, f"a frame of {key!r} at step 0", found) from found
 
     def name_features(self, stored: Mapping[str, Feature], chosen: KeyMap) -> KeyMap:
         observed = [key for key in stored if key.startswith(_OBSERVED)]
@@ -140,8 +154,7 @@ class RldsReader(Reader):
         rows, steps = self._rows(episode, key), steps if feature.per_step else 0 * steps
         if encoding == "none":
             values = self._numbers(shard, record, key)
-            if values.size != rows * feature.size:
-                raise shard.error(record, f"{rows * feature.size} values of {key!r}", values.size)
+            self._check_count(episode, key, values.size)
             values = values.reshape(rows, *feature.shape)
             if key in END_FLAGS and episode.id in self._shortened:
                 values = np.concatenate([values[:-2], values[-2:].max(axis=0, keepdims=True)])
@@ -241,6 +254,12 @@ class RldsReader(Reader):
             episode.length + (episode.id in self._shortened) if episode.arrays[key].per_step else 1
         )
 
+    def _check_count(self, episode: Episode, key: str, count: int) -> None:
+        if count != (expected := self._rows(episode, key) * episode.arrays[key].size):
+            raise self._shards[episode.path].error(
+                episode.start, f"{expected} values of {key!r}", count
+            )
+
     def _spans(self, episode: Episode, key: str) -> np.ndarray:
         shard, rows = self._shards[episode.path], self._rows(episode, key)
         kind, spans = shard.spans(episode.start, key)
@@ -264,7 +283,15 @@ class RldsReader(Reader):
             for key, own in strings.items()
             if len(own) != length or (own[:, 0] == own[:, 1]).any()
         ]
-        found = {key: self._as_found(shard, record, key) for key in self._leaves}
+        found = dict(self._features)
+        for key, declared in self._features.items():
+            try:
+                found[key] = self._as_found(shard, record, key)
+            except DatasetError:
+                raise
+            except ValueError:  # `check_array` says what is wrong.
+                found[key] = _without_open_sizes(declared)
+                odd.append(key)
         sizes = {key: own for key, own in found.items() if own != self._features[key]}
         stored = Episode("", shard.path, length, self._features, record)
         numbers = [key for key, feature in stored.arrays.items() if feature.is_numeric]
@@ -298,14 +325,13 @@ class RldsReader(Reader):
         kind, spans = shard.spans(record, key)
         if encoding == "image" and kind == BYTES and len(spans):
             (first,) = read_spans(shard.path, spans[:1].tolist())
-            with suppress(ValueError):  # Reading it says what is wrong.
-                shape, dtype = peek(first)
-                if feature.is_image:
-                    return replace(feature, shape=(*shape[:2], 3))
-                if feature.dtype == "float32":
-                    return replace(feature, shape=shape[:2])
-                return replace(feature, shape=shape, dtype=dtype)
-        return replace(feature, shape=tuple(max(0, size) for size in feature.shape))
+            shape, dtype = peek(first)
+            if feature.is_image:
+                return replace(feature, shape=(*shape[:2], 3))
+            if feature.dtype == "float32":
+                return replace(feature, shape=shape[:2])
+            return replace(feature, shape=shape, dtype=dtype)
+        return _without_open_sizes(feature)
 
     def _numbers(self, shard: Shard, record: int, key: str) -> np.ndarray:
         kind, spans = shard.spans(record, key)
@@ -316,3 +342,7 @@ class RldsReader(Reader):
             return np.frombuffer(data, "<f4") if kind == FLOATS else unpack_integers(data)
         except ValueError as error:
             raise shard.error(record, f"numbers in {key!r}", error) from error
+
+
+def _without_open_sizes(feature: Feature) -> Feature:
+    return replace(feature, shape=tuple(max(0, size) for size in feature.shape))

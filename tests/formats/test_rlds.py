@@ -318,3 +318,19 @@ def test_a_checkpoint_of_the_first_release_keeps_the_filler_it_was_trained_on(tm
         (restored := data()).load_state_dict(state)
         assert restored.table.length.tolist() == [4, 4]
         state = restored.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("observation/raw", "expected 1728 values.*found 1152"),
+        ("observation/0", "a frame of .* at step 0"),
+    ],
+)
+def test_a_camera_at_fault_costs_only_its_episode(tmp_path, key, message):
+    data = fakes.episodes([3, 3, 3], cameras=1)
+    steps = [fakes.rlds_steps(own) | {"observation/raw": own.frames[0]} for own in data]
+    frames = steps[1][key]
+    steps[1][key] = frames[:-1] if "raw" in key else [frames[0][:5], *frames[1:]]
+    write_shards(tmp_path, {"train": steps})
+    assert sound_ones("rlds", tmp_path, message) == [0, 2]
