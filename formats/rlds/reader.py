@@ -138,6 +138,9 @@ class RldsReader(Reader):
         ]
         arm = [key for name in _ARM_ACTION if (key := f"steps/action/{name}") in parts]
         action = arm if "steps/action/world_vector" in arm else parts
+        grippers = [key for key in parts if "gripper" in key]
+        if grippers and set(action).isdisjoint(grippers) and ACTION not in chosen:
+            self.remark("gripper", f"the action lacks {listing(grippers)}. `keys` can add it.")
         return with_fallbacks(
             self.root, named | chosen, {STATE: robots_own(stored, observed), ACTION: action}
         )

@@ -334,3 +334,20 @@ def test_a_camera_at_fault_costs_only_its_episode(tmp_path, key, message):
     steps[1][key] = frames[:-1] if "raw" in key else [frames[0][:5], *frames[1:]]
     write_shards(tmp_path, {"train": steps})
     assert sound_ones("rlds", tmp_path, message) == [0, 2]
+
+
+def test_a_gripper_of_another_name_is_pointed_out(tmp_path, caplog):
+    steps = fakes.rlds_steps(fakes.episodes([3], cameras=0)[0])
+    arm = steps.pop("action")
+    write_shards(
+        tmp_path, {"train": [steps | {"action/world_vector": arm, "action/gripper": arm[:, :1]}]}
+    )
+    assert (
+        RldsDataModule(
+            tmp_path, keys={ACTION: ["action/world_vector", "action/gripper"]}
+        ).action_dim
+        == 3
+    )
+    assert "lacks" not in caplog.text
+    assert RldsDataModule(tmp_path).action_dim == 2
+    assert "the action lacks 'steps/action/gripper'" in caplog.text
