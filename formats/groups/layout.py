@@ -20,6 +20,7 @@ from ...storage.hdf5 import (
     unwritten,
 )
 from ..blank_rows import blank_faults
+from ..frame_rows import missing_last_image
 
 _SEEKS_FROM_BYTES = 4096
 
@@ -58,6 +59,8 @@ def survey_arrays(
             )
         elif fault := unwritten(path, f"{group_key}/{key}", dataset):
             faults[key] = str(fault)
+        elif is_encoded and (blank := _missing_image(path, f"{group_key}/{key}", dataset)):
+            faults[key] = blank
         elif feature.per_step and (is_wide or is_encoded) and can_seek(dataset):
             layouts[key] = row_layout(dataset)
             filters |= {key: numbers} if (numbers := foreign_filters(dataset)) else {}
@@ -122,6 +125,12 @@ def without_linked_groups(stored: Mapping[str, Feature]) -> dict[str, Feature]:
         for key, feature in stored.items()
         if not (is_unknown(feature) and any(other.startswith(f"{key}/") for other in stored))
     }
+
+
+def _missing_image(path: Path, key: str, dataset: h5py.Dataset) -> str | None:
+    if not len(dataset) or (dataset.chunks and foreign_filters(dataset)):
+        return None
+    return missing_last_image(path, key, bytes(dataset[-1]))
 
 
 def _has_rows_apart(dataset: h5py.Dataset) -> bool:

@@ -9,7 +9,7 @@ import pytest
 from contract import FormatContract
 from fakes.damage import edit_json, edit_table
 from fakes.minari import imported, write_early_minari, write_episodes, write_minari
-from helpers import all_samples, assert_same, pixels
+from helpers import all_samples, assert_same, pixels, sound_ones
 from transitions import TransitionContract, steps_of, transitions
 
 from robofeed.datamodules import create, detect
@@ -236,3 +236,12 @@ def test_cut_metadata_of_an_episode_costs_only_its_values(tmp_path, caplog):
     assert steps_of(transitions("minari", tmp_path)) == STEPS
     assert "lacks an episode's metadata" in caplog.text and "1/metadata.json" in caplog.text
     assert create("minari", root=tmp_path).table["mark"].fillna(0).tolist() == [5, 0]
+
+
+def test_images_that_were_never_written_are_refused_at_set_up(tmp_path):
+    write_minari(tmp_path, fakes.episodes([3, 3, 3], cameras=1, size=(32, 32)))
+    with h5py.File(tmp_path / "data/main_data.hdf5", "r+") as file:
+        rows = file.pop(key := "episode_1/observations/0")[:2]
+        dataset = file.create_dataset(key, (4,), h5py.vlen_dtype(np.uint8), chunks=True)
+        dataset[0], dataset[1] = rows
+    assert sound_ones("minari", tmp_path, "expected an image in its last row") == [0, 2]
