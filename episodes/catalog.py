@@ -287,7 +287,10 @@ def _usual(kinds: Counter[Feature]) -> Feature:
     usual = max(kinds, key=lambda kind: (kind.size > 0, kinds[kind]))
     if usual.dtype == TEXT:  # It may change within a few episodes only.
         return replace(usual, per_step=any(kind.per_step for kind in kinds))
-    return usual
+    # Rewards are saved as they came, so most episodes' may be whole numbers and a few not.
+    is_whole = usual.shape == () and np.dtype(usual.dtype).kind in "iu"
+    has_floats = any(kind.shape == () and kind.dtype.startswith("float") for kind in kinds)
+    return replace(usual, dtype="float64") if is_whole and has_floats else usual
 
 
 def _shared_traits(readers: Sequence[Reader]) -> Traits:

@@ -38,7 +38,7 @@ def survey_file(path: Path) -> dict[str, Any]:
         masks = {}
         for name, dataset in datasets.items():
             if dataset.ndim or h5py.check_string_dtype(dataset.dtype):
-                masks[name] = list(map(text_of, np.ravel(dataset[()])))
+                masks[name] = list(map(text_of, np.ravel(with_filters(dataset)[()])))
             else:
                 what, found = f"'mask/{name}'", f"one {dataset.dtype}"
                 links[name] = str(mismatch(path, what, "names of demos", found, "Remove it."))

@@ -213,3 +213,13 @@ def test_a_camera_of_jpeg_rows_is_named_and_is_no_part_of_the_state(tmp_path, ca
         fakes.write_frames(file, "data/demo_0/obs/robot0_wrist", episode.frames[0], "padded")
     assert_same(samples(tmp_path), expected)
     assert "the image files in 'obs/robot0_wrist' are not decoded" in caplog.text
+
+
+def test_rewards_may_be_whole_numbers_in_most_demos(tmp_path):
+    fakes.write_robomimic(tmp_path, fakes.episodes([2, 2, 2], cameras=0))
+    with h5py.File(tmp_path / "demos.hdf5", "r+") as file:
+        for number, rewards in enumerate([[0, 0], [0, 1], [0, 0.5]]):
+            file.pop(f"data/demo_{number}/rewards", None)
+            file[f"data/demo_{number}/rewards"] = rewards
+    module = RobomimicDataModule(tmp_path)
+    assert [module.episode(n)["next.reward"][1].item() for n in module.episodes] == [0, 1, 0.5]
