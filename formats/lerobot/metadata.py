@@ -25,6 +25,7 @@ from .table import EpisodeTable, is_a_place, kind_of_place
 
 INFO = "meta/info.json"
 
+_RANGE, _NO_END = re.compile(r"\s*(\d*)\s*:\s*(\d*)\s*"), 2**62
 _CAMERA_KINDS = re.compile(r"video|image|depth\w*|string|bool|(u?int|float)\d+")
 DEEP_GREY = re.compile(r"grayf?\d+[lb]e|gray1\d")
 """Pixel formats of one channel with more than 8 bits, which RGB bytes would flatten."""
@@ -208,10 +209,13 @@ class Metadata:
     def _named_ranges(self) -> Iterator[tuple[str, range]]:
         if not isinstance(splits := self.info.get("splits") or {}, dict):
             raise mismatch(self.root / INFO, "splits", "ranges by name", splits, "Correct it.")
-        for name, text in splits.items():
-            start, _, stop = str(text).partition(":")
-            if start.isdecimal() and stop.isdecimal():
-                yield name, range(int(start), int(stop))
+        for given, text in splits.items():
+            name = given.strip().lower()
+            if ends := _RANGE.fullmatch(str(text)):
+                yield name, range(int(ends[1] or 0), int(ends[2] or _NO_END))
+            elif text and SPLIT_NAMES.get(name) in ("val", "test"):  # Its episodes would train.
+                what, expected = f"split {given!r}", "a range such as '10:12'"
+                raise mismatch(self.root / INFO, what, expected, repr(text), "Correct it.")
 
     @cached
     def _listed_tasks(self) -> list[Any]:

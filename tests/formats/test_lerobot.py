@@ -151,6 +151,23 @@ def test_stored_splits_may_outrun_the_episodes(tmp_path):
     assert module.val_episodes == ["10", "11"]
 
 
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+@pytest.mark.parametrize("held_out", [{"test": "10:"}, {"Test": "10:12"}, {"test ": "10 : 12"}])
+def test_stored_splits_as_people_type_them(tmp_path, version, held_out):
+    splits = {"Train": ":9", "val": "9:10"} | held_out
+    module = LeRobotDataModule(
+        fakes.write_lerobot(tmp_path, None, version, info={"splits": splits})
+    )
+    assert (module.val_episodes, module.test_episodes) == (["9"], ["10", "11"])
+
+
+@pytest.mark.parametrize("text", ["10-12", [10, 12]])
+def test_a_held_out_split_that_is_no_range_is_refused(tmp_path, text):
+    fakes.write_lerobot(tmp_path, info={"splits": {"train": "0:10", "test": text}})
+    with pytest.raises(DatasetError, match="split 'test': expected a range such as '10:12'"):
+        LeRobotDataModule(tmp_path).setup("fit")
+
+
 def test_absent_videos_matter_only_if_they_are_asked_for(tmp_path):
     fakes.write_lerobot(tmp_path, numbered([2, 2], cameras=2), "v2.1", video={})
     for path in tmp_path.glob("videos/*/*.1/*"):
