@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import accumulate, combinations, pairwise, starmap
@@ -194,7 +195,10 @@ class Metadata:
         )
         if not is_there(path):
             return {}
-        rows = _json_lines(path, {}) if self.version == 2 else read_table(path).to_pylist()
+        cut: dict[str, str] = {}
+        rows = _json_lines(path, cut) if self.version == 2 else read_table(path).to_pylist()
+        for fault in cut.values():
+            warnings.warn(f"{fault} That task is left out.", stacklevel=2)
         try:
             tasks: dict[int, str] = {}
             for index, task in ((int(row["task_index"]), _task(row)) for row in rows):

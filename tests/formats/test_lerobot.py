@@ -333,3 +333,11 @@ class TestSamples:
             spelled = (frames[..., 0][:, [48, 80], 8::16] > 127) @ (1 << np.arange(8))[::-1]
             assert list(map(tuple, spelled.tolist())) == anchors(batch) and len(frames) == 122
             assert ((frames[:, 16, [16, 112]] > 127) == [[1, 0, 0], [corner] * 3]).all()
+
+
+def test_a_last_task_that_is_no_json_is_named(tmp_path):
+    fakes.write_lerobot(tmp_path, version="v2.1")
+    with (tmp_path / "meta/tasks.jsonl").open("a") as file:
+        file.write('\n{"task_index": 99, "task": "the "red" cube"}')
+    with pytest.warns(UserWarning, match=r"tasks.jsonl: line \d+: expected JSON"):
+        LeRobotDataModule(tmp_path).episode("0")["task"]
