@@ -58,6 +58,8 @@ def read_foreign(path: Path, content: Any, wanted: str | None) -> Foreign | None
     try:
         if path.suffix.lower() == ".safetensors":
             return _with_usual_modes("lerobot", _tensors(path))
+        # GR00T keeps its `__fingerprints__` beside the features.
+        content = {key: own for key, own in content.items() if not key.startswith("_")}
         if "norm_stats" in content:
             return _with_usual_modes("openpi", _renamed("openpi", content["norm_stats"]))
         if isinstance(content.get("steps"), list):

@@ -15,8 +15,10 @@ from foreign_files import (
     module,
     write_arm,
 )
+from helpers import all_samples, assert_same
 
 from robofeed.cli import main
+from robofeed.datamodules import create
 from robofeed.episodes import ACTION, DatasetError
 
 
@@ -100,3 +102,14 @@ def test_statistics_without_a_range_make_no_file_that_needs_one(root, owner):
     with pytest.raises(DatasetError, match="expected 'min' and 'max', found 'mean'"):
         module(root, stats_file="openpi.json").save_stats("other.json", style=owner)
     assert not Path("other.json").exists()
+
+
+@pytest.mark.parametrize("style", ["gr00t", "lerobot"])
+def test_keys_with_an_underscore_are_no_features(tmp_path, style):
+    root, path = fakes.write_aloha(tmp_path / "data"), tmp_path / "stats.json"
+    create("aloha", root=root).save_stats(path, style=style)
+    expected = all_samples("aloha", root, normalize=None, stats_file=path)
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"__fingerprints__": {"action": "ab"}})
+    )
+    assert_same(all_samples("aloha", root, normalize=None, stats_file=path), expected)
