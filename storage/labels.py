@@ -19,7 +19,12 @@ PARQUET_SUFFIXES = (".parquet", ".pq")
 NOTE = "note"
 """The column of free text, in which a number or a `yes` is text too."""
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+ ?%?")
-_LOCAL_DATE = re.compile(r"\d{1,2}[./ -](\d{1,2}|[A-Za-z]{3,9})[./ -](19|20)\d\d\b")
+_LOCAL_DATE = re.compile(
+    r"(?!\d{4}-\d\d-\d\d)(\d{1,2}([./ -])(\d{1,2}|[A-Za-z]{3,9})\2(19|20)\d\d"
+    r"|\d{1,2}([/-])(\d{1,2}|[A-Za-z]{3})\5\d\d|20\d\d([./-])\d{1,2}\7\d{1,2}"
+    r"|[A-Za-z]{3,9} \d{1,2}, 20\d\d)\b"
+)
+_ROW_IN_A_CELL = re.compile(r"(?:[\r\n]|^(?=(?s:.*)[,;|]$))([^,;\t|\r\n]+)[,;\t|]")
 
 
 @dataclass(frozen=True)
@@ -66,12 +71,24 @@ class Labels:
 
     def check_ids(self, chosen: Collection[str], all_ids: Callable[[], Collection[str]]) -> None:
         """An id may be of an episode that is left out, but not of none."""
+        self._warn_of_swallowed_rows(chosen)
         if others := set(self.ids).difference(chosen):
             known = all_ids()
             if unknown := [name for name in self.ids if name in others and name not in known]:
                 near = suggestion(unknown[0], list(known)[:5000])
                 found, fix = f"unknown ones: {listing(unknown)}", f"Correct or remove them.{near}"
                 raise mismatch(self.path, "id", "episodes' ids", found, fix)
+
+    def _warn_of_swallowed_rows(self, chosen: Collection[str]) -> None:
+        """A stray quote makes one cell of all that lies before the next."""
+        for name, values in self.columns.items():
+            texts = [value for value in set(values.values()) if isinstance(value, str)]
+            starts = {as_id(i) for text in texts for i in _ROW_IN_A_CELL.findall(text)}
+            if starts and (lost := starts.difference(self.ids).intersection(chosen)):
+                found = (
+                    f"a cell of {name!r} holds what look like the rows of {listing(sorted(lost))}"
+                )
+                warnings.warn(f"{self.path}: {found}. Is there a stray quote?", stacklevel=2)
 
 
 def _read_parquet(path: Path) -> Columns:
@@ -101,9 +118,9 @@ def _warn_of_odd_text(where: str, values: Sequence[Any]) -> None:
     words = [text for text in texts if not _NUMBER.fullmatch(text)]
     if 0 < len(words) <= len(texts) / 2:
         warnings.warn(f"{where}: its numbers stay text, because of {listing(words)}.", stacklevel=2)
-    if texts and all(map(_LOCAL_DATE.match, texts)):
+    if dates := list(filter(_LOCAL_DATE.match, texts)):
         fix = "Write them as 2026-01-31 to compare them by time."
-        warnings.warn(f"{where}: dates such as {texts[0]!r} stay text. {fix}", stacklevel=2)
+        warnings.warn(f"{where}: dates such as {dates[0]!r} stay text. {fix}", stacklevel=2)
 
 
 def _bare(text: str) -> str:

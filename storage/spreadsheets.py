@@ -41,7 +41,7 @@ def parsed_csv(path: Path, content: bytes, key: str, prose: Collection[str] = ()
     try:
         text = content.decode(json.detect_encoding(content))
         separator, above = _find_header(path, text, key)
-        rows = islice(_rows(text, separator, is_strict=True), above, None)
+        rows = islice(_strict_rows(path, text, separator, above), above, None)
         names = _names(next(rows))
         cells, lines = _body(path, rows, names, above + 2)
     except (UnicodeDecodeError, csv.Error) as error:
@@ -83,7 +83,7 @@ def edited_csv(
     """
     encoding = json.detect_encoding(content)
     separator, above = _find_header(path, text := content.decode(encoding), key)
-    rows = list(_rows(text, separator, is_strict=True))
+    rows = list(_strict_rows(path, text, separator, above))
     names = _names(header := rows[above])
     headers = [row for row in rows[above:] if len(row) >= len(names) and _is_header(row, names)]
     for name in (name for name in cells if name not in names):
@@ -135,9 +135,21 @@ def _unescaped(cell: str) -> str:
     return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell
 
 
-def _rows(text: str, separator: str, is_strict: bool = False) -> Iterator[list[str]]:
-    lines = io.StringIO(text, newline="")
+def _rows(lines: Iterable[str], separator: str, is_strict: bool = False) -> Iterator[list[str]]:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=is_strict)
+
+
+def _strict_rows(path: Path, text: str, separator: str, above: int) -> Iterator[list[str]]:
+    """The title's rows may hold any quotes."""
+    lines, count = io.StringIO(text, newline=""), above
+    yield from islice(_rows(lines, separator), above)
+    try:
+        for row in _rows(lines, separator, is_strict=True):
+            yield row
+            count += 1
+    except csv.Error as error:
+        expected, fix = "quotes only around a whole cell", "Remove them, or double those inside."
+        raise mismatch(path, f"row {count + 1}", expected, error, fix) from error
 
 
 def _find_header(path: Path, text: str, key: str) -> tuple[str, int]:
@@ -145,7 +157,9 @@ def _find_header(path: Path, text: str, key: str) -> tuple[str, int]:
     found = [
         (sum(map(bool, row)) > 1, -above, separator)
         for separator in ",;\t|"
-        for above, row in enumerate(islice(_rows(text[: 2**17], separator), MOST_TITLE_LINES))
+        for above, row in enumerate(
+            islice(_rows(io.StringIO(text[: 2**17], newline=""), separator), MOST_TITLE_LINES)
+        )
         if key in (cell.strip().lower() for cell in row)
     ]
     if not found:

@@ -108,7 +108,17 @@ def test_text_that_looks_like_a_formula_stays_text_and_comes_back(tmp_path):
     ("rows", "message"),
     [
         ("0,Left\n1,left.\n", "'Left', 'left.' count as different"),
-        ("0,01/02/2026\n", "stay text"),
+        *(
+            (f'0,2026-01-02\n1,"{day}"\n', f"dates such as '{day}' stay text")
+            for day in (
+                "01/02/2026",
+                "1/31/26",
+                "2026/1/31",
+                "2026-1-31",
+                "31-Jan-26",
+                "Jan 3, 2026",
+            )
+        ),
         ("0,5\n1,tbd\n", "because of 'tbd'"),
     ],
 )
@@ -145,3 +155,16 @@ def test_an_edit_leaves_all_else_in_a_file_as_it_was(tmp_path, encoding, end):
 def test_a_failed_lookup_is_no_value(tmp_path):
     columns = read(tmp_path, "id,place,note\n0,north,#N/A\n1,#N/A,\n").columns
     assert columns == {"place": {"0": "north"}, "note": {"0": "#N/A"}}
+
+
+def test_a_quote_in_the_title_does_no_harm_and_one_in_a_row_is_named(tmp_path):
+    text = '"Pick" labels\nid,note\n0,fine\n'
+    assert read(tmp_path, text).columns == {"note": {"0": "fine"}}
+    with pytest.raises(DatasetError, match="row 4: expected quotes only around a whole cell"):
+        read(tmp_path, text + '1,"good" grasp\n')
+
+
+def test_rows_that_ditto_marks_have_swallowed_are_named(tmp_path):
+    labels = read(tmp_path, 'id,keep,note\na,false,drops\nb,false,"\nc,false,"\n')
+    with pytest.warns(UserWarning, match="look like the rows of 'c'. Is there a stray quote"):
+        labels.check_ids(["a", "b", "c"], list)
