@@ -26,7 +26,7 @@ def check_version(state: Mapping[str, Any], where: object = "checkpoint") -> Non
         raise mismatch(where, "state", f"the key {STATE_MARKER!r}", listing(state), fix)
     if (version := state[STATE_MARKER]) not in (STATE_VERSION, PACKED_STATE_VERSION):
         expected = f"{STATE_VERSION} or {PACKED_STATE_VERSION}"
-        raise mismatch(where, "state version", expected, version, "Upgrade robofeed.")
+        raise mismatch(where, "state version", expected, repr(version), "Upgrade robofeed.")
 
 
 def read_checkpoint(path: PathLike | IO[bytes]) -> dict[str, Any]:

@@ -28,8 +28,20 @@ from .images import ImagePipeline
 from .live_axes import Axes, LiveAxes
 from .normalizer import Normalizer
 from .processor_module import ProcessorModule
+from .stats_files import checked_stats
 from .storing import description, rebuilt
 from .value_steps import Normalize, Pad
+
+_SETTINGS = (
+    "features",
+    "cameras",
+    "image_size",
+    "image_dtype",
+    "transforms",
+    "encoder",
+    "normalizer",
+    "stored_normalizer",
+)
 
 
 class Processor:
@@ -140,7 +152,13 @@ class Processor:
         """Read a file of `save`. The other arguments are those of `from_checkpoint`."""
         content = read_json(existing(path, "processor file"))
         check_version(content if isinstance(content, dict) else {}, path)
-        return cls(content["processor"], encoder, transforms, check)
+        settings = content.get("processor")
+        if absent := [key for key in _SETTINGS if key not in (settings or ())]:
+            found, fix = f"none of {listing(absent)}", "Save it again."
+            raise mismatch(path, "processor", "all that `save` writes", found, fix)
+        for key in ("normalizer", "stored_normalizer"):
+            checked_stats(path, settings[key].get("stats"))
+        return cls(settings, encoder, transforms, check)
 
     def select(self, arrays: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """The features that training's selectors take from whole arrays, given by stored key."""

@@ -57,7 +57,7 @@ def load_stats(
         offsets: By feature, the steps of the window that its statistics depend on.
     """
     if is_act_file(path):
-        return _checked(path, _read_act_stats(path))
+        return checked_stats(path, _read_act_stats(path))
     if (foreign := load_foreign(path)) and foreign.is_theirs:
         return foreign.stats
     content = read_stats_json(path)
@@ -120,7 +120,7 @@ def load_foreign(path: PathLike, dataset: str | None = None) -> Foreign | None:
         return None
     elif chosen is not None:
         check_choice(str(file), chosen, content)
-    return foreign._replace(stats=_checked(file, foreign.stats))
+    return foreign._replace(stats=checked_stats(file, foreign.stats))
 
 
 def write_foreign(path: PathLike, content: Mapping[str, Any], style: str) -> None:
@@ -141,7 +141,7 @@ def read_stats_json(path: PathLike) -> dict[str, Any]:
         raise mismatch(
             path, "format version", FORMAT_VERSION, content[_MARKER], "Upgrade robofeed."
         )
-    _checked(path, content["stats"])
+    checked_stats(path, content["stats"])
     return content
 
 
@@ -179,7 +179,7 @@ def _read_act_stats(path: PathLike) -> dict[str, Any]:
         found = listing(content) if isinstance(content, dict) else type(content).__name__
         fix = "Give the dataset_stats.pkl of an ACT checkpoint."
         raise mismatch(path, "ACT statistics", listing(required), found, fix)
-    stats = _checked(
+    stats = checked_stats(
         path,
         {
             name: {
@@ -197,7 +197,7 @@ def _read_act_stats(path: PathLike) -> dict[str, Any]:
     return stats
 
 
-def _checked(path: PathLike, plain: Any) -> dict[str, Statistics]:
+def checked_stats(path: PathLike, plain: Any) -> dict[str, Statistics]:
     fix = "Compute the statistics again."
     try:
         stats = from_plain(plain)

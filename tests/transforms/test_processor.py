@@ -301,3 +301,25 @@ def test_a_url_is_not_taken_for_a_local_folder(tmp_path):
         with pytest.raises(DatasetError, match="expected one on a disk, found a URL"):
             write("memory://bucket/file.json")
     assert not Path("memory:").exists()
+
+
+@pytest.mark.parametrize(
+    ("mean", "message"),
+    [
+        ([None, 1], "finite numbers"),
+        ([1], "one shape"),
+        (["n/a", 1], "numbers by"),
+        (..., "none of 'features'"),
+    ],
+)
+def test_a_processor_file_that_was_edited_wrongly_is_refused(tmp_path, mean, message):
+    root, path = fakes.write_aloha(tmp_path / "data"), tmp_path / "processor.json"
+    AlohaDataModule(root).processor().save(path)
+    content = json.loads(path.read_text())
+    if mean is ...:
+        del content["processor"]["features"]
+    else:
+        content["processor"]["normalizer"]["stats"]["action"]["mean"] = mean
+    path.write_text(json.dumps(content))
+    with pytest.raises(DatasetError, match=f"processor.json: .*{message}"):
+        Processor.load(path)
