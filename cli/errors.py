@@ -36,6 +36,9 @@ _REWORDED = {
     r"required: \w+\.data$": "required: --data FORMAT --data.root PATH",
     r"Expected an .* \S*RobotDataModule is abstract": f"data: expected a format, found none. {_SHAPE}",
     r"(Not a valid subclass of RobotDataModule).*": rf"data: \1. {_SHAPE}",
+    r"Expected a dot import path string: (\w+)": (
+        r"Expected a class's path or short name, found '\1'. A format's is in lower case."
+    ),
     r"Expected a <class 'list'>": "Expected a list, as in [first, second]",
     # What follows may be a secret.
     r"(?i)(unrecognized arguments: .*?storage[_-]option\w*).*": r"\1",

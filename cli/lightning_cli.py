@@ -11,7 +11,6 @@ from typing import Any
 import fsspec
 import jsonargparse
 import torch
-import yaml
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
@@ -20,10 +19,10 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
 from ..datamodules import RobotDataModule
 from ..demo import Policy
-from ..storage.files import read_metadata
 from ..storage.remote import harmless
 from .completing import completed
-from .errors import UsageError, no_yaml
+from .config_files import config_text
+from .errors import UsageError
 from .final_checkpoint import FinalCheckpoint
 from .names import register_short_names
 from .quiet import quiet_lightning, show_our_log
@@ -34,13 +33,8 @@ _FOUND_BY_TRAINER = re.compile("last|hpc|registry(:.*)?")
 
 class _Parser(LightningArgumentParser):
     def parse_path(self, path: Any, *arguments: Any, **options: Any) -> Any:
-        """PyYAML gets the bytes, since the stock parser reads only the locale's encoding."""
         file = jsonargparse.Path(path)
-        try:
-            document = yaml.compose(read_metadata(Path(file.absolute)))
-        except yaml.YAMLError as error:
-            raise no_yaml(path, error) from error
-        text = yaml.serialize(document) if document else ""
+        text = config_text(Path(file.absolute))
         with file.relative_path_context():
             return self.parse_string(text, Path(path).name, *arguments, **options)
 

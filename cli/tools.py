@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ from ..datamodules.registry import DATAMODULES, datamodule_class
 from ..episodes.errors import check_choice, listing
 from ..formats.registry import BUILT_IN, format_names
 from ..pipeline.options import Loading, Options
-from ..storage.files import existing, read_metadata
+from ..storage.files import existing
 from ..storage.remote import is_url
 from .completing import config_path, detected
+from .config_files import config_text
 from .errors import UsageError, no_yaml
 from .names import class_path, register_short_names
 from .quiet import quiet_lightning, show_our_log
@@ -62,9 +64,10 @@ def parse(
     data_parser = jsonargparse.ArgumentParser(exit_on_error=False)
     data_parser.add_subclass_arguments(RobotDataModule, "data", required=True)
     options.sections = _sections(options.source, options.format, defaults, overrides)
-    section = json.dumps(options.sections["data"], default=str)
+    as_json = partial(json.dumps, default=str, ensure_ascii=False)
+    section = as_json(options.sections["data"])
     dotted = [
-        f"--{key}={value if isinstance(value, str) else json.dumps(value, default=str)}"
+        f"--{key}={value if isinstance(value, str) else as_json(value)}"
         for key, value in options.sections.items()
         if str(key).startswith("data.")
     ]
@@ -117,6 +120,6 @@ def _sections(source: str, name: str | None, defaults: dict[str, Any], overrides
 
 def _loaded(path: Path) -> Any:
     try:
-        return yaml.safe_load(read_metadata(path))
+        return yaml.safe_load(config_text(path))
     except yaml.YAMLError as error:
         raise no_yaml(path, error) from error
