@@ -73,10 +73,12 @@ class BatchLoader(DataLoader[Any]):
         return False
 
     def __iter__(self) -> Iterator[Any]:  # pyright: ignore[reportIncompatibleMethodOverride]
-        progress, ahead = self._sampler.begin(), self.route.batches_ahead or self.num_workers
+        report, count = self._sampler.begin().reporter(), 0
+        ahead = self.route.batches_ahead or self.num_workers
         for count, batch in enumerate(self.dataset.delivered(iter(self._batches()), ahead), 1):
-            progress.batches_delivered = count
+            report(count)
             yield batch
+        report(count)
 
     def _batches(self) -> Iterable[Any]:
         if self.num_workers:

@@ -93,13 +93,13 @@ class EveryRank:
         return len(self.sampler) * self.sampler.placement()[1]
 
     def __iter__(self) -> Iterator[Request]:
-        sampler, progress = self.sampler, self.sampler.begin()
+        sampler, report = self.sampler, self.sampler.begin().reporter()
         own, size = sampler.placement()
         ranks = (sampler if rank == own else sampler.of_rank(rank) for rank in range(size))
         for count, requests in enumerate(zip(*ranks, strict=True)):
-            progress.batches_delivered = max(0, count - self.batches_ahead)
+            report(max(0, count - self.batches_ahead))
             yield from requests
-        progress.batches_delivered = len(sampler)
+        report(len(sampler))
 
 
 class TrainSampler(ShardingSampler):

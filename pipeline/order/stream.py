@@ -1,5 +1,6 @@
 """The training stream: an endless order of samples, and how far training has come in it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -100,7 +101,7 @@ class Progress:
     def restore(self, mark: Mark, layout: Layout) -> None:
         self._restored = self._start = mark
         self.layout, self._first_layout = layout, Layout() if mark.batches else layout
-        self.batches_delivered = 0
+        self.batches_delivered, self._run = 0, object()
         self.counter: Any = None
         self._pace: Pace | None = None
 
@@ -109,6 +110,7 @@ class Progress:
         mark = self.now
         if starts_pass or (self._pace and self._pace.pass_size != pass_size):
             mark = Mark(mark.batches, -(-mark.sample // pass_size) * pass_size)
+            self._run = object()
         self._restored, self._start, self._pace, self.batches_delivered = Mark(), mark, None, 0
 
     def begin(self, pace: Pace, lanes: int | None = None) -> Mark:
@@ -120,6 +122,16 @@ class Progress:
         layout = self.layout if self._start.batches else self._first_layout
         self.layout = layout._replace(lanes=lanes and (layout.lanes or lanes))
         return self._start
+
+    def reporter(self) -> Callable[[int], None]:
+        """Takes the count of the iteration just begun, also after another has looked ahead."""
+        run, start, pace = self._run, self._start, self._pace
+
+        def report(delivered: int) -> None:
+            if run is self._run:
+                self._start, self._pace, self.batches_delivered = start, pace, delivered
+
+        return report
 
     @property
     def delivered(self) -> Mark:

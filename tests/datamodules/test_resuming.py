@@ -226,3 +226,15 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_weights(folder)
     resumed = torch.load(Path("run/checkpoints/last.ckpt"))
     assert resumed["global_step"] == unbroken["global_step"] == 20
     assert_same(dict(resumed["state_dict"]), dict(unbroken["state_dict"]))
+
+
+@pytest.mark.parametrize("at", [0, 2, 4])
+def test_a_look_during_an_epoch_costs_no_batch(folder, at):
+    expected = list(data("masks", folder, batches_per_epoch=10).train_dataloader())
+    module, seen = data("masks", folder, batches_per_epoch=5), []
+    for _ in range(2):
+        for number, batch in enumerate(module.train_dataloader()):
+            seen.append(batch)
+            if number == at:
+                next(iter(module.train_dataloader()))
+    assert_same(seen, expected)
