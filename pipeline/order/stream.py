@@ -123,6 +123,10 @@ class Progress:
         self.layout = layout._replace(lanes=lanes and (layout.lanes or lanes))
         return self._start
 
+    def renumber(self, trained: int) -> None:
+        """Give the start a Trainer's count of batches, by which a resumed run will look for it."""
+        self._start = self._start._replace(batches=trained)
+
     def reporter(self) -> Callable[[int], None]:
         """Takes the count of the iteration just begun, also after another has looked ahead."""
         run, start, pace = self._run, self._start, self._pace

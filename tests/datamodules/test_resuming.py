@@ -238,3 +238,32 @@ def test_a_look_during_an_epoch_costs_no_batch(folder, at):
             if number == at:
                 next(iter(module.train_dataloader()))
     assert_same(seen, expected)
+
+
+@pytest.mark.parametrize("use", ["a look", "another trainer", "validation"])
+def test_a_bare_loader_resumes_whatever_else_it_was_used_for(folder, tmp_path, use):
+    def run(**options):
+        module, path = data("masks", folder), options.pop("ckpt_path", None)
+        loaders = [module.train_dataloader()] * (2 if use == "validation" else 1)
+        if use == "a look":
+            next(iter(loaders[0]))
+        elif use == "another trainer" and not path:
+            trainer(max_steps=2).fit(Recorder(), loaders[0])
+        trainer(max_epochs=2, **options).fit(model := Recorder(), *loaders, ckpt_path=path)
+        return model.seen["train"]
+
+    unbroken = run(callbacks=[saver := SaveEverywhere(tmp_path)])
+    for path, done in list(saver.saved.items())[1::2]:
+        assert_same(run(ckpt_path=path), unbroken[done:])
+
+
+def test_a_step_that_takes_two_batches_repeats_none(folder):
+    class Greedy(Recorder):
+        def training_step(self, dataloader_iter):
+            for _ in range(2):
+                loss = super().training_step(*next(dataloader_iter)[:2])
+            return loss
+
+    module = data("masks", folder, batches_per_epoch=4)
+    seen = fit(module, Greedy, max_epochs=2, limit_val_batches=0)["train"]
+    assert_same(seen, list(data("masks", folder, batches_per_epoch=8).train_dataloader()))
