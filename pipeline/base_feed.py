@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-import torch
-
 from ..episodes import DatasetError
 from ..storage.episode_arrays import EpisodeArrays
 from ..transforms import Normalizer
@@ -267,10 +265,8 @@ class BaseFeed(ABC, Generic[OwnOptions]):
             "pin_memory": pins,
             "prefetch_factor": prefetch if workers else None,
             "persistent_workers": options.persistent_workers and workers > 0,
-            # Without its own generator, each new iterator would move the global one.
-            "generator": torch.Generator().manual_seed(options.seed),
         }
-        return Route(sampler, settings, ahead, host.trainer is not None, **more)
+        return Route(sampler, settings, options.seed, ahead, host.trainer is not None, **more)
 
     def _begin(
         self, stage: Stage, host: Host, built_on: list[SplitAndStats], sampler: ShardingSampler

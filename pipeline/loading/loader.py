@@ -26,6 +26,7 @@ class Route:
     Attributes:
         sampler: Its requests.
         settings: Arguments of torch's DataLoader.
+        seed: Of its own generator, without which each new iterator would move the global one.
         batches_ahead: How many batches threads read ahead, where there are no workers.
         is_placed: Whether the sampler has its rank from a Trainer, and needs no other.
         save: Gives the state that a Trainer is to keep for a bare loader, and `load` takes it.
@@ -33,6 +34,7 @@ class Route:
 
     sampler: ShardingSampler
     settings: Mapping[str, Any]
+    seed: int
     batches_ahead: int
     is_placed: bool
     save: Callable[[], dict[str, Any]] = dict
@@ -60,12 +62,20 @@ class BatchLoader(DataLoader[Any]):
             sampler=LeftAlone(sampler) if route.is_placed else sampler,
             collate_fn=parcelled,
             worker_init_fn=_start_worker,
+            generator=torch.Generator().manual_seed(route.seed),
             **route.settings,
         )
         self.route, self._sampler = route, sampler
         # Accelerate makes a loader of its own from this, and deals its batches to the ranks.
         ahead = self.num_workers * (self.prefetch_factor or 0)
         vars(self)["batch_sampler"] = EveryRank(sampler, batches_ahead=ahead)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A generator does not survive the way to a spawned process.
+        return vars(self) | {"generator": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, generator=torch.Generator().manual_seed(state["route"].seed))
 
     @property
     def _auto_collation(self) -> bool:

@@ -1,6 +1,7 @@
 """robofeed inside projects that people already have."""
 
 import multiprocessing
+import pickle
 from pathlib import Path
 
 import fakes
@@ -161,3 +162,15 @@ def test_too_little_shared_memory_is_pointed_out_before_workers_start(root, recw
     assert not [warning for warning in recwarn if "shared memory" in str(warning.message)]
     with pytest.warns(UserWarning, match="MB of shared memory.*num_workers=0.*--shm-size"):
         AlohaDataModule(root, num_workers=2, prefetch_factor=10**8).train_dataloader()
+
+
+def test_bare_loaders_reach_a_spawned_process(root):
+    module = AlohaDataModule(root, cameras=[])
+    loaders = [module.train_dataloader(), module.val_dataloader()]
+    child = multiprocessing.get_context("spawn").Process(
+        target=max, args=(loaders,), kwargs={"key": len}
+    )
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    assert_same(list(pickle.loads(pickle.dumps(loaders[0]))), list(loaders[0]))
