@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from ..episodes import DatasetError
 from ..storage.episode_arrays import EpisodeArrays
+from ..storage.packing import hashed
 from ..transforms import Normalizer
 from ..transforms.checkpoints import (
     STATE_MARKER,
@@ -115,6 +116,23 @@ class BaseFeed(ABC, Generic[OwnOptions]):
     @abstractmethod
     def check_restored(self, stage: Stage, host: Host) -> None:
         """Refuse, or point out, batches that a restored model would take for something else."""
+
+    def check_ranks(self, trainer: Any) -> None:
+        """Ranks that differ would train on each other's validation, or wait for ever."""
+        if not (host := Host(trainer)).is_fitting or trainer.world_size == 1:
+            return
+        data = [part.opened.recorded for part in self.parts]
+        host.check_ranks_agree(
+            {
+                "the number of episodes": sum(len(own.ids) for own in data),
+                "the digest of their ids and lengths": [
+                    hashed(own.ids, own.lengths) for own in data
+                ],
+                "the digest of the split": hashed(self.train_episodes),
+                "seed": self.options.seed,
+                "batch_size": self.options.batch_size,
+            }
+        )
 
     def prepare(self, executor: Executor | None = None) -> None:
         """Do all that a first start would, as tasks on `executor`, or else in this process."""

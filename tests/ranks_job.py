@@ -6,13 +6,14 @@ from pathlib import Path
 
 import torch
 from accelerate import Accelerator
-from helpers import Recorder, trainer
+from helpers import Recorder, anchors, trainer
 from lightning import Fabric
 from lightning.fabric.strategies import ModelParallelStrategy
 from runs import Recording, SaveEverywhere, data, fit
 
 from robofeed.datamodules import create
 from robofeed.demo import Policy
+from robofeed.episodes import DatasetError
 
 folder, out, nodes = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
 ddp = {"strategy": "ddp", "devices": 2 // nodes, "num_nodes": nodes}
@@ -79,6 +80,16 @@ assert len(uneven.episodes) == 2
 recording.up_to(3 + rank)
 results["uneven"] = uneven.refresh()
 
+results["refused"] = []
+for other in (create("aloha", root=recording.root), data("mixed", folder, seed=rank)):
+    try:
+        fit(other, max_epochs=1, **ddp)
+    except DatasetError as error:
+        results["refused"].append(str(error))
+
+trainer().predict(model := Recorder(), data("images", folder))
+results["alone"] = model.seen["predict"]
+
 tiny = create("aloha", root=folder / "tiny", val_fraction=0.5)
 results["tiny"] = fit(tiny, max_epochs=1, **ddp)
 
@@ -98,6 +109,11 @@ train, val = accelerator.prepare(
     data("images", folder, batch_size=2).train_dataloader(), module.val_dataloader()
 )
 results["accelerate"] = {"train": [*train, *train], "val": list(val)}
+results["gathered"] = [
+    row
+    for batch in val
+    for row in accelerator.gather_for_metrics(anchors(batch), use_gather_object=True)
+]
 
 # Both ranks are one tensor-parallel group.
 strategy = ModelParallelStrategy(
