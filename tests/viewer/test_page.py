@@ -357,3 +357,27 @@ def test_the_real_samples_show_in_every_view(visit, serve, reference, name):
     cells = page.locator(f".window[data-feature='{ACTION}'] table").first.locator("td")
     expect(cells).to_have_count(sound.action_dim)
     assert list(map(float, cells.all_text_contents())) == recorded
+
+
+def test_keys_pass_a_list_that_has_kept_the_focus(visit, serve, root):
+    page = visit(serve(create("lerobot", root=root)).address + "?episode=1")
+    at_step(page, 1, 0)
+    page.focus("#speed")
+    for key in ("ArrowDown", "d"):
+        page.keyboard.press(key)
+    assert saved(page)["keep"] == {"2": False}
+    expect(page.locator("#speed")).to_have_value("1")
+
+
+def test_a_turn_before_the_list_has_come_takes_the_next_label_along(visit, serve, root):
+    page, waiting = visit(address := serve(create("lerobot", root=root)).address), []
+    page.route("**/api/episode?*", lambda route: waiting.append(route), times=1)
+    with page.expect_request("**/api/episode?*"):
+        page.goto(address + "?episode=1")
+    for key in ("k", "ArrowDown", "d"):
+        page.keyboard.press(key)
+    saved(page)
+    waiting[0].continue_()
+    at_step(page, 2, 0)
+    expect(page.locator("#labels [aria-pressed=true]")).to_have_text(["Drop D"])
+    assert saved(page)["keep"] == {"1": True, "2": False}

@@ -20,6 +20,7 @@ let playing = null;
 // The episodes that ↑ and ↓ go through, as the table was when it was left. So a turn waits for no
 // server, which would give the next key's label to the wrong episode, and no label reorders them.
 let tour = null; // {ids, isWhole}
+let held = null; // What keys have asked for since a turn began to wait for the whole tour.
 
 export function endTour() {
   close();
@@ -136,8 +137,16 @@ function showTurns() {
 
 export function turn(direction) {
   const id = open && neighbour(direction);
-  if (id) go({ ...opening(id), view: place.view });
+  if (id) return go({ ...opening(id), view: place.view });
+  if (!open || open.described || tour.isWhole) return;
+  const [own, acts] = [open, (held = [() => turn(direction)])];
+  loading.finally(() => {
+    held = null;
+    if (own === open) acts.forEach(inOrder);
+  });
 }
+
+export const inOrder = (act) => (held ? held.push(act) : act());
 
 function pause() {
   if (playing === null) return;

@@ -2,7 +2,7 @@
 
 import { go, place } from "./address.js";
 import { $, all, element } from "./dom.js";
-import { playOrPause, seek, turn } from "./episode.js";
+import { inOrder, playOrPause, seek, turn } from "./episode.js";
 import { setLabel } from "./labels.js";
 import { drawAgain } from "./sample.js";
 
@@ -32,14 +32,16 @@ const ANYWHERE = [
 addEventListener("keydown", (event) => {
   const { key, target } = event;
   if (event.ctrlKey || event.metaKey || event.altKey || $("dialog[open]")) return;
-  if (target.matches("textarea, select, input:not([type=range])")) return key === "Escape" && target.blur();
+  if (target.matches("textarea, input:not([type=range])")) return key === "Escape" && target.blur();
+  // A list that is closed keeps the focus. Space opens it, and the other keys are the page's.
+  if (target.matches("select") && (key === " " || (CSS.supports("selector(:open)") && target.matches(":open")))) return;
   const known = place.view === "episodes" ? ANYWHERE : [...IN_AN_EPISODE, ...ANYWHERE];
   const [, , act] = known.find(([keys]) => keys.includes(key.length > 1 ? key : key.toUpperCase())) ?? [];
   if (!act) return;
   event.preventDefault();
   // Some browsers would also click the button that has the focus.
-  if (key === " ") target.blur();
-  if (!event.repeat || key.startsWith("Arrow")) act(event);
+  if (key === " " || target.matches("select")) target.blur();
+  if (!event.repeat || key.startsWith("Arrow")) inOrder(() => act(event));
 });
 
 for (const [keys, meaning] of [...IN_AN_EPISODE, ...ANYWHERE]) {
