@@ -381,3 +381,22 @@ def test_a_turn_before_the_list_has_come_takes_the_next_label_along(visit, serve
     at_step(page, 2, 0)
     expect(page.locator("#labels [aria-pressed=true]")).to_have_text(["Drop D"])
     assert saved(page)["keep"] == {"1": True, "2": False}
+
+
+def test_an_episode_that_did_not_come_is_asked_for_again(visit, serve, root):
+    page = visit(serve(create("lerobot", root=root)).address + "?episode=1")
+    at_step(page, 1, 0)
+    page.route("**/api/episode?*", lambda route: route.abort(), times=1)
+    page.keyboard.press("ArrowDown")
+    at_step(page, 2, 0)
+
+
+def test_a_label_that_cannot_be_saved_may_be_discarded(visit, serve, root):
+    page = visit(serve(create("lerobot", root=root)).address + "?episode=1")
+    at_step(page, 1, 0)
+    page.route("**/api/label", lambda route: route.fulfill(status=404), times=1)
+    page.keyboard.press("k")
+    page.click("#unsaved >> text=Discard")
+    page.keyboard.press("4")
+    assert saved(page) == {"keep": {}, "score": {"1": 4}, "note": {}}
+    expect(page.locator("#unsaved")).to_be_hidden()

@@ -55,6 +55,7 @@ async function load(own) {
   const outcome = await askEpisode({ episode: own.id, where: place.where, sort: place.sort, lists: Number(!tour.isWhole) });
   if (!outcome || own !== open) return;
   own.described = outcome.answer ?? { error: outcome.error.message };
+  own.isUnanswered = Boolean(outcome.error && !outcome.error.status);
   const { row, position, matching, length, ids, page, error } = own.described;
   if (ids) tour = { ids, isWhole: true };
   showTurns();
@@ -71,6 +72,12 @@ async function load(own) {
   }
   showView();
   if (own.playsAtOnce) playOrPause();
+}
+
+export function openAgainIfUnanswered() {
+  if (!open?.isUnanswered) return;
+  close();
+  enterEpisode();
 }
 
 /** Labels and findings may change while the episode is open. */

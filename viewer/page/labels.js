@@ -106,7 +106,12 @@ function showFailure() {
   const button = (text, onclick) => element("button", { onclick }, text);
   if (error.status !== 409) {
     const text = `${counted(unsaved.length, "change")} could not be saved. ${error.message}`;
-    return $("#unsaved").replaceChildren(element("span", {}, text), button("Try again", save));
+    const discard = () => {
+      unsaved.splice(0, Infinity, ...unsaved.filter((other) => other === sending || !isSameCell(other, change)));
+      save();
+    };
+    const label = unsaved.length > 1 ? "Discard the first" : "Discard";
+    return $("#unsaved").replaceChildren(element("span", {}, text), button("Try again", save), button(label, discard));
   }
   const theirs = error.answer.note;
   const settle = (choose) => () => {

@@ -3,7 +3,7 @@
 import { follow, go, place } from "./address.js";
 import { get } from "./api.js";
 import { $, all, press, say } from "./dom.js";
-import { enterEpisode, endTour, refreshRemarks } from "./episode.js";
+import { enterEpisode, endTour, openAgainIfUnanswered, refreshRemarks } from "./episode.js";
 import { enterEpisodes, episodeAtHand, refreshEpisodes } from "./episodes.js";
 import { showFindings } from "./findings.js";
 import "./keys.js";
@@ -40,6 +40,7 @@ async function poll() {
   showLabelsPath(status.labels.path);
   say($("#notice"), status.labels.error ?? status.notice);
   if (wasOffline) retryLabels();
+  openAgainIfUnanswered();
   const hasChanged = seen && (seen.labels.version !== status.labels.version || seen.check.found !== status.check.found);
   seen = status;
   if (hasChanged || wasOffline) await (place.view === "episodes" ? refreshEpisodes() : refreshRemarks());
