@@ -400,3 +400,15 @@ def test_a_label_that_cannot_be_saved_may_be_discarded(visit, serve, root):
     page.keyboard.press("4")
     assert saved(page) == {"keep": {}, "score": {"1": 4}, "note": {}}
     expect(page.locator("#unsaved")).to_be_hidden()
+
+
+def test_back_marks_the_row_and_sorting_keeps_what_is_typed(visit, serve, root):
+    page = visit(serve(create("lerobot", root=root)).address)
+    ids_in(page).nth(7).click()
+    at_step(page, 7, 0)
+    page.go_back()
+    expect(page.locator("#rows [aria-current] a")).to_have_text("7")
+    page.fill("#where", "length >")
+    page.click("th:has-text('length') button")
+    expect(ids_in(page).first).to_have_text("2")
+    expect(page.locator("#where")).to_have_value("length >")

@@ -65,7 +65,9 @@ export function follow(onMove) {
   addEventListener("popstate", () => {
     clearTimeout(timer);
     timer = null;
+    const { episode } = place;
     read();
+    place.episode ||= episode; // The table marks the row that was open.
     listener();
   });
   read();

@@ -9,6 +9,7 @@ const SPLITS = ["train", "val", "test"];
 const askPage = newest("episodes");
 const askConfig = newest("config");
 let shown = null;
+let filterInBox = null;
 
 export const opening = (episode, step = 0) => ({ view: "episode", episode, step: step ?? 0, stage: "", draw: 0 });
 
@@ -20,7 +21,7 @@ export function episodeAtHand() {
 export const idsShown = () => shown?.rows.map(([id]) => id) ?? [];
 
 export function enterEpisodes() {
-  $("#where").value = place.where;
+  if (filterInBox !== place.where) $("#where").value = filterInBox = place.where;
   $("#rows").ariaBusy = String(shown !== null);
   refreshEpisodes(true);
 }
