@@ -67,7 +67,7 @@ class _Api:
         return self._viewer.page(asked.text("where"), asked.text("sort"), asked.number("page"))
 
     def config(self, asked: _Asked) -> Any:
-        return self._viewer.listing.as_config(asked.text("where"))
+        return self._viewer.as_config(asked.text("where"))
 
     def episode(self, asked: _Asked) -> Any:
         episode, where, sort = map(asked.text, ("episode", "where", "sort"))

@@ -1,6 +1,7 @@
 """The file of labels that the page edits, which other tabs, processes and people may edit too."""
 
 import os
+import re
 import stat
 from collections.abc import Iterable
 from pathlib import Path
@@ -126,3 +127,8 @@ def _check(field: str, value: Any) -> None:
     }.get(field, (f"one of {FIELDS}", None))
     if fits is None or not (fits or value is None):
         raise DatasetError(f"{field}: expected {expected}, found {value!r:.60}.")
+
+
+def names_labels(where: str) -> bool:
+    """Whether a condition uses one of the viewer's own columns, outside of quoted text."""
+    return not set(re.findall(r"'[^']*'|\w+", where.lower())).isdisjoint(FIELDS)

@@ -1,6 +1,7 @@
 """The episode table with the newest labels: filtered, sorted, counted, and offered as config."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..pipeline.choosing.table import Table
 from ..storage.files import expand
 from ..storage.labels import Labels
 from .episodes import Dataset, feeds_in
-from .labelling import FIELDS, LabelFile
+from .labelling import FIELDS, LabelFile, names_labels
 from .values import plain
 
 PAGE_ROWS = 100
@@ -79,26 +80,38 @@ class Listing:
             "matching": int(met.sum()),
         }
 
-    def as_config(self, where: str) -> dict[str, Any]:
+    def as_config(self, where: str, has_error: Callable[[str], bool]) -> dict[str, Any]:
         """The options that apply a filter to training. They are tried, since those may choose otherwise."""
         now, earlier = self._now(), self._feed.options.where
         options: dict[str, Any] = (
             {"labels": str(self._file.path)} if self._file.path.exists() else {}
         )
-        options["where"] = f"({earlier}) AND ({where})" if isinstance(earlier, str) else where
+        is_further = isinstance(earlier, str) and earlier != where
+        options["where"] = f"({earlier}) AND ({where})" if is_further else where
         text = yaml.safe_dump(options, allow_unicode=True, sort_keys=False, width=10**6)
         shown = {now.table.ids[row] for row in np.flatnonzero(self._met(now, where)).tolist()}
         try:
             feeds = feeds_in(self._feed.with_options(**options)).items()
             stores = {f"{name}/" * bool(name): feed.readable_episodes() for name, feed in feeds}
         except DatasetError as error:
-            return {"text": text, "refusal": str(error)}
+            return {"text": text, "refusal": f"{self._cause_of_refusal(options['where'])}{error}"}
         chosen = {prefix + own for prefix, data in stores.items() for own in data.ids}
         # A filter judges only the episodes that open, so it gets past none of the others.
         pairs = zip(stores.values(), feeds, strict=True)
         unopened = sum(len(data.skipped) for data, (_, own) in pairs if not own.options.skip_broken)
+        if not all(own.options.skip_broken for _, own in feeds):
+            unopened += sum(has_error(own) for own in chosen & self._places.keys())
+        given = self._feed.options.labels
+        replaced = None if self._reads_file or "labels" not in options else given and str(given)
         counts = {"chosen": len(chosen), "differing": len(chosen ^ shown), "unopened": unopened}
-        return {"text": text} | counts
+        return {"text": text, "replaced": replaced} | counts
+
+    def _cause_of_refusal(self, where: str) -> str:
+        if names_labels(where) and not self._file.path.exists():
+            return "No label is saved yet. "
+        if "split" in where.lower():
+            return "It filters before it splits. "
+        return "It filters each dataset on its own. " * isinstance(self._feed, MixedFeed)
 
     @property
     def _reads_file(self) -> bool:

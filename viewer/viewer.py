@@ -15,7 +15,7 @@ from ..storage.labels import Labels
 from ..storage.remote.secrets import scrubbed
 from .checking import Checking
 from .episodes import Dataset, Episode, feeds_in, find
-from .labelling import LabelFile
+from .labelling import LabelFile, names_labels
 from .listing import Listing
 from .samples import Sampler
 from .values import plain
@@ -33,8 +33,12 @@ class Viewer:
         given = feed.options.labels
         if labels is None and given is not None and str(given).lower().endswith(".csv"):
             labels = given
-        if labels is not None and given is not None and expand(given) == expand(labels):
-            feed = feed if expand(labels).exists() else feed.with_options(labels=None)
+        is_given = labels is not None and given is not None and expand(given) == expand(labels)
+        if is_given and labels and not expand(labels).exists():
+            # A filter on labels that nobody has made yet leaves nothing out.
+            where = feed.options.where
+            needs_them = isinstance(where, str) and names_labels(where)
+            feed = feed.with_options(labels=None, where=None if needs_them else where)
         self._datasets = [Dataset(name, own) for name, own in feeds_in(feed).items()]
         roots = [reader.root for dataset in self._datasets for reader in dataset.stored.readers]
         # Two parts of a path, since the last is often just `data`.
@@ -65,6 +69,12 @@ class Viewer:
     def page(self, where: str, sort: str, number: int) -> dict[str, Any]:
         page = self.listing.page(where, sort, number)
         return page | {"problems": [self.problems(row[0]) for row in page["rows"]]}
+
+    def as_config(self, where: str) -> dict[str, Any]:
+        def has_error(episode_id: str) -> bool:
+            return any(each["severity"] == "error" for each in self.problems(episode_id))
+
+        return self.listing.as_config(where, has_error)
 
     def problems(self, episode_id: str) -> list[dict[str, Any]]:
         """That an episode does not open is known before any check."""

@@ -207,7 +207,6 @@ def test_broken_episodes_give_their_errors_and_the_rest_work(serve, tmp_path):
     (root / "episode_1.hdf5").write_bytes(b"cut")
     client = serve(create("aloha", root=root, val_fraction=0))
     assert client.column("length") == [4, None, 4, 4]
-    assert client.get("config", where="length > 1")["unopened"] == 1
     assert (
         "episode_1.hdf5: file: expected" in client.get("episode", episode="episode_1.hdf5")["error"]
     )
@@ -219,6 +218,7 @@ def test_broken_episodes_give_their_errors_and_the_rest_work(serve, tmp_path):
     assert rows_of(windows_of(sample)[STATE]["raw"]).tolist() == [[3, 1, 301]]
     errors = [(f["episode"], f["kind"], f["step"]) for f in client.findings() if f["episode"]]
     assert errors == [("episode_2.hdf5", "not finite", 1), ("episode_1.hdf5", "unreadable", None)]
+    assert client.get("config", where="length > 1")["unopened"] == 2
 
 
 def test_a_depth_map_plays_as_a_camera(serve, tmp_path):
@@ -305,3 +305,15 @@ def test_a_sample_has_every_part_of_a_shipped_configs_batch(serve, examples, con
     sample = client.get("sample", episode=episode)
     sample = client.get("sample", episode=episode, step=sample.get("nearest", 0))
     assert [leaf["shape"] for leaf in sample["batch"] if "shape" in leaf] == shapes
+
+
+def test_a_config_may_filter_on_labels_that_are_still_to_be_made(serve, tmp_path):
+    root, where = fakes.write_aloha(tmp_path / "data", fakes.episodes([2, 2])), "keep IS NOT FALSE"
+    client = serve(create("aloha", root=root, labels="labels.csv", where=where))
+    assert client.column("id") == ["episode_0.hdf5", "episode_1.hdf5"]
+    assert client.get("config", where=where)["refusal"].startswith("No label is saved yet. ")
+    client.label("episode_0.hdf5", "keep", False)
+    other = serve(create("aloha", root=root, labels="labels.csv", where=where), "other.csv")
+    other.label("episode_1.hdf5", "score", 2)
+    offered = other.get("config", where=where)
+    assert (offered["replaced"], offered["text"].count(where)) == ("labels.csv", 1)

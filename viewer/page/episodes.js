@@ -99,14 +99,15 @@ async function showConfig() {
   $("#config").showModal();
   const outcome = await askConfig({ where: place.where });
   if (!outcome) return;
-  const { text, refusal, chosen, differing, unopened } = outcome.answer ?? { refusal: outcome.error.message };
+  const { text, refusal, chosen, differing, unopened, replaced } = outcome.answer ?? { refusal: outcome.error.message };
   $("#config-text").textContent = text ?? "";
   $("#copy").disabled = !text;
-  if (refusal) return verdict("message error", `Training would refuse this. It filters before it splits, and each dataset of a mixture on its own. ${refusal}`);
+  if (refusal) return verdict("message error", `Training would refuse this. ${refusal}`);
   const chooses = `These options choose ${counted(chosen, "episode")}`;
-  if (unopened) return verdict("message warning", `${chooses}. Training also needs skip_broken or exclude, since ${counted(unopened, "episode")} cannot be opened.`);
+  if (unopened) return verdict("message warning", `${chooses}. Training also needs skip_broken or exclude, since ${counted(unopened, "episode")} cannot be read.`);
+  if (replaced) return verdict("message warning", `${chooses}. They replace the config's labels, ${replaced}.`);
   if (differing) return verdict("message warning", `${chooses}, which differ from the table's in ${grouped(differing)}. Other options have a say too, and a mixture filters each dataset on its own.`);
-  verdict("message good", `${chooses}, the same as the table shows.`);
+  verdict("message good", `${chooses}, the same as the table shows. Their split is drawn anew, unless split_method is hash.`);
 }
 
 async function copyConfig() {
