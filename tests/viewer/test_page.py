@@ -412,3 +412,11 @@ def test_back_marks_the_row_and_sorting_keeps_what_is_typed(visit, serve, root):
     page.click("th:has-text('length') button")
     expect(ids_in(page).first).to_have_text("2")
     expect(page.locator("#where")).to_have_value("length >")
+
+
+@pytest.mark.parametrize("query", ["", "?episode=4", "?episode=4&view=model"])
+def test_every_control_fits_into_half_a_screen(visit, serve, root, query):
+    page = visit(serve(create("lerobot", root=root)).address + query)
+    page.set_viewport_size({"width": 680, "height": 720})
+    page.wait_for_selector("#rows a:visible, .plot .point:visible, .window:visible")
+    assert page.evaluate("document.documentElement.scrollWidth") == 680
