@@ -59,7 +59,7 @@ def read_foreign(path: Path, content: Any, wanted: str | None) -> Foreign | None
         if path.suffix.lower() == ".safetensors":
             return _with_usual_modes("lerobot", _tensors(path))
         # GR00T keeps its `__fingerprints__` beside the features.
-        content = {key: own for key, own in content.items() if not key.startswith("_")}
+        content = {key: own for key, own in content.items() if not _is_remark(key, own)}
         if "norm_stats" in content:
             return _with_usual_modes("openpi", _renamed("openpi", content["norm_stats"]))
         if isinstance(content.get("steps"), list):
@@ -86,6 +86,10 @@ def read_foreign(path: Path, content: Any, wanted: str | None) -> Foreign | None
         raise
     except (AttributeError, KeyError, TypeError, ValueError, StopIteration):
         return None
+
+
+def _is_remark(key: str, own: Any) -> bool:
+    return key.startswith("__") or (key.startswith("_") and not isinstance(own, dict))
 
 
 def for_feature(

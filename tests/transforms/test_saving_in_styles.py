@@ -113,3 +113,11 @@ def test_keys_with_an_underscore_are_no_features(tmp_path, style):
         json.dumps(json.loads(path.read_text()) | {"__fingerprints__": {"action": "ab"}})
     )
     assert_same(all_samples("aloha", root, normalize=None, stats_file=path), expected)
+
+
+def test_a_datasets_name_may_start_with_an_underscore(tmp_path):
+    own = {n: {"action": {"mean": [m, m], "std": [1, 1]}} for n, m in (("_mine", 1), ("other", 2))}
+    (path := tmp_path / "stats.json").write_text(json.dumps(own | {"_comment": "two"}))
+    root, options = fakes.write_aloha(tmp_path / "data"), {"normalize": {"action": "mean_std"}}
+    module = create("aloha", root=root, stats_file=f"{path}#_mine", **options)
+    assert module.stats["action"]["mean"].tolist() == [1, 1]
