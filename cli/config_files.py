@@ -10,7 +10,8 @@ import yaml
 from ..storage.files import read_metadata
 from .errors import UsageError, no_yaml
 
-_OCTAL = re.compile(r"0[0-7]+")
+_PADDED = re.compile(r"0[0-9]+")
+_INT = "tag:yaml.org,2002:int"
 
 
 def config_text(path: Path) -> str:
@@ -28,9 +29,19 @@ def config_text(path: Path) -> str:
     for node in _nodes(document, set()):
         if isinstance(node, yaml.MappingNode):
             _warn_of_repeated_keys(path, node)
-        elif node.tag.endswith(":int") and _OCTAL.fullmatch(node.value):
-            node.value = str(int(node.value))  # As in LeRobot's episode_000010.
+            # With an 8 or a 9 it is text to YAML, which suits a camera's serial number.
+            for ids in (own for key, own in node.value if key.value in ("include", "exclude")):
+                for each in _nodes(ids, set()):
+                    _unpad(each)
+        elif node.tag == _INT:
+            _unpad(node)
     return yaml.serialize(document) if document else ""
+
+
+def _unpad(node: yaml.Node) -> None:
+    """YAML takes the 000010 of LeRobot's episode_000010 for an octal number."""
+    if isinstance(node, yaml.ScalarNode) and not node.style and _PADDED.fullmatch(node.value):
+        node.tag, node.value = _INT, str(int(node.value))
 
 
 def _nodes(node: yaml.Node | None, seen: set[int]) -> Iterator[yaml.Node]:

@@ -1,10 +1,8 @@
 """What the data tools share: their arguments, and the DataModule that those describe."""
 
 import argparse
-import json
 import os
 import warnings
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +21,7 @@ from .config_files import config_text
 from .errors import UsageError, no_yaml
 from .names import class_path, register_short_names
 from .quiet import quiet_lightning, show_our_log
-from .quoting import with_texts_quoted
+from .quoting import as_argument, with_texts_quoted
 
 CHUNKS = {"class_path": "robofeed.collate.WindowCollator", "init_args": {"action_steps": 16}}
 """The collator for a path that comes without a config."""
@@ -64,10 +62,9 @@ def parse(
     data_parser = jsonargparse.ArgumentParser(exit_on_error=False)
     data_parser.add_subclass_arguments(RobotDataModule, "data", required=True)
     options.sections = _sections(options.source, options.format, defaults, overrides)
-    as_json = partial(json.dumps, default=str, ensure_ascii=False)
-    section = as_json(options.sections["data"])
+    section = as_argument(options.sections["data"])
     dotted = [
-        f"--{key}={value if isinstance(value, str) else as_json(value)}"
+        f"--{key}={value if isinstance(value, str) else as_argument(value)}"
         for key, value in options.sections.items()
         if str(key).startswith("data.")
     ]

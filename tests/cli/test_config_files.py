@@ -17,16 +17,16 @@ def write_config(tmp_path, *lines, name="lerobot"):
 
 
 def test_leading_zeros_make_no_octal_number(tool, tmp_path):
-    config = write_config(tmp_path, "include: [000007, 000010, 000011]", "val_fraction: 0")
-    assert tool("inspect", config, "--json")["split"]["train"] == ["7", "10", "11"]
+    config = write_config(tmp_path, "include: [000008, 000010, 000011]", "val_fraction: 0")
+    assert tool("inspect", config, "--json")["split"]["train"] == ["8", "10", "11"]
     tool("fit", "-c", config, "--trainer.max_steps=1")
     printed = yaml.safe_load(Path("lightning_logs/version_0/config.yaml").read_text())
-    assert list(map(int, printed["data"]["init_args"]["include"])) == [7, 10, 11]
+    assert list(map(int, printed["data"]["init_args"]["include"])) == [8, 10, 11]
 
 
 def test_an_emoji_reaches_the_tools(tool, tmp_path):
-    report = tool("inspect", write_config(tmp_path, "default_task: pick 🍎"), "--json")
-    assert report["config"]["data"]["init_args"]["default_task"] == "pick 🍎"
+    report = tool("inspect", write_config(tmp_path, r'default_task: "pick\x92 🍎"'), "--json")
+    assert report["config"]["data"]["init_args"]["default_task"] == "pick\x92 🍎"
 
 
 def test_a_key_that_stands_twice_is_named(tool, tmp_path):
