@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ LANGUAGE_FILES = ("instructions.json", "expanded_instruction_gpt-4-turbo.json")
 
 _LEADING = (ACTION_KEY, STATE_KEY)
 _PER_STEP = (STATE_KEY, BASE_KEY, "observations/qvel", "observations/effort")
+_LEAST_ENCODED_BYTES = 64
 _CAMERA_GROUPS = ("observations/images", "observations/rgb_images")
 _DEPTH_GROUPS = ("observations/images_depth", "observations/depth_images", "observations/depth")
 
@@ -162,9 +164,9 @@ def _stored_language(
             dataset = with_filters(datasets[key])
             if dataset.shape not in ((length,), (length, 1)):
                 return text_of(dataset[(0,) * dataset.ndim])
-            texts = list(map(text_of, dataset[()].ravel()))
-            # Some recorders fill in only the first row.
-            return texts if set(texts) - {texts[0], ""} else texts[0]
+            # Some recorders fill in only the rows in which it changes.
+            texts = list(accumulate(map(text_of, dataset[()].ravel()), lambda old, new: new or old))
+            return texts if len(set(texts)) > 1 else texts[0]
     for key in LANGUAGE_KEYS:
         if isinstance(value := file.attrs.get(key), str | bytes):
             return text_of(value)
@@ -194,7 +196,8 @@ def read_instruction(path: Path) -> str:
 def _holds_pictures(dataset: h5py.Dataset, length: int) -> bool:
     if not has_byte_rows(dataset):
         return picture_size(dataset.shape[1:]) is not None
-    if len(dataset) != length or dataset.shape[1:] > (MOST_ENCODED_BYTES,):
+    is_narrow = dataset.ndim == 2 and dataset.shape[1] < _LEAST_ENCODED_BYTES
+    if is_narrow or len(dataset) != length or dataset.shape[1:] > (MOST_ENCODED_BYTES,):
         return False
     # The first row is blank if the camera was slow to start.
     rows = (bytes(with_filters(dataset)[row]) for row in (0, length // 2, length - 1))

@@ -104,7 +104,7 @@ class AlohaReader(Reader):
 
     def describe(self, episode_id: str) -> Episode | None:
         path = self._folder / episode_id
-        found = self._notes.about(path, ["aloha episode", 8], lambda: layout.survey(path))
+        found = self._notes.about(path, ["aloha episode", 9], lambda: layout.survey(path))
         if found is None:
             return None
         arrays, faults = found["arrays"], found["faults"]

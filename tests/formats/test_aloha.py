@@ -348,8 +348,8 @@ def test_a_velocity_of_one_row_is_no_constant(tmp_path):
 def test_an_instruction_may_change_within_an_episode(tmp_path, changing):
     expected = []
     for number, episode in enumerate(fakes.episodes([3, 3, 3])):
-        texts = ["pick", "pick", "place"] if number in changing else ["push", "", ""]
-        expected += texts if number in changing else ["push"] * 3
+        texts = ["pick", "", "place"] if number in changing else ["push", "", ""]
+        expected += ["pick", "pick", "place"] if number in changing else ["push"] * 3
         path = tmp_path / f"episode_{number}.hdf5"
         fakes.write_aloha_file(path, episode, language_instruction=np.array(texts, "S"))
     for _ in ("first start", "from notes"):
