@@ -6,10 +6,11 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ..episodes.errors import mismatch
-from ..storage.hdf5 import foreign_filters
+from ..episodes.errors import DatasetError, mismatch
+from ..storage.hdf5 import with_filters
 
 _LEAST_ROWS = 2
+_ACTIONS = ("action", "actions")
 
 
 def first_blank_row(arrays: Iterable[Any]) -> int | None:
@@ -36,9 +37,15 @@ def blank_fault(path: object, what: str, row: int) -> str:
 def blank_faults(path: object, datasets: dict[str, h5py.Dataset]) -> dict[str, str]:
     """By key, for the written arrays of one episode that have a row for each step."""
     numbers = {key: own for key, own in datasets.items() if own.dtype.kind in "fiub"}
-    # The actions come first, since the first array that goes on settles it.
-    in_order = (numbers[key] for key in sorted(numbers, key=lambda key: "action" not in key))
-    row = first_blank_row(own for own in in_order if not (own.chunks and foreign_filters(own)))
-    if row is None:
+    # The first array that goes on settles it, so others than the actions are seldom read.
+    order = sorted(numbers, key=lambda key: (key not in _ACTIONS, numbers[key].shape[2:], key))
+    try:
+        row = first_blank_row(with_filters(numbers[key]) for key in order)
+        others = (with_filters(own) for own in datasets.values() if own.dtype.kind in "SO")
+        if row is None or any(
+            bytes(value).strip(b"\0") for own in others for value in own[-1:].flat
+        ):
+            return {}
+    except DatasetError:  # A filter is missing, which matters only if that array is used.
         return {}
     return {key: blank_fault(path, repr(str(own.name)[1:]), row) for key, own in numbers.items()}

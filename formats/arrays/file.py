@@ -69,7 +69,7 @@ class EpisodeFile:
     ) -> None:
         self.path, self._notes, self._cache, self._listings = path, notes, cache, listings
         found: contents.Survey = notes.about(
-            path, ["arrays episode", 8], lambda: contents.survey(path, cache, notes.pins)
+            path, ["arrays episode", 9], lambda: contents.survey(path, cache, notes.pins)
         )
         self.links = {key: found["arrays"][key].get("fault") for key in found["links"]}
         template = settings.metadata

@@ -71,7 +71,7 @@ class ManiSkillReader(GroupReader):
         record = self._records[episode_id.removesuffix(group)]
         if fault := record.damage or record.faults.get(group):
             raise DatasetError(fault)
-        topic = [self.title, "trajectory", group, 5]
+        topic = [self.title, "trajectory", group, 6]
         found = self._notes.about(path, topic, lambda: survey_trajectory(path, group))
         if (steps := self._values(episode_id).get("elapsed_steps")) not in (None, found["length"]):
             claims = f"the JSON gives {episode_id!r} {steps} steps, but it has {found['length']}"

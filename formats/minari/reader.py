@@ -79,7 +79,7 @@ class MinariReader(GroupReader):
 
     def describe(self, episode_id: str) -> Episode:
         path, group = self._locate(episode_id)
-        topic = [self.title, group, self._spaces_id, 5]
+        topic = [self.title, group, self._spaces_id, 6]
         found = self._notes.about(path, topic, lambda: self._survey(path, group))
         episode = self._episode(episode_id, found)
         self._compare_steps(

@@ -77,7 +77,7 @@ class RobomimicReader(GroupReader):
 
     def describe(self, episode_id: str) -> Episode:
         path, group = self._locate(episode_id)
-        found = self._notes.about(path, [self.title, group, 5], lambda: survey_demo(path, group))
+        found = self._notes.about(path, [self.title, group, 6], lambda: survey_demo(path, group))
         if found["declared"] not in (None, found["length"]):
             claims = f"num_samples is {found['declared']}, but there are {found['length']} actions"
             self.remark("num_samples", f"{claims}, first in {episode_id!r}. The actions count.")

@@ -58,3 +58,11 @@ def test_a_replay_buffer_that_is_not_full_gives_its_recorded_rows(tmp_path, rows
     assert list(create("d4rl", root=tmp_path, skip_broken=True).skipped_episodes) == ["3"]
     served = all_samples("d4rl", tmp_path, skip_broken=True)[ACTION][:, 0]
     assert served.tolist() == stored["actions"][:rows].tolist()
+
+
+@pytest.mark.parametrize("storage", ["raw", "variable", "bytes"])
+def test_an_arm_may_rest_at_zero_while_its_camera_goes_on(tmp_path, storage):
+    fakes.write_aloha(tmp_path, DATA, storage=storage)
+    for array in ("action", "qpos"):
+        blank(tmp_path / "episode_1.hdf5", "/", 4, only=array)
+    assert all_samples("aloha", tmp_path)[ACTION][9:11, 0, 1].tolist() == [3.5, 0]
