@@ -1,6 +1,7 @@
 """One file of flat arrays, and the episodes that its flags cut it into."""
 
 import math
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -96,9 +97,10 @@ class FlatFile:
     @property
     def overruled_terminals(self) -> int:
         """In how many rows `masks` say otherwise, where both tell of a terminal state."""
-        if self.is_ogbench or TERMINALS not in self.shapes or not self._has_flags(_MASKS):
-            return 0
-        return int((self._flag(TERMINALS) == self._flag(_MASKS)).sum())
+        with suppress(DatasetError):  # Odd `masks` are refused only where they are used.
+            if not self.is_ogbench and TERMINALS in self.shapes and self._has_flags(_MASKS):
+                return int((self._flag(TERMINALS) == self._flag(_MASKS)).sum())
+        return 0
 
     def bounds(self, number: int) -> tuple[int, int]:
         """An episode's first row, and its number of steps."""

@@ -217,3 +217,10 @@ def test_masks_that_overrule_terminals_are_named(tmp_path, caplog):
     assert "disagree" not in caplog.text
     create("d4rl", root=write_d4rl(tmp_path, masks=np.ones(len(terminals)))).setup("fit")
     assert f"'masks' and 'terminals' disagree in {terminals.sum()} rows" in caplog.text
+
+
+def test_masks_of_discounts_matter_only_to_the_flags(tmp_path):
+    module = create("d4rl", root=write_d4rl(tmp_path, masks=np.full(78, 0.99)))
+    assert module.episode("0")["action"].tolist() == fakes.action(0, np.arange(5)).tolist()
+    with pytest.raises(DatasetError, match="'masks': expected 0 or 1"):
+        module.episode("0")["next.done"]
