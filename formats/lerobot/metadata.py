@@ -180,13 +180,20 @@ class Metadata:
         """They may outrun the episodes that are there. Where they overlap, the last counts."""
         return ((chosen, SPLIT_NAMES.get(name)) for name, chosen in self._named_ranges())
 
-    def split_overlaps(self) -> Iterator[str]:
+    def split_faults(self) -> Iterator[str]:
+        for name, text in self._stored_splits().items():
+            if text and SPLIT_NAMES.get(name) in ("val", "test") and not _RANGE.fullmatch(text):
+                yield (
+                    f"the split {name!r} of {INFO} is {text!r} and no range such as '10:12', so it "
+                    "holds nothing out."
+                )
         for (name, one), (later, other) in combinations(self._named_ranges(), 2):
             is_shared = max(one.start, other.start) < min(one.stop, other.stop)
             if is_shared and SPLIT_NAMES.get(name) != SPLIT_NAMES.get(later):
+                first, second = (self._stored_splits()[own] for own in (name, later))
                 yield (
-                    f"the splits {name!r} ({one.start}:{one.stop}) and {later!r} "
-                    f"({other.start}:{other.stop}) of {INFO} overlap. There, {later!r} counts."
+                    f"the splits {name!r} ({first}) and {later!r} ({second}) of {INFO} overlap. "
+                    f"There, {later!r} counts."
                 )
 
     def read_tasks(self) -> dict[int, str]:
@@ -210,16 +217,16 @@ class Metadata:
                 path, "tasks", "task_index and task", repr(error), "Correct it."
             ) from error
 
-    def _named_ranges(self) -> Iterator[tuple[str, range]]:
+    def _stored_splits(self) -> dict[str, str]:
         if not isinstance(splits := self.info.get("splits") or {}, dict):
             raise mismatch(self.root / INFO, "splits", "ranges by name", splits, "Correct it.")
-        for given, text in splits.items():
-            name = given.strip().lower()
-            if ends := _RANGE.fullmatch(str(text)):
-                yield name, range(int(ends[1] or 0), int(ends[2] or _NO_END))
-            elif text and SPLIT_NAMES.get(name) in ("val", "test"):  # Its episodes would train.
-                what, expected = f"split {given!r}", "a range such as '10:12'"
-                raise mismatch(self.root / INFO, what, expected, repr(text), "Correct it.")
+        return {name.strip().lower(): str(text or "") for name, text in splits.items()}
+
+    def _named_ranges(self) -> list[tuple[str, range]]:
+        """One without an end comes first, so that it takes only what the others leave."""
+        found = {name: _RANGE.fullmatch(text) for name, text in self._stored_splits().items()}
+        ranges = {n: range(int(m[1] or 0), int(m[2] or _NO_END)) for n, m in found.items() if m}
+        return sorted(ranges.items(), key=lambda item: item[1].stop != _NO_END)
 
     @cached
     def _listed_tasks(self) -> list[Any]:

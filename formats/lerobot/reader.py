@@ -117,8 +117,8 @@ class LeRobotReader(Reader):
         return self._meta.unfinished | self._rows.unlisted()
 
     def prepare_episodes(self, episode_ids: Sequence[str]) -> None:
-        if overlap := next(self._meta.split_overlaps(), None):
-            self.remark("splits", overlap)
+        for fault in self._meta.split_faults():
+            self.remark(fault, fault)
         if not self._features:
             self._wanted += episode_ids
         if self._snapshot:

@@ -162,10 +162,15 @@ def test_stored_splits_as_people_type_them(tmp_path, version, held_out):
 
 
 @pytest.mark.parametrize("text", ["10-12", [10, 12]])
-def test_a_held_out_split_that_is_no_range_is_refused(tmp_path, text):
+def test_a_held_out_split_that_is_no_range_is_named(tmp_path, caplog, text):
     fakes.write_lerobot(tmp_path, info={"splits": {"train": "0:10", "test": text}})
-    with pytest.raises(DatasetError, match="split 'test': expected a range such as '10:12'"):
-        LeRobotDataModule(tmp_path).setup("fit")
+    LeRobotDataModule(tmp_path).setup("fit")
+    assert f"the split 'test' of meta/info.json is '{text}' and no range" in caplog.text
+
+
+def test_a_range_without_an_end_takes_no_held_out_episodes(tmp_path):
+    fakes.write_lerobot(tmp_path, info={"splits": {"val": "10:12", "train": "0:"}})
+    assert LeRobotDataModule(tmp_path).val_episodes == ["10", "11"]
 
 
 def test_absent_videos_matter_only_if_they_are_asked_for(tmp_path):
