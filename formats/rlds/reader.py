@@ -112,9 +112,7 @@ class RldsReader(Reader):
         if self._leaves[key].encoding == "none":
             if feature.is_image or feature.step_bytes > SCANNED_STEP_BYTES:
                 topic = [record, self._schema, "values", key]
-                count = self._notes.about(
-                    shard.path, topic, lambda: self._numbers(shard, record, key).size
-                )
+                count = self._notes.about(shard.path, topic, lambda: _count(shard, record, key))
                 self._check_count(episode, key, count)
         elif (episode.id, key) in self._odd and self.seekable(episode, key):
             spans = self._spans(episode, key)[: episode.length]
@@ -349,3 +347,14 @@ class RldsReader(Reader):
 
 def _without_open_sizes(feature: Feature) -> Feature:
     return replace(feature, shape=tuple(max(0, size) for size in feature.shape))
+
+
+def _count(shard: Shard, record: int, key: str) -> int:
+    """Of a list of numbers. Each integer ends with its only byte under 128."""
+    kind, spans = shard.spans(record, key)
+    if kind == BYTES:
+        return 0
+    if kind == FLOATS:
+        return int(np.diff(spans).sum()) // 4
+    runs = (np.frombuffer(run, np.int8) for run in read_spans(shard.path, spans.tolist()))
+    return sum(int(np.count_nonzero(run >= 0)) for run in runs)
