@@ -67,17 +67,16 @@ class MemmapFolder:
             fix = "Set filter_interrupts=False to read the whole file as one episode."
             raise mismatch(path, "episode ends", "this file", "none", fix)
         # A frame that failed to encode leaves a spare id behind.
-        if (count := _size(path) // 4) < self.frames:
-            raise mismatch(path, "ids", f"{self.frames} int32 values", count, "Copy it again.")
-        ids = mapped(path, np.int64 if self._has_wide_ids(path) else np.int32, (self.frames,))[:]
+        if (count := _size(path) // (dtype := self._dtype_of_ids(path)).itemsize) < self.frames:
+            raise mismatch(path, "ids", f"{self.frames} {dtype} values", count, "Copy it again.")
+        ids = mapped(path, dtype, (self.frames,))[:]
         return [0, *(np.flatnonzero(ids[1:] != ids[:-1]) + 1).tolist(), self.frames]
 
-    def _has_wide_ids(self, path: Path) -> bool:
+    def _dtype_of_ids(self, path: Path) -> np.dtype:
         """NumPy's default is int64. Ids never fall, so zeros in every second place give it away."""
-        if _size(path) < 8 * self.frames:
-            return False
-        halves = mapped(path, np.int32, (2 * self.frames,))[:]
-        return bool(halves[::2].any() and not halves[1::2].any())
+        pairs = min(path.stat().st_size // 8, self.frames)
+        halves = mapped(path, np.int32, (2 * pairs,))[:] if pairs else np.zeros(0)
+        return np.dtype(np.int64 if not halves[1::2].any() and halves[::2].any() else np.int32)
 
     def _required(self, *keys: str) -> int:
         value = next((value for key in keys if (value := self.number(key)) is not None), None)
@@ -89,11 +88,9 @@ class MemmapFolder:
     def _check_inferred(self, path: Path, width: int) -> None:
         """Where only a file's size tells its width or dtype, a longer file passes for a wider one."""
         segments = as_spelled(self.path / SEGMENTS)
-        ids = (
-            _size(segments) // (8 if self._has_wide_ids(segments) else 4)
-            if segments.exists()
-            else 0
-        )
+        if not segments.exists():
+            return
+        ids = segments.stat().st_size // self._dtype_of_ids(segments).itemsize
         # A few spare ids are usual, but then the file does not divide into as many rows.
         if ids >= 2 * self.frames or (ids > self.frames and width * self.frames % ids == 0):
             expected = f"{self.frames}, the 'num_images' of {METADATA}"

@@ -189,6 +189,9 @@ def test_ids_of_64_bits_give_the_same_episodes(tmp_path):
     expected = all_samples("memmap", fakes.write_memmap(tmp_path))
     np.fromfile(ids := tmp_path / "segment_ids.bin", np.int32).astype(np.int64).tofile(ids)
     assert_same(all_samples("memmap", tmp_path), expected)
+    os.truncate(ids, 77 * 8)
+    with pytest.raises(DatasetError, match="expected 78 int64 values, found 77"):
+        all_samples("memmap", tmp_path)
 
 
 def test_a_halved_file_does_not_pass_for_a_narrower_one(tmp_path):
