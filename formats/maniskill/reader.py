@@ -128,7 +128,7 @@ class ManiSkillReader(GroupReader):
         records = {}
         for prefix in used or files:
             with self.pins.unchanged(path := _json_beside(files[prefix])):
-                records[prefix] = read_record(path)
+                records[prefix] = read_record(path, self._contents(files[prefix])["trajectories"])
             if not path.exists():
                 self.remark("no JSON", f"{path.name} is missing, and with it the episodes' facts.")
         for option in ("control_mode", "obs_mode"):

@@ -1,7 +1,7 @@
 """The JSON file beside a trajectory file."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,14 +24,15 @@ class Record(NamedTuple):
     damage: str | None = None
 
 
-def read_record(path: Path) -> Record:
+def read_record(path: Path, stored: Collection[str]) -> Record:
+    """`stored` names the groups that the trajectory file has."""
     try:
-        return _parsed(path) if path.exists() else Record({}, {})
+        return _parsed(path, stored) if path.exists() else Record({}, {})
     except DatasetError as error:
         return Record({}, {}, damage=f"{error} The episodes are also read if it is removed.")
 
 
-def _parsed(path: Path) -> Record:
+def _parsed(path: Path, stored: Collection[str]) -> Record:
     content = read_json(path)
     try:
         environment = content["env_info"] or {}  # It is null for an unregistered environment.
@@ -49,7 +50,7 @@ def _parsed(path: Path) -> Record:
                 fix = "Remove the wrong entry, or exclude that episode."
                 faults[name] = str(mismatch(path, repr(name), "one entry", found, fix))
         used = {name: mode for name, own in episodes.items() if (mode := own.get("control_mode"))}
-        for usual, _ in Counter(used.values()).most_common(1):
+        for usual, _ in Counter(used[name] for name in stored if name in used).most_common(1):
             # An environment's default mode is not among its options.
             options = options | {"control_mode": options.get("control_mode") or usual}
             for name in (name for name in used if used[name] != usual):

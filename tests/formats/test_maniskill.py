@@ -192,6 +192,7 @@ def test_control_modes_may_not_differ_within_a_file(tmp_path):
         content["episodes"], ["pd_joint_delta_pos", "pd_joint_pos", "pd_joint_pos"], strict=True
     ):
         entry["control_mode"] = mode
+    content["episodes"] += [content["episodes"][0] | {"episode_id": n} for n in (7, 8, 9)]
     path.write_text(json.dumps(content))
     message = "expected 'pd_joint_pos', as in most episodes, found 'pd_joint_delta_pos'"
     assert sound_ones("maniskill", tmp_path, message) == [1, 2]
