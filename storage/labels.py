@@ -19,10 +19,11 @@ PARQUET_SUFFIXES = (".parquet", ".pq")
 NOTE = "note"
 """The column of free text, in which a number or a `yes` is text too."""
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+ ?%?")
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _LOCAL_DATE = re.compile(
-    r"(?!\d{4}-\d\d-\d\d)(\d{1,2}([./ -])(\d{1,2}|[A-Za-z]{3,9})\2(19|20)\d\d"
-    r"|\d{1,2}([/-])(\d{1,2}|[A-Za-z]{3})\5\d\d|20\d\d([./-])\d{1,2}\7\d{1,2}"
-    r"|[A-Za-z]{3,9} \d{1,2}, 20\d\d)\b"
+    rf"(?!\d{{4}}-\d\d-\d\d)(\d\d?[./ -](\d\d?|[a-z]{{3,9}})[./ -](19|20)\d\d"
+    rf"|\d\d?[/-](\d\d?|{_MONTH})[/-]\d\d|20\d\d[/-]\d\d?[/-]\d\d?|{_MONTH} \d\d?, 20\d\d)\b",
+    re.IGNORECASE,
 )
 _ROW_IN_A_CELL = re.compile(r"(?:[\r\n]|^(?=(?s:.*)[,;|]$))([^,;\t|\r\n]+)[,;\t|]")
 

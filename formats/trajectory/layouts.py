@@ -153,7 +153,8 @@ class PaddedTensors(Layout):
     def _read_lengths(self) -> np.ndarray:
         episodes, longest = self.files.outline(self._paths[ACTIONS]).shape[:2]
         self.padded_length = longest
-        for path in (self._file("seq_lengths.pkl"), self._file("seq_lengths.pth")):
+        paths = self._file("seq_lengths.pkl"), self._file("seq_lengths.pth")
+        for path in sorted(paths, key=lambda path: not path.exists()):
             if is_there(path):
                 if (lengths := self.files.load(path)).shape != (episodes,):
                     raise mismatch(

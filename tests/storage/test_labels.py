@@ -168,3 +168,9 @@ def test_rows_that_ditto_marks_have_swallowed_are_named(tmp_path):
     labels = read(tmp_path, 'id,keep,note\na,false,drops\nb,false,"\nc,false,"\n')
     with pytest.warns(UserWarning, match="look like the rows of 'c'. Is there a stray quote"):
         labels.check_ids(["a", "b", "c"], list)
+
+
+@pytest.mark.filterwarnings("error")
+def test_versions_and_names_are_no_dates(tmp_path):
+    labels = read(tmp_path, "id,firmware,rig\n0,2024.1.2,10-arm-01\n")
+    assert labels.columns == {"firmware": {"0": "2024.1.2"}, "rig": {"0": "10-arm-01"}}
