@@ -32,17 +32,6 @@ from .stats_files import checked_stats
 from .storing import description, rebuilt
 from .value_steps import Normalize, Pad
 
-_SETTINGS = (
-    "features",
-    "cameras",
-    "image_size",
-    "image_dtype",
-    "transforms",
-    "encoder",
-    "normalizer",
-    "stored_normalizer",
-)
-
 
 class Processor:
     """Turns live observations into what the model saw in training, and predictions into commands.
@@ -152,13 +141,13 @@ class Processor:
         """Read a file of `save`. The other arguments are those of `from_checkpoint`."""
         content = read_json(existing(path, "processor file"))
         check_version(content if isinstance(content, dict) else {}, path)
-        settings = content.get("processor")
-        if absent := [key for key in _SETTINGS if key not in (settings or ())]:
-            found, fix = f"none of {listing(absent)}", "Save it again."
-            raise mismatch(path, "processor", "all that `save` writes", found, fix)
-        for key in ("normalizer", "stored_normalizer"):
-            checked_stats(path, settings[key].get("stats"))
-        return cls(settings, encoder, transforms, check)
+        try:
+            for key in ("normalizer", "stored_normalizer"):
+                checked_stats(path, content["processor"][key]["stats"])
+            return cls(content["processor"], encoder, transforms, check)
+        except (KeyError, TypeError, AttributeError) as error:
+            expected, fix = "all that `save` writes", "Save it again."
+            raise mismatch(path, "processor", expected, repr(error), fix) from error
 
     def select(self, arrays: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """The features that training's selectors take from whole arrays, given by stored key."""

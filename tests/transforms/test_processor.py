@@ -309,7 +309,7 @@ def test_a_url_is_not_taken_for_a_local_folder(tmp_path):
         ([None, 1], "finite numbers"),
         ([1], "one shape"),
         (["n/a", 1], "numbers by"),
-        (..., "none of 'features'"),
+        (..., "KeyError.'features'"),
     ],
 )
 def test_a_processor_file_that_was_edited_wrongly_is_refused(tmp_path, mean, message):
