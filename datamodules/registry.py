@@ -1,13 +1,16 @@
 """DataModules by name."""
 
 import inspect
+from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from ..episodes import Reader
 from ..episodes.errors import check_choice
-from ..formats.registry import detect, format_names, registered_class
+from ..formats.registry import detect_among, format_names, registered_class
 from ..formats.source import Roots, options_of
+from ..storage import Cache
 from .aloha import AlohaDataModule
 from .arrays import ArraysDataModule
 from .base import FormatDataModule
@@ -49,6 +52,14 @@ DATAMODULES: dict[str, Any] = {**FORMATS, "mixture": MixtureDataModule}
 def create(name: str, **options: Any) -> Any:
     """Build the DataModule that is called `name`, such as `create("aloha", root="data")`."""
     return datamodule_class(name)(**options)
+
+
+def detect(
+    root: str | Path, storage_options: Mapping[str, Any] | None = None, cache: Cache | None = None
+) -> str:
+    """The name of the format that `root` holds."""
+    readers = {name: kind.reader_class for name, kind in FORMATS.items()}
+    return detect_among(readers, root, storage_options, cache)
 
 
 def datamodule_names() -> list[str]:

@@ -79,10 +79,20 @@ def detect(
     root: str | Path, storage_options: Mapping[str, Any] | None = None, cache: Cache | None = None
 ) -> str:
     """The name of the format that `root` holds."""
+    return detect_among(BUILT_IN, root, storage_options, cache)
+
+
+def detect_among(
+    readers: Mapping[str, type[Reader]],
+    root: str | Path,
+    storage_options: Mapping[str, Any] | None,
+    cache: Cache | None,
+) -> str:
+    """These readers are asked before other packages'."""
     path = located(root, "root", storage_options, cache)
     # Listing other packages' formats takes longer than a small dataset's whole start.
     with outages_raised():
-        name = _recognize(path, (name for name in BUILT_IN if name != _LAST))
+        name = next((n for n in readers if n != _LAST and readers[n].recognizes(path)), None)
         if name := name or _recognize(path, [*_plugins(), _LAST]):
             return name
     found, names = unknown.survey(path)

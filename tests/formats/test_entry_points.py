@@ -9,6 +9,8 @@ import pytest
 import yaml
 from helpers import python
 
+from robofeed.datamodules import AlohaDataModule, detect, registry
+
 PACKAGE = """
 import numpy as np
 
@@ -136,3 +138,18 @@ def test_an_edit_to_a_readers_code_is_noticed(run):
     for factor, expected in (("1", "[2. 3.]"), ("10", "[20. 30.]")):
         Path("edited.py").write_text(PACKAGE.replace("self.scale *", f"{factor} *"))
         assert run("-c", code).strip() == expected
+
+
+def test_a_program_may_add_a_format_to_those_that_are_detected(tmp_path, monkeypatch):
+    class MarkedReader(AlohaDataModule.reader_class):
+        @classmethod
+        def recognizes(cls, root):
+            return (root / "marker").exists()
+
+    monkeypatch.setitem(
+        registry.FORMATS,
+        "marked",
+        type("Marked", (AlohaDataModule,), {"reader_class": MarkedReader}),
+    )
+    (tmp_path / "marker").touch()
+    assert detect(tmp_path) == "marked"
