@@ -1,6 +1,7 @@
 """Compute the training episodes' statistics, print them, and save them for `stats_file`."""
 
 import logging
+from functools import partial
 
 import numpy as np
 
@@ -26,9 +27,10 @@ def run(command: str, arguments: list[str]) -> None:
     )
     parser.add_argument("--style", choices=OWNERS, help="write that project's file")
     options, module = parse(parser, arguments)
-    reports, out = {}, checked_out(options.out, module, lambda path, _: is_saved_stats(path))
+    checked = partial(checked_out, module=module, is_own=lambda path, _: is_saved_stats(path))
+    reports, out = {}, checked(options.out)
     for name, dataset in datasets_of(module).items():
-        path = out.with_stem(f"{out.stem}_{name}") if name else out
+        path = checked(out.with_stem(f"{out.stem}_{name}")) if name else out
         dataset.save_stats(path, *[options.style] * bool(options.style))
         reports[name] = to_plain(dataset.stats)
         if source := dataset.stats_file:

@@ -199,3 +199,12 @@ def test_stats_says_when_its_numbers_come_from_a_file(tool, root, caplog):
     assert "not the data's own" not in caplog.text
     tool("stats", root, "--data.stats_file", "stats.json", "--out", "other.json")
     assert "stats.json, not the data's own" in caplog.text
+
+
+def test_a_mixtures_stats_replace_no_file_of_a_dataset(tool, root):
+    part = {"class_path": "aloha", "init_args": {"root": str(root)}}
+    config = {"data": {"class_path": "mixture", "init_args": {"datasets": {"a": part}}}}
+    Path("mix.yaml").write_text(yaml.safe_dump(config))
+    (theirs := root / "notes_a.json").write_text("{}")
+    tool("stats", "mix.yaml", "--out", root / "notes.json", status=2)
+    assert theirs.read_text() == "{}"
