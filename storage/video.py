@@ -9,6 +9,7 @@ import numpy as np
 
 from ..episodes.cached import cached
 from ..episodes.errors import import_extra, mismatch
+from ..episodes.garbage import collection_paused
 from ..episodes.reader import Span
 from .decoders import Track, borrowed, close_decoders
 from .mp4 import read_tables
@@ -19,7 +20,8 @@ from .video_index import VideoIndex, frame_size, open_video, survey, video_error
 
 def import_decoder() -> None:
     """Ahead of reading, since each worker would import it again, and a thread does so slower."""
-    import_extra("av", "video")
+    with collection_paused():
+        import_extra("av", "video")
 
 
 class Video:
