@@ -27,7 +27,7 @@ from .choosing.table import Table
 from .exporting.export import export
 from .exporting.options import ExportOptions
 from .loading.fetching import Fetcher
-from .loading.host import Host, Stage, batch_counter, calling_trainer
+from .loading.host import Host, Stage, calling_trainer
 from .loading.loader import BatchLoader, Route, TrainLoader
 from .loading.workers import ImageWork, crew_for, warn_if_shared_memory_is_short
 from .options import Loading
@@ -297,7 +297,7 @@ class BaseFeed(ABC, Generic[OwnOptions]):
             return Progress()
         trainer = host.trainer if host.is_fitting else self._resuming_or_overfitting_caller()
         self._check_loader(stage, host, built_on)
-        self.progress.counter = batch_counter(trainer)
+        self.progress.counter = trainer and trainer.fit_loop.epoch_loop.batch_progress
         self._check_resuming()
         nodes = None
         if self.options.shuffle_window:
@@ -313,8 +313,8 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         sampler.start = Mark() if trainer and trainer.overfit_batches else start
         if (caller := calling_trainer()) and not caller.training:
             return Progress()  # Validating on the training data does not use it up.
-        if not trainer and (counter := batch_counter(caller)):
-            self.progress.renumber(counter.total.processed)
+        if caller and not trainer:
+            self.progress.renumber(caller.fit_loop.epoch_loop.batch_progress.total.processed)
         return self.progress
 
     def _check_resuming(self, beside_additions: bool = False) -> None:

@@ -92,16 +92,6 @@ def usable_cores(local_ranks: int | None = None) -> int:
     return max(1, cores // (local_ranks or int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 
-def batch_counter(trainer: Any) -> Any:
-    """A Trainer's count of steps, unless a step may take any number of batches."""
-    if trainer is None:
-        return None
-    step = inspect.signature(trainer.lightning_module.training_step)
-    return (
-        None if "dataloader_iter" in step.parameters else trainer.fit_loop.epoch_loop.batch_progress
-    )
-
-
 def nodes_of_calling_fabric() -> int | None:
     """Of the Fabric that is setting a loader up, if one is. Its own launcher tells nobody."""
     frame = inspect.currentframe()

@@ -156,6 +156,9 @@ class Progress:
         for known in (self.delivered, self._restored):
             if known.batches == trained:
                 return known
+        if 0 < trained - self._start.batches < self.batches_delivered - 1:
+            # Each step takes several batches from its `dataloader_iter`.
+            return Mark(trained, self.delivered.sample)
         # A Trainer that is behind us started afresh, as in fine-tuning.
         start = self._start if self._start.batches <= trained else Mark()
         return self._pace.advance(start, trained - start.batches) if self._pace else start

@@ -267,3 +267,4 @@ def test_a_step_that_takes_two_batches_repeats_none(folder):
     module = data("masks", folder, batches_per_epoch=4)
     seen = fit(module, Greedy, max_epochs=2, limit_val_batches=0)["train"]
     assert_same(seen, list(data("masks", folder, batches_per_epoch=8).train_dataloader()))
+    assert_same(fit(module, Greedy, max_epochs=1, limit_val_batches=0)["train"], seen[:4])
