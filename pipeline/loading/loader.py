@@ -66,16 +66,18 @@ class BatchLoader(DataLoader[Any]):
             **route.settings,
         )
         self.route, self._sampler = route, sampler
+        self._running: WeakSet[_Iteration] = WeakSet()
         # Accelerate makes a loader of its own from this, and deals its batches to the ranks.
         ahead = self.num_workers * (self.prefetch_factor or 0)
         vars(self)["batch_sampler"] = EveryRank(sampler, batches_ahead=ahead)
 
     def __getstate__(self) -> dict[str, Any]:
         # A generator does not survive the way to a spawned process.
-        return vars(self) | {"generator": None}
+        return vars(self) | {"generator": None, "_running": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, generator=torch.Generator().manual_seed(state["route"].seed))
+        self._running = WeakSet()
 
     @property
     def _auto_collation(self) -> bool:
@@ -85,14 +87,20 @@ class BatchLoader(DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # pyright: ignore[reportIncompatibleMethodOverride]
         report, count = self._sampler.begin().reporter(), 0
         ahead = self.route.batches_ahead or self.num_workers
-        for count, batch in enumerate(self.dataset.delivered(iter(self._batches()), ahead), 1):
+        batches = self.dataset.delivered(iter(self._batches()), ahead)
+        length = len(self)
+        self._running.add(iteration := _Iteration())
+        for count, batch in enumerate(batches, 1):
             report(count)
+            if count == length:  # Lightning asks for no more, and may keep the iterator.
+                self._running.discard(iteration)
             yield batch
         report(count)
 
     def _batches(self) -> Iterable[Any]:
         if self.num_workers:
-            return super().__iter__()
+            # Torch would start its persistent workers anew under the iteration that has them.
+            return self._get_iterator() if self._running else super().__iter__()
         # The stock iterator reads nothing ahead, and takes longer than gathering a batch of states.
         batches = self.dataset.stream(self._sampler, self.route.batches_ahead)
         if not self.pin_memory:
@@ -111,6 +119,10 @@ class TrainLoader(BatchLoader):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict:
             self.route.load(state_dict)
+
+
+class _Iteration:
+    """Lives as long as one does."""
 
 
 class _Stream(IterableDataset[Any]):

@@ -128,11 +128,11 @@ class Progress:
         self._start = self._start._replace(batches=trained)
 
     def reporter(self) -> Callable[[int], None]:
-        """Takes the count of the iteration just begun, also after another has looked ahead."""
+        """Takes the count of the iteration just begun. Of two at once, the shorter is a look."""
         run, start, pace = self._run, self._start, self._pace
 
         def report(delivered: int) -> None:
-            if run is self._run:
+            if run is self._run and (start is self._start or delivered > self.batches_delivered):
                 self._start, self._pace, self.batches_delivered = start, pace, delivered
 
         return report

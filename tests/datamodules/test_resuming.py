@@ -240,6 +240,27 @@ def test_a_look_during_an_epoch_costs_no_batch(folder, at):
     assert_same(seen, expected)
 
 
+def test_a_look_leaves_the_workers_to_the_running_iteration(folder):
+    expected = list(data("masks", folder, batches_per_epoch=8).train_dataloader())
+    loader, seen = data("masks", folder, batches_per_epoch=4, num_workers=1).train_dataloader(), []
+    for _ in range(2):
+        for batch in loader:
+            seen.append(batch)
+            if len(seen) == 2:
+                next(iter(loader))
+    assert_same(seen, expected)
+
+
+def test_an_iterator_that_is_kept_for_previews_turns_nothing_back(folder):
+    expected = list(data("masks", folder, batches_per_epoch=16).train_dataloader())
+    loader, seen = data("masks", folder, batches_per_epoch=5).train_dataloader(), []
+    previews = iter(loader)
+    for _ in range(3):
+        next(previews)
+        seen += loader
+    assert_same(seen, expected[1:])
+
+
 @pytest.mark.parametrize("use", ["a look", "another trainer", "validation"])
 def test_a_bare_loader_resumes_whatever_else_it_was_used_for(folder, tmp_path, use):
     def run(**options):
