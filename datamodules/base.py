@@ -144,7 +144,6 @@ class FormatDataModule(ChoosingDataModule):
     def setup(self, stage: str | None = None) -> None:
         """Check the options against the data, so that a mismatch shows before training starts."""
         self.feed.check(trains=stage in (None, "fit"))
-        self._check_ranks(stage)
 
     def teardown(self, stage: str | None = None) -> None:
         super().teardown(stage)

@@ -5,7 +5,6 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
-from enum import Enum
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -187,11 +186,6 @@ class RobotDataModule(_EitherLightning, ABC):
     ) -> Path:
         """Write the chosen episodes as a LeRobot dataset. The options are those of `Feed.export`."""
         return self.feed.export(path, version, fps, **options)
-
-    def _check_ranks(self, stage: str | None) -> None:
-        # Only Lightning's own call, which passes its enum, is sure to come on every rank.
-        if isinstance(stage, Enum):
-            self.feed.check_ranks(self.trainer)
 
     def teardown(self, stage: str | None = None) -> None:
         self._restored_from = None  # The next run may find another checkpoint at that path.

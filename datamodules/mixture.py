@@ -152,7 +152,6 @@ class MixtureDataModule(ChoosingDataModule):
         for member in self._own_members().values():
             member.module.setup(stage)
         self.feed.check_shapes(trains=stage in (None, "fit"))
-        self._check_ranks(stage)
 
     def teardown(self, stage: str | None = None) -> None:
         super().teardown(stage)

@@ -10,7 +10,6 @@ from typing import Any, Generic, TypeVar
 
 from ..episodes import DatasetError
 from ..storage.episode_arrays import EpisodeArrays
-from ..storage.packing import hashed
 from ..transforms import Normalizer
 from ..transforms.checkpoints import (
     STATE_MARKER,
@@ -29,6 +28,7 @@ from .exporting.options import ExportOptions
 from .loading.fetching import Fetcher
 from .loading.host import Host, Stage, calling_trainer
 from .loading.loader import BatchLoader, Route, TrainLoader
+from .loading.ranks import check_ranks_agree
 from .loading.workers import ImageWork, crew_for, warn_if_shared_memory_is_short
 from .options import Loading
 from .order.lazy_order import LazyOrder
@@ -117,23 +117,6 @@ class BaseFeed(ABC, Generic[OwnOptions]):
     def check_restored(self, stage: Stage, host: Host) -> None:
         """Refuse, or point out, batches that a restored model would take for something else."""
 
-    def check_ranks(self, trainer: Any) -> None:
-        """Ranks that differ would train on each other's validation, or wait for ever."""
-        if not (host := Host(trainer)).is_fitting or trainer.world_size == 1:
-            return
-        data = [part.opened.recorded for part in self.parts]
-        host.check_ranks_agree(
-            {
-                "the number of episodes": sum(len(own.ids) for own in data),
-                "the digest of their ids and lengths": [
-                    hashed(own.ids, own.lengths) for own in data
-                ],
-                "the digest of the split": hashed(self.train_episodes),
-                "seed": self.options.seed,
-                "batch_size": self.options.batch_size,
-            }
-        )
-
     def prepare(self, executor: Executor | None = None) -> None:
         """Do all that a first start would, as tasks on `executor`, or else in this process."""
         prepare(self.parts, executor)
@@ -171,6 +154,7 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         """Shuffled, augmented batches. Every iteration goes on where the last one stopped."""
         host, options = Host(trainer), self.options
         batches = self.batches("train", self._threads("train", host), host)
+        check_ranks_agree(host, self)
         (order, lazy), length = self._orders(batches), options.batches_per_epoch
         sampler = TrainSampler(order, options.batch_size, host.placement, length, lazy)
         # A DataModule's own state holds the position.

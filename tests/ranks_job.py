@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from helpers import Recorder, anchors, trainer
 from lightning import Fabric
 from lightning.fabric.strategies import ModelParallelStrategy
+from lightning.pytorch import Callback
 from runs import Recording, SaveEverywhere, data, fit
 
 from robofeed.datamodules import create
@@ -89,6 +90,17 @@ for other in (create("aloha", root=recording.root), data("mixed", folder, seed=r
 
 trainer().predict(model := Recorder(), data("images", folder))
 results["alone"] = model.seen["predict"]
+
+
+class Curious(Callback):
+    def setup(self, trainer, module, stage):
+        if trainer.is_global_zero:
+            trainer.datamodule.setup(stage)
+            trainer.datamodule.train_dataloader()
+
+
+apart = data("images", folder, seed=rank, allow_data_change=True)
+results["apart"] = len(fit(apart, max_steps=2, callbacks=[Curious()], **ddp)["train"])
 
 tiny = create("aloha", root=folder / "tiny", val_fraction=0.5)
 results["tiny"] = fit(tiny, max_epochs=1, **ddp)

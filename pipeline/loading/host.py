@@ -57,21 +57,6 @@ class Host:
             return dist.get_rank(), dist.get_world_size()
         return 0, 1
 
-    def check_ranks_agree(self, facts: dict[str, object]) -> None:
-        """Every rank must call it, and all raise if one differs."""
-        strategy = self.trainer.strategy
-        first = strategy.broadcast(facts)
-        if strategy.reduce_boolean_decision(facts == first):
-            return
-        found = [
-            f"{k} is {v} here and {first[k]} on rank 0" for k, v in facts.items() if v != first[k]
-        ]
-        raise DatasetError(
-            f"Expected the same data and options on every rank, found that "
-            f"{'; '.join(found) or 'another rank differs'}. Give each the same copy and the same "
-            "seeds: every rank takes its own share."
-        )
-
     @property
     def nodes(self) -> int:
         """How many machines run. The ranks are not asked, since not all of them may be reading."""

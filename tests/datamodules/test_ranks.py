@@ -100,7 +100,7 @@ def test_two_ranks(tmp_path, nodes):
     check_growth([rank["growing"] for rank in ranks])
     assert [rank["uneven"] for rank in ranks] == [["episode_2.hdf5"]] * 2
 
-    assert len(ranks[0]["refused"]) == 2
+    assert (len(ranks[0]["refused"]), ranks[1]["apart"]) == (2, 2)
     assert "the number of episodes is 4 here and 3 on rank 0" in ranks[1]["refused"][0]
     assert "seed is 1 here and 0 on rank 0" in ranks[1]["refused"][1]
     module = data("images", folder, val_fraction=0.25, test_fraction=0.25)
