@@ -363,6 +363,7 @@ def test_keys_pass_a_list_that_has_kept_the_focus(visit, serve, root):
     page = visit(serve(create("lerobot", root=root)).address + "?episode=1")
     at_step(page, 1, 0)
     page.focus("#speed")
+    page.dispatch_event("#speed", "pointerdown")
     for key in ("ArrowDown", "d"):
         page.keyboard.press(key)
     assert saved(page)["keep"] == {"2": False}
@@ -374,7 +375,7 @@ def test_a_turn_before_the_list_has_come_takes_the_next_label_along(visit, serve
     page.route("**/api/episode?*", lambda route: waiting.append(route), times=1)
     with page.expect_request("**/api/episode?*"):
         page.goto(address + "?episode=1")
-    for key in ("k", "ArrowDown", "d"):
+    for key in ("k", "ArrowDown", "d", "n", "k"):
         page.keyboard.press(key)
     saved(page)
     waiting[0].continue_()

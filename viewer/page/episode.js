@@ -31,7 +31,7 @@ function close() {
   pause();
   openLabels(null);
   open?.controller.abort();
-  open = null;
+  open = held = null;
 }
 
 export function enterEpisode() {
@@ -146,14 +146,20 @@ export function turn(direction) {
   const id = open && neighbour(direction);
   if (id) return go({ ...opening(id), view: place.view });
   if (!open || open.described || tour.isWhole) return;
-  const [own, acts] = [open, (held = [() => turn(direction)])];
+  const acts = (held = [() => turn(direction)]);
   loading.finally(() => {
+    if (held !== acts) return;
     held = null;
-    if (own === open) acts.forEach(inOrder);
+    for (const act of acts) inOrder(act);
   });
 }
 
-export const inOrder = (act) => (held ? held.push(act) : act());
+/** What follows a key that opens a box is text, and must not pass for further keys. */
+export function inOrder(act, opensBox = false) {
+  if (!held) return act();
+  if (!held.isTyping) held.push(act);
+  held.isTyping ||= opensBox;
+}
 
 function pause() {
   if (playing === null) return;

@@ -20,6 +20,8 @@ export function episodeAtHand() {
 
 export const idsShown = () => shown?.rows.map(([id]) => id) ?? [];
 
+export const leaveEpisodes = () => (filterInBox = null);
+
 export function enterEpisodes() {
   if (filterInBox !== place.where) $("#where").value = filterInBox = place.where;
   $("#rows").ariaBusy = String(shown !== null);

@@ -29,19 +29,29 @@ const ANYWHERE = [
   [["?"], "This list", () => $("#keys").showModal()],
 ];
 
+let clicked = null;
+addEventListener("pointerdown", ({ target }) => (clicked = target));
+addEventListener("focusout", ({ target }) => target === clicked && (clicked = null));
+
+/** A list keeps the focus after the mouse has closed it, and then the keys are the page's. */
+function isForList(list, key) {
+  if (CSS.supports("selector(:open)") && list.matches(":open")) return true;
+  return key === " " || (list !== clicked && key.startsWith("Arrow"));
+}
+
 addEventListener("keydown", (event) => {
   const { key, target } = event;
   if (event.ctrlKey || event.metaKey || event.altKey || $("dialog[open]")) return;
   if (target.matches("textarea, input:not([type=range])")) return key === "Escape" && target.blur();
-  // A list that is closed keeps the focus. Space opens it, and the other keys are the page's.
-  if (target.matches("select") && (key === " " || (CSS.supports("selector(:open)") && target.matches(":open")))) return;
+  if (target.matches("select") && isForList(target, key)) return;
   const known = place.view === "episodes" ? ANYWHERE : [...IN_AN_EPISODE, ...ANYWHERE];
   const [, , act] = known.find(([keys]) => keys.includes(key.length > 1 ? key : key.toUpperCase())) ?? [];
   if (!act) return;
   event.preventDefault();
   // Some browsers would also click the button that has the focus.
   if (key === " " || target.matches("select")) target.blur();
-  if (!event.repeat || key.startsWith("Arrow")) inOrder(() => act(event));
+  if (key === "Escape") return act(event);
+  if (!event.repeat || key.startsWith("Arrow")) inOrder(() => act(event), "N/".includes(key.toUpperCase()));
 });
 
 for (const [keys, meaning] of [...IN_AN_EPISODE, ...ANYWHERE]) {

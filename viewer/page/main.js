@@ -4,7 +4,7 @@ import { follow, go, place } from "./address.js";
 import { get } from "./api.js";
 import { $, all, press, say } from "./dom.js";
 import { enterEpisode, endTour, openAgainIfUnanswered, refreshRemarks } from "./episode.js";
-import { enterEpisodes, episodeAtHand, refreshEpisodes } from "./episodes.js";
+import { enterEpisodes, episodeAtHand, leaveEpisodes, refreshEpisodes } from "./episodes.js";
 import { showFindings } from "./findings.js";
 import "./keys.js";
 import { hasUnsavedLabels, retryLabels, showLabelsPath } from "./labels.js";
@@ -19,7 +19,7 @@ function showView() {
   $("#episode").hidden = isList;
   press(all("[data-view]"), (own) => own.view === place.view);
   showTitle();
-  if (!isList) return enterEpisode();
+  if (!isList) return leaveEpisodes(), enterEpisode();
   endTour();
   enterEpisodes();
 }
