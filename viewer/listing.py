@@ -36,8 +36,11 @@ class _Snapshot:
 class Listing:
     """A `sort` is a column's name, after a minus sign for the descending order."""
 
-    def __init__(self, feed: Feed | MixedFeed, datasets: list[Dataset], file: LabelFile) -> None:
-        self._feed, self._file = feed, file
+    def __init__(
+        self, feed: Feed | MixedFeed, datasets: list[Dataset], file: LabelFile, where: object
+    ) -> None:
+        """`where` is the config's own filter, which `feed` may be without."""
+        self._feed, self._file, self._earlier = feed, file, where
         # The file's columns come on top, so those that it had at the start must not stay beneath.
         feeds = feeds_in(feed.with_options(labels=None) if self._reads_file else feed)
         tables = [dataset.table(feeds[dataset.name]) for dataset in datasets]
@@ -82,7 +85,7 @@ class Listing:
 
     def as_config(self, where: str, has_error: Callable[[str], bool]) -> dict[str, Any]:
         """The options that apply a filter to training. They are tried, since those may choose otherwise."""
-        now, earlier = self._now(), self._feed.options.where
+        now, earlier = self._now(), self._earlier
         options: dict[str, Any] = (
             {"labels": str(self._file.path)} if self._file.path.exists() else {}
         )

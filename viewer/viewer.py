@@ -30,13 +30,12 @@ class Viewer:
     """
 
     def __init__(self, feed: Feed | MixedFeed, labels: PathLike | None = None) -> None:
-        given = feed.options.labels
+        given, where = feed.options.labels, feed.options.where
         if labels is None and given is not None and str(given).lower().endswith(".csv"):
             labels = given
         is_given = labels is not None and given is not None and expand(given) == expand(labels)
         if is_given and labels and not expand(labels).exists():
             # A filter on labels that nobody has made yet leaves nothing out.
-            where = feed.options.where
             needs_them = isinstance(where, str) and names_labels(where)
             feed = feed.with_options(labels=None, where=None if needs_them else where)
         self._datasets = [Dataset(name, own) for name, own in feeds_in(feed).items()]
@@ -48,7 +47,7 @@ class Viewer:
         self.labels = LabelFile(
             on_disk(labels or _default_labels(self.title, roots), "labels"), roots
         )
-        self.listing = Listing(feed, self._datasets, self.labels)
+        self.listing = Listing(feed, self._datasets, self.labels, where)
         self.checking, self.sampler = Checking(self._datasets), Sampler(feed)
         self._noticed: tuple[list[str], str | None] = [], None
         self._notice(self.labels.read())

@@ -313,6 +313,7 @@ def test_a_config_may_filter_on_labels_that_are_still_to_be_made(serve, tmp_path
     assert client.column("id") == ["episode_0.hdf5", "episode_1.hdf5"]
     assert client.get("config", where=where)["refusal"].startswith("No label is saved yet. ")
     client.label("episode_0.hdf5", "keep", False)
+    assert f"({where}) AND (length > 1)" in client.get("config", where="length > 1")["text"]
     other = serve(create("aloha", root=root, labels="labels.csv", where=where), "other.csv")
     other.label("episode_1.hdf5", "score", 2)
     offered = other.get("config", where=where)
