@@ -90,8 +90,8 @@ def warn_of_lost_folder(parent: PathLike, name: str) -> None:
 def files_in(folder: Path, pattern: str) -> list[Path]:
     """What a glob finds, in order, with its suffix in any case. Hidden names are litter."""
     stem, _, suffix = pattern.rpartition(".")
-    any_case = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in suffix)
-    return sorted(path for path in folder.glob(f"{stem}.{any_case}") if path.name[0] != ".")
+    found = folder.glob(f"{stem}.{'?' * len(suffix)}")
+    return sorted(p for p in found if p.name[0] != "." and p.name.lower().endswith(suffix.lower()))
 
 
 def as_spelled(path: Path) -> Path:
