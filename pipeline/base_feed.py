@@ -281,7 +281,7 @@ class BaseFeed(ABC, Generic[OwnOptions]):
             return Progress()
         trainer = host.trainer if host.is_fitting else self._resuming_or_overfitting_caller()
         self._check_loader(stage, host, built_on)
-        self.progress.counter = trainer and trainer.fit_loop.epoch_loop.batch_progress
+        self.progress.follow(trainer, is_bare=not host.is_fitting)
         self._check_resuming()
         nodes = None
         if self.options.shuffle_window:

@@ -1,5 +1,6 @@
 """The training stream: an endless order of samples, and how far training has come in it."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -92,7 +93,7 @@ class Progress:
 
     A Trainer's `counter` of trained batches decides, since a loader runs ahead of training and
     Lightning restores a loader's own state only from some checkpoints. Without a Trainer, the
-    count of delivered batches does.
+    count of delivered batches does, and also where `steps_take_several` batches each.
     """
 
     def __init__(self) -> None:
@@ -103,6 +104,7 @@ class Progress:
         self.layout, self._first_layout = layout, Layout() if mark.batches else layout
         self.batches_delivered, self._run = 0, object()
         self.counter: Any = None
+        self.steps_take_several = False
         self._pace: Pace | None = None
 
     def go_on_with(self, pass_size: int, starts_pass: bool) -> None:
@@ -122,6 +124,14 @@ class Progress:
         layout = self.layout if self._start.batches else self._first_layout
         self.layout = layout._replace(lanes=lanes and (layout.lanes or lanes))
         return self._start
+
+    def follow(self, trainer: Any, is_bare: bool) -> None:
+        """Go by a Trainer's counter, if there is one."""
+        step = trainer and inspect.signature(trainer.lightning_module.training_step)
+        self.steps_take_several = bool(step and "dataloader_iter" in step.parameters)
+        # A bare loader has saved its count of batches, which is not one of steps.
+        is_counted = trainer and not (is_bare and self.steps_take_several)
+        self.counter = trainer.fit_loop.epoch_loop.batch_progress if is_counted else None
 
     def renumber(self, trained: int) -> None:
         """Give the start a Trainer's count of batches, by which a resumed run will look for it."""
@@ -156,8 +166,9 @@ class Progress:
         for known in (self.delivered, self._restored):
             if known.batches == trained:
                 return known
-        if 0 < trained - self._start.batches < self.batches_delivered - 1:
-            # Each step takes several batches from its `dataloader_iter`.
+        steps = trained - self._start.batches
+        # One batch more than there are steps may be that of a step that is still under way.
+        if self.steps_take_several and 0 < min(2, steps) <= self.batches_delivered - steps:
             return Mark(trained, self.delivered.sample)
         # A Trainer that is behind us started afresh, as in fine-tuning.
         start = self._start if self._start.batches <= trained else Mark()

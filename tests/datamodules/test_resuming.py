@@ -10,7 +10,7 @@ import pytest
 import runs
 import torch
 from helpers import TESTS, Recorder, assert_same, everything, trainer
-from lightning import Fabric
+from lightning import Callback, Fabric
 from runs import SaveEverywhere, data, fit
 
 from robofeed.cli import main
@@ -278,14 +278,29 @@ def test_a_bare_loader_resumes_whatever_else_it_was_used_for(folder, tmp_path, u
         assert_same(run(ckpt_path=path), unbroken[done:])
 
 
-def test_a_step_that_takes_two_batches_repeats_none(folder):
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_a_step_that_takes_two_batches_repeats_none(folder, tmp_path, is_bare):
     class Greedy(Recorder):
         def training_step(self, dataloader_iter):
             for _ in range(2):
                 loss = super().training_step(*next(dataloader_iter)[:2])
             return loss
 
-    module = data("masks", folder, batches_per_epoch=4)
-    seen = fit(module, Greedy, max_epochs=2, limit_val_batches=0)["train"]
-    assert_same(seen, list(data("masks", folder, batches_per_epoch=8).train_dataloader()))
-    assert_same(fit(module, Greedy, max_epochs=1, limit_val_batches=0)["train"], seen[:4])
+    def run(**options):
+        module = data("masks", folder, batches_per_epoch=4)
+        given = module.train_dataloader() if is_bare else module
+        return fit(given, Greedy, max_epochs=2, limit_val_batches=0, **options)["train"]
+
+    unbroken = run(callbacks=[saver := SaveEverywhere(tmp_path)])
+    assert_same(unbroken, list(data("masks", folder, batches_per_epoch=8).train_dataloader()))
+    for path, done in list(saver.saved.items())[:3]:
+        assert_same(run(ckpt_path=path)[:2], unbroken[done : done + 2])
+
+
+def test_a_callback_may_look_at_a_whole_epoch(folder):
+    class Measuring(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            list(trainer.datamodule.train_dataloader())
+
+    seen = fit(data("masks", folder), max_epochs=2, callbacks=[Measuring()])["train"]
+    assert_same(seen, fit(data("masks", folder), max_epochs=2)["train"])
