@@ -85,10 +85,9 @@ class BatchLoader(DataLoader[Any]):
         return False
 
     def __iter__(self) -> Iterator[Any]:  # pyright: ignore[reportIncompatibleMethodOverride]
-        report, count = self._sampler.begin().reporter(), 0
+        report, count = self._sampler.begin().reporter(length := len(self)), 0
         ahead = self.route.batches_ahead or self.num_workers
         batches = self.dataset.delivered(iter(self._batches()), ahead)
-        length = len(self)
         self._running.add(iteration := _Iteration())
         for count, batch in enumerate(batches, 1):
             report(count)
@@ -99,8 +98,9 @@ class BatchLoader(DataLoader[Any]):
 
     def _batches(self) -> Iterable[Any]:
         if self.num_workers:
-            # Torch would start its persistent workers anew under the iteration that has them.
-            return self._get_iterator() if self._running else super().__iter__()
+            if self._running:  # Torch would take the persistent workers from under it.
+                self._iterator, self._running = None, WeakSet()
+            return super().__iter__()
         # The stock iterator reads nothing ahead, and takes longer than gathering a batch of states.
         batches = self.dataset.stream(self._sampler, self.route.batches_ahead)
         if not self.pin_memory:

@@ -93,7 +93,7 @@ class EveryRank:
         return len(self.sampler) * self.sampler.placement()[1]
 
     def __iter__(self) -> Iterator[Request]:
-        sampler, report = self.sampler, self.sampler.begin().reporter()
+        sampler, report = self.sampler, self.sampler.begin().reporter(len(self.sampler))
         own, size = sampler.placement()
         ranks = (sampler if rank == own else sampler.of_rank(rank) for rank in range(size))
         for count, requests in enumerate(zip(*ranks, strict=True)):

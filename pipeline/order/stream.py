@@ -97,12 +97,13 @@ class Progress:
     """
 
     def __init__(self) -> None:
+        self._begun = 0
         self.restore(Mark(), Layout())
 
     def restore(self, mark: Mark, layout: Layout) -> None:
         self._restored = self._start = mark
         self.layout, self._first_layout = layout, Layout() if mark.batches else layout
-        self.batches_delivered, self._run = 0, object()
+        self.batches_delivered, self._oldest = 0, self._begun + 1
         self.counter: Any = None
         self.steps_take_several = False
         self._pace: Pace | None = None
@@ -112,7 +113,7 @@ class Progress:
         mark = self.now
         if starts_pass or (self._pace and self._pace.pass_size != pass_size):
             mark = Mark(mark.batches, -(-mark.sample // pass_size) * pass_size)
-            self._run = object()
+            self._oldest = self._begun + 1
         self._restored, self._start, self._pace, self.batches_delivered = Mark(), mark, None, 0
 
     def begin(self, pace: Pace, lanes: int | None = None) -> Mark:
@@ -137,13 +138,18 @@ class Progress:
         """Give the start a Trainer's count of batches, by which a resumed run will look for it."""
         self._start = self._start._replace(batches=trained)
 
-    def reporter(self) -> Callable[[int], None]:
-        """Takes the count of the iteration just begun. Of two at once, the shorter is a look."""
-        run, start, pace = self._run, self._start, self._pace
+    def reporter(self, length: int) -> Callable[[int], None]:
+        """Takes the count of the iteration just begun, until a later one has reached its `length`.
+
+        So a look at some batches in the meantime moves nothing.
+        """
+        self._begun += 1
+        number, start, pace = self._begun, self._start, self._pace
 
         def report(delivered: int) -> None:
-            if run is self._run and (start is self._start or delivered > self.batches_delivered):
+            if number >= self._oldest:
                 self._start, self._pace, self.batches_delivered = start, pace, delivered
+                self._oldest = number if delivered == length else self._oldest
 
         return report
 

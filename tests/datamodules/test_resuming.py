@@ -1,8 +1,10 @@
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
+from itertools import islice
 from pathlib import Path
 
 import fakes
@@ -236,7 +238,7 @@ def test_a_look_during_an_epoch_costs_no_batch(folder, at):
         for number, batch in enumerate(module.train_dataloader()):
             seen.append(batch)
             if number == at:
-                next(iter(module.train_dataloader()))
+                list(islice(module.train_dataloader(), 4))
     assert_same(seen, expected)
 
 
@@ -247,8 +249,11 @@ def test_a_look_leaves_the_workers_to_the_running_iteration(folder):
         for batch in loader:
             seen.append(batch)
             if len(seen) == 2:
-                next(iter(loader))
+                next(kept := iter(loader))
     assert_same(seen, expected)
+    workers = multiprocessing.active_children()
+    list(loader)
+    assert set(multiprocessing.active_children()) == set(workers) and next(kept)
 
 
 def test_an_iterator_that_is_kept_for_previews_turns_nothing_back(folder):
