@@ -154,7 +154,6 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         """Shuffled, augmented batches. Every iteration goes on where the last one stopped."""
         host, options = Host(trainer), self.options
         batches = self.batches("train", self._threads("train", host), host)
-        check_ranks_agree(host, self)
         (order, lazy), length = self._orders(batches), options.batches_per_epoch
         sampler = TrainSampler(order, options.batch_size, host.placement, length, lazy)
         # A DataModule's own state holds the position.
@@ -297,6 +296,8 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         sampler.start = Mark() if trainer and trainer.overfit_batches else start
         if (caller := calling_trainer()) and not caller.training:
             return Progress()  # Validating on the training data does not use it up.
+        if caller and host.is_fitting:  # Only Lightning's own request comes on every rank.
+            check_ranks_agree(caller, self, len(sampler))
         if caller and not trainer:
             self.progress.renumber(caller.fit_loop.epoch_loop.batch_progress.total.processed)
         return self.progress

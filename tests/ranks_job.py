@@ -82,7 +82,8 @@ recording.up_to(3 + rank)
 results["uneven"] = uneven.refresh()
 
 results["refused"] = []
-for other in (create("aloha", root=recording.root), data("mixed", folder, seed=rank)):
+longer = create("aloha", root=recording.root, batch_size=2, allow_data_change=True)
+for other in (longer, data("mixed", folder, seed=rank)):
     try:
         fit(other, max_epochs=1, **ddp)
     except DatasetError as error:

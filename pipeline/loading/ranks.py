@@ -1,19 +1,19 @@
 """Ranks that differ would train on each other's validation episodes, or wait for ever."""
 
-import traceback
 import warnings
 from typing import Any
 
 from ...episodes import DatasetError
 from ...storage.packing import hashed
-from .host import Host
+
+_BATCHES = "the number of batches"
 
 
-def check_ranks_agree(host: Host, feed: Any) -> None:
-    """If one differs, all raise."""
-    if not (host.is_fitting and host.trainer.world_size > 1 and _is_asked_on_every_rank()):
+def check_ranks_agree(trainer: Any, feed: Any, batches: int) -> None:
+    """Every rank must call it. If one differs, all raise."""
+    if trainer.world_size == 1:
         return
-    strategy, facts = host.trainer.strategy, _facts(feed)
+    strategy, facts = trainer.strategy, _facts(feed) | {_BATCHES: batches}
     first = strategy.broadcast(facts)
     if strategy.reduce_boolean_decision(facts == first):
         return
@@ -23,6 +23,8 @@ def check_ranks_agree(host: Host, feed: Any) -> None:
         f"{'; '.join(found) or 'another rank differs'}. Give each the same copy and the same seeds: "
         "every rank takes its own share."
     )
+    if not strategy.reduce_boolean_decision(facts[_BATCHES] == first[_BATCHES]):
+        raise DatasetError(message)
     if not feed.options.allow_data_change:
         raise DatasetError(f"{message} Or set allow_data_change=True to go on anyway.")
     warnings.warn(message, stacklevel=2)
@@ -37,12 +39,3 @@ def _facts(feed: Any) -> dict[str, object]:
         "seed": feed.options.seed,
         "batch_size": feed.options.batch_size,
     }
-
-
-def _is_asked_on_every_rank() -> bool:
-    """Lightning's own request is. A callback's may come on one rank, which would wait for ever."""
-    return any(
-        frame.f_code.co_name == "setup_data"
-        and frame.f_globals.get("__name__", "").endswith(".loops.fit_loop")
-        for frame, _ in traceback.walk_stack(None)
-    )
