@@ -129,13 +129,24 @@ def rebuilt(
     missing = [place for place in places if "unstorable" in stored[place]]
     # A format may have put its own orientation before the user's list.
     is_turned = bool(stored) and stored[0].get("class") == "Reorient"
-    choices = (missing, places, places[is_turned:])
+    # The list may also stop short of `eval_transforms`, if what can be stored shows where it lies.
+    slices = [
+        own
+        for own in (places[start : start + len(given)] for start in range(1 + is_turned))
+        if set(missing) <= set(own)
+        and not any(
+            p not in missing and differs(stored[p], to_stored(t))
+            for p, t in zip(own, given, strict=False)
+        )
+    ]
+    choices = (missing, places, *slices, places[is_turned:])
     chosen = next((choice for choice in choices if len(choice) == len(given)), None)
     if chosen is None:
         raise DatasetError(
             f"Training ran {len(stored)} transforms, of which "
             f"{listing(spelled(stored[place]) for place in missing)} could not be stored, and "
-            f"{len(given)} were given. Pass those, or the whole list, as `transforms`."
+            f"{len(given)} were given. Pass those as `transforms`, or the whole list with "
+            "`eval_transforms` at its end."
         )
     replacements = dict(zip(chosen, given, strict=True))
     for place, transform in replacements.items():

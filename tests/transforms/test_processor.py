@@ -14,6 +14,7 @@ from robofeed.collate import ActCollator, SequenceCollator, SliceCollator, Windo
 from robofeed.datamodules import AlohaDataModule, MixtureDataModule, create
 from robofeed.episodes import ACTION, LATENT, STATE, DatasetError
 from robofeed.transforms import (
+    CenterCrop,
     CropRotateJitter,
     ImageNetNormalize,
     Processor,
@@ -323,3 +324,19 @@ def test_a_processor_file_that_was_edited_wrongly_is_refused(tmp_path, mean, mes
     path.write_text(json.dumps(content))
     with pytest.raises(DatasetError, match=f"processor.json: .*{message}"):
         Processor.load(path)
+
+
+def halved(images):
+    return images / 2
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_the_transforms_may_come_without_the_eval_transforms(tmp_path, check):
+    root, path = fakes.write_aloha(tmp_path / "data"), tmp_path / "processor.json"
+    own = [Reorient("rotate_180"), halved]
+    module = AlohaDataModule(root, transforms=own, eval_transforms=[CenterCrop(0.8)])
+    module.processor().save(path)
+    live = Processor.load(path, transforms=own, check=check).observation(
+        {CAMERA: fakes.frame(0, 0)}
+    )
+    assert live[CAMERA].equal(module.predict_dataloader().dataset[0][CAMERA][0])
