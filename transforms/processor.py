@@ -225,6 +225,10 @@ class Processor:
 
     def as_module(self) -> ProcessorModule:
         """The tensor work as a module, which `torch.export` and ONNX export accept."""
+        slots = self.arrangement.slots
+        if taken := [slot for slot in slots if slot != slots[slot] and slot in slots.values()]:
+            message = f"The module fills no slots, so its {listing(taken)} are not training's."
+            warnings.warn(f"{message} Rename them as `camera_slots` did.", stacklevel=2)
         shape = tuple(self._settings.get("shapes", {}).get(ACTION, ()))
         widths = {
             *shape[-1:],

@@ -116,3 +116,9 @@ def test_text_is_refused_by_name(tmp_path):
     root = fakes.write_lerobot(tmp_path, fakes.episodes([3, 3], cameras=0))
     with pytest.raises(DatasetError, match="'task': expected a tensor, found list"):
         create("lerobot", root=root).processor().as_module()({"task": [["go"]]})
+
+
+def test_slots_with_the_names_of_other_cameras_are_pointed_out(tmp_path):
+    data = create("aloha", root=fakes.write_aloha(tmp_path), camera_slots={"0": "1", "side": "0"})
+    with pytest.warns(UserWarning, match="its 'observation.images.0' are not training's"):
+        data.processor().as_module()
