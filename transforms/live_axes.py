@@ -68,6 +68,8 @@ class LiveAxes:
         expected = "the current step alone"
         expected += f", or {trained} with it in row {anchor}" * (anchor is not None)
         fix = "Which of them is current cannot be told."
+        if anchor is None:
+            fix = "Training's history does not hold it, so give it without an axis of steps."
         raise mismatch("Processor", repr(name), expected, f"{steps} steps", fix)
 
     def _steps(self, name: str) -> int | None:
