@@ -320,7 +320,7 @@ class LeRobotReader(Reader):
 
     @cached
     def _videos(self) -> dict[str, VideoCamera]:
-        parts = self._meta, self._files, self._rows, self._notes
+        parts = self._meta, self._files, self._rows, self._notes, self.remark
         return {
             k: VideoCamera(k, *parts) for k, kind in self._meta.kinds.items() if kind == "video"
         }

@@ -1,7 +1,7 @@
 """Which frames of a shared video are whose, by the spans that the episode table claims."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -107,6 +107,14 @@ def counted_firsts(
     ends_so = np.isnan(ends) | ((beyond > -1.5) & (beyond < 0.5))
     is_counted = ends_so & (np.abs(starts * fps - firsts) < 0.5)
     return firsts if lengths.sum() == frames and is_counted.all() else None
+
+
+def unplaced_frames(video: Video, spans: Sequence[Span], fps: float) -> int:
+    """How many more frames than rows there are, if the spans only add the rows up."""
+    spans = sorted(spans, key=lambda span: span.start)
+    *firsts, total = accumulate((span.length for span in spans), initial=0)
+    are_counted = all(map(_is_counted, spans, firsts, repeat(fps)))
+    return len(video) - total if are_counted and len(spans) > 1 else 0
 
 
 def _is_counted(span: Span, first: int, fps: float) -> bool:

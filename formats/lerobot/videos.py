@@ -1,7 +1,7 @@
 """A LeRobot dataset's video cameras, and which frame belongs to which row."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from .hub import Snapshot
 from .locations import Files, Locations, Names
 from .metadata import DEEP_GREY, Metadata
 from .rows import Rows
-from .spans import Share, Span, counted_firsts, shares_of, tolerance, whole
+from .spans import Share, Span, counted_firsts, shares_of, tolerance, unplaced_frames, whole
 from .table import EpisodeTable, grouped
 from .usual import is_declared_size
 
@@ -29,8 +29,15 @@ class VideoCamera:
     """Frames are counted where there are as many as rows, and else matched by time."""
 
     def __init__(
-        self, key: str, meta: Metadata, files: Locations, rows: Rows, notes: Notes
+        self,
+        key: str,
+        meta: Metadata,
+        files: Locations,
+        rows: Rows,
+        notes: Notes,
+        remark: Callable[[str, str], None],
     ) -> None:
+        self._remark = remark
         self._key, self._meta, self._files, self._rows, self._notes = key, meta, files, rows, notes
         self._videos: dict[Path, Video] = {}
         self._spans: dict[Names, list[Span]] | None = None
@@ -179,7 +186,14 @@ class VideoCamera:
         if f"videos/{self._key}/from_timestamp" not in self._meta.episodes[index]:
             return self._share_by_rows(episode, video)
         if video.path not in self._shares:
-            self._shares[video.path] = shares_of(video, self._spans_beside(index), fps)
+            spans = self._spans_beside(index)
+            self._shares[video.path] = shares_of(video, spans, fps)
+            if (more := unplaced_frames(video, spans, fps)) and not self._meta.unfinished:
+                self._remark(
+                    f"frames of {self._key}",
+                    f"{video.path.name} of {self._key!r} has {len(video)} frames for {len(video) - more} "
+                    "rows. Unless the difference lies at its end, the episodes after it are shifted.",
+                )
         return self._shares[video.path][index]
 
     def _share_by_rows(self, episode: Episode, video: Video) -> Share | str:

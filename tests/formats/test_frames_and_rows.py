@@ -264,3 +264,13 @@ def test_rows_whose_times_go_back_are_refused_without_a_frame_index_too(tmp_path
     fakes.edit_table(path, frame_index=None)
     with pytest.raises(DatasetError, match="rows that repeat or go back"):
         served(tmp_path)
+
+
+@pytest.mark.parametrize("frames", [5, 6, 7])
+def test_spans_that_count_other_frames_than_there_are_get_a_warning(tmp_path, caplog, frames):
+    assert served(shared_video(tmp_path, [3, 3], [(0, 3), (3, 6)], range(frames)), include=[0]) == [
+        0,
+        1,
+        2,
+    ]
+    assert (f"has {frames} frames for 6 rows" in caplog.text) == (frames != 6)
