@@ -103,8 +103,13 @@ class Metadata:
     def tasks(self, index: int) -> Any:
         """What the table lists: a text, several, or None."""
         if self.table:
-            return self._listed_tasks[self.table.row_of(index)]
-        return self._rows[index].get("tasks")
+            listed = self._listed_tasks[self.table.row_of(index)]
+        else:
+            listed = self._rows[index].get("tasks")
+        listed = [listed] if type(listed) is int else listed
+        if type(listed) is list and listed and type(listed[0]) is int:
+            return [self.task_table.get(number, str(number)) for number in listed]
+        return listed
 
     def is_depth(self, key: str) -> bool:
         return "depth" in key.lower() or _is_flagged_as_depth(self.info["features"].get(key, {}))
@@ -196,7 +201,8 @@ class Metadata:
                     f"There, {later!r} counts."
                 )
 
-    def read_tasks(self) -> dict[int, str]:
+    @cached
+    def task_table(self) -> dict[int, str]:
         path = as_spelled(
             self.root / ("meta/tasks.jsonl" if self.version == 2 else "meta/tasks.parquet")
         )

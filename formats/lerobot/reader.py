@@ -307,7 +307,7 @@ class LeRobotReader(Reader):
     @cached
     def _task_table(self) -> dict[int, str]:
         with self.pins.unchanged(*(path for path in self._meta_files if path.stem == "tasks")):
-            return self._meta.read_tasks()
+            return self._meta.task_table
 
     @cached
     def _files(self) -> Locations:
@@ -395,6 +395,8 @@ class LeRobotReader(Reader):
 
     def _tasks(self, episode: Episode, steps: np.ndarray) -> list[str]:
         if "task_index" not in self._features or not self._task_table:
+            if "task_index" in self._features:
+                self.remark("no tasks", "meta/ has no table of tasks, so `task_index` is not read.")
             listed = self._meta.tasks(int(episode.id)) or [""]
             return [listed if isinstance(listed, str) else listed[0]] * len(steps)
         indices = self._rows.values(episode, "task_index")[steps].ravel().tolist()

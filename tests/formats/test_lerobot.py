@@ -346,3 +346,18 @@ def test_a_last_task_that_is_no_json_is_named(tmp_path):
         file.write('\n{"task_index": 99, "task": "the "red" cube"}')
     with pytest.warns(UserWarning, match=r"tasks.jsonl: line \d+: expected JSON"):
         LeRobotDataModule(tmp_path).episode("0")["task"]
+
+
+@pytest.mark.parametrize("drop", [(), ["task_index"]])
+def test_an_episodes_tasks_may_be_indices(tmp_path, caplog, drop):
+    fakes.write_lerobot(tmp_path, fakes.episodes([2, 2], cameras=0), drop=drop)
+    fakes.edit_table(tmp_path / "meta/episodes/chunk-000/file-000.parquet", tasks=[[0], [1]])
+    module = LeRobotDataModule(tmp_path, where="task = 'task 1'")
+    assert (module.episodes, list(module.episode("1")["task"])) == (["1"], ["task 1"] * 2)
+    assert "lists" not in caplog.text
+
+
+def test_an_absent_task_table_is_named(tmp_path, caplog):
+    (fakes.write_lerobot(tmp_path) / "meta/tasks.parquet").unlink()
+    assert set(LeRobotDataModule(tmp_path).episode("1")["task"]) == {"task 1"}
+    assert "has no table of tasks" in caplog.text
