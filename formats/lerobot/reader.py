@@ -73,6 +73,7 @@ class LeRobotReader(Reader):
         )
         self._features: dict[str, Feature] = {}
         self._has_task_column = False
+        self._annotation: str | None = None
         self._wanted: list[str] = []
         self._last_described: tuple[Path | None, dict[str, Feature | None]] = None, {}
 
@@ -247,6 +248,8 @@ class LeRobotReader(Reader):
         elif self._meta.kinds.get(key) == "image":
             encoded = self._images.read(episode.path, key, self._rows.first(episode) + steps)
             decode_steps(encoded, out, True, episode, key, steps)
+        elif key == self._annotation:
+            out[:] = self._looked_up(episode, key, steps)
         elif key == TASK and not self._has_task_column:
             out[:] = self._tasks(episode, steps)
         else:
@@ -380,6 +383,12 @@ class LeRobotReader(Reader):
                 log.info(
                     "%s: left out %s, which are not stored as arrays.", self.root, listing(unread)
                 )
+        if (
+            (column := features.get(key := self._chosen_annotation))
+            and column.size == 1
+            and "int" in column.dtype
+        ):
+            self._annotation, features[key] = key, Feature((), TEXT)
         declared = {key: features[key] for key in meta.kinds if key in features}
         return declared | features | {TASK: Feature((), TEXT)}
 
@@ -399,13 +408,24 @@ class LeRobotReader(Reader):
                 self.remark("no tasks", "meta/ has no table of tasks, so `task_index` is not read.")
             listed = self._meta.tasks(int(episode.id)) or [""]
             return [listed if isinstance(listed, str) else listed[0]] * len(steps)
-        indices = self._rows.values(episode, "task_index")[steps].ravel().tolist()
-        if unknown := set(indices) - self._task_table.keys():
-            fix = "Correct the tasks."
-            raise mismatch(episode.path, "'task_index'", "a task of meta/", unknown, fix)
+        texts = self._looked_up(episode, "task_index", steps)
         if len(steps) and steps[0] == 0:
-            self._rows.check_task(int(episode.id), self._task_table[indices[0]])
+            self._rows.check_task(int(episode.id), texts[0])
+        return texts
+
+    def _looked_up(self, episode: Episode, key: str, steps: np.ndarray) -> list[str]:
+        indices = self._rows.values(episode, key)[steps].ravel().tolist()
+        if unknown := set(indices) - self._task_table.keys():
+            raise mismatch(
+                episode.path, repr(key), "a task of meta/", unknown, "Correct the tasks."
+            )
         return [self._task_table[index] for index in indices]
+
+    @property
+    def _chosen_annotation(self) -> str:
+        """GR00T's further instructions are indices into the task table too."""
+        key = "".join(self.wishes.keys.get(TASK, ""))
+        return key if key.startswith("annotation.") else ""
 
 
 def _telling(table: EpisodeTable, rows: np.ndarray, files: np.ndarray) -> list[int]:

@@ -361,3 +361,16 @@ def test_an_absent_task_table_is_named(tmp_path, caplog):
     (fakes.write_lerobot(tmp_path) / "meta/tasks.parquet").unlink()
     assert set(LeRobotDataModule(tmp_path).episode("1")["task"]) == {"task 1"}
     assert "has no table of tasks" in caplog.text
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_the_task_may_come_from_an_annotation_column(tmp_path, version):
+    fakes.write_lerobot(tmp_path, fakes.episodes([3], cameras=0), version)
+    fakes.edit_table(
+        next(tmp_path.glob("data/*/*")), **{(key := "annotation.human.step"): [1, 0, 1]}
+    )
+    module = LeRobotDataModule(
+        tmp_path, keys={"task": key}, collate=WindowCollator(features=["task"])
+    )
+    assert everything(module.predict_dataloader())["task"] == ["task 1", "task 0", "task 1"]
+    assert LeRobotDataModule(tmp_path).episode("0")[key].tolist() == [1, 0, 1]
