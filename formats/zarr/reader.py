@@ -32,6 +32,20 @@ PushTState = Literal["all", "agent"]
 _STATE_KEY, _TIMES_KEY = "data/state", "data/timestamp"
 _TIMED_ROWS = 100
 _PUSHT_SHAPES = {_STATE_KEY: (5,), "data/keypoint": (9, 2), "data/n_contacts": (1,)}
+# Floats of three channels with such a name are measurements, which bytes would wipe out.
+_FIELDS = {
+    "force",
+    "forces",
+    "flow",
+    "point",
+    "points",
+    "pointmap",
+    "pcd",
+    "xyz",
+    "rot",
+    "rotation",
+}
+_PICTURES = {"img", "image", "rgb"}
 _UMI_ACTION = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
 _CUSTOMARY_KEYS = {
     STATE: ("state", "obs", "agent_pos"),
@@ -310,7 +324,7 @@ class ZarrReader(Reader):
         shapes = {_STATE_KEY: (2,)} if self._hides_block else {}
         videos = self._videos.keys if self._videos else ()
         return {
-            key: _describe(shapes.get(key, array.shape[1:]), np.dtype(array.dtype))
+            key: _describe(key, shapes.get(key, array.shape[1:]), np.dtype(array.dtype))
             for key, array in self._steps.items()
         } | (self._stand_ins | dict.fromkeys(videos, UNKNOWN_CAMERA))
 
@@ -357,8 +371,11 @@ def _present_blocks(array: ZarrArray) -> Iterator[np.ndarray]:
             yield array.decode(slice(start, start + array.chunks[0]))
 
 
-def _describe(shape: tuple[int, ...], dtype: np.dtype) -> Feature:
-    if len(shape) == 3 and 3 in (shape[0], shape[2]) and (dtype == np.uint8 or dtype.kind == "f"):
+def _describe(key: str, shape: tuple[int, ...], dtype: np.dtype) -> Feature:
+    words = set(re.split("[_/]", key.lower()))
+    is_field = words & _FIELDS and not words & _PICTURES
+    holds_pixels = dtype == np.uint8 or (dtype.kind == "f" and not is_field)
+    if len(shape) == 3 and 3 in (shape[0], shape[2]) and holds_pixels:
         size = shape[:2] if shape[2] == 3 else shape[1:]
         return Feature((*size, 3), "uint8", is_image=True)
     return Feature(shape, dtype.name)

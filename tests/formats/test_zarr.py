@@ -253,3 +253,10 @@ def test_the_agents_position_alone_is_served_of_push_t_and_of_no_other_buffer(tm
 def test_the_diffusion_policy_config_hides_the_real_blocks_pose(pusht, capsys):
     assert main(["inspect", "diffusion_policy", f"--data.root={pusht}", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["features"][STATE]["shape"] == [2]
+
+
+def test_a_field_of_forces_is_no_camera(tmp_path):
+    forces = np.random.default_rng(0).normal(0, 1e-3, (78, 7, 9, 3)).astype(np.float32)
+    module = ZarrDataModule(fakes.write_zarr(tmp_path, extra={"data/tactile_force_field": forces}))
+    (name,) = (name for name in module.features if "force" in name)
+    assert np.array_equal(module.episode("0")[name], forces[:5])
