@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..episodes.errors import listing
-from ..episodes.features import Feature, camera_feature
+from ..episodes.features import CAMERA_PREFIX, STATE, Feature, camera_feature
 from ..episodes.reader import KeyMap, Reader
 
 log = logging.getLogger(__name__)
@@ -16,6 +16,7 @@ _OWN = re.compile(
     r"robot\d*|gripper|joints?|eef|ee|effector|tcp|hand|proprio|q(pos|vel)|states?|cartesian"
 )
 _NOT_OWN = {"action", "actions", "object", "demo", "target", "goal", "commanded"}
+_NEXT = re.compile(r"(^|[/_])next[/_]")
 
 
 def usual_rows(shapes: Iterable[Sequence[int]]) -> int:
@@ -59,6 +60,27 @@ def with_fallbacks(where: object, named: KeyMap, fallbacks: KeyMap) -> KeyMap:
             log.info("%s: %r is %s. `keys` overrides that.", where, name, chosen)
             named = named | {name: keys}
     return named
+
+
+def remark_on_unused(reader: Reader, keys: KeyMap, name: str, likely: Sequence[str]) -> None:
+    """Where stored keys look like a feature that the data seems to lack."""
+    if likely and name not in keys:
+        reader.remark(
+            f"unused {name}", f"there is no {name!r}. `keys` can make it of {listing(likely)}."
+        )
+
+
+def remark_on_the_future(reader: Reader, keys: KeyMap) -> None:
+    """Converters for reinforcement learning store each step's successor beside it."""
+    by_default = keys.keys() - reader.wishes.keys.keys()
+    observed = (
+        n
+        for n in by_default
+        if n == STATE or (n.startswith(CAMERA_PREFIX) and reader.wishes.cameras is None)
+    )
+    if later := sorted(key for name in observed for key in keys[name] if _NEXT.search(key)):
+        fix = "If they are the next step's, choose others in `cameras` or `keys`."
+        reader.remark("next", f"the observations include {listing(later)}. {fix}")
 
 
 def remark_on_tasks(reader: Reader, usual: Sequence[str], by_episode: Mapping[str, str]) -> None:

@@ -33,7 +33,13 @@ from ...storage.files import as_spelled, find_files
 from ...storage.images import decode_steps
 from ...storage.notes import Notes
 from ...storage.video import import_decoder
-from ..conventions import cameras_by_name, first_stored, robots_own, with_fallbacks
+from ..conventions import (
+    cameras_by_name,
+    first_stored,
+    remark_on_unused,
+    robots_own,
+    with_fallbacks,
+)
 from ..voters import votes_of
 from .bulk import LeRobotBulk
 from .columns import describe_columns
@@ -162,6 +168,8 @@ class LeRobotReader(Reader):
         return with_fallbacks(self.root, named | chosen, fallbacks)
 
     def prepare_arrays(self, episodes: Sequence[Episode], keys: KeyMap) -> None:
+        parts = [key for key in self._features if key.startswith(("state.", "states."))]
+        remark_on_unused(self, keys, STATE, parts)
         cameras = {key: camera for key, camera in self._videos.items() if [key] in keys.values()}
         if self._snapshot:
             files = (

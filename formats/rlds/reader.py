@@ -17,7 +17,7 @@ from ...storage.files import as_spelled, read_spans
 from ...storage.images import decode_steps, peek
 from ...storage.notes import Notes
 from ...storage.store import SCANNED_STEP_BYTES
-from ..conventions import first_stored, robots_own, with_fallbacks
+from ..conventions import first_stored, remark_on_unused, robots_own, with_fallbacks
 from ..stored_splits import SPLIT_NAMES
 from .last_step import END_FLAGS, LastStep, ends_in_filler
 from .schema import FEATURES, INFO, Leaf, find_folder, read_leaves, read_shards, undeclared_shards
@@ -103,6 +103,8 @@ class RldsReader(Reader):
         return Episode(episode_id, shard.path, length, features, record)
 
     def prepare_arrays(self, episodes: Sequence[Episode], keys: KeyMap) -> None:
+        texts = [key for key in self._leaves if key.endswith("instruction")]
+        remark_on_unused(self, keys, TASK, texts)
         if self._last_step == "auto" and (count := sum(e.id in self._shortened for e in episodes)):
             message = f"dropped the last step of {count} episodes, whose action is filler."
             self.remark("last step", f"{message} last_step='keep' keeps it.")

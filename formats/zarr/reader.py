@@ -18,7 +18,13 @@ from ...episodes.scalars import Columns, as_written
 from ...storage.cache import Cache, digest
 from ...storage.notes import Notes
 from ...storage.video import import_decoder
-from ..conventions import cameras_by_name, first_stored, robots_own, with_fallbacks
+from ..conventions import (
+    cameras_by_name,
+    first_stored,
+    remark_on_the_future,
+    robots_own,
+    with_fallbacks,
+)
 from ..float_images import to_uint8, white_level
 from ..voters import votes_of
 from .arrays import ZarrArray, arrays_of, has_image_chunks, lost_arrays
@@ -112,6 +118,7 @@ class ZarrReader(Reader):
         }
 
     def prepare_arrays(self, episodes: Sequence[Episode], keys: KeyMap) -> None:
+        remark_on_the_future(self, keys)
         for key, *_ in keys.values():
             # Only once, since episodes that have passed are not checked again.
             if (videos := self._videos_of(key)) and self._features[key] == UNKNOWN_CAMERA:

@@ -374,3 +374,10 @@ def test_the_task_may_come_from_an_annotation_column(tmp_path, version):
     )
     assert everything(module.predict_dataloader())["task"] == ["task 1", "task 0", "task 1"]
     assert LeRobotDataModule(tmp_path).episode("0")[key].tolist() == [1, 0, 1]
+
+
+def test_unused_parts_of_a_state_are_pointed_out(tmp_path, caplog):
+    fakes.write_lerobot(tmp_path, fakes.episodes([3], cameras=0), drop=["observation.state"])
+    fakes.edit_table(next(tmp_path.glob("data/*/*")), **{"states.arm": [1.0, 2.0, 3.0]})
+    LeRobotDataModule(tmp_path).setup("fit")
+    assert "no 'observation.state'. `keys` can make it of 'states.arm'" in caplog.text

@@ -351,3 +351,10 @@ def test_a_gripper_of_another_name_is_pointed_out(tmp_path, caplog):
     assert "lacks" not in caplog.text
     assert RldsDataModule(tmp_path).action_dim == 2
     assert "the action lacks 'steps/action/gripper'" in caplog.text
+
+
+def test_an_unused_instruction_is_pointed_out(tmp_path, caplog):
+    steps = fakes.rlds_steps(fakes.episodes([3], cameras=0)[0])
+    write_shards(tmp_path, {"train": [steps | {"observation/instruction": np.ones((3, 8), int)}]})
+    RldsDataModule(tmp_path, default_task="go").setup("fit")
+    assert "no 'task'. `keys` can make it of 'steps/observation/instruction'" in caplog.text

@@ -260,3 +260,11 @@ def test_a_field_of_forces_is_no_camera(tmp_path):
     module = ZarrDataModule(fakes.write_zarr(tmp_path, extra={"data/tactile_force_field": forces}))
     (name,) = (name for name in module.features if "force" in name)
     assert np.array_equal(module.episode("0")[name], forces[:5])
+
+
+def test_a_default_camera_of_next_frames_is_pointed_out(tmp_path, caplog):
+    fakes.write_zarr(tmp_path, extra={"data/next_img": np.ones((78, 12, 16, 3), np.uint8)})
+    ZarrDataModule(tmp_path, cameras=["0", "next_img"]).setup("fit")
+    assert "the observations include" not in caplog.text
+    ZarrDataModule(tmp_path).setup("fit")
+    assert "the observations include 'data/next_img'" in caplog.text
