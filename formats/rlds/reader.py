@@ -10,7 +10,7 @@ import numpy as np
 
 from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, listing, mismatch
-from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, Feature, camera_feature
+from ...episodes.features import ACTION, DONE, REWARD, STATE, TASK, TEXT, Feature, camera_feature
 from ...episodes.reader import Encoded, Episode, KeyMap, Reader, Span, Split, Traits
 from ...storage.cache import Cache, digest
 from ...storage.files import as_spelled, read_spans
@@ -98,7 +98,7 @@ class RldsReader(Reader):
         if self._last_step == "drop" or (self._last_step == "auto" and is_filler):
             self._shortened.add(episode_id)
         if (features := self._layouts.get(layout := tuple(sizes.items()))) is None:
-            features = self._layouts[layout] = self._features | sizes
+            features = self._layouts[layout] = self._features | sizes | self._spelled
         length -= episode_id in self._shortened
         return Episode(episode_id, shard.path, length, features, record)
 
@@ -155,6 +155,9 @@ class RldsReader(Reader):
         shard, record = self._shards[episode.path], episode.start
         feature, encoding = episode.arrays[key], self._leaves[key].encoding
         rows, steps = self._rows(episode, key), steps if feature.per_step else 0 * steps
+        if feature.dtype == TEXT and key in self._spelled:
+            out[:] = self._texts_of_codes(episode, key, steps)
+            return
         if encoding == "none":
             values = self._numbers(shard, record, key)
             self._check_count(episode, key, values.size)
@@ -229,6 +232,17 @@ class RldsReader(Reader):
         return {key: leaf.feature for key, leaf in self._leaves.items()}
 
     @cached
+    def _spelled(self) -> dict[str, Feature]:
+        """The task, if `keys` takes it from rows of UTF-8 bytes, as Language Table has them."""
+        wanted = "".join(self.wishes.keys.get(TASK, ""))
+        return {
+            key: Feature((), TEXT, per_step=own.per_step)
+            for key, own in self._features.items()
+            if wanted.endswith("instruction") and f"/{key}".endswith(f"/{wanted}")
+            if len(own.shape) == 1 and "int" in own.dtype and self._leaves[key].encoding == "none"
+        }
+
+    @cached
     def _schema(self) -> str:
         return digest(repr(self._leaves))
 
@@ -256,6 +270,15 @@ class RldsReader(Reader):
         return (
             episode.length + (episode.id in self._shortened) if episode.arrays[key].per_step else 1
         )
+
+    def _texts_of_codes(self, episode: Episode, key: str, steps: np.ndarray) -> list[str]:
+        shard, record = self._shards[episode.path], episode.start
+        values = self._numbers(shard, record, key)
+        try:
+            rows = values.reshape(self._rows(episode, key), -1)[steps]
+            return [bytes(row[row != 0].tolist()).decode() for row in rows]
+        except ValueError as error:
+            raise shard.error(record, f"rows of UTF-8 bytes in {key!r}", error) from error
 
     def _check_count(self, episode: Episode, key: str, count: int) -> None:
         if count != (expected := self._rows(episode, key) * episode.arrays[key].size):

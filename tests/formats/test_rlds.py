@@ -358,3 +358,11 @@ def test_an_unused_instruction_is_pointed_out(tmp_path, caplog):
     write_shards(tmp_path, {"train": [steps | {"observation/instruction": np.ones((3, 8), int)}]})
     RldsDataModule(tmp_path, default_task="go").setup("fit")
     assert "no 'task'. `keys` can make it of 'steps/observation/instruction'" in caplog.text
+
+
+def test_an_instruction_may_be_stored_as_numbers(tmp_path):
+    codes = np.array([list(text.encode().ljust(8, b"\0")) for text in ("push", "schön", "")])
+    steps = fakes.rlds_steps(fakes.episodes([3], cameras=0)[0])
+    write_shards(tmp_path, {"train": [steps | {"observation/instruction": codes}]})
+    module = RldsDataModule(tmp_path, keys={"task": "observation/instruction"})
+    assert list(module.episode("train/0")["task"]) == ["push", "schön", ""]
