@@ -209,7 +209,8 @@ class Metadata:
         if not is_there(path):
             return {}
         cut: dict[str, str] = {}
-        rows = _json_lines(path, cut) if self.version == 2 else read_table(path).to_pylist()
+        with self._notes.pins.unchanged(path):
+            rows = _json_lines(path, cut) if self.version == 2 else read_table(path).to_pylist()
         for fault in cut.values():
             warnings.warn(f"{fault} That task is left out.", stacklevel=2)
         try:

@@ -50,6 +50,7 @@ from .metadata import INFO, Metadata
 from .parquet import ParquetColumns, check_column
 from .rows import Rows
 from .table import EpisodeTable, run_starts
+from .tasks import Tasks
 from .usual import usual_columns
 from .videos import VideoCamera
 
@@ -78,8 +79,7 @@ class LeRobotReader(Reader):
             root, cache or Cache(), self._notes, self._columns, self._snapshot
         )
         self._features: dict[str, Feature] = {}
-        self._has_task_column = False
-        self._annotation: str | None = None
+        self._tasks: Tasks
         self._wanted: list[str] = []
         self._last_described: tuple[Path | None, dict[str, Feature | None]] = None, {}
 
@@ -209,22 +209,10 @@ class LeRobotReader(Reader):
 
     def task_table(self, key: str) -> Mapping[int, str] | None:
         """What `task_index` stands for, if that is where this key's texts come from."""
-        if key != TASK or self._has_task_column:
-            return None
-        return self._task_table if "task_index" in self._features else {}
+        return self._tasks.table if key == TASK and key in self._tasks.features else None
 
     def episode_values(self, episodes: Sequence[Episode]) -> Columns:
-        columns = self._meta.episode_values(indices := self._indices(episodes))
-        if self._has_task_column:
-            del columns[TASK]
-        elif "task_index" not in self._features or not self._task_table:
-            columns[TASK] = [
-                (self._meta.tasks(index) or [""])[0] if task is None else task
-                for task, index in zip(columns[TASK], indices, strict=True)
-            ]
-        else:
-            self._rows.check_tasks(indices, columns[TASK], self._task_table)
-        return columns
+        return self._tasks.episode_values(self._indices(episodes))
 
     def read_all(self, episodes: Sequence[Episode], key: str) -> np.ndarray:
         files = groupby(episodes, attrgetter("path"))
@@ -256,10 +244,8 @@ class LeRobotReader(Reader):
         elif self._meta.kinds.get(key) == "image":
             encoded = self._images.read(episode.path, key, self._rows.first(episode) + steps)
             decode_steps(encoded, out, True, episode, key, steps)
-        elif key == self._annotation:
-            out[:] = self._looked_up(episode, key, steps)
-        elif key == TASK and not self._has_task_column:
-            out[:] = self._tasks(episode, steps)
+        elif key in self._tasks.features:
+            out[:] = self._tasks.read(episode, key, steps)
         else:
             values, fix = self._rows.values(episode, key)[steps], f"Exclude {episode.id!r}."
             if values.size != out.size:
@@ -316,11 +302,6 @@ class LeRobotReader(Reader):
             return Metadata(self.root, self._notes)
 
     @cached
-    def _task_table(self) -> dict[int, str]:
-        with self.pins.unchanged(*(path for path in self._meta_files if path.stem == "tasks")):
-            return self._meta.task_table
-
-    @cached
     def _files(self) -> Locations:
         return Locations(self._meta)
 
@@ -375,7 +356,8 @@ class LeRobotReader(Reader):
         )
         columns = usual_columns(meta := self._meta, self._columns_in(path), sample)
         features = {key: feature for key, feature in columns.items() if feature}
-        self._has_task_column = TASK in features
+        chosen = self.wishes.keys.get(TASK, "")
+        self._tasks = Tasks(meta, self._rows, features, chosen, self.remark)
         for key, camera in list(self._videos.items()):
             if camera.is_depth(self._wanted, self._snapshot):
                 meta.kinds[key] = "depth"
@@ -391,14 +373,8 @@ class LeRobotReader(Reader):
                 log.info(
                     "%s: left out %s, which are not stored as arrays.", self.root, listing(unread)
                 )
-        if (
-            (column := features.get(key := self._chosen_annotation))
-            and column.size == 1
-            and "int" in column.dtype
-        ):
-            self._annotation, features[key] = key, Feature((), TEXT)
         declared = {key: features[key] for key in meta.kinds if key in features}
-        return declared | features | {TASK: Feature((), TEXT)}
+        return declared | features | self._tasks.features | {TASK: Feature((), TEXT)}
 
     def _check_image_size(self, path: Path, key: str, whose: str) -> None:
         found, usual = self._columns_in(path).get(key), self._features[key]
@@ -409,31 +385,6 @@ class LeRobotReader(Reader):
     def _is_depth(self, key: str, stored: Feature) -> bool:
         is_grey = channels_of(stored.shape) == 1 and stored.dtype != "uint8"
         return not stored.is_image and (is_grey or self._meta.is_depth(key))
-
-    def _tasks(self, episode: Episode, steps: np.ndarray) -> list[str]:
-        if "task_index" not in self._features or not self._task_table:
-            if "task_index" in self._features:
-                self.remark("no tasks", "meta/ has no table of tasks, so `task_index` is not read.")
-            listed = self._meta.tasks(int(episode.id)) or [""]
-            return [listed if isinstance(listed, str) else listed[0]] * len(steps)
-        texts = self._looked_up(episode, "task_index", steps)
-        if len(steps) and steps[0] == 0:
-            self._rows.check_task(int(episode.id), texts[0])
-        return texts
-
-    def _looked_up(self, episode: Episode, key: str, steps: np.ndarray) -> list[str]:
-        indices = self._rows.values(episode, key)[steps].ravel().tolist()
-        if unknown := set(indices) - self._task_table.keys():
-            raise mismatch(
-                episode.path, repr(key), "a task of meta/", unknown, "Correct the tasks."
-            )
-        return [self._task_table[index] for index in indices]
-
-    @property
-    def _chosen_annotation(self) -> str:
-        """GR00T's further instructions are indices into the task table too."""
-        key = "".join(self.wishes.keys.get(TASK, ""))
-        return key if key.startswith("annotation.") else ""
 
 
 def _telling(table: EpisodeTable, rows: np.ndarray, files: np.ndarray) -> list[int]:
