@@ -21,7 +21,7 @@ from ..conventions import first_stored, remark_on_unused, robots_own, with_fallb
 from ..stored_splits import SPLIT_NAMES
 from .last_step import END_FLAGS, LastStep, ends_in_filler
 from .schema import FEATURES, INFO, Leaf, find_folder, read_leaves, read_shards, undeclared_shards
-from .tfrecord import BYTES, FLOATS, Shard, unpack_integers
+from .tfrecord import BYTES, Shard
 
 _OBSERVED = "steps/observation/"
 _CUSTOMARY_KEYS = {
@@ -114,7 +114,7 @@ class RldsReader(Reader):
         if self._leaves[key].encoding == "none":
             if feature.is_image or feature.step_bytes > SCANNED_STEP_BYTES:
                 topic = [record, self._schema, "values", key]
-                count = self._notes.about(shard.path, topic, lambda: _count(shard, record, key))
+                count = self._notes.about(shard.path, topic, lambda: shard.count(record, key))
                 self._check_count(episode, key, count)
         elif (episode.id, key) in self._odd and self.seekable(episode, key):
             spans = self._spans(episode, key)[: episode.length]
@@ -159,7 +159,7 @@ class RldsReader(Reader):
             out[:] = self._texts_of_codes(episode, key, steps)
             return
         if encoding == "none":
-            values = self._numbers(shard, record, key)
+            values = shard.numbers(record, key)
             self._check_count(episode, key, values.size)
             values = values.reshape(rows, *feature.shape)
             if key in END_FLAGS and episode.id in self._shortened:
@@ -273,7 +273,7 @@ class RldsReader(Reader):
 
     def _texts_of_codes(self, episode: Episode, key: str, steps: np.ndarray) -> list[str]:
         shard, record = self._shards[episode.path], episode.start
-        values = self._numbers(shard, record, key)
+        values = shard.numbers(record, key)
         try:
             rows = values.reshape(self._rows(episode, key), -1)[steps]
             return [bytes(row[row != 0].tolist()).decode() for row in rows]
@@ -342,7 +342,7 @@ class RldsReader(Reader):
             raise shard.error(record, f"{key!r}, as {FEATURES} says", "none")
         if kind == BYTES:
             return len(spans)
-        return len(self._numbers(shard, record, key)) // max(1, self._leaves[key].feature.size)
+        return len(shard.numbers(record, key)) // max(1, self._leaves[key].feature.size)
 
     def _as_found(self, shard: Shard, record: int, key: str) -> Feature:
         feature, encoding = self._leaves[key]
@@ -359,27 +359,6 @@ class RldsReader(Reader):
             return replace(feature, shape=shape, dtype=dtype)
         return _without_open_sizes(feature)
 
-    def _numbers(self, shard: Shard, record: int, key: str) -> np.ndarray:
-        kind, spans = shard.spans(record, key)
-        data = b"".join(read_spans(shard.path, spans.tolist()))
-        try:
-            if kind == BYTES:
-                raise ValueError("strings")
-            return np.frombuffer(data, "<f4") if kind == FLOATS else unpack_integers(data)
-        except ValueError as error:
-            raise shard.error(record, f"numbers in {key!r}", error) from error
-
 
 def _without_open_sizes(feature: Feature) -> Feature:
     return replace(feature, shape=tuple(max(0, size) for size in feature.shape))
-
-
-def _count(shard: Shard, record: int, key: str) -> int:
-    """Of a list of numbers. Each integer ends with its only byte under 128."""
-    kind, spans = shard.spans(record, key)
-    if kind == BYTES:
-        return 0
-    if kind == FLOATS:
-        return int(np.diff(spans).sum()) // 4
-    runs = (np.frombuffer(run, np.int8) for run in read_spans(shard.path, spans.tolist()))
-    return sum(int(np.count_nonzero(run >= 0)) for run in runs)

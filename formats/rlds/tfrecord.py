@@ -12,7 +12,7 @@ import numpy as np
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.pins import Pins
 from ...storage.cache import Cache
-from ...storage.files import refuse_lfs_pointer, unreadable
+from ...storage.files import read_spans, refuse_lfs_pointer, unreadable
 
 BYTES, FLOATS, INTEGERS = 1, 2, 3
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
@@ -99,6 +99,26 @@ class Shard:
             )
         if self._faults[record]:
             raise self.error(record, "a whole record", self._faults[record])
+
+    def numbers(self, record: int, key: str) -> np.ndarray:
+        kind, spans = self.spans(record, key)
+        data = b"".join(read_spans(self.path, spans.tolist()))
+        try:
+            if kind == BYTES:
+                raise ValueError("strings")
+            return np.frombuffer(data, "<f4") if kind == FLOATS else unpack_integers(data)
+        except ValueError as error:
+            raise self.error(record, f"numbers in {key!r}", error) from error
+
+    def count(self, record: int, key: str) -> int:
+        """Of a list of numbers. Each integer ends with its only byte under 128."""
+        kind, spans = self.spans(record, key)
+        if kind == BYTES:
+            return 0
+        if kind == FLOATS:
+            return int(np.diff(spans).sum()) // 4
+        runs = (np.frombuffer(run, np.int8) for run in read_spans(self.path, spans.tolist()))
+        return sum(int(np.count_nonzero(run >= 0)) for run in runs)
 
     def error(self, record: int, expected: str, found: object) -> DatasetError:
         what = f"record {record} at offset {self._offsets[record]}"
