@@ -141,13 +141,14 @@ class Progress:
     def reporter(self, length: int) -> Callable[[int], None]:
         """Takes the count of the iteration just begun, until a later one has reached its `length`.
 
-        So a look at some batches in the meantime moves nothing.
+        Of two that overlap, the shorter is a look, and moves nothing.
         """
         self._begun += 1
         number, start, pace = self._begun, self._start, self._pace
 
         def report(delivered: int) -> None:
-            if number >= self._oldest:
+            is_ahead = start is self._start or delivered > self.batches_delivered
+            if number >= self._oldest and is_ahead:
                 self._start, self._pace, self.batches_delivered = start, pace, delivered
                 self._oldest = number if delivered == length else self._oldest
 

@@ -256,13 +256,14 @@ def test_a_look_leaves_the_workers_to_the_running_iteration(folder):
     assert set(multiprocessing.active_children()) == set(workers) and next(kept)
 
 
-def test_an_iterator_that_is_kept_for_previews_turns_nothing_back(folder):
+@pytest.mark.parametrize("length", [5, 50])
+def test_an_iterator_that_is_kept_for_previews_turns_nothing_back(folder, length):
     expected = list(data("masks", folder, batches_per_epoch=16).train_dataloader())
-    loader, seen = data("masks", folder, batches_per_epoch=5).train_dataloader(), []
+    loader, seen = data("masks", folder, batches_per_epoch=length).train_dataloader(), []
     previews = iter(loader)
     for _ in range(3):
         next(previews)
-        seen += loader
+        seen += islice(loader, 5)
     assert_same(seen, expected[1:])
 
 
