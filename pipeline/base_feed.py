@@ -296,8 +296,8 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         sampler.start = Mark() if trainer and trainer.overfit_batches else start
         if (caller := calling_trainer()) and not caller.training:
             return Progress()  # Validating on the training data does not use it up.
-        if caller and host.is_fitting:  # Only Lightning's own request comes on every rank.
-            check_ranks_agree(caller, self, len(sampler))
+        if host.is_fitting:
+            check_ranks_agree(host.trainer, self)
         if caller and not trainer:
             self.progress.renumber(caller.fit_loop.epoch_loop.batch_progress.total.processed)
         return self.progress

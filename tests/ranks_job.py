@@ -10,6 +10,7 @@ from helpers import Recorder, anchors, trainer
 from lightning import Fabric
 from lightning.fabric.strategies import ModelParallelStrategy
 from lightning.pytorch import Callback
+from lightning.pytorch.utilities import CombinedLoader
 from runs import Recording, SaveEverywhere, data, fit
 
 from robofeed.datamodules import create
@@ -97,7 +98,10 @@ class Curious(Callback):
     def setup(self, trainer, module, stage):
         if trainer.is_global_zero:
             trainer.datamodule.setup(stage)
-            trainer.datamodule.train_dataloader()
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.is_global_zero:
+            next(iter(CombinedLoader([trainer.datamodule.train_dataloader()])))
 
 
 apart = data("images", folder, seed=rank, allow_data_change=True)

@@ -1,5 +1,6 @@
 """Ranks that differ would train on each other's validation episodes, or wait for ever."""
 
+import traceback
 import warnings
 from typing import Any
 
@@ -9,11 +10,11 @@ from ...storage.packing import hashed
 _BATCHES = "the number of batches"
 
 
-def check_ranks_agree(trainer: Any, feed: Any, batches: int) -> None:
-    """Every rank must call it. If one differs, all raise."""
-    if trainer.world_size == 1:
+def check_ranks_agree(trainer: Any, feed: Any) -> None:
+    """If one differs, all raise."""
+    if trainer.world_size == 1 or not _is_fetched_by(trainer):
         return
-    strategy, facts = trainer.strategy, _facts(feed) | {_BATCHES: batches}
+    strategy, facts = trainer.strategy, _facts(feed) | {_BATCHES: trainer.num_training_batches}
     first = strategy.broadcast(facts)
     if strategy.reduce_boolean_decision(facts == first):
         return
@@ -24,7 +25,7 @@ def check_ranks_agree(trainer: Any, feed: Any, batches: int) -> None:
         "every rank takes its own share."
     )
     if not strategy.reduce_boolean_decision(facts[_BATCHES] == first[_BATCHES]):
-        raise DatasetError(message)
+        raise DatasetError(f"{message} `batches_per_epoch` gives all equally many batches.")
     if not feed.options.allow_data_change:
         raise DatasetError(f"{message} Or set allow_data_change=True to go on anyway.")
     warnings.warn(message, stacklevel=2)
@@ -39,3 +40,12 @@ def _facts(feed: Any) -> dict[str, object]:
         "seed": feed.options.seed,
         "batch_size": feed.options.batch_size,
     }
+
+
+def _is_fetched_by(trainer: Any) -> bool:
+    """Only Lightning's own request comes on every rank. A callback's look may come on one."""
+    return any(
+        frame.f_globals.get("__name__", "").endswith(".loops.fetchers")
+        and frame.f_locals.get("self") is trainer.fit_loop._data_fetcher
+        for frame, _ in traceback.walk_stack(None)
+    )
