@@ -11,7 +11,16 @@ import numpy as np
 
 from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, listing, mismatch
-from ...episodes.features import ACTION, DONE, REWARD, STATE, UNKNOWN_ARRAY, UNKNOWN_CAMERA, Feature
+from ...episodes.features import (
+    ACTION,
+    CAMERA_PREFIX,
+    DONE,
+    REWARD,
+    STATE,
+    UNKNOWN_ARRAY,
+    UNKNOWN_CAMERA,
+    Feature,
+)
 from ...episodes.pins import Pins
 from ...episodes.reader import Episode, KeyMap, Reader, Span, Split, Traits
 from ...episodes.scalars import Columns, as_written
@@ -45,6 +54,7 @@ _FIELDS = {
     "flow",
     "point",
     "points",
+    "pointcloud",
     "pointmap",
     "pcd",
     "xyz",
@@ -331,7 +341,9 @@ class ZarrReader(Reader):
         shapes = {_STATE_KEY: (2,)} if self._hides_block else {}
         videos = self._videos.keys if self._videos else ()
         return {
-            key: _describe(key, shapes.get(key, array.shape[1:]), np.dtype(array.dtype))
+            key: _describe(
+                shapes.get(key, array.shape[1:]), np.dtype(array.dtype), self._is_field(key)
+            )
             for key, array in self._steps.items()
         } | (self._stand_ins | dict.fromkeys(videos, UNKNOWN_CAMERA))
 
@@ -353,6 +365,14 @@ class ZarrReader(Reader):
             return rows
         is_near = last <= rows <= total + min(self._longest, total / 2) and 2 * rows > total + 1
         return last if is_near and (rows - total) % (len(self._bounds) - 1) else 0
+
+    def _is_field(self, key: str) -> bool:
+        """By its name, unless the user asks for it as a camera."""
+        words = {word.lower() for word in re.findall("[A-Z]?[a-z]+", key)}
+        asked = [own for name, own in self.wishes.keys.items() if name.startswith(CAMERA_PREFIX)]
+        asked += self.wishes.cameras or ()
+        is_asked = key.rpartition("/")[2] in re.findall(r"[\w-]+", repr(asked))
+        return bool(words & _FIELDS) and not (words & _PICTURES or is_asked)
 
     def _wrong_length(self, array: ZarrArray) -> DatasetError:
         expected = f"{self._bounds[-1]} rows, as {ENDS!r} says"
@@ -378,9 +398,7 @@ def _present_blocks(array: ZarrArray) -> Iterator[np.ndarray]:
             yield array.decode(slice(start, start + array.chunks[0]))
 
 
-def _describe(key: str, shape: tuple[int, ...], dtype: np.dtype) -> Feature:
-    words = set(re.split("[_/]", key.lower()))
-    is_field = words & _FIELDS and not words & _PICTURES
+def _describe(shape: tuple[int, ...], dtype: np.dtype, is_field: bool) -> Feature:
     holds_pixels = dtype == np.uint8 or (dtype.kind == "f" and not is_field)
     if len(shape) == 3 and 3 in (shape[0], shape[2]) and holds_pixels:
         size = shape[:2] if shape[2] == 3 else shape[1:]

@@ -268,3 +268,13 @@ def test_a_default_camera_of_next_frames_is_pointed_out(tmp_path, caplog):
     assert "the observations include" not in caplog.text
     ZarrDataModule(tmp_path).setup("fit")
     assert "the observations include 'data/next_img'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"cameras": ["view_point"]}, {"keys": {"observation.images.view_point": "view_point"}}],
+)
+def test_a_camera_with_a_fields_name_may_be_asked_for(tmp_path, options):
+    fakes.write_zarr(tmp_path, extra={"data/view_point": np.full((78, 12, 16, 3), 0.2, np.float32)})
+    frames = ZarrDataModule(tmp_path, **options).episode("0")["observation.images.view_point"]
+    assert np.unique(frames[:]).tolist() == [51]
