@@ -11,6 +11,12 @@ class Wishes(NamedTuple):
     cameras: Sequence[str | int] | None = None
     skip_broken: bool = False
 
+    def only_key(self, name: str) -> str:
+        """The stored key that `keys` gives a feature, or nothing unless there is just one."""
+        given = self.keys.get(name)
+        given = given[0] if isinstance(given, list) and len(given) == 1 else given
+        return given if isinstance(given, str) else ""
+
 
 class Overview(NamedTuple):
     """A table of all that an episode stores, and the options that the reader proposes for it."""

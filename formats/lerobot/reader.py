@@ -356,8 +356,7 @@ class LeRobotReader(Reader):
         )
         columns = usual_columns(meta := self._meta, self._columns_in(path), sample)
         features = {key: feature for key, feature in columns.items() if feature}
-        chosen = self.wishes.keys.get(TASK, "")
-        self._tasks = Tasks(meta, self._rows, features, chosen, self.remark)
+        self._tasks = Tasks(meta, self._rows, features, self.wishes.only_key(TASK), self.remark)
         for key, camera in list(self._videos.items()):
             if camera.is_depth(self._wanted, self._snapshot):
                 meta.kinds[key] = "depth"

@@ -1,6 +1,6 @@
 """Each step's instruction, which LeRobot stores as an index into a table of tasks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -26,15 +26,20 @@ class Tasks:
         meta: Metadata,
         rows: Rows,
         columns: Mapping[str, Feature],
-        chosen: str | Sequence[str],
+        chosen: str,
         remark: Callable[[str, str], None],
     ) -> None:
         self._meta, self._rows, self._remark = meta, rows, remark
         self._has_index = _INDEX in columns
         keys = [] if TASK in columns else [TASK]
-        column = columns.get(key := "".join(chosen))
-        if key.startswith("annotation.") and column and column.size == 1 and "int" in column.dtype:
-            keys.append(key)
+        column = columns.get(chosen)
+        if (
+            chosen.startswith("annotation.")
+            and column
+            and column.size == 1
+            and "int" in column.dtype
+        ):
+            keys.append(chosen)
         self.features = dict.fromkeys(keys, Feature((), TEXT))
 
     @property

@@ -234,7 +234,7 @@ class RldsReader(Reader):
     @cached
     def _spelled(self) -> dict[str, Feature]:
         """The task, if `keys` takes it from rows of UTF-8 bytes, as Language Table has them."""
-        wanted = "".join(self.wishes.keys.get(TASK, ""))
+        wanted = self.wishes.only_key(TASK)
         return {
             key: Feature((), TEXT, per_step=own.per_step)
             for key, own in self._features.items()

@@ -369,9 +369,9 @@ class ZarrReader(Reader):
     def _is_field(self, key: str) -> bool:
         """By its name, unless the user asks for it as a camera."""
         words = {word.lower() for word in re.findall("[A-Z]?[a-z]+", key)}
-        asked = [own for name, own in self.wishes.keys.items() if name.startswith(CAMERA_PREFIX)]
-        asked += self.wishes.cameras or ()
-        is_asked = key.rpartition("/")[2] in re.findall(r"[\w-]+", repr(asked))
+        asked = [self.wishes.only_key(n) for n in self.wishes.keys if n.startswith(CAMERA_PREFIX)]
+        asked += [str(name).removeprefix(CAMERA_PREFIX) for name in self.wishes.cameras or ()]
+        is_asked = any(f"/{key}".endswith(f"/{own}") for own in asked)
         return bool(words & _FIELDS) and not (words & _PICTURES or is_asked)
 
     def _wrong_length(self, array: ZarrArray) -> DatasetError:

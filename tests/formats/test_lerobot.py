@@ -374,6 +374,8 @@ def test_the_task_may_come_from_an_annotation_column(tmp_path, version):
     )
     assert everything(module.predict_dataloader())["task"] == ["task 1", "task 0", "task 1"]
     assert LeRobotDataModule(tmp_path).episode("0")[key].tolist() == [1, 0, 1]
+    with pytest.raises(DatasetError, match="at least one stored key for 'task'"):
+        LeRobotDataModule(tmp_path, keys={"task": None}).setup("fit")
 
 
 def test_unused_parts_of_a_state_are_pointed_out(tmp_path, caplog):
