@@ -1,7 +1,7 @@
 """Diffusion Policy replay buffers: `data/<key>` arrays cut by `meta/episode_ends`."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,6 @@ from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, listing, mismatch
 from ...episodes.features import (
     ACTION,
-    CAMERA_PREFIX,
     DONE,
     REWARD,
     STATE,
@@ -34,9 +33,9 @@ from ..conventions import (
     robots_own,
     with_fallbacks,
 )
-from ..float_images import to_uint8, white_level
 from ..voters import votes_of
 from .arrays import ZarrArray, arrays_of, has_image_chunks, lost_arrays
+from .frames import Frames, describe_step
 from .store import ENDS, find_store
 from .videos import RobotVideos, rate_of
 
@@ -47,21 +46,6 @@ PushTState = Literal["all", "agent"]
 _STATE_KEY, _TIMES_KEY = "data/state", "data/timestamp"
 _TIMED_ROWS = 100
 _PUSHT_SHAPES = {_STATE_KEY: (5,), "data/keypoint": (9, 2), "data/n_contacts": (1,)}
-# Floats of three channels with such a name are measurements, which bytes would wipe out.
-_FIELDS = {
-    "force",
-    "forces",
-    "flow",
-    "point",
-    "points",
-    "pointcloud",
-    "pointmap",
-    "pcd",
-    "xyz",
-    "rot",
-    "rotation",
-}
-_PICTURES = {"img", "image", "rgb"}
 _UMI_ACTION = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
 _CUSTOMARY_KEYS = {
     STATE: ("state", "obs", "agent_pos"),
@@ -88,10 +72,9 @@ class ZarrReader(Reader):
         super().__init__(root)
         self._cache, self._notes = cache or Cache(), Notes(root, cache, self.pins)
         self._store = find_store(root, self.pins)
-        self._float_image_max = float_image_max
+        self._frames = Frames(float_image_max)
         self._fills_missing = missing_chunks == "fill"
         self._pusht_state = pusht_state
-        self._white_levels: dict[str, float] = {}
 
     @classmethod
     def recognizes(cls, root: Path) -> bool:
@@ -194,13 +177,13 @@ class ZarrReader(Reader):
             chosen = blocks == block
             values = array.block(block)[rows[chosen]]
             if self._features[key].is_image:
-                values = self._as_frames(array, values, episode, steps[chosen])
+                values = self._frames.as_bytes(array, values, episode.id, steps[chosen])
             elif key == _STATE_KEY and self._hides_block:
                 values = values[:, :2]
             out[chosen] = values
 
     def fingerprint(self, episodes: Sequence[Episode]) -> object:
-        return [self._float_image_max, self._hides_block, self._store_digest]
+        return [self._frames.white, self._hides_block, self._store_digest]
 
     def array_fingerprint(self, episodes: Sequence[Episode], key: str) -> object:
         videos = self._videos_of(key)
@@ -341,8 +324,8 @@ class ZarrReader(Reader):
         shapes = {_STATE_KEY: (2,)} if self._hides_block else {}
         videos = self._videos.keys if self._videos else ()
         return {
-            key: _describe(
-                shapes.get(key, array.shape[1:]), np.dtype(array.dtype), self._is_field(key)
+            key: describe_step(
+                key, shapes.get(key, array.shape[1:]), np.dtype(array.dtype), self.wishes
             )
             for key, array in self._steps.items()
         } | (self._stand_ins | dict.fromkeys(videos, UNKNOWN_CAMERA))
@@ -366,41 +349,6 @@ class ZarrReader(Reader):
         is_near = last <= rows <= total + min(self._longest, total / 2) and 2 * rows > total + 1
         return last if is_near and (rows - total) % (len(self._bounds) - 1) else 0
 
-    def _is_field(self, key: str) -> bool:
-        """By its name, unless the user asks for it as a camera."""
-        words = {word.lower() for word in re.findall("[A-Z]?[a-z]+", key)}
-        asked = [self.wishes.only_key(n) for n in self.wishes.keys if n.startswith(CAMERA_PREFIX)]
-        asked += [str(name).removeprefix(CAMERA_PREFIX) for name in self.wishes.cameras or ()]
-        is_asked = any(f"/{key}".endswith(f"/{own}") for own in asked)
-        return bool(words & _FIELDS) and not (words & _PICTURES or is_asked)
-
     def _wrong_length(self, array: ZarrArray) -> DatasetError:
         expected = f"{self._bounds[-1]} rows, as {ENDS!r} says"
         return mismatch(array.where, "length", expected, array.shape[0], "Repair the store.")
-
-    def _as_frames(
-        self, array: ZarrArray, values: np.ndarray, episode: Episode, steps: np.ndarray
-    ) -> np.ndarray:
-        if values.shape[-1] != 3:
-            values = np.moveaxis(values, 1, -1)
-        if values.dtype == np.uint8:
-            return values
-        if array.key not in self._white_levels:
-            self._white_levels[array.key] = self._float_image_max or white_level(
-                _present_blocks(array)
-            )
-        return to_uint8(values, self._white_levels[array.key], array.where, episode.id, steps)
-
-
-def _present_blocks(array: ZarrArray) -> Iterator[np.ndarray]:
-    for index, start in enumerate(range(0, array.shape[0], array.chunks[0])):
-        if index not in array.absent_chunks and not array.damage_in(start, start + 1):
-            yield array.decode(slice(start, start + array.chunks[0]))
-
-
-def _describe(shape: tuple[int, ...], dtype: np.dtype, is_field: bool) -> Feature:
-    holds_pixels = dtype == np.uint8 or (dtype.kind == "f" and not is_field)
-    if len(shape) == 3 and 3 in (shape[0], shape[2]) and holds_pixels:
-        size = shape[:2] if shape[2] == 3 else shape[1:]
-        return Feature((*size, 3), "uint8", is_image=True)
-    return Feature(shape, dtype.name)
