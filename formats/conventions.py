@@ -62,6 +62,15 @@ def with_fallbacks(where: object, named: KeyMap, fallbacks: KeyMap) -> KeyMap:
     return named
 
 
+def remark_on_links(
+    reader: Reader, episode_id: str, links: Sequence[str], faults: Mapping[str, str]
+) -> None:
+    """One that is not followed may hide a camera."""
+    if links:
+        message = f"cannot read {listing(links)}, first in {episode_id!r}."
+        reader.remark(f"links {links}", f"{message} {faults[links[0]]}")
+
+
 def remark_on_unused(reader: Reader, keys: KeyMap, name: str, likely: Sequence[str]) -> None:
     """Where stored keys look like a feature that the data seems to lack."""
     if likely and name not in keys:

@@ -21,7 +21,7 @@ from ...storage.hdf5 import HDF5_SUFFIXES, Hdf5Rows, load_filters, open_hdf5, ow
 from ...storage.images import decode_steps
 from ...storage.notes import Notes
 from ..base_action import Smoothing, preprocess_base_action
-from ..conventions import cameras_by_name
+from ..conventions import cameras_by_name, remark_on_links
 from ..frame_rows import swap_colours
 from ..stored_splits import splits_by_folder
 from . import layout
@@ -108,9 +108,7 @@ class AlohaReader(Reader):
         if found is None:
             return None
         arrays, faults = found["arrays"], found["faults"]
-        if links := found["links"]:
-            message = f"cannot read {listing(links)}, first in {episode_id!r}."
-            self.remark(f"links {links}", f"{message} {faults[links[0]]}")
+        remark_on_links(self, episode_id, found["links"], faults)
         for key, rows in found["rows"].items():
             self._rows[episode_id, key] = Hdf5Rows(path, key, rows)
         self._filters |= {(episode_id, key): own for key, own in found["filters"].items()}

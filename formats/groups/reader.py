@@ -28,6 +28,7 @@ from ...storage.hdf5 import (
 )
 from ...storage.notes import Notes
 from ...storage.remote import is_remote
+from ..conventions import remark_on_links
 from .layout import is_unknown
 
 
@@ -115,9 +116,8 @@ class GroupReader(Reader):
         for key, rows in found["rows"].items():
             self._rows[episode_id, key] = Hdf5Rows(path, f"{group}/{key}", rows)
         self._filters |= {(episode_id, key): own for key, own in found["filters"].items()}
-        if links := [key for key in found["faults"] if is_unknown(arrays[key])]:
-            message = f"cannot read {listing(links)}, first in {episode_id!r}."
-            self.remark(f"links {links}", f"{message} {found['faults'][links[0]]}")
+        links = [key for key in found["faults"] if is_unknown(arrays[key])]
+        remark_on_links(self, episode_id, links, found["faults"])
         if unread := found.get("unread"):
             self.remark("unread", f"left out {listing(unread)}, which are no rows of numbers.")
         # With the features as stored, since a subclass may describe them otherwise.
