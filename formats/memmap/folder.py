@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...episodes.cached import cached
 from ...episodes.errors import listing, mismatch
 from ...storage.files import as_spelled, files_in, read_json, refuse_lfs_pointer, unreadable
 from ...storage.rows import mapped
@@ -67,13 +68,15 @@ class MemmapFolder:
             fix = "Set filter_interrupts=False to read the whole file as one episode."
             raise mismatch(path, "episode ends", "this file", "none", fix)
         # A frame that failed to encode leaves a spare id behind.
-        if (count := _size(path) // (dtype := self._dtype_of_ids(path)).itemsize) < self.frames:
+        if (count := _size(path) // (dtype := self._dtype_of_ids).itemsize) < self.frames:
             raise mismatch(path, "ids", f"{self.frames} {dtype} values", count, "Copy it again.")
         ids = mapped(path, dtype, (self.frames,))[:]
         return [0, *(np.flatnonzero(ids[1:] != ids[:-1]) + 1).tolist(), self.frames]
 
-    def _dtype_of_ids(self, path: Path) -> np.dtype:
+    @cached
+    def _dtype_of_ids(self) -> np.dtype:
         """NumPy's default is int64. Ids never fall, so zeros in every second place give it away."""
+        path = as_spelled(self.path / SEGMENTS)
         pairs = min(path.stat().st_size // 8, self.frames)
         halves = mapped(path, np.int32, (2 * pairs,))[:] if pairs else np.zeros(0)
         return np.dtype(np.int64 if not halves[1::2].any() and halves[::2].any() else np.int32)
@@ -90,7 +93,7 @@ class MemmapFolder:
         segments = as_spelled(self.path / SEGMENTS)
         if not segments.exists():
             return
-        ids = segments.stat().st_size // self._dtype_of_ids(segments).itemsize
+        ids = segments.stat().st_size // self._dtype_of_ids.itemsize
         # A few spare ids are usual, but then the file does not divide into as many rows.
         if ids >= 2 * self.frames or (ids > self.frames and width * self.frames % ids == 0):
             expected = f"{self.frames}, the 'num_images' of {METADATA}"
