@@ -1,4 +1,5 @@
 import json
+import shutil
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -6,8 +7,11 @@ from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, Request, build_opener
 
+import fakes
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
+from robofeed.episodes import ACTION, STATE
 from robofeed.viewer.server import listening, serving
 from robofeed.viewer.viewer import Viewer
 
@@ -67,3 +71,46 @@ def serve():
             return Client(stack.enter_context(serving(viewer, listening(0))))
 
         yield start
+
+
+OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
+OFFLINE += [
+    "--disable-component-update",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost",
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    if not (path := next(filter(None, map(shutil.which, names)), None)):
+        pytest.skip("No Chromium is on the PATH, so the viewer's page is not tested.")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
+
+
+@pytest.fixture
+def visit(browser, serve):
+    """Opens a tab. No script may fail, and no request may leave for another host."""
+    context, faults = browser.new_context(viewport={"width": 1366, "height": 680}), []
+    context.on("weberror", lambda error: faults.append(error.error))
+    context.on("console", lambda said: "Content Security" in said.text and faults.append(said.text))
+
+    def open_tab(address):
+        (page := context.new_page()).goto(address)
+        return page
+
+    yield open_tab
+    context.close()
+    assert faults == []
+
+
+@pytest.fixture
+def root(tmp_path):
+    names = {STATE: ["episode", "step", "both"], ACTION: ["minus", "half"]}
+    features = {f"observation.images.{camera}": {"dtype": "image"} for camera in range(2)}
+    features |= {
+        n: {"dtype": "float32", "shape": [len(own)], "names": own} for n, own in names.items()
+    }
+    return fakes.write_lerobot(tmp_path / "data", info={"features": features})

@@ -1,6 +1,5 @@
 """The page, in a real browser."""
 
-import shutil
 import socket
 import threading
 from contextlib import suppress
@@ -11,77 +10,16 @@ import fakes
 import numpy as np
 import pytest
 import yaml
-from playwright.sync_api import expect, sync_playwright
+from page_helpers import CORNERS, at_step, ids_in, saved
+from playwright.sync_api import expect
 
 from robofeed.collate import HorizonCollator, WindowCollator
 from robofeed.datamodules import create
 from robofeed.episodes import ACTION, STATE
 from robofeed.formats.registry import detect
-from robofeed.storage.labels import Labels
 from robofeed.transforms import CropRotateJitter
 
-OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
-OFFLINE += [
-    "--disable-component-update",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost",
-]
-CORNERS = """() => [...document.querySelectorAll("canvas")].map((canvas) => [
-  ...canvas.getContext("2d").getImageData(canvas.width - 1, canvas.height - 1, 1, 1).data].slice(0, 3))"""
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    names = ("chromium", "chromium-browser", "google-chrome")
-    if not (path := next(filter(None, map(shutil.which, names)), None)):
-        pytest.skip("No Chromium is on the PATH, so the viewer's page is not tested.")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
-
-
-@pytest.fixture
-def visit(browser, serve):
-    """Opens a tab. No script may fail, and no request may leave for another host."""
-    context, faults = browser.new_context(viewport={"width": 1366, "height": 680}), []
-    context.on("weberror", lambda error: faults.append(error.error))
-    context.on("console", lambda said: "Content Security" in said.text and faults.append(said.text))
-
-    def open_tab(address):
-        (page := context.new_page()).goto(address)
-        return page
-
-    yield open_tab
-    context.close()
-    assert faults == []
-
-
-@pytest.fixture
-def root(tmp_path):
-    names = {STATE: ["episode", "step", "both"], ACTION: ["minus", "half"]}
-    features = {f"observation.images.{camera}": {"dtype": "image"} for camera in range(2)}
-    features |= {
-        n: {"dtype": "float32", "shape": [len(own)], "names": own} for n, own in names.items()
-    }
-    return fakes.write_lerobot(tmp_path / "data", info={"features": features})
-
-
-def ids_in(page):
-    return page.locator("#rows tbody a")
-
-
-def at_step(page, episode, step):
-    """Wait until the cameras show the step, and then compare their pixels."""
-    expect(page.locator("#episode-id")).to_have_text(str(episode))
-    expect(page.locator(f"#recording:visible canvas[data-step='{step}']")).to_have_count(2)
-    assert page.evaluate(CORNERS) == [
-        fakes.frame(episode, step, c)[-1, -1].tolist() for c in (0, 1)
-    ]
-
-
-def saved(page):
-    expect(page.locator("#saving")).to_have_text("Saved in labels.csv")
-    return Labels.read("labels.csv").columns
 
 
 def test_the_table_sorts_filters_and_offers_its_filter_as_config(visit, serve, root):
@@ -172,95 +110,6 @@ def test_the_sample_shows_padding_normalized_values_and_new_draws(visit, serve, 
     page.goto(address + "?view=model&episode=0&step=4")
     page.click("text=Go to step 1")
     expect(actions.locator("h3")).to_contain_text("from 1 to 4")
-
-
-def test_two_tabs_label_with_keys_and_lose_nothing(visit, serve, root):
-    address = serve(create("lerobot", root=root)).address + "?episode=1"
-    one, other = visit(address), visit(address)
-    for page in (one, other):
-        at_step(page, 1, 0)
-    one.keyboard.press("d")
-    other.keyboard.press("4")
-    saved(one)
-    assert saved(other) == {"keep": {"1": False}, "score": {"1": 4}, "note": {}}
-    expect(one.locator("#labels [aria-pressed=true]")).to_have_text(["Drop D", "4"])
-    # This tab hears of nothing further, as if it had been in the background.
-    other.route("**/api/remarks*", lambda route: route.abort())
-    for page, note in ((one, "kind 2 dark"), (other, "slow")):
-        page.keyboard.type(f"n{note}\n")
-        expect(one.locator("#saving")).to_have_text("Saved in labels.csv")
-    expect(other.locator("#unsaved")).to_contain_text("changed elsewhere, to “kind 2 dark”")
-    other.click("text=Keep both")
-    assert saved(other) == {
-        "keep": {"1": False},
-        "score": {"1": 4},
-        "note": {"1": "kind 2 dark; slow"},
-    }
-    expect(one.locator("#note")).to_have_value("kind 2 dark; slow")
-    one.keyboard.press("Escape")
-    expect(one.locator("#labelled .key")).to_have_text(["keep 0", "drop 1", "undecided 11"])
-    other.evaluate("window.setTimeout = () => 1")  # So the tab closes before typing is saved.
-    other.fill("#note", "last words")
-    other.close()
-    expect(one.locator("#rows td", has_text="last words")).to_have_count(1)
-
-
-def held_back(page, name):
-    """The page's requests of one kind, which wait until the test lets them go."""
-    held = []
-    page.route(f"**/api/{name}", lambda route: held.append(route))
-    return held
-
-
-def test_keys_that_outrun_the_server_label_the_episodes_that_they_name(visit, serve, root):
-    page = visit(serve(create("lerobot", root=root)).address + "?where=keep IS NULL")
-    expect(ids_in(page)).to_have_count(12)
-    held = held_back(page, "episode?*")
-    ids_in(page).first.click()
-    for keys in ("d", "k", "", "3nlate\n", "nhalf"):
-        page.keyboard.type(keys)
-        page.keyboard.press("ArrowDown")
-    page.click("#next")
-    labels = {"keep": {"0": False, "1": True}, "score": {"3": 3}}
-    assert saved(page) == labels | {"note": {"3": "late", "4": "half"}}
-    page.keyboard.press("Space")
-    held[-1].continue_()
-    at_step(page, 5, fakes.LENGTHS[5] - 1)
-
-
-def test_going_back_finds_an_episode_that_its_label_took_out_of_the_filter(visit, serve, root):
-    page = visit(serve(create("lerobot", root=root)).address + "?episode=1&where=keep IS NULL")
-    at_step(page, 1, 0)
-    page.keyboard.press("d")
-    saved(page)
-    page.keyboard.press("ArrowDown")
-    at_step(page, 2, 0)
-    # The save of one episode ends while the labels of another are on their way.
-    page.route("**/api/status*", lambda route: route.abort())
-    saves, remarks = held_back(page, "label"), held_back(page, "remarks*")
-    page.keyboard.press("4")
-    page.keyboard.press("ArrowUp")
-    at_step(page, 1, 0)
-    saves[0].continue_()
-    saved(page)
-    remarks[-1].continue_()
-    expect(page.locator("#labels [aria-pressed=true]")).to_have_text(["Drop D"])
-
-
-def test_a_failed_save_is_shown_and_can_be_tried_again(visit, serve, root):
-    page = visit(serve(create("lerobot", root=root)).address + "?episode=1")
-    at_step(page, 1, 0)
-    Path("labels.csv").mkdir()
-    page.keyboard.press("k")
-    page.keyboard.press("ArrowDown")
-    at_step(page, 2, 0)
-    page.keyboard.press("3")
-    expect(page.locator("#unsaved")).to_contain_text("2 changes could not be saved.")
-    expect(page.locator("#saving")).to_have_text("Not saved")
-    Path("labels.csv").rmdir()
-    page.click("text=Try again")
-    assert saved(page) == {"keep": {"1": True}, "score": {"2": 3}, "note": {}}
-    expect(page.locator("#unsaved")).to_be_hidden()
 
 
 def test_text_from_the_data_and_the_labels_stays_text(visit, serve, tmp_path):
@@ -359,48 +208,12 @@ def test_the_real_samples_show_in_every_view(visit, serve, reference, name):
     assert list(map(float, cells.all_text_contents())) == recorded
 
 
-def test_keys_pass_a_list_that_has_kept_the_focus(visit, serve, root):
-    page = visit(serve(create("lerobot", root=root)).address + "?episode=1")
-    at_step(page, 1, 0)
-    page.focus("#speed")
-    page.dispatch_event("#speed", "pointerdown")
-    for key in ("ArrowDown", "d"):
-        page.keyboard.press(key)
-    assert saved(page)["keep"] == {"2": False}
-    expect(page.locator("#speed")).to_have_value("1")
-
-
-def test_a_turn_before_the_list_has_come_takes_the_next_label_along(visit, serve, root):
-    page, waiting = visit(address := serve(create("lerobot", root=root)).address), []
-    page.route("**/api/episode?*", lambda route: waiting.append(route), times=1)
-    with page.expect_request("**/api/episode?*"):
-        page.goto(address + "?episode=1")
-    for key in ("k", "ArrowDown", "d", "n", "k"):
-        page.keyboard.press(key)
-    saved(page)
-    waiting[0].continue_()
-    at_step(page, 2, 0)
-    expect(page.locator("#labels [aria-pressed=true]")).to_have_text(["Drop D"])
-    assert saved(page)["keep"] == {"1": True, "2": False}
-
-
 def test_an_episode_that_did_not_come_is_asked_for_again(visit, serve, root):
     page = visit(serve(create("lerobot", root=root)).address + "?episode=1")
     at_step(page, 1, 0)
     page.route("**/api/episode?*", lambda route: route.abort(), times=1)
     page.keyboard.press("ArrowDown")
     at_step(page, 2, 0)
-
-
-def test_a_label_that_cannot_be_saved_may_be_discarded(visit, serve, root):
-    page = visit(serve(create("lerobot", root=root)).address + "?episode=1")
-    at_step(page, 1, 0)
-    page.route("**/api/label", lambda route: route.fulfill(status=404), times=1)
-    page.keyboard.press("k")
-    page.click("#unsaved >> text=Discard")
-    page.keyboard.press("4")
-    assert saved(page) == {"keep": {}, "score": {"1": 4}, "note": {}}
-    expect(page.locator("#unsaved")).to_be_hidden()
 
 
 def test_back_marks_the_row_and_sorting_keeps_what_is_typed(visit, serve, root):
