@@ -135,7 +135,7 @@ class FormatDataModule(ChoosingDataModule):
 
     def features_in_use(self, data: EpisodeStore) -> list[str]:
         """The stored features that batches are made from."""
-        return self.feed.features_in_use(data)
+        return self.feed.options.features_in_use(data)
 
     def prepare_data(self) -> None:
         """Fill the cache, once on each node."""
@@ -190,6 +190,8 @@ class FormatDataModule(ChoosingDataModule):
         read = arguments.all_names(type(self)) if is_overridden else options_of(self.reader_class)
         ours = {"root", *self._values_of(Options.names())}
         own = {name: vars(self)[name] for name in read if name in vars(self) and name not in ours}
-        return Source(
-            self.reader_class, copied(self.root), own, self.open_reader if is_overridden else None
+        open_root = self.open_reader if is_overridden else None
+        in_use = (
+            self.features_in_use if arguments.overrides(type(self), "features_in_use") else None
         )
+        return Source(self.reader_class, copied(self.root), own, open_root, in_use)

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from ..episodes import DatasetError, Reader
 from ..episodes.errors import check_choice
-from ..storage import Cache
+from ..storage import Cache, EpisodeStore
 from ..storage.identity import identity
 from ..storage.remote import located, refuse_secrets_in
 
@@ -23,12 +23,14 @@ class Source:
     Attributes:
         options: Arguments of the reader's constructor, and of its `without_root`.
         open_root: Opens one root in place of the reader's constructor.
+        in_use: Names the features that an episode must have whole, in place of the collator.
     """
 
     reader_class: type[Reader]
     root: Roots | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     open_root: Callable[[Path], Reader] | None = None
+    in_use: Callable[[EpisodeStore], list[str]] | None = None
 
     def __post_init__(self) -> None:
         refuse_secrets_in(self.root, "root")

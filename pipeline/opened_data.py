@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..episodes import ACTION, LATENT, STATE, DatasetError, Draws, Feature, Reader
+from ..episodes import LATENT, DatasetError, Draws, Feature, Reader
 from ..episodes.cached import cached
 from ..episodes.garbage import collection_paused
 from ..episodes.outages import outages_raised
@@ -283,11 +283,8 @@ class OpenedData:
         ]
 
     def features_in_use(self, data: EpisodeStore) -> list[str]:
-        if self._options.encoder is None:
-            names = [n for w in self._options.collate.windows(data).values() for n in w.features]
-        else:
-            names = [*data.cameras, LATENT]
-        return [name for name in dict.fromkeys([STATE, ACTION, *names]) if name in data.features]
+        own = self._source.in_use
+        return own(data) if own else self._options.features_in_use(data)
 
     def readable_episodes(self) -> EpisodeStore:
         readers = self.readers()

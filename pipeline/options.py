@@ -14,11 +14,13 @@ import torch
 from torch import nn
 
 from ..collate import Collator, WindowCollator
+from ..episodes import ACTION, LATENT, STATE
 from ..episodes.errors import DatasetError, both_given, check_at_least, check_choice
 from ..episodes.naming import Cameras, Keys
 from ..episodes.selection import Patterns, Selection
 from ..episodes.splits import Splitter
 from ..formats.source import Roots
+from ..storage import EpisodeStore
 from ..storage.eviction import bytes_in
 from ..storage.remote import refuse_secrets_in
 from ..storage.sizing import ResizeMode
@@ -161,6 +163,14 @@ class Options(Choices, Loading):
     def splitter(self) -> Splitter:
         shares = self.val_fraction, self.test_fraction
         return Splitter(*shares, self.split_seed, self.split_method or "random", self.fold)
+
+    def features_in_use(self, data: EpisodeStore) -> list[str]:
+        """The stored features that batches are made from."""
+        if self.encoder is None:
+            names = [n for window in self.collate.windows(data).values() for n in window.features]
+        else:
+            names = [*data.cameras, LATENT]
+        return [name for name in dict.fromkeys([STATE, ACTION, *names]) if name in data.features]
 
     def of_stage(self, is_training: bool) -> Sequence[Any]:
         """What runs after `transforms`."""

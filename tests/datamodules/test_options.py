@@ -247,6 +247,23 @@ def test_a_subclasss_own_option_counts_when_it_is_set_late(root):
     assert_takes_effect(module, AlohaDataModule(root, channel_order="bgr"), Scaled(root))
 
 
+class NeedsSpeeds(AlohaDataModule):
+    def features_in_use(self, data):
+        return [*super().features_in_use(data), "speeds"]
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_skip_broken_reads_the_features_that_a_subclass_says_it_uses(tmp_path, is_mixed):
+    for number, episode in enumerate(fakes.episodes()[:3]):
+        speeds = np.full((len(episode.actions), 2), np.nan if number == 1 else number)
+        fakes.write_aloha_file(tmp_path / f"episode_{number}.hdf5", episode, speeds=speeds)
+    options = {"keys": {"speeds": "speeds"}, "skip_broken": True, "val_fraction": 0}
+    assert not AlohaDataModule(tmp_path, **options).skipped_episodes
+    module = NeedsSpeeds(tmp_path, **options)
+    found = (MixtureDataModule({"own": module}) if is_mixed else module).train_episodes
+    assert [name.removeprefix("own/") for name in found] == ["episode_0.hdf5", "episode_2.hdf5"]
+
+
 class OwnStats(AlohaDataModule):
     @property
     def stats(self):
