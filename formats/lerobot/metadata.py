@@ -21,7 +21,7 @@ from ...storage.files import as_spelled, files_in, is_there, read_json
 from ...storage.notes import Notes
 from ...storage.packing import packed, unpacked
 from ...storage.parquet import opened, plain_values, read_table
-from ..stored_splits import SPLIT_NAMES
+from ..stored_splits import SPLIT_NAMES, sounds_held_out
 from .table import EpisodeTable, is_a_place, kind_of_place
 
 INFO = "meta/info.json"
@@ -191,6 +191,11 @@ class Metadata:
                 yield (
                     f"the split {name!r} of {INFO} is {text!r} and no range such as '10:12', so it "
                     "holds nothing out."
+                )
+            elif text and sounds_held_out(name):
+                yield (
+                    f"the split {name!r} ({text}) of {INFO} holds nothing out, as only val and test "
+                    "do. Use `val_where`, `test_where` or `exclude` for that."
                 )
         for (name, one), (later, other) in combinations(self._named_ranges(), 2):
             is_shared = max(one.start, other.start) < min(one.stop, other.stop)

@@ -1,14 +1,17 @@
 """Which episodes are on which side, and how often those that train are drawn."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ...episodes.cached import cached
+from ...episodes.errors import listing
 from ...episodes.reader import Split
 from ...episodes.scalars import as_key
 from ...episodes.split_units import Marks
+from ...formats.stored_splits import sounds_held_out
 from ...storage import EpisodeStore
 from ..options import Options
 from ..order.chances import Chances
@@ -41,9 +44,12 @@ class Division:
     @cached
     def split(self) -> dict[Split, np.ndarray]:
         marks = Marks(self.named, self.groups, self._column("stratify_by"), self._known_groups())
-        return self.options.splitter.split(
+        split = self.options.splitter.split(
             self._data.entries, self._data.where, self._pinned, marks
         )
+        if self.options.val_fraction != 0:
+            _warn_of_held_out_names(self._data, split["train"])
+        return split
 
     @cached
     def named(self) -> dict[Split, np.ndarray]:
@@ -109,3 +115,19 @@ class Division:
     def _column(self, option: str) -> list[Any] | None:
         name = getattr(self.options, option)
         return None if name is None else self._as_lent.column(option, name)
+
+
+def _warn_of_held_out_names(data: EpisodeStore, training: np.ndarray) -> None:
+    """Beside a stored `train`, a split or a top folder that is called `val_seen` is none to train on."""
+    entries = data.entries
+    if not (entries.splits == "train").any():
+        return
+    names = set()
+    for place in training[~entries.splits[training].astype(bool)].tolist():
+        prefix = entries.origins[entries.owners[place]].prefix
+        folder, slash, _ = entries.ids[place].removeprefix(prefix).partition("/")
+        names.add((prefix, folder * bool(slash)))
+    if found := sorted(f"{prefix}{name}/*" for prefix, name in names if sounds_held_out(name)):
+        fix = "Hold them out with `val_where` or `test_where`, or `exclude` them."
+        message = f"{listing(found)} are trained on, since only val and test are held out."
+        warnings.warn(f"{data.where}: {message} {fix}", stacklevel=2)

@@ -173,3 +173,32 @@ def test_the_split_on_arrays_is_that_of_episodes_that_may_have_copies(sides, opt
         return {side: own.tolist() for side, own in found.items()}
 
     assert outcome(None) == outcome("absent")
+
+
+def in_folders(root, *folders):
+    for folder in folders:
+        fakes.write_aloha(root / folder, fakes.episodes()[:2])
+    return root
+
+
+@pytest.mark.parametrize("name", ["val_seen", "Test-unseen", "eval", "held_out", "testing2"])
+def test_a_split_that_sounds_held_out_is_not_trained_on_in_silence(tmp_path, name):
+    roots = [in_folders(tmp_path / "a", "train", "val", name), in_folders(tmp_path / "b", "train")]
+    with pytest.warns(UserWarning, match=rf"'a/{name}/\*' are trained on"):
+        assert len(AlohaDataModule(roots).train_episodes) == 6
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("folders", "options", "count"),
+    [
+        (["train", "val", "valve", "latest"], {}, 6),
+        (["test_tube", "beaker"], {}, 3),
+        (["train", "val_seen"], {"val_fraction": 0}, 4),
+        (["train", "val_seen"], {"val_where": "id LIKE 'val_seen%'"}, 2),
+    ],
+)
+def test_other_folders_and_those_that_are_dealt_with_need_no_warning(
+    tmp_path, folders, options, count
+):
+    assert len(AlohaDataModule(in_folders(tmp_path, *folders), **options).train_episodes) == count

@@ -318,6 +318,15 @@ def test_of_splits_that_overlap_the_last_counts_with_a_warning(tmp_path, caplog,
     assert "'train' (0:2) and 'val' (1:3) of meta/info.json overlap" in message
 
 
+def test_a_range_that_only_sounds_held_out_gives_a_warning(tmp_path, caplog):
+    caplog.set_level("WARNING")
+    splits = {"train": "0:2", "val": "2:3", "test_unseen": "3:4"}
+    module = create("lerobot", root=fakes.write_lerobot(tmp_path, DATA, info={"splits": splits}))
+    assert module.train_episodes == ["0", "1", "3"]
+    (message,) = caplog.messages
+    assert "'test_unseen' (3:4) of meta/info.json holds nothing out" in message
+
+
 def test_an_episode_with_an_unknown_task_is_refused_or_skipped(root):
     edit_table(root / FIRST, task_index=[0, 0, 0, 0, 9])
     collate = WindowCollator(features=["task"])
