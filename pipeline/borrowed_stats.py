@@ -13,7 +13,14 @@ from ..episodes import ACTION
 from ..episodes.errors import mismatch
 from ..storage import EpisodeStore
 from ..transforms import Normalizer
-from ..transforms.foreign_stats import Columns, Fitted, Foreign, for_feature, foreign_content
+from ..transforms.foreign_stats import (
+    Columns,
+    Fitted,
+    Foreign,
+    for_feature,
+    foreign_content,
+    holds_tensors,
+)
 from ..transforms.scaling import STILL, Scaling
 from ..transforms.statistics import Statistics
 from ..transforms.stats_files import write_foreign
@@ -96,7 +103,8 @@ def save_as(
             raise mismatch(
                 path, repr(name), f"statistics that {style}'s file can hold", "per_step", fix
             )
-        features[name] = Fitted(stats[name], _columns(opened, name), scaling.skip)
+        columns = [] if holds_tensors(path) else _columns(opened, name)  # Tensors are a model's.
+        features[name] = Fitted(stats[name], columns, scaling.skip)
     steps = int(opened.data.lengths[episodes].sum())
     write_foreign(
         path, foreign_content(style, features, opened.data.name, len(episodes), steps), style

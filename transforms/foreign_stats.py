@@ -38,6 +38,7 @@ class Foreign(NamedTuple):
         modes: How its owner normalizes the state and the action, as entries of `normalize`.
         is_theirs: False for a file of ours that only keeps their formula, and goes by features.
         names_modes: Whether `modes` stand in the file, and are not just its owner's usual ones.
+        is_a_models: Whether it describes what a model gets, and so not the arrays of a dataset.
     """
 
     owner: str
@@ -45,6 +46,7 @@ class Foreign(NamedTuple):
     modes: dict[str, Any]
     is_theirs: bool = True
     names_modes: bool = True
+    is_a_models: bool = False
 
 
 def split_choice(path: PathLike) -> tuple[Path, str | None]:
@@ -53,11 +55,15 @@ def split_choice(path: PathLike) -> tuple[Path, str | None]:
     return (expand(file), name) if file and not expand(path).exists() else (expand(path), None)
 
 
+def holds_tensors(path: PathLike) -> bool:
+    return Path(path).suffix.lower() == ".safetensors"
+
+
 def read_foreign(path: Path, content: Any, wanted: str | None) -> Foreign | None:
     """None unless `content`, which is the file's JSON, has one of their layouts."""
     try:
-        if path.suffix.lower() == ".safetensors":
-            return _with_usual_modes("lerobot", _tensors(path))
+        if holds_tensors(path):
+            return _lerobot_tensors(path)
         # GR00T keeps its `__fingerprints__` beside the features.
         content = {key: own for key, own in content.items() if not _is_remark(key, own)}
         if "norm_stats" in content:
@@ -95,8 +101,10 @@ def _is_remark(key: str, own: Any) -> bool:
 def for_feature(
     foreign: Foreign, name: str, shape: tuple[int, ...], columns: Columns
 ) -> Statistics | None:
-    """A feature's. GR00T's and LeRobot's files describe stored arrays, so those follow its columns."""
+    """A feature's. A `stats.json` describes stored arrays, so its statistics follow the columns."""
     stats, own = foreign.stats, foreign.stats.get(name)
+    if foreign.is_a_models and own is not None and _width(own) == shape[-1:]:
+        return own
     if (
         foreign.owner not in _NAMES
         and columns
@@ -155,7 +163,7 @@ def foreign_content(
 def encoded(path: Path, content: Mapping[str, Any], style: str) -> bytes:
     if path.suffix.lower() in (".pkl", ".pickle"):
         raise mismatch(path, f"{style}'s file", "a name in .json", path.suffix, "Rename it.")
-    if path.suffix.lower() != ".safetensors":
+    if not holds_tensors(path):
         return json.dumps(content, indent=1).encode() + b"\n"
     check_choice(f"{path}: style", style, ["lerobot"])
     flat = {
@@ -211,7 +219,7 @@ def _with_usual_modes(owner: str, content: Mapping[str, Any]) -> Foreign:
     return Foreign(owner, stats, dict.fromkeys((STATE, ACTION), mode), names_modes=False)
 
 
-def _tensors(path: Path) -> dict[str, Any]:
+def _lerobot_tensors(path: Path) -> Foreign:
     safetensors, found = import_extra("safetensors.torch", "lerobot"), {}
     try:
         tensors = safetensors.load_file(path)
@@ -220,12 +228,12 @@ def _tensors(path: Path) -> dict[str, Any]:
     for key, values in tensors.items():
         name, _, kind = key.rpartition(".")
         found.setdefault(name, {})[kind] = values.double().tolist()
-    return found
+    return _with_usual_modes("lerobot", found)._replace(is_a_models=True)
 
 
 def _lerobot_processor(path: Path, steps: list[Any]) -> Foreign:
     step = next(s for s in steps if s.get("registry_name", "").endswith("normalizer_processor"))
-    foreign = _with_usual_modes("lerobot", _tensors(inside(path.parent, step["state_file"])))
+    foreign = _lerobot_tensors(inside(path.parent, step["state_file"]))
     for kind, name in (("STATE", STATE), ("ACTION", ACTION)):
         if (mode := step["config"]["norm_map"].get(kind, "IDENTITY")) == "IDENTITY":
             del foreign.modes[name]
@@ -247,7 +255,7 @@ def _gr00t_processor(embodiment: Mapping[str, Any]) -> Foreign:
     )
     if relative:
         foreign.modes[ACTION] = {"mode": foreign.modes[ACTION], "per_step": True}
-    return foreign
+    return foreign._replace(is_a_models=True)
 
 
 def _joined(groups: list[Mapping[str, Any]]) -> dict[str, Any]:

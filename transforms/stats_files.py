@@ -13,7 +13,7 @@ from ..episodes import ACTION, STATE
 from ..episodes.errors import DatasetError, check_choice, listing, mismatch
 from ..storage.files import PathLike, atomic_write, existing, expand, on_disk, read_json
 from ..storage.pickles import load_plain_pickle
-from .foreign_stats import Foreign, encoded, read_foreign, split_choice
+from .foreign_stats import Foreign, encoded, holds_tensors, read_foreign, split_choice
 from .scaling import OWNERS
 from .statistics import ACT_RANGE_MARGIN, ACT_STD_FLOOR, Statistics, from_plain
 from .storing import lists_differ
@@ -109,7 +109,7 @@ def load_foreign(path: PathLike, dataset: str | None = None) -> Foreign | None:
     if is_act_file(file):
         return None
     existing(file, "statistics file")
-    content = {} if file.suffix.lower() == ".safetensors" else read_json(file)
+    content = {} if holds_tensors(file) else read_json(file)
     if isinstance(content, dict) and _MARKER in content:
         if content.get("floors") not in OWNERS:
             return None

@@ -170,6 +170,22 @@ def test_stored_columns_follow_selectors_and_padding_is_taken_off(root):
         module(root, stats_file=path, keys={ACTION: "action[0:2]"}).setup("fit")
 
 
+@pytest.mark.parametrize("file", ["statistics.json", "own.safetensors", "policy_preprocessor.json"])
+def test_a_models_file_is_in_the_order_that_keys_brings_the_data_to(root, file):
+    keys, order = {ACTION: "action[3, 0:3]"}, [3, 0, 1, 2]
+    group = {"all": {kind: values[order].tolist() for kind, values in SIX.items()}}
+    write("statistics.json", {"arm": {"state": group, "action": group}})
+    module(root, keys=keys).save_stats("own.safetensors", style="lerobot")
+    step = {"registry_name": "normalizer_processor", "state_file": "own.safetensors"}
+    write(
+        "policy_preprocessor.json",
+        {"steps": [step | {"config": {"norm_map": {"ACTION": "MEAN_STD"}}}]},
+    )
+    for own in (keys, None):
+        found = module(root, keys=own, stats_file=file).stats[ACTION]["mean"]
+        np.testing.assert_allclose(found, SIX["mean"][order], rtol=1e-6)
+
+
 def test_one_of_several_datasets_is_chosen_by_name(root):
     halved = {"proprio": PLAIN, "action": PLAIN | {"q99": [9, 1, 3, 1]}}
     path = write("stats.json", FILES["openvla"] | {"libero": halved})
