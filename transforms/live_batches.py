@@ -102,6 +102,19 @@ class LiveBatches:
             raise _not_given(inputs, past[-1])
         return self._widened(batch)
 
+    def check_ahead(self, now: Observation, calls: int, late: Mapping[str, int]) -> None:
+        """Raise if the batch in so many calls will miss something. `late` features reach further."""
+        missing = [
+            source
+            for key, window in self._windows.items()
+            if self._is_observed(key) and any(map(self._is_needed, window.features))
+            for name in window.features
+            for source in self._sources(name)
+            if source not in now and calls <= late.get(source, 0) - min(window.offsets)
+        ]
+        if missing:
+            raise _not_given(missing, now)
+
     def _widened(self, batch: Any, place: tuple[Any, ...] = ()) -> Any:
         """A mixture pads a field that the collator has joined from several features as a whole."""
         if not (fields := self._padding.get("fields")):

@@ -79,13 +79,14 @@ class Runner:
         self._shift = {
             n: steps for n, steps in shift.items() if n != ACTION and not n.startswith("next.")
         }
+        per_call = self._batches.steps_per_call
+        self._late = {name: round(-steps / per_call) for name, steps in self._shift.items()}
         self.reset()
 
     def reset(self, goal: Mapping[str, Any] | None = None) -> None:
         """Start an episode. `goal` holds raw steps by feature, if training gave a future goal."""
         self._past: deque[dict[str, Any]] = deque(maxlen=self._batches.history)
-        earliest = round(min([0, *self._shift.values()]) / self._batches.steps_per_call)
-        self._raw: deque[dict[str, Any]] = deque(maxlen=1 - earliest)
+        self._raw: deque[dict[str, Any]] = deque(maxlen=1 + max([0, *self._late.values()]))
         self._chunks: list[_Chunk] = []
         self._goal, self._step, self._asks_at = deepcopy(_detached(dict(goal or {}))), 0, 0
 
@@ -95,6 +96,8 @@ class Runner:
         now = self._shifted([*self._raw, given])
         if self._step >= self._asks_at:
             self._ask([*self._past, now][-self._batches.history :])
+        else:  # Once it is in the history, every later step would fail.
+            self._batches.check_ahead(given, self._asks_at - self._step, self._late)
         self._raw.append(given)
         self._past.append(now)
         self._chunks = [chunk for chunk in self._chunks if chunk.end > self._step]

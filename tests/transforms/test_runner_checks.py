@@ -189,3 +189,16 @@ def test_a_joined_field_of_a_mixture_is_padded_at_its_end(tmp_path, action_width
 
     Runner(from_file(data, "a"), policy).step({STATE: np.ones(2), "force": np.full(1, 9.0)})
     assert seen == [next(iter(data.predict_dataloader()))[0][0].tolist()] == [[[1, 1, 9, 0, 0]]]
+
+
+@pytest.mark.parametrize(("history", "shift"), [(2, 0), (1, -1)])
+def test_a_missing_input_is_refused_at_the_step_that_the_next_chunk_needs(root, history, shift):
+    options = {"collate": c.WindowCollator(history, 4), "shift": {STATE: shift}, "normalize": {}}
+    data, seen = create("lerobot", root=root, cameras=[], **options), []
+    runner = Runner(from_file(data), lambda batch: seen.append(batch) or torch.zeros(1, 4, 2))
+    for step, observation in enumerate(observations(data)[:5]):
+        if step == 3:
+            with pytest.raises(DatasetError, match="expected 'observation.state', found"):
+                runner.step(observation | {STATE: None})
+        runner.step(observation | ({STATE: None} if step == 1 else {}))
+    assert seen[1][STATE][0, :, 1].tolist() == [3, 4][:history]
