@@ -40,6 +40,7 @@ class LiveBatches:
     Attributes:
         history: How many observations a batch needs.
         action_offsets: For each row of a prediction, its distance from the current step.
+        action_axes: How many axes one row has.
         steps_per_call: How many of the data's steps pass from one observation to the next.
     """
 
@@ -74,6 +75,7 @@ class LiveBatches:
                 expected, fix = "a history that repeats its edge", "Use the `Processor` directly."
                 raise mismatch("Runner", f"window {key!r}", expected, "one with a `fill`", fix)
         self.action_offsets = list(chunks[0])
+        self.action_axes = max(1, len(self._features[ACTION].shape))
         self.steps_per_call: float = self._collator.steps_per_call(self._data)
         self.history = 1 - min(0, *(min(window.offsets) for window in inputs))
 

@@ -184,7 +184,7 @@ class Runner:
         trained = len(self._batches.action_offsets)
         least = trained if self._first_row else self.execute or 1
         if (
-            prediction.ndim < 3
+            prediction.ndim != 2 + self._batches.action_axes
             or len(prediction) != 1
             or not least <= prediction.shape[1] <= trained
         ):

@@ -202,3 +202,10 @@ def test_a_missing_input_is_refused_at_the_step_that_the_next_chunk_needs(root, 
                 runner.step(observation | {STATE: None})
         runner.step(observation | ({STATE: None} if step == 1 else {}))
     assert seen[1][STATE][0, :, 1].tolist() == [3, 4][:history]
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 4, 2), (1, 4, 2, 2)])
+def test_a_prediction_with_a_further_axis_is_no_chunk(root, shape):
+    data = create("lerobot", root=root, collate=c.WindowCollator(1, 4), cameras=[])
+    with pytest.raises(DatasetError, match=r"prediction: expected the shape \(1, 4, width\)"):
+        Runner(from_file(data), lambda _: torch.zeros(shape)).step(observations(data)[0])
