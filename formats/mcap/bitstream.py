@@ -39,6 +39,10 @@ class Stream(ABC):
         """The settings that the frame size follows from. Those for pictures may change often."""
         return tuple(unit for (kind, _), unit in self._units.items() if kind != self._SETTINGS[-1])
 
+    @property
+    def counter_period(self) -> int:
+        return 2**self._counter_bits
+
     def kind_of(self, packet: bytes) -> int:
         """Frames before the first keyframe, and from a lost one up to the next, count as none."""
         before, *units = packet.split(_START)
@@ -65,7 +69,7 @@ class Stream(ABC):
         if not is_key and frame.counter != self._due:
             self._due = None
             return NO_FRAME
-        self._due = (frame.counter + frame.step) % 2**self._counter_bits
+        self._due = (frame.counter + frame.step) % self.counter_period
         if not is_key:
             return FRAME
         units = (_START + unit.rstrip(b"\0") for _, unit in sorted(self._units.items()))

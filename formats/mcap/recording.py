@@ -16,7 +16,7 @@ from ...storage.notes import Notes
 from .container import Container, Schema, read_places
 from .topics import COLUMNS, FILE, PLACE, TIME, Field, Topic
 
-_INDEX = "mcap index 8"
+_INDEX = "mcap index 9"
 
 
 class Summary(NamedTuple):
@@ -138,6 +138,8 @@ class Recording:
                     topics[name] = Topic(name, schema)
                 topics[name].add(schema, time, file, place, content)
         topics = dict(sorted(topics.items()))
+        for topic in topics.values():
+            topic.finish()
         fields = [field for topic in topics.values() for field in topic.fields()]
         summaries, details, stop = {}, {}, 0
         for name, topic in topics.items():

@@ -9,6 +9,7 @@ from ...episodes.errors import DatasetError
 from ...episodes.features import TEXT, Feature
 from .bitstream import FRAME, KEYFRAME, NO_FRAME, STREAMS, Stream
 from .container import Place, Schema
+from .losses import after_hidden_losses
 from .pictures import Picture, picture_of
 from .schemas import Members, decoder_for
 from .values import Value, has_empty_list, has_joint_list, joints_of, values_of
@@ -108,9 +109,15 @@ class Topic:
     def table(self) -> np.ndarray:
         return np.frombuffer(self._rows, np.int64).reshape(-1, COLUMNS)
 
-    def fields(self) -> list[Field]:
+    def finish(self) -> None:
+        """Draw the conclusions that take all messages."""
         if self.is_picture and not (self._picture or self.fault):
             self.fault = f"{self.video.name} without a keyframe" if self.video else "empty images"
+        if self.video and not self.fault:
+            kinds, times = self.table()[:, KIND], self.table()[:, TIME]
+            kinds[after_hidden_losses(kinds, times, self.video.counter_period)] = NO_FRAME
+
+    def fields(self) -> list[Field]:
         if self.fault:
             return []
         if picture := self._picture:

@@ -199,6 +199,35 @@ def test_frames_after_a_lost_one_are_never_served(tmp_path, format):
 
 
 @pytest.mark.parametrize("format", ["h264", "h265"])
+@pytest.mark.parametrize(("interval", "lost"), [(4, range(6, 10)), (2, range(3, 5))])
+def test_a_loss_that_leaves_the_counter_in_step_shows_in_the_times(
+    tmp_path, format, interval, lost
+):
+    packets = packets_of(FRAMES, f"keyint={interval}:bframes=0:scenecut=0:open-gop=0", format)
+    messages = timed("/top", video(packets, format)) + timed(COMMANDS, [numbers([0])] * 22)
+    path = write_file(tmp_path / "a.mcap", messages[: lost.start] + messages[lost.stop :])
+    keyframe = lost.stop + -lost.stop % interval
+    shown = [lost.start - 1 if lost.start <= step < keyframe else step for step in range(22)]
+    assert (episode_of(path, max_age=1)[TOP] == decoded(packets, format)[shown]).all()
+
+
+def test_a_lost_keyframe_shows_where_the_counter_wraps(tmp_path):
+    packets = packets_of((FRAMES * 4)[:72], "keyint=17:bframes=0:scenecut=0")
+    messages = timed("/top", video(packets)) + timed(COMMANDS, [numbers([0])] * 72)
+    path = write_file(tmp_path / "a.mcap", messages[:17] + messages[18:])
+    shown = [*range(17), *[16] * 17, *range(34, 72)]
+    assert (episode_of(path, max_age=1)[TOP] == decoded(packets)[shown]).all()
+
+
+def test_a_camera_that_only_stalls_loses_no_frame(tmp_path):
+    packets = packets_of(FRAMES, "keyint=8:bframes=0:scenecut=0")
+    frames = timed("/top", video(packets[:3])) + timed("/top", video(packets[3:]), start=6 / 30)
+    path = write_file(tmp_path / "a.mcap", frames + timed(COMMANDS, [numbers([0])] * 25))
+    shown = [0, 1, 2, 2, 2, *range(2, 22)]
+    assert (episode_of(path, max_age=1, fps=30)[TOP] == decoded(packets)[shown]).all()
+
+
+@pytest.mark.parametrize("format", ["h264", "h265"])
 @pytest.mark.parametrize(
     ("b_frames", "spoil", "found"),
     [
