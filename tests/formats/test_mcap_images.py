@@ -219,6 +219,14 @@ def test_a_lost_keyframe_shows_where_the_counter_wraps(tmp_path):
     assert (episode_of(path, max_age=1)[TOP] == decoded(packets)[shown]).all()
 
 
+def test_video_that_is_stored_out_of_order_is_refused(tmp_path):
+    first, second, third, *others = timed("/top", video(packets_of(FRAMES[:8])))
+    commands = timed(COMMANDS, [numbers([0])] * 8)
+    path = write_file(tmp_path / "a.mcap", [first, third, second, *others, *commands])
+    with pytest.raises(DatasetError, match="'/top': .*found H.264 that is stored out of order"):
+        episode_of(path, keys={TOP: "/top"})
+
+
 def test_a_camera_that_only_stalls_loses_no_frame(tmp_path):
     packets = packets_of(FRAMES, "keyint=8:bframes=0:scenecut=0")
     frames = timed("/top", video(packets[:3])) + timed("/top", video(packets[3:]), start=6 / 30)
