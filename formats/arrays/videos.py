@@ -5,11 +5,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
+
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import UNKNOWN_CAMERA, Feature
 from ...storage.video import Video
 
 _ENOUGH_VOTES = 5
+_LATE = 1.5
 
 
 @dataclass(slots=True)
@@ -34,14 +37,23 @@ class SideVideo:
     def check(self, usual: Feature, first_row: int) -> None:
         least = self.rows + 1 if usual.has_final else self.rows - self.spare_rows
         most = self.rows + (usual.has_final or self.may_have_final)
-        if not least <= (count := len(self.video)) <= most:
-            expected = f"{self.rows + usual.has_final} frames, one for each row"
-            fix = "Leave the camera out of `cameras`, or set skip_broken."
+        count, expected = len(self.video), f"{self.rows + usual.has_final} frames, one for each row"
+        fix = "Leave the camera out of `cameras`, or set skip_broken."
+        if count < self.rows and (gap := self._first_gap()) < least:
+            raise mismatch(
+                self.video.path, "video", expected, f"{count}, with a gap before frame {gap}", fix
+            )
+        if not least <= count <= most:
             if count < least and not usual.has_final:
                 fix += f" If only the last ones are missing, set drop_last={self.rows - count}."
             raise mismatch(self.video.path, "video", expected, count, fix)
         self.video.check_size(usual.shape[:2])
         self.video.check_start(first_row)
+
+    def _first_gap(self) -> int:
+        """The first frame that comes late, as after a dropped one. Else one past all rows."""
+        is_late = np.diff(self.video.seconds) > _LATE * self.video.period
+        return int(is_late.argmax()) + 1 if is_late.any() else self.rows + 1
 
 
 def usual_feature(videos: Iterable[SideVideo]) -> Feature:
