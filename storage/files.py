@@ -87,6 +87,13 @@ def warn_of_lost_folder(parent: PathLike, name: str) -> None:
         warnings.warn(message, stacklevel=2)
 
 
+def warn_of_dangling(*folders: Path) -> None:
+    """For those that a dataset may do without."""
+    for folder in folders:
+        if not isinstance(folder, SelfPinned) and folder.is_symlink() and not folder.exists():
+            warnings.warn(f"{folder} links to nothing, so what it held is left out.", stacklevel=2)
+
+
 def files_in(folder: Path, pattern: str) -> list[Path]:
     """What a glob finds, in order, with its suffix in any case. Hidden names are litter."""
     stem, _, suffix = pattern.rpartition(".")

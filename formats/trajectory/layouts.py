@@ -9,7 +9,7 @@ import numpy as np
 from ...episodes.cached import cached
 from ...episodes.errors import mismatch
 from ...episodes.selection import natural_key
-from ...storage.files import as_spelled, files_in, is_there
+from ...storage.files import as_spelled, files_in, is_there, warn_of_dangling
 from ...storage.tensor_files import TensorFiles
 from ..voters import votes_of
 from .parts import (
@@ -97,6 +97,7 @@ class Layout(ABC):
 
     def _frame_files(self, subfolder: str) -> dict[int, Path]:
         if not hasattr(self, "_found"):
+            warn_of_dangling(self.folder / subfolder)
             names = sorted(self.folder.glob(f"{subfolder}/*"))
             # Of an episode's several files, the one with the later suffix is read.
             self._found = {
@@ -203,7 +204,7 @@ class BlockPush(Masked):
             STATES: self._row(self._file("multimodal_push_observations.npy"), number),
             ACTIONS: self._row(self._file(self.marker), number),
         }
-        parts |= {GOALS: self._row(goals, number)} if goals.exists() else {}
+        parts |= {GOALS: self._row(goals, number)} if is_there(goals) else {}
         return parts | self._cameras("obs_multiview", number)
 
 
@@ -221,7 +222,7 @@ class Kitchen(Masked):
             STATES: self._row(states, number, slice(_KITCHEN_STATE_WIDTH)),
             ACTIONS: self._row(self._file(self.marker), number),
         }
-        parts |= {GOALS: self._row(goals, number)} if goals.exists() else {}
+        parts |= {GOALS: self._row(goals, number)} if is_there(goals) else {}
         return parts | self._cameras("obses", number)
 
 

@@ -19,6 +19,7 @@ from ...episodes.features import (
 )
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
 from ...storage.cache import Cache
+from ...storage.files import warn_of_dangling
 from ...storage.notes import Notes
 from ...storage.tensor_files import TensorFiles
 from ...storage.video import Video, import_decoder
@@ -82,6 +83,7 @@ class TrajectoryReader(Reader):
         """Split folders that have some of the files of `train/`, but too few to be recognized."""
         if "train/" not in self._layouts:
             return {}
+        warn_of_dangling(*(self.root / name for name in SPLIT_NAMES))
         usual, faults = _names_in(self.root / "train"), {}
         for name in (name for name in SPLIT_NAMES if f"{name}/" not in self._layouts):
             if usual & (own := _names_in(folder := self.root / name)):

@@ -24,6 +24,7 @@ from ...episodes.pins import Pins
 from ...episodes.reader import Episode, KeyMap, Reader, Span, Split, Traits
 from ...episodes.scalars import Columns, as_written
 from ...storage.cache import Cache, digest
+from ...storage.files import warn_of_dangling
 from ...storage.notes import Notes
 from ...storage.video import import_decoder
 from ..conventions import (
@@ -220,7 +221,7 @@ class ZarrReader(Reader):
 
     @cached
     def _videos(self) -> RobotVideos | None:
-        folder = self._store.root.with_name("videos")
+        warn_of_dangling(folder := self._store.root.with_name("videos"))
         if not folder.is_dir():
             return None
         if not self._store.root.name.startswith("replay_buffer."):

@@ -11,6 +11,7 @@ from ...episodes.cached import cached
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.reader import Episode
 from ...episodes.selection import natural_key
+from ...storage.files import warn_of_dangling
 from ...storage.notes import Notes
 from ...storage.runs import from_runs, to_runs
 from ...storage.video import Video
@@ -41,6 +42,7 @@ class RobotVideos:
 
     def __init__(self, folder: Path, notes: Notes, episodes: int) -> None:
         self._folder, self._notes, self._episodes = folder, notes, episodes
+        warn_of_dangling(*folder.glob("[0-9]*"))
         found = (p for p in folder.glob("*/[!.]*") if p.suffix.lower() in _VIDEO_SUFFIXES)
         found = sorted(found, key=lambda path: natural_key(str(path)))
         paths, self.unread = (

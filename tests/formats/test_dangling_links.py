@@ -1,6 +1,9 @@
 """A link to nothing must not pass for a file that the dataset never had."""
 
+import shutil
+
 import fakes
+import numpy as np
 import pytest
 from fakes.d4rl import write_d4rl
 from fakes.lerobot import write_lerobot
@@ -37,3 +40,33 @@ def test_in_place_of_a_shard(tmp_path):
     (tmp_path / "b").symlink_to("gone")
     with pytest.warns(UserWarning, match="b links to nothing"):
         assert len(create("memmap", root=tmp_path).episodes) == 12
+
+
+@pytest.mark.parametrize("folder", ["train/obses", "val"])
+def test_in_place_of_a_folder_of_frames_or_of_a_split(tmp_path, folder):
+    fakes.write_trajectory(tmp_path / "train")
+    shutil.rmtree(tmp_path / folder, ignore_errors=True)
+    (tmp_path / folder).symlink_to("gone")
+    with pytest.warns(UserWarning, match=f"{folder} links to nothing"):
+        assert len(create("trajectory", root=tmp_path).episodes) == 12
+
+
+@pytest.mark.parametrize("folder", ["videos", "videos/0"])
+def test_in_place_of_a_replay_buffers_videos(tmp_path, folder):
+    root = fakes.write_zarr(tmp_path / "replay_buffer.zarr")
+    (link := tmp_path / folder).parent.mkdir(exist_ok=True)
+    link.symlink_to("gone")
+    with pytest.warns(UserWarning, match=f"{folder} links to nothing"):
+        assert len(create("zarr", root=root).episodes) == 12
+
+
+def test_in_place_of_a_kitchens_goals(tmp_path):
+    for name, shape in {
+        "actions_seq": (4, 2, 9),
+        "observations_seq": (4, 2, 60),
+        "existence_mask": (4, 2),
+    }.items():
+        np.save(tmp_path / f"{name}.npy", np.ones(shape))
+    (tmp_path / "onehot_goals.pth").symlink_to("gone")
+    with pytest.raises(DatasetError, match="onehot_goals.pth: .*a link to gone"):
+        all_samples("trajectory", tmp_path)
