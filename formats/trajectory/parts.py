@@ -1,5 +1,6 @@
 """The piece of a file, or of several, that is one array of one episode."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,7 +88,10 @@ class PaddedState(Part):
         return [as_spelled(self.path / f"{name}.npy") for name in LIBERO_STATE_FILES]
 
     def load(self, open_array: Open) -> np.ndarray:
-        parts = [part.reshape(len(part), -1) for part in map(open_array, self.files)]
+        parts = [
+            part.reshape(len(part), math.prod(part.shape[1:]))
+            for part in map(open_array, self.files)
+        ]
         spare = _LIBERO_STATE_WIDTH - sum(part.shape[1] for part in parts)
         if spare < 0 or len({len(part) for part in parts}) > 1:
             expected = f"arrays of one length, together up to {_LIBERO_STATE_WIDTH} wide"
@@ -104,7 +108,11 @@ class LastFrames(Part):
         return [as_spelled(self.path / f"{camera}_image.pth") for camera in LIBERO_CAMERAS]
 
     def load(self, open_array: Open) -> np.ndarray:
-        frames = [open_array(path)[-1] for path in self.files]
+        cameras = list(map(open_array, self.files))
+        if not min(counts := list(map(len, cameras))) == max(counts) > 0:
+            expected, fix = "cameras that end together", "Copy this demo again, or move it away."
+            raise mismatch(self.path, "goal", expected, f"{counts} frames", fix)
+        frames = [camera[-1] for camera in cameras]
         if len(shapes := {frame.shape for frame in frames}) > 1:
             fix = "Do without the goal, as SliceCollator(others=[]) does."
             raise mismatch(self.path, "goal", "cameras of one size", sorted(shapes), fix)

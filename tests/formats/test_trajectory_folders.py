@@ -356,3 +356,20 @@ def test_liberos_cameras_may_differ_in_size_unless_the_goal_is_used(tmp_path):
     assert samples(root)["observation.images.robot0_eye_in_hand"].shape[-2] == 4
     with pytest.raises(DatasetError, match="goal: expected cameras of one size"):
         samples(root, collate=SliceCollator(obs=[STATE]))
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_camera_that_ends_early_gives_no_goal(tmp_path, count):
+    data = fakes.episodes(LENGTHS)
+    data[0].frames[0] = data[0].frames[0][:count]
+    write_libero(tmp_path, data, range(3))
+    with pytest.raises(DatasetError, match=rf"demo_2: goal: .*found \[{count}, 4\] frames"):
+        samples(tmp_path, collate=SliceCollator(), exclude="*/demo_2")
+    assert served_episodes(tmp_path, skip_broken=True) == [1] * 2 + [2] * 3
+
+
+def test_a_libero_demo_without_steps_leaves_the_others_alone(tmp_path):
+    write_libero(tmp_path, fakes.episodes(LENGTHS), range(3))
+    for path in tmp_path.glob("*/open/demo_10/*.npy"):
+        np.save(path, np.load(path)[:0])
+    assert served_episodes(tmp_path, skip_broken=True) == [0] * 4 + [2] * 3
