@@ -45,6 +45,7 @@ MissingChunks = Literal["error", "fill"]
 PushTState = Literal["all", "agent"]
 
 _STATE_KEY, _TIMES_KEY = "data/state", "data/timestamp"
+_IMPLAUSIBLE_RATE = 0.5  # What 500 Hz would give in milliseconds.
 _TIMED_ROWS = 100
 _PUSHT_SHAPES = {_STATE_KEY: (5,), "data/keypoint": (9, 2), "data/n_contacts": (1,)}
 _UMI_ACTION = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
@@ -247,6 +248,9 @@ class ZarrReader(Reader):
         rate = rate_of([gap for gaps in votes_of(episodes, first_gaps) for gap in gaps])
         if episodes and rate is None:
             self.remark("rate", f"it has no rate, since {_TIMES_KEY!r} gives no rising times.")
+        elif rate is not None and rate <= _IMPLAUSIBLE_RATE:
+            self.remark("rate", f"it has no rate, since {_TIMES_KEY!r} seems not to be in seconds.")
+            return None
         return rate
 
     @cached

@@ -151,7 +151,13 @@ def test_roots_whose_timestamps_jitter_have_one_rate(tmp_path):
 
 @pytest.mark.parametrize(
     ("times", "rate"),
-    [(np.r_[0:5, 6:9] / 29.97, 29.97), ([0, 0.1337, 0.2668], 7.5), ([0, 0, 0], None)],
+    [
+        (np.r_[0:5, 6:9] / 29.97, 29.97),
+        ([0, 0.1337, 0.2668], 7.5),
+        ([0, 0, 0], None),
+        ([0, 100, 200], None),
+        ([0, 1e8, 2e8], None),
+    ],
 )
 def test_a_rate_is_rounded_only_as_far_as_its_jitter_goes(tmp_path, times, rate):
     assert ZarrDataModule(write_real_robot(tmp_path, [times]), cameras=[]).data.traits.fps == rate
