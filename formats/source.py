@@ -102,5 +102,12 @@ def options_of(reader_class: type[Reader]) -> dict[str, inspect.Parameter]:
 
 @cache
 def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    found = inspect.signature(function).parameters.items()
-    return {name: p for name, p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    """A class that takes `**kwargs` is taken to pass them on to its parent."""
+    found = inspect.signature(function).parameters
+    own = {n: p for n, p in found.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    if isinstance(function, type) and any(p.kind == p.VAR_KEYWORD for p in found.values()):
+        parent = next((kind for kind in function.__mro__[1:] if issubclass(kind, Reader)), Reader)
+        inherited = list(named_parameters(parent).items())
+        # The first is the root, whatever each calls it.
+        own |= {name: p for name, p in inherited[bool(own) :] if name not in own}
+    return own

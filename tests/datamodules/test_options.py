@@ -247,6 +247,20 @@ def test_a_subclasss_own_option_counts_when_it_is_set_late(root):
     assert_takes_effect(module, AlohaDataModule(root, channel_order="bgr"), Scaled(root))
 
 
+class Passing(AlohaReader):
+    def __init__(self, folder, **options):
+        super().__init__(folder, **options)
+
+
+class WithPassing(AlohaDataModule):
+    reader_class = Passing
+
+
+def test_a_reader_that_passes_its_options_on_gets_them(root):
+    own, usual = (kind(root, channel_order="bgr") for kind in (WithPassing, AlohaDataModule))
+    assert_takes_effect(own, usual, AlohaDataModule(root))
+
+
 class NeedsSpeeds(AlohaDataModule):
     def features_in_use(self, data):
         return [*super().features_in_use(data), "speeds"]
