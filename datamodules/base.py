@@ -185,9 +185,12 @@ class FormatDataModule(ChoosingDataModule):
         return self._feed
 
     def _source(self) -> Source:
-        # A subclass's own `open_reader` may use any argument that it has kept.
         is_overridden = arguments.overrides(type(self), "open_reader")
-        read = arguments.all_names(type(self)) if is_overridden else options_of(self.reader_class)
+        read = (
+            arguments.read_by_open_reader(type(self))
+            if is_overridden
+            else options_of(self.reader_class)
+        )
         ours = {"root", *self._values_of(Options.names())}
         own = {name: vars(self)[name] for name in read if name in vars(self) and name not in ours}
         open_root = self.open_reader if is_overridden else None

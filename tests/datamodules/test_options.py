@@ -247,6 +247,31 @@ def test_a_subclasss_own_option_counts_when_it_is_set_late(root):
     assert_takes_effect(module, AlohaDataModule(root, channel_order="bgr"), Scaled(root))
 
 
+class Times(AlohaReader):
+    def __init__(self, root, factor):
+        super().__init__(root)
+        self.factor = factor
+
+    def read(self, episode, key, steps, out):
+        super().read(episode, key, steps, out)
+        out *= self.factor
+
+
+class KeepsItsFactor(AlohaDataModule):
+    def __init__(self, root, factor):
+        super().__init__(root, cameras=[], normalize={})
+        self._factor = factor
+
+    def open_reader(self, root):
+        return Times(root, self._factor)
+
+
+def test_an_argument_that_is_kept_under_another_name_tells_caches_apart(root):
+    for factor in (2, 3):
+        action = KeepsItsFactor(root, factor).predict_dataloader().dataset[6][ACTION]
+        assert action[0].tolist() == [-factor, 1.5 * factor]
+
+
 class Passing(AlohaReader):
     def __init__(self, folder, **options):
         super().__init__(folder, **options)
