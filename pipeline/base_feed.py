@@ -49,6 +49,7 @@ class BaseFeed(ABC, Generic[OwnOptions]):
     def __init__(self, options: OwnOptions) -> None:
         self.options, self.progress = options, Progress()
         self.restored: Mapping[str, Any] | None = None
+        self._successor: BaseFeed[Any] | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "options" in vars(self) and name in self._option_names():
@@ -198,7 +199,9 @@ class BaseFeed(ABC, Generic[OwnOptions]):
 
     def taking_over_from(self: Own, earlier: Own) -> Own:
         """Itself, from now on at the place of `earlier`, whose loaders may still be running."""
-        self.progress = earlier.progress
+        self.progress, self._successor = earlier.progress, None
+        if earlier is not self:
+            earlier._successor = self
         self.go_on_from(earlier)
         return self
 
@@ -273,6 +276,10 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         self, stage: Stage, host: Host, built_on: list[SplitAndStats], sampler: ShardingSampler
     ) -> Progress:
         """Called as an iteration starts."""
+        if (latest := self._latest).restored is not self.restored:
+            latest._check_loader(stage, host, built_on)
+            if isinstance(sampler, TrainSampler):
+                latest._check_resuming()
         if not isinstance(sampler, TrainSampler):
             self._check_loader(stage, host, built_on)
             if not (host.trainer or self.restored):
@@ -301,6 +308,14 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         if caller and not trainer:
             self.progress.renumber(caller.fit_loop.epoch_loop.batch_progress.total.processed)
         return self.progress
+
+    @property
+    def _latest(self) -> "BaseFeed[Any]":
+        """The feed that has taken over since an option was set, and gets any state that is loaded."""
+        feed: BaseFeed[Any] = self
+        while feed._successor and feed._successor.progress is self.progress:
+            feed = feed._successor
+        return feed
 
     def _check_resuming(self, beside_additions: bool = False) -> None:
         if not (self.progress.resumes and (changes := "; ".join(self.changes(beside_additions)))):

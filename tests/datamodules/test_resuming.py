@@ -81,6 +81,29 @@ def test_a_manual_loop_and_fabric_resume_through_state_dict(folder, kind, worker
     assert_same([*loader, *loader], unbroken[3 : 3 + 2 * len(loader)])
 
 
+@pytest.mark.parametrize(
+    ("saved_with", "message"),
+    [
+        ({}, None),
+        ({"seed": 7}, "seed was 7"),
+        ({"val_fraction": 0.5}, "built before they were loaded"),
+    ],
+)
+def test_a_held_loader_meets_a_state_that_is_loaded_after_an_option_was_set(
+    folder, saved_with, message
+):
+    batches = iter((saved := data("images", folder, **saved_with)).train_dataloader())
+    next(batches)
+    loader = (module := data("images", folder)).train_dataloader()
+    module.val_batch_size = 3
+    module.load_state_dict(saved.state_dict())
+    if message:
+        with pytest.raises(DatasetError, match=message):
+            next(iter(loader))
+    else:
+        assert_same(next(iter(loader)), next(batches))
+
+
 def test_another_batch_size_goes_on_from_the_same_sample(folder):
     whole = everything(data("images", folder, batch_size=1).train_dataloader())
     fit(data("images", folder), max_steps=2, callbacks=[saver := SaveEverywhere("checkpoints")])
