@@ -158,6 +158,16 @@ class MixtureDataModule(ChoosingDataModule):
         for member in self._own_members().values():
             member.module.teardown(stage)
 
+    @property
+    def state_dim(self) -> int:
+        """The widest of its datasets'."""
+        return max(dataset.state_dim for dataset in self.datasets.values())
+
+    @property
+    def action_dim(self) -> int:
+        """The widest of its datasets'."""
+        return max(dataset.action_dim for dataset in self.datasets.values())
+
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
         for name, module in self.datasets.items():

@@ -16,7 +16,7 @@ from robofeed.collate import (
     SliceCollator,
     WindowCollator,
 )
-from robofeed.datamodules import MixtureDataModule, create
+from robofeed.datamodules import AlohaDataModule, MixtureDataModule, create
 from robofeed.episodes import ACTION, STATE, DatasetError
 from robofeed.pipeline.order.mixed_order import MixedOrder
 
@@ -309,3 +309,12 @@ def test_padding_that_would_do_nothing_is_pointed_out(folder):
 def test_windows_that_no_episode_can_fill_are_named_outside_training_too(folder):
     with pytest.raises(DatasetError, match="expected one that gives a sample, found none"):
         mixture(folder, collate=SequenceCollator(20, 1, 1)).predict_dataloader()
+
+
+def test_the_widths_are_those_that_a_subclass_gives(tmp_path):
+    class Wide(AlohaDataModule):
+        state_dim, action_dim = 9, 7
+
+    root = fakes.write_aloha(tmp_path)
+    mixture = MixtureDataModule({"wide": Wide(root), "usual": AlohaDataModule(root)})
+    assert (mixture.state_dim, mixture.action_dim) == (9, 7)
