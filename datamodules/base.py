@@ -1,5 +1,6 @@
 """The base of every format's DataModule: episodes, their split, and a collator."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -174,6 +175,11 @@ class FormatDataModule(ChoosingDataModule):
     def _own_feed(self) -> Feed:
         source, options = self._source(), self._values_of(Options.names())
         if self._feed is None:
+            if arguments.overrides(type(self), "data"):
+                found = f"{type(self).__name__} has its own `data`, which the loaders do not read."
+                warnings.warn(
+                    f"{found} To change what they do, override `open_reader`.", stacklevel=2
+                )
             self._feed = Feed(source, **options)
         else:
             self._feed = self._feed.with_options(source, **options).taking_over_from(self._feed)

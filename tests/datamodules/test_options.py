@@ -286,6 +286,14 @@ def test_a_reader_that_passes_its_options_on_gets_them(root):
     assert_takes_effect(own, usual, AlohaDataModule(root))
 
 
+def test_a_subclasss_own_store_is_not_passed_over_in_silence(root):
+    class Other(AlohaDataModule):
+        data = None
+
+    with pytest.warns(UserWarning, match="Other has its own `data`, which the loaders do not read"):
+        Other(root).train_dataloader()
+
+
 class NeedsSpeeds(AlohaDataModule):
     def features_in_use(self, data):
         return [*super().features_in_use(data), "speeds"]
