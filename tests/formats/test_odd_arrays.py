@@ -6,6 +6,7 @@ import cv2
 import fakes
 import h5py
 import imagecodecs
+import imagecodecs.numcodecs
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -274,6 +275,27 @@ class TestZarr:
             )
             (tmp_path / f"data/0/{row}.0.0.0").write_bytes(content)
         assert (frames_of("zarr", tmp_path) == FRAMES).all()
+
+    def test_every_codec_that_can_write_a_frame_gives_what_it_decodes(self, tmp_path):
+        kinds = [k for k in vars(imagecodecs.numcodecs).values() if isinstance(k, type)]
+        data, read = fakes.episodes([2], 1, (32, 32)), []
+        for kind in (
+            k for k in kinds if str(getattr(k, "codec_id", "")).startswith("imagecodecs_")
+        ):
+            try:
+                codec = kind()
+                chunks = [bytes(codec.encode(frame[None].copy())) for frame in data[0].frames[0]]
+                expected = [bytes(codec.decode(chunk)) for chunk in chunks]
+            except (TypeError, ValueError, NotImplementedError):
+                continue  # It needs settings or floats, or only decodes.
+            root = fakes.write_zarr(tmp_path / kind.codec_id, data, rows_per_chunk=1)
+            fakes.edit_json(root / "data/0/.zarray", compressor=codec.get_config())
+            for row, chunk in enumerate(chunks):
+                (root / f"data/0/{row}.0.0.0").write_bytes(chunk)
+            found = create("zarr", root=root).episode("0")[CAMERA]
+            assert [frame.tobytes() for frame in found] == expected, kind
+            read.append(kind.codec_id.removeprefix("imagecodecs_"))
+        assert {"jpeg", "jpeg2k", "jpegxl", "avif", "blosc2", "lz4"} <= set(read)
 
     @pytest.mark.parametrize("codec", ["png", "qoi"])
     def test_without_it_setup_names_the_package(self, tmp_path, monkeypatch, codec):
