@@ -17,7 +17,7 @@ from robofeed.cli import main
 from robofeed.datamodules import create
 from robofeed.episodes import DatasetError
 from robofeed.storage import Cache
-from robofeed.storage.eviction import bytes_in
+from robofeed.storage.eviction import UNFINISHED, bytes_in
 from robofeed.storage.parts import Parts
 
 HOLDER = """
@@ -157,3 +157,13 @@ def test_the_parts_of_a_preparation_stay_until_it_has_ended(capsys):
 def test_an_absent_cache_is_empty_and_is_not_made(capsys):
     assert report(capsys, "prune", "--dir", "absent")["bytes"] == 0
     assert not Path("absent").exists()
+
+
+def test_a_new_entry_lists_only_the_folder_of_unfinished_ones(monkeypatch):
+    cache, listed = Cache(), set()
+    for name in ("scandir", "listdir"):
+        lister = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda path, own=lister: listed.add(Path(path)) or own(path))
+    assert [cache.json(number, lambda n=number: -n) for number in range(3)] == [0, -1, -2]
+    assert listed <= {cache.folder / UNFINISHED}
+    assert list(os.scandir(cache.folder)) and cache.folder in listed
