@@ -57,6 +57,22 @@ class Dawdle(FeatureTransform):
         return values.mul_(1.0)  # The trial with uint8 fails here, and must not end the command.
 
 
+class DawdleOnFloats(Dawdle):
+    def forward(self, values, current):
+        return super().forward(values, current) if values.is_floating_point() else values
+
+
+def test_bench_names_the_option_that_helps(tool, root):
+    data = {"root": str(root), "transforms": [{"class_path": f"{__name__}.DawdleOnFloats"}]}
+    model = {"class_path": f"{__name__}.Sleeper", "init_args": {"seconds": 0.0}}
+    config = {"model": model, "data": {"class_path": "aloha", "init_args": data}}
+    Path("run.yaml").write_text(json.dumps(config))
+    assert (
+        "image_dtype=uint8"
+        in tool("bench", "run.yaml", "--seconds=0.01", "--json")["pace"]["gains"]
+    )
+
+
 @pytest.mark.parametrize("slow", ["model", "loader"])
 def test_bench_says_who_sets_the_pace(tool, root, slow):
     data = {

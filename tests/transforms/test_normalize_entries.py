@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from foreign_files import HIGH, VALUES, actions, module, write_arm
+from device_roads import assert_close, on_each_device
+from foreign_files import FILES, HIGH, VALUES, actions, module, write, write_arm
 from helpers import assert_same
 
 from robofeed.collate import WindowCollator
@@ -81,3 +82,17 @@ def test_per_step_statistics_of_other_steps_are_pointed_out(root):
     other = WindowCollator(action_steps=2, stride=2)
     with pytest.warns(UserWarning, match="fitted on the steps 0, 1, and is read at 0, 2"):
         module(root, collate=other, normalize=normalize, stats_file="a.json").setup("fit")
+
+
+@on_each_device
+@pytest.mark.parametrize("resident", [False, True])
+@pytest.mark.parametrize("owner", [None, *FILES])
+def test_entries_formulas_and_another_rate_hold_on_the_device_road(root, owner, resident, device):
+    entry = {"mode": "quantile", "skip": [-1], "clip": True, "per_step": not owner}
+    options = {"collate": WindowCollator(2, 3, fps=5), "normalize": {ACTION: entry}}
+    options["stats_file"] = owner and write("stats.json", FILES[owner])
+    plain, there = (
+        module(root, **options),
+        module(root, device=device, resident=resident, **options),
+    )
+    assert_close(list(there.train_dataloader()), list(plain.train_dataloader()), device)

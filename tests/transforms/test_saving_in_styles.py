@@ -76,12 +76,14 @@ def test_columns_that_the_owner_would_scale_otherwise_are_named(tmp_path, owner,
     assert named(module(root, normalize={ACTION: entry["mode"]}, stats_file="stats.json")) == []
 
 
-def test_the_owners_own_loaders_read_our_files(root):
-    data = module(root)
-    data.save_stats("meta/stats.json", style="lerobot")
+def test_lerobots_own_loader_reads_our_file(root):
+    module(root).save_stats("meta/stats.json", style="lerobot")
     loaded = pytest.importorskip("lerobot.datasets.utils").load_stats(Path())
     np.testing.assert_allclose(loaded[ACTION]["std"], SIX["std"], rtol=1e-6)
-    data.save_stats("norm_stats.json", style="openpi")
+
+
+def test_openpis_own_loader_reads_our_file(root):
+    module(root).save_stats("norm_stats.json", style="openpi")
     loaded = pytest.importorskip("openpi.shared.normalize").load(".")
     np.testing.assert_allclose(loaded["actions"].q99, HIGH, rtol=1e-6)
 
