@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test lint docs browser
+.PHONY: demo test test-pyav lint docs browser
 
 demo: .venv/.core
 	$(BIN)/robofeed demo
@@ -10,6 +10,13 @@ demo: .venv/.core
 test: .venv/.dev browser
 	$(BIN)/python -m compileall -q cli collate datamodules demo episodes formats pipeline storage transforms viewer
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# Before version 17, PyAV converts colours in another way.
+test-pyav: .venv/.dev
+	for version in 15 16; do \
+	  $(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/av$$version "av==$$version.*" && \
+	  PYTHONPATH=$(CURDIR)/build/av$$version $(BIN)/pytest --quiet tests/storage/test_video.py || exit 1; \
+	done
 
 lint: .venv/.dev
 	$(BIN)/ruff check
