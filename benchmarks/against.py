@@ -1,5 +1,6 @@
 """This checkout beside another commit. Two processes take turns, one for each. Linux only."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -8,11 +9,12 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import lru_cache, partial
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from clocks import CORES, ONE_THREAD, Rate, cpu_rate, interleaved, ratio, use_cores, wall_rate
 from harness import workloads_of
 from probes import seconds_to_start
@@ -53,12 +55,27 @@ def starts_per_second(subject: Subject, is_first: bool, is_spawned: bool) -> flo
     return 1 / seconds_to_start(partial(loader_builder, subject), cache, is_spawned)
 
 
+def digest_of(subject: Subject) -> int:
+    """Of the first training batches, in few enough bits for a float."""
+    found = hashlib.sha256()
+    for batch in islice(loader_builder(subject)(), 5):
+        for name, own in sorted(batch.items()):
+            found.update(name.encode())
+            found.update(own.numpy().tobytes() if torch.is_tensor(own) else repr(own).encode())
+    return int(found.hexdigest()[:12], 16)
+
+
 def serve() -> None:
     for line in sys.stdin:
         subject, measure, *how = json.loads(line)
         subject = tuple(subject)
-        found = rate_of(subject, *how)() if measure == "rate" else starts_per_second(subject, *how)
-        print(found, flush=True)
+        if measure == "rate":
+            print(rate_of(subject, *how)(), flush=True)
+        else:
+            print(
+                {"start": starts_per_second, "digest": digest_of}[measure](subject, *how),
+                flush=True,
+            )
 
 
 class Side:
@@ -77,6 +94,8 @@ class Side:
 
 def compare(title: str, subject: Subject, sides: list[Side], options: Any) -> np.ndarray:
     """Prints the checkout's time as a multiple of the other commit's. Gives the starts' seconds."""
+    if options.roots and len({side.ask(subject, "digest") for side in sides}) > 1:
+        title += " (other batches)"
     cells, rounds, starts = [title], options.rounds, []
     first, later = (("start", is_first, options.spawn) for is_first in (True, False))
     for request in (("rate", 1), ("rate", len(CORES)), first, later):

@@ -27,6 +27,7 @@ def test_it_runs_beside_another_commit(tmp_path):
     run = python(BENCHMARKS / "against.py", "--commit=HEAD", "--rounds=1", "--roots", root)
     assert run.returncode == 0, run.stderr
     assert run.stdout.splitlines()[-1].count(" s) |") == 2
+    assert "other batches" not in run.stdout
 
 
 def test_the_gpu_benchmark_runs_on_whatever_device_there_is():
