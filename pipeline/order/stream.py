@@ -1,6 +1,7 @@
 """The training stream: an endless order of samples, and how far training has come in it."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -104,6 +105,7 @@ class Progress:
         self._restored = self._start = mark
         self.layout, self._first_layout = layout, Layout() if mark.batches else layout
         self.batches_delivered, self._oldest = 0, self._begun + 1
+        self._begun_before_restoring = self._begun
         self.counter: Any = None
         self.steps_take_several = False
         self._pace: Pace | None = None
@@ -151,6 +153,11 @@ class Progress:
             if number >= self._oldest and is_ahead:
                 self._start, self._pace, self.batches_delivered = start, pace, delivered
                 self._oldest = number if delivered == length else self._oldest
+            elif number <= self._begun_before_restoring and delivered < length:
+                found = (
+                    "A state was loaded during this iteration, which goes on from its old place."
+                )
+                warnings.warn(f"{found} Iterate over the loader anew.", stacklevel=2)
 
         return report
 

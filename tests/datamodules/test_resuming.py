@@ -104,6 +104,15 @@ def test_a_held_loader_meets_a_state_that_is_loaded_after_an_option_was_set(
         assert_same(next(iter(loader)), next(batches))
 
 
+def test_an_iteration_that_outlives_a_load_is_pointed_out(folder):
+    batches = iter(loader := (module := data("images", folder)).train_dataloader())
+    _, state, second = next(batches), module.state_dict(), next(batches)
+    module.load_state_dict(state)
+    with pytest.warns(UserWarning, match="A state was loaded during this iteration"):
+        next(batches)
+    assert_same(next(iter(loader)), second)
+
+
 def test_another_batch_size_goes_on_from_the_same_sample(folder):
     whole = everything(data("images", folder, batch_size=1).train_dataloader())
     fit(data("images", folder), max_steps=2, callbacks=[saver := SaveEverywhere("checkpoints")])
