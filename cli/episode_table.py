@@ -12,7 +12,7 @@ from ..storage.labels import PARQUET_SUFFIXES, Labels
 from ..storage.spreadsheets import write_csv
 from .errors import UsageError
 from .outputs import checked_out
-from .printing import print_table
+from .printing import counted, print_table
 
 
 def show(module: Any, out: str | None, as_json: bool) -> None:
@@ -25,7 +25,7 @@ def show(module: Any, out: str | None, as_json: bool) -> None:
     if as_json:
         print(json.dumps([dict(zip(columns, row, strict=True)) for row in rows], indent=1))
     elif path is not None:
-        print(f"Saved {len(rows):,} episodes to {path}")
+        print(f"Saved {counted(len(rows), 'episode')} to {path}")
     else:
         print_table([list(columns), *(list(map(_cell, row)) for row in rows)])
 

@@ -13,7 +13,7 @@ from ..episodes.listed import natural_key
 from ..episodes.wishes import Overview
 from . import episode_table
 from .names import class_path
-from .printing import print_json, print_table, printable
+from .printing import counted, print_json, print_table, printable
 from .tools import datasets_of, format_name, parse, tool_parser
 
 _BINS, _BAR_WIDTH = 8, 30
@@ -122,9 +122,8 @@ def _unusual(kind: type, given: dict[str, Any]) -> dict[str, Any]:
 def _print(name: str, report: dict[str, Any]) -> None:
     rate = f"{report['fps']:g} Hz" if report["fps"] else "no stored rate"
     title = printable(f"{name}: " * bool(name))
-    print(
-        f"{title}{report['format']}, {report['episodes']:,} episodes, {report['steps']:,} steps, {rate}"
-    )
+    size = f"{counted(report['episodes'], 'episode')}, {counted(report['steps'], 'step')}"
+    print(f"{title}{report['format']}, {size}, {rate}")
     print("Split: " + ", ".join(f"{len(ids)} {split}" for split, ids in report["split"].items()))
     print("\nSteps in an episode")
     most = max(row["episodes"] for row in report["lengths"])

@@ -4,7 +4,7 @@ A run that was stopped goes on where it was.
 """
 
 from .executors import add_executor_options, executor_of
-from .printing import print_json, printable
+from .printing import counted, print_json, printable
 from .tools import datasets_of, parse, tool_parser
 
 
@@ -20,7 +20,7 @@ def run(command: str, arguments: list[str]) -> None:
         episodes, steps, cache = len(data.lengths), int(data.lengths.sum()), data.recorded.cache
         reports[name] = {"episodes": episodes, "steps": steps, "cache": str(cache.folder)}
         if not options.json:
-            line = f"Prepared {episodes:,} episodes, {steps:,} steps, in {cache.folder}"
+            line = f"Prepared {counted(episodes, 'episode')}, {counted(steps, 'step')}, in {cache.folder}"
             print(printable(f"{name}: {line}" if name else line))
     if options.json:
         print_json(reports)

@@ -10,6 +10,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def print_json(reports: dict[str, Any]) -> None:
     print(json.dumps(reports.get("", reports), indent=1))
 
