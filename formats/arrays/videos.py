@@ -5,14 +5,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
-
 from ...episodes.errors import DatasetError, mismatch
 from ...episodes.features import UNKNOWN_CAMERA, Feature
 from ...storage.video import Video
+from ..gaps import skipped_periods
 
 _ENOUGH_VOTES = 5
-_LATE = 1.5
+_CATCHES_UP_WITHIN = 4
 
 
 @dataclass(slots=True)
@@ -51,9 +50,12 @@ class SideVideo:
         self.video.check_start(first_row)
 
     def _first_gap(self) -> int:
-        """The first frame that comes late, as after a dropped one. Else one past all rows."""
-        is_late = np.diff(self.video.seconds) > _LATE * self.video.period
-        return int(is_late.argmax()) + 1 if is_late.any() else self.rows + 1
+        """The first frame after a dropped one, or else one past all rows."""
+        if len(self.video) > 1:
+            skipped = skipped_periods(self.video.seconds, self.video.period, _CATCHES_UP_WITHIN)
+            if (is_gap := skipped > 0.5).any():
+                return int(is_gap.argmax()) + 1
+        return self.rows + 1
 
 
 def usual_feature(videos: Iterable[SideVideo]) -> Feature:

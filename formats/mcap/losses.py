@@ -4,25 +4,31 @@ from itertools import pairwise
 
 import numpy as np
 
+from ..gaps import skipped_periods
 from .bitstream import KEYFRAME, NO_FRAME
+
+# Messages may come in bursts, and a recorder that stalled takes a while to catch up.
+_LONGEST_BURST, _CATCHES_UP_WITHIN = 30, 128
 
 
 def after_hidden_losses(kinds: np.ndarray, times: np.ndarray, counter_period: int) -> list[int]:
-    """The messages from a long gap up to the next keyframe.
+    """The messages from a telling gap up to the next keyframe.
 
     A frame counter starts again at each keyframe, and wraps. So it also goes on after a loss of
     just the right number of frames.
     """
     rows = np.flatnonzero(kinds != NO_FRAME)
-    gaps = np.diff(times[rows])
-    # Messages may come in bursts, so the median could be next to nothing.
-    if not len(gaps) or (period := np.quantile(gaps, 0.75, method="lower")) <= 0:
+    times, lag = times[rows], min(_LONGEST_BURST, len(rows) // 4)
+    if not lag or (period := float(np.median(times[lag:] - times[:-lag])) / lag) <= 0:
         return []
+    skipped = skipped_periods(times, period, _CATCHES_UP_WITHIN)
     keyframes = np.flatnonzero(kinds[rows] == KEYFRAME).tolist()
-    sizes = np.sort(np.diff(keyframes))
-    usual, found = int(sizes[len(sizes) // 2]) if len(sizes) else 0, []
+    sizes = sorted(np.diff(keyframes).tolist())
+    interval, found = sizes[(len(sizes) - 1) // 2] if sizes else counter_period, []
     for start, stop in pairwise([*keyframes, len(rows)]):
-        least = usual if stop - start == usual else usual % counter_period or counter_period
-        if (is_long := gaps[start : stop - 1] > (least + 0.5) * period).any():
-            found += rows[start + 1 + is_long.argmax() : stop].tolist()
+        least = min(interval, counter_period)
+        if stop < len(rows) and (stop - start - interval) % counter_period == 0:
+            least = interval - (stop - start) % interval  # What makes whole intervals of it.
+        if (is_telling := skipped[start : stop - 1] > least - 0.5).any():
+            found += rows[start + 1 + is_telling.argmax() : stop].tolist()
     return found

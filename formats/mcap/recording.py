@@ -16,7 +16,7 @@ from ...storage.notes import Notes
 from .container import Container, Schema, read_places
 from .topics import COLUMNS, FILE, PLACE, TIME, Field, Topic
 
-_INDEX = "mcap index 9"
+_INDEX = "mcap index 10"
 
 
 class Summary(NamedTuple):

@@ -116,7 +116,8 @@ class Topic:
         if self.video and not self.fault:
             kinds, times = self.table()[:, KIND], self.table()[:, TIME]
             kinds[after_hidden_losses(kinds, times, self.video.counter_period)] = NO_FRAME
-            if ((np.diff(times) < 0) & (kinds[1:] == NO_FRAME)).any():
+            start = np.argmax(kinds == KEYFRAME)
+            if ((np.diff(times) < 0) & (kinds[1:] == NO_FRAME))[start:].any():
                 self.fault = (
                     f"{self.video.name} that is stored out of order (`mcap sort` mends that)"
                 )

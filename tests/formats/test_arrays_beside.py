@@ -53,14 +53,17 @@ def test_a_star_may_stand_for_the_suffix(tmp_path, pattern):
     assert Listings().matches(tmp_path / "absent", pattern) == []
 
 
-@pytest.mark.parametrize(("times", "is_sound"), [([0, 1, 2, 3, 4], True), ([0, 1, 3, 4, 5], False)])
+@pytest.mark.parametrize(
+    ("times", "is_sound"),
+    [([0, 1, 2, 3, 4], True), ([0, 1, 2.6, 3, 4], True), ([0, 1, 3, 4, 5], False)],
+)
 def test_drop_last_spares_only_frames_that_are_missing_at_the_end(tmp_path, times, is_sound):
     np.savez(tmp_path / "a.npz", state=np.ones((6, 2)), action=np.ones((6, 2)))
-    fakes.write_numbered_video(tmp_path / "a.mp4", times, times=times)
+    fakes.write_numbered_video(tmp_path / "a.mp4", range(5), times=times)
     module = create("arrays", root=tmp_path, videos={"top": "{stem}.mp4"}, drop_last=1)
     if is_sound:
         frames = module.episode("a.npz")["observation.images.top"]
-        assert fakes.frame_numbers(frames).tolist() == times
+        assert fakes.frame_numbers(frames).tolist() == list(range(5))
     else:
         with pytest.raises(DatasetError, match="found 5, with a gap before frame 2"):
             module.setup("fit")
