@@ -14,7 +14,7 @@ import yaml
 from jsonargparse.typing import register_type
 
 from ..episodes.errors import mismatch
-from ..episodes.subclasses import attributes_read_by, names_bound_by
+from ..episodes.subclasses import names_bound_by
 from ..formats.source import named_parameters
 from ..pipeline.choosing.choices import CHOICES
 from ..storage.remote import harmless
@@ -71,14 +71,6 @@ def claimed_names(kind: type) -> set[str]:
 @cache
 def all_names(kind: type) -> tuple[str, ...]:
     return _names(list(kind.__mro__))
-
-
-@cache
-def read_by_open_reader(kind: type) -> tuple[str, ...]:
-    """The arguments that a subclass may have kept, and the attributes that its method names."""
-    methods = (vars(base).get("open_reader") for base in _users_classes(kind))
-    named = (name for own in methods if inspect.isfunction(own) for name in attributes_read_by(own))
-    return (*all_names(kind), *named)
 
 
 @cache

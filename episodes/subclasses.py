@@ -2,7 +2,7 @@
 
 import dis
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 
 def names_bound_by(classes: Iterable[type]) -> set[str]:
@@ -12,9 +12,3 @@ def names_bound_by(classes: Iterable[type]) -> set[str]:
     steps = (step for method in methods for step in dis.get_instructions(method))
     assigned = {step.argval for step in steps if step.opname == "STORE_ATTR"}
     return assigned.union(name for name, _ in members)
-
-
-def attributes_read_by(method: Callable[..., object]) -> list[str]:
-    """Of any object, so some may not be its own."""
-    steps = dis.get_instructions(inspect.unwrap(method))
-    return sorted({step.argval for step in steps if step.opname == "LOAD_ATTR"})

@@ -260,16 +260,18 @@ class Times(AlohaReader):
 class KeepsItsFactor(AlohaDataModule):
     def __init__(self, root, factor):
         super().__init__(root, cameras=[], normalize={})
-        self._factor = factor
+        self._factor, self.opened = factor, 0
 
     def open_reader(self, root):
+        self.opened += 1
         return Times(root, self._factor)
 
 
 def test_an_argument_that_is_kept_under_another_name_tells_caches_apart(root):
     for factor in (2, 3):
-        action = KeepsItsFactor(root, factor).predict_dataloader().dataset[6][ACTION]
+        action = (module := KeepsItsFactor(root, factor)).predict_dataloader().dataset[6][ACTION]
         assert action[0].tolist() == [-factor, 1.5 * factor]
+        assert (module.action_dim, module.opened) == (2, 1)
 
 
 class Passing(AlohaReader):
