@@ -7,6 +7,7 @@ from concurrent.futures import Executor
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
+from weakref import ref
 
 from ..episodes import DatasetError
 from ..storage.episode_arrays import EpisodeArrays
@@ -49,7 +50,6 @@ class BaseFeed(ABC, Generic[OwnOptions]):
     def __init__(self, options: OwnOptions) -> None:
         self.options, self.progress = options, Progress()
         self.restored: Mapping[str, Any] | None = None
-        self._successor: BaseFeed[Any] | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "options" in vars(self) and name in self._option_names():
@@ -199,9 +199,8 @@ class BaseFeed(ABC, Generic[OwnOptions]):
 
     def taking_over_from(self: Own, earlier: Own) -> Own:
         """Itself, from now on at the place of `earlier`, whose loaders may still be running."""
-        self.progress, self._successor = earlier.progress, None
-        if earlier is not self:
-            earlier._successor = self
+        self.progress = earlier.progress
+        self.progress.latest_feed = ref(self)
         self.go_on_from(earlier)
         return self
 
@@ -276,7 +275,8 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         self, stage: Stage, host: Host, built_on: list[SplitAndStats], sampler: ShardingSampler
     ) -> Progress:
         """Called as an iteration starts."""
-        if (latest := self._latest).restored is not self.restored:
+        latest = self.progress.latest_feed and self.progress.latest_feed()
+        if latest and latest.restored is not self.restored:  # An option was set, and then a state.
             latest._check_loader(stage, host, built_on)
             if isinstance(sampler, TrainSampler):
                 latest._check_resuming()
@@ -308,14 +308,6 @@ class BaseFeed(ABC, Generic[OwnOptions]):
         if caller and not trainer:
             self.progress.renumber(caller.fit_loop.epoch_loop.batch_progress.total.processed)
         return self.progress
-
-    @property
-    def _latest(self) -> "BaseFeed[Any]":
-        """The feed that has taken over since an option was set, and gets any state that is loaded."""
-        feed: BaseFeed[Any] = self
-        while feed._successor and feed._successor.progress is self.progress:
-            feed = feed._successor
-        return feed
 
     def _check_resuming(self, beside_additions: bool = False) -> None:
         if not (self.progress.resumes and (changes := "; ".join(self.changes(beside_additions)))):

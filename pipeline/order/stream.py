@@ -97,9 +97,15 @@ class Progress:
     count of delivered batches does, and also where `steps_take_several` batches each.
     """
 
+    latest_feed: Callable[[], Any] | None = None
+    """A weak reference to the last of the feeds that have taken it over."""
+
     def __init__(self) -> None:
         self._begun = 0
         self.restore(Mark(), Layout())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"latest_feed": None}
 
     def restore(self, mark: Mark, layout: Layout) -> None:
         self._restored = self._start = mark

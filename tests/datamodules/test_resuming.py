@@ -89,13 +89,14 @@ def test_a_manual_loop_and_fabric_resume_through_state_dict(folder, kind, worker
         ({"val_fraction": 0.5}, "built before they were loaded"),
     ],
 )
+@pytest.mark.parametrize("option", [("val_batch_size", 3), ("transforms", [])])
 def test_a_held_loader_meets_a_state_that_is_loaded_after_an_option_was_set(
-    folder, saved_with, message
+    folder, saved_with, message, option
 ):
     batches = iter((saved := data("images", folder, **saved_with)).train_dataloader())
     next(batches)
     loader = (module := data("images", folder)).train_dataloader()
-    module.val_batch_size = 3
+    setattr(module, *option)
     module.load_state_dict(saved.state_dict())
     if message:
         with pytest.raises(DatasetError, match=message):
