@@ -161,12 +161,12 @@ class MixtureDataModule(ChoosingDataModule):
     @property
     def state_dim(self) -> int:
         """The widest of its datasets'."""
-        return max(dataset.state_dim for dataset in self.datasets.values())
+        return max(self.datasets[name].state_dim for name in self.feed.feeds)
 
     @property
     def action_dim(self) -> int:
         """The widest of its datasets'."""
-        return max(dataset.action_dim for dataset in self.datasets.values())
+        return max(self.datasets[name].action_dim for name in self.feed.feeds)
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()

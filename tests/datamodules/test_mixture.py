@@ -318,3 +318,5 @@ def test_the_widths_are_those_that_a_subclass_gives(tmp_path):
     root = fakes.write_aloha(tmp_path)
     mixture = MixtureDataModule({"wide": Wide(root), "usual": AlohaDataModule(root)})
     assert (mixture.state_dim, mixture.action_dim) == (9, 7)
+    mixture.pad_to, mixture.datasets = {"action": 32}, {"other": AlohaDataModule(root)}
+    assert mixture.action_dim == 32
