@@ -195,7 +195,7 @@ class FormatDataModule(ChoosingDataModule):
         is_overridden = arguments.overrides(type(self), "open_reader")
         read = arguments.all_names(type(self)) if is_overridden else options_of(self.reader_class)
         ours = {"root", *self._values_of(Options.names())}
-        known = (self._subclass_arguments if is_overridden else {}) | vars(self)
+        known = ((is_overridden and self._subclass_arguments) or {}) | vars(self)
         own = {name: known[name] for name in read if name in known and name not in ours}
         open_root = self.open_reader if is_overridden else None
         in_use = (

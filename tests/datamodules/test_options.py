@@ -274,6 +274,14 @@ def test_an_argument_that_is_kept_under_another_name_tells_caches_apart(root):
         assert (module.action_dim, module.opened) == (2, 1)
 
 
+def test_a_subclass_needs_no_constructor_for_its_own_reader(root):
+    class Doubled(AlohaDataModule):
+        def open_reader(self, root):
+            return Times(root, 2)
+
+    assert Doubled(root, cameras=[]).episode("episode_1.hdf5")[ACTION][1].tolist() == [-2, 3]
+
+
 class Passing(AlohaReader):
     def __init__(self, folder, **options):
         super().__init__(folder, **options)
