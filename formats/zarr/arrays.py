@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import struct
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from .shards import DamagedShard, sharding_of
 from .store import ENDS, METADATA_NAMES, FolderStore
 
 _MOST_ABSENT_CHUNKS = 10**6
+_BLOSC_HEADER = struct.Struct("<12xI")
 _CHUNK = re.compile(r"(\w+/.+?)/(c[./])?\d+((\.\d+)*|(/\d+)*)")
 _IMAGE_FILES = re.compile("imagecodecs_(jpeg2k|jpegxl|png|webp|avif)")
 
@@ -155,6 +157,8 @@ class ZarrArray:
         present = filter(self.store.names.__contains__, [*names, *metadata])
         with self.store.pins.unchanged(*self.store.files(present)):
             try:
+                for name in filter(self.store.names.__contains__, names if self._is_blosc else ()):
+                    self._check_blosc_length(name)
                 frame = self._decode_frame(first)
                 return np.asarray(self._array[rows]) if frame is None else frame
             except DatasetError:
@@ -218,6 +222,21 @@ class ZarrArray:
                     self._damaged[block] = f"the whole shard {name!r}", str(found)
             self._holes[block] = holes
         return self._holes.get(block, [])
+
+    @cached
+    def _is_blosc(self) -> bool:
+        """Whether that is the last codec that a chunk's file has passed."""
+        last = self._metadata.get("compressor") or (self._metadata.get("codecs") or [{}])[-1]
+        name = last.get("id", last.get("name", "")) if isinstance(last, dict) else last
+        return str(name).endswith("blosc")
+
+    def _check_blosc_length(self, name: str) -> None:
+        """Blosc trusts its header, and would read on past the end of the file's bytes."""
+        with self.store.stream(name) as file:
+            header = file.read(_BLOSC_HEADER.size)
+        (declared,) = _BLOSC_HEADER.unpack(header)
+        if (size := self.store.size(name)) < declared:
+            raise ValueError(f"{name} has {size:,} bytes, where its header says {declared:,}")
 
     @cached
     def _frame_codec(self) -> str | None:

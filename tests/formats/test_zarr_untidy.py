@@ -223,3 +223,21 @@ def test_a_video_that_is_no_camera_is_named(tmp_path, caplog, name):
     (root / "replay_buffer.zarr").rename(root / "cups.zarr")
     assert ZarrDataModule(root / "cups.zarr").data.cameras == []
     assert "is read only beside a `replay_buffer.zarr`" in caplog.text
+
+
+@pytest.mark.parametrize("kept", [0.5, 0.99])
+@pytest.mark.parametrize("version", [2, pytest.param(3, marks=needs_zarr3)])
+def test_a_cut_blosc_chunk_is_an_error_also_if_it_was_not_compressed(tmp_path, version, kept):
+    noise = np.random.default_rng(0).normal(size=(100, 2)).astype("f4")
+    fakes.write_zarr(tmp_path, [fakes.Episode(noise, noise, [])], rows_per_chunk=100)
+    if version == 3:
+        shutil.rmtree(tmp_path / "data/action")
+        codec = zarr.codecs.BloscCodec(clevel=0)
+        zarr.create_array(str(tmp_path / "data/action"), data=noise, compressors=codec)
+    chunk = tmp_path / "data/action" / {2: "0.0", 3: "c/0/0"}[version]
+    assert (ZarrDataModule(tmp_path).episode("0")["action"] == noise).all()
+    os.truncate(chunk, size := int(kept * chunk.stat().st_size))
+    with pytest.raises(
+        DatasetError, match=f"chunks that decode, .* {size} bytes, where its header"
+    ):
+        ZarrDataModule(tmp_path).episode("0")["action"]
