@@ -97,6 +97,9 @@ class Rows:
         outline = self._columns.outline(self._files.find(names))
         return index in outline.runs if self._meta.version == 3 else outline.rows > 0
 
+    def holds(self, path: Path, index: int) -> bool:
+        return index in self._columns.outline(path).runs
+
     def first(self, episode: Episode) -> int:
         return self._place(int(episode.id))[1]
 

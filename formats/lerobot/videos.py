@@ -40,7 +40,6 @@ class VideoCamera:
         self._remark = remark
         self._key, self._meta, self._files, self._rows, self._notes = key, meta, files, rows, notes
         self._videos: dict[Path, Video] = {}
-        self._spans: dict[Names, list[Span]] | None = None
         self._shares: dict[Path, dict[int, Share | str]] = {}
         self._frames: dict[str, tuple[Video, int | np.ndarray]] = {}
         # What `match_all` has found: by row of the table the first frame or -1, and the videos.
@@ -199,6 +198,9 @@ class VideoCamera:
     def _share_by_rows(self, episode: Episode, video: Video) -> Share | str:
         """Without spans, a video has to hold just the frames of its data file."""
         first, rows = self._rows.first(episode), self._rows.count(episode.path)
+        for *_, other in self._spans.get(self.names(int(episode.id)), ()):
+            if not self._rows.holds(episode.path, other):
+                return f"no span, and that of episode {other}, which is in another data file"
         if rows == episode.length and not self._meta.unfinished:
             return whole(video, self._meta.fps)
         if rows != len(video):
@@ -243,18 +245,16 @@ class VideoCamera:
             ends = np.where(np.isnan(ends), np.array(None), ends)
             columns = starts, ends, table.lengths[rows], table.indices[rows]
             return list(map(Span, *(column.tolist() for column in columns)))
-        if self._spans is None:
-            spans, prefix = {}, f"videos/{self._key}"
-            for other, row in self._meta.episodes.items():
-                if (
-                    f"{prefix}/from_timestamp" in row
-                    and row["length"]
-                    and (own := self.names(other))
-                ):
-                    start, end = row[f"{prefix}/from_timestamp"], row.get(f"{prefix}/to_timestamp")
-                    spans.setdefault(own, []).append(Span(start, end, row["length"], other))
-            self._spans = spans
         return self._spans[self.names(index)]
+
+    @cached
+    def _spans(self) -> dict[Names, list[Span]]:
+        spans, prefix = {}, f"videos/{self._key}"
+        for other, row in self._meta.episodes.items():
+            if f"{prefix}/from_timestamp" in row and row["length"] and (own := self.names(other)):
+                start, end = row[f"{prefix}/from_timestamp"], row.get(f"{prefix}/to_timestamp")
+                spans.setdefault(own, []).append(Span(start, end, row["length"], other))
+        return spans
 
 
 def _pixel_format(path: Path) -> str:

@@ -1,5 +1,7 @@
 """A frame is served only if it provably belongs to its row. Each frame spells its number."""
 
+import shutil
+
 import av
 import fakes
 import numpy as np
@@ -170,6 +172,28 @@ def test_without_spans_a_shared_video_must_have_just_the_rows_of_its_data_file(t
         DatasetError, match="7 frames for the 6 rows of file-000.parquet, and no spans"
     ):
         create("lerobot", root=tmp_path).setup("fit")
+
+
+def test_an_episode_without_a_span_gets_no_video_that_another_files_episodes_have(tmp_path):
+    fakes.write_lerobot(tmp_path, fakes.numbered([3, 3, 3]), video={}, per_file=2)
+    fakes.write_numbered_video(tmp_path / f"videos/{CAMERA}/chunk-000/file-000.mp4", range(3))
+    fakes.write_numbered_video(tmp_path / f"videos/{CAMERA}/chunk-000/file-001.mp4", range(3, 6))
+    table, prefix = tmp_path / "meta/episodes/chunk-000/file-000.parquet", f"videos/{CAMERA}"
+    later, fps = (
+        shutil.copy(table, table.with_stem("file-001")),
+        create("lerobot", root=tmp_path).data.traits.fps,
+    )
+    spans = {
+        "chunk_index": [0, 0],
+        "file_index": [0, 1],
+        "from_timestamp": [0.0] * 2,
+        "to_timestamp": [3 / fps] * 2,
+    }
+    fakes.edit_table(later, slice(2, 3), **{f"{prefix}/{name}": None for name in spans})
+    fakes.edit_table(table, slice(2), **{f"{prefix}/{name}": own for name, own in spans.items()})
+    with pytest.raises(DatasetError, match="episode 2: .*no span, and that of episode 1"):
+        served(tmp_path)
+    assert served(tmp_path, skip_broken=True) == list(range(6))
 
 
 def test_a_video_of_another_size_fails_at_setup(tmp_path):
