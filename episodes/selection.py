@@ -72,11 +72,13 @@ class Selection:
         if skipped:
             log.warning("Skipped %d that hold no %s: %s", len(skipped), steps, listing(skipped))
         if not entries:
+            # What is wrong with a listed episode says more than a file that lists none.
+            reasons = [broken[name] for name in listed.ids if name in broken] or [*broken.values()]
             raise DatasetError(
                 f"{', '.join(str(reader.root) for reader in readers)}: expected at least one "
                 f"episode with {steps}, found none among {listing(listed.ids)} with "
                 f"include={self.include!r} and exclude={self.exclude!r}. Check those and the root."
-                + "".join(f" The first is broken: {why}" for why in list(broken.values())[:1])
+                + "".join(f" The first is broken: {why}" for why in reasons[:1])
             )
         if self.sieve:
             entries = self.sieve(entries, self.skip_broken)

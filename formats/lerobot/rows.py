@@ -21,6 +21,7 @@ from .parquet import ParquetColumns
 from .table import EpisodeTable, grouped
 
 _JITTER = 0.1
+_DATA_FILES = "data/*/*.parquet"
 
 
 class Rows:
@@ -164,8 +165,9 @@ class Rows:
                 self._meta.add_found(index, stop - first)
 
     def all_files(self) -> list[tuple[Path, int]]:
-        """The data files that open, in order, each with one of its episodes."""
-        return sorted({p: index for index, own in self._by_search.items() for p in own}.items())
+        """The data files in order, each with one of its episodes, or 0 if it does not open."""
+        found = {path: index for index, own in self._by_search.items() for path in own}
+        return [(path, found.get(path, 0)) for path in files_in(self._meta.root, _DATA_FILES)]
 
     def unlisted(self) -> dict[str, str]:
         """Errors about episodes that info.json counts and the data holds, but the table lacks."""
@@ -306,7 +308,7 @@ class Rows:
         if self._snapshot:
             self._snapshot.fetch_matching(["data/*"])
         found: dict[int, list[Path]] = {}
-        for path in files_in(self._meta.root, "data/*/*.parquet"):
+        for path in files_in(self._meta.root, _DATA_FILES):
             with suppress(DatasetError):  # Whoever needs this file says what is wrong with it.
                 if self._meta.version == 3:
                     indices = list(self._columns.outline(path).runs)

@@ -206,17 +206,19 @@ class VideoCamera:
         if rows != len(video):
             return f"{len(video)} frames for the {rows} rows of {episode.path.name}, and no spans"
         if self._meta.unfinished and (odd := self._first_unequal) and odd < episode.path:
-            return f"no spans, and a video of another length beside the earlier {odd.name}"
+            return f"no spans, and no video of the same length beside the earlier {odd.name}"
         return Share(first, first + episode.length, ())
 
     @cached
     def _first_unequal(self) -> Path | None:
         """A recorder starts new videos on their own schedule, so later lengths agree by chance."""
         for path, index in self._rows.all_files():
-            with suppress(DatasetError):
+            try:
                 beside = self._files.find(self._files.video_beside(path, index, self._key))
                 if len(self._video_at(beside)) != self._rows.count(path):
                     return path
+            except DatasetError:
+                return path
         return None
 
     def _files_of(self, table: EpisodeTable) -> Files:

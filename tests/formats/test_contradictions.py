@@ -197,6 +197,20 @@ def test_a_killed_recordings_videos_that_are_cut_elsewhere_prove_nothing(tmp_pat
     assert len(samples(tmp_path, skip_broken=True, cameras=[])[ACTION]) == 10
 
 
+def test_after_a_data_file_that_does_not_open_equal_lengths_prove_nothing(tmp_path):
+    fakes.write_lerobot(tmp_path, fakes.numbered([2] * 3), video={}, per_file=1)
+    for number, frames in enumerate([range(4), range(4, 6)]):
+        fakes.write_numbered_video(
+            tmp_path / f"videos/{CAMERA}/chunk-000/file-{number:03d}.mp4", frames
+        )
+    for name in (TABLE, FIRST):
+        os.truncate(tmp_path / name, 900)
+    with pytest.raises(
+        DatasetError, match="no video of the same length beside the earlier file-000"
+    ):
+        samples(tmp_path, skip_broken=True)
+
+
 def test_a_killed_v2_recording(tmp_path):
     path = fakes.write_lerobot(tmp_path, DATA, "v2.1") / "meta/episodes.jsonl"
     os.truncate(path, path.stat().st_size - 9)
