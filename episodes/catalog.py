@@ -189,8 +189,10 @@ class Catalog:
             expected = f"a step of up to {MOST_STEP_BYTES:,} bytes"
             return mismatch(episode.path, repr(key), expected, feature, fix)
         if key in episode.unreadable:
-            advice = fix if is_joined else f"Or exclude {entry.id!r}."
-            return DatasetError(f"{episode.unreadable[key]} {advice}")
+            why, others = episode.unreadable[key], self.entries.kinds
+            if len(others) > 1 and all(e.episode.unreadable.get(key) == why for _, e, _ in others):
+                return DatasetError(why)  # Excluding episodes would not help.
+            return DatasetError(f"{why} {fix if is_joined else f'Or exclude {entry.id!r}.'}")
         if feature is None:
             expected, found = "an array, as in other episodes", listing(episode.arrays)
             if few := self._rare.get(key):

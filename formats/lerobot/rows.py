@@ -192,7 +192,8 @@ class Rows:
                 )
                 for index in others
             }
-        if any(count != own[kind] for kind, count in counts.items()) and not self._meta.faults:
+        is_whole = not (self._meta.faults or self._meta.unfinished)
+        if is_whole and any(count != own[kind] for kind, count in counts.items()):
             self._remark(
                 "totals", f"{INFO} counts {claims}, but the table has {found}, which hold."
             )

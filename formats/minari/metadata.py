@@ -57,6 +57,9 @@ def read_metadata(path: Path) -> dict[str, Any]:
     else:
         with open_hdf5(path) as file:
             content = dict(file.attrs)
+        if "total_episodes" not in content:  # Only Minari's first versions kept it here.
+            fix = "Copy the dataset in full."
+            raise mismatch(path.with_name(METADATA), "metadata", "this file", "none", fix)
     try:
         spaces = {
             key: leaf

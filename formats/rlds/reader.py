@@ -213,6 +213,9 @@ class RldsReader(Reader):
     @cached
     def _declared(self) -> tuple[str, dict[str, list[tuple[Path | None, int]]]]:
         name, splits = read_shards(self._folder)
+        if (paths := [path for own in splits.values() for path, _ in own]) and not any(paths):
+            expected, fix = f"the {len(paths)} that {INFO} lists", "Copy the dataset in full."
+            raise mismatch(self._folder, "shards", expected, "none", fix)
         for split, shards in splits.items():
             if absent := [place for place, (path, _) in enumerate(shards) if path is None]:
                 message = f"skipped {len(absent)} absent shards of {split!r}: {listing(absent)}"

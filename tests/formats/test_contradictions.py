@@ -404,3 +404,25 @@ def test_videos_that_no_feature_declares_are_named(tmp_path, caplog, version):
     )
     samples(tmp_path)
     assert "left out the videos of 'observation.images.b'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "content", "message"),
+    [
+        (
+            "rlds",
+            "*.tfrecord*",
+            None,
+            "shards: expected the .* that dataset_info.json lists, found none",
+        ),
+        ("minari", "data/metadata.json", None, "metadata.json: metadata: expected this file"),
+        ("zarr", "data/state/.zarray", "{", r"zarray: .*Copy the store again\.$"),
+        ("trajectory", "states.pth", "", r"^(?!.*exclude).*states.pth: "),
+    ],
+)
+def test_a_fault_of_the_whole_dataset_blames_no_episode(tmp_path, name, pattern, content, message):
+    fakes.WRITERS[name](tmp_path, DATA)
+    for path in list(tmp_path.glob(pattern)):
+        path.unlink() if content is None else path.write_text(content)
+    with pytest.raises(DatasetError, match=message):
+        create(name, root=tmp_path).setup("fit")
