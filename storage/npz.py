@@ -57,7 +57,9 @@ def open_zip(path: Path, expected: str) -> Iterator[zipfile.ZipFile]:
     except DatasetError:
         raise
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise unreadable(path, expected, error) from error
+        # zipfile turns an error of the disk into "not a zip file".
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise unreadable(path, expected, cause) from cause
 
 
 def array_names(path: Path) -> list[str]:
@@ -109,14 +111,20 @@ class Npz:
             return mapped(self.path, dtype, shape, member_start(self.path, info) + header_bytes)
         if is_plain and not is_remote(self.path):
             with self._pins.unchanged(self.path):
-                start = member_start(self.path, info) + header_bytes
-                raw = np.asarray(np.memmap(self.path, np.uint8, "r", start, (size,)))
+                raw = self._mapped_bytes(info, header_bytes, size)
         elif size <= _BLOCK_BYTES:
             raw = np.concatenate(list(self._inflate(key)))
         else:
             facts = ["npz", self._pins.stamp(self.path), key]
             raw = self._cache.array(facts, (size,), "uint8", lambda: self._inflate(key))
         return raw.view(dtype).reshape(shape, order="F" if is_fortran else "C")
+
+    def _mapped_bytes(self, info: zipfile.ZipInfo, skipped: int, size: int) -> np.ndarray:
+        try:
+            start = member_start(self.path, info) + skipped
+            return np.asarray(np.memmap(self.path, np.uint8, "r", start, (size,)))
+        except OSError as error:
+            raise unreadable(self.path, _WHOLE, error) from error
 
     def _inflate(self, key: str) -> Iterator[np.ndarray]:
         member = self.members[key]
