@@ -105,3 +105,14 @@ except DatasetError as error:
 """
     assert "robofeed[hdf5]" in python("-c", program).stdout
     assert create("robomimic", root=root).state_dim == 3
+
+
+def test_a_disks_error_in_an_npz_is_named_and_forgotten(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(5, "Input/output error")
+
+    fakes.write_stitched(tmp_path, DATA)
+    with monkeypatch.context() as patch, pytest.raises(DatasetError, match="npz: .*Input/output"):
+        patch.setattr(np, "memmap", fail)
+        all_samples("stitched", tmp_path)
+    assert len(all_samples("stitched", tmp_path)["action"]) == 9
