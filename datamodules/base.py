@@ -191,12 +191,11 @@ class FormatDataModule(ChoosingDataModule):
         return self._feed
 
     def _source(self) -> Source:
-        # A subclass's own `open_reader` may use any argument, under whatever name it has kept it.
+        # A subclass's own `open_reader` may use any argument that it has kept.
         is_overridden = arguments.overrides(type(self), "open_reader")
         read = arguments.all_names(type(self)) if is_overridden else options_of(self.reader_class)
         ours = {"root", *self._values_of(Options.names())}
-        known = ((is_overridden and self._subclass_arguments) or {}) | vars(self)
-        own = {name: known[name] for name in read if name in known and name not in ours}
+        own = {name: vars(self)[name] for name in read if name in vars(self) and name not in ours}
         open_root = self.open_reader if is_overridden else None
         in_use = (
             self.features_in_use if arguments.overrides(type(self), "features_in_use") else None

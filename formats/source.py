@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from ..episodes import DatasetError, Reader
 from ..episodes.errors import check_choice
+from ..episodes.subclasses import names_bound_by
 from ..storage import Cache, EpisodeStore
 from ..storage.identity import identity
 from ..storage.remote import located, refuse_secrets_in
@@ -53,12 +54,18 @@ class Source:
 
     def cache(self, folder: str | Path | None, limit: int | str | None = None) -> Cache:
         """Another package's reader may change, and its fingerprint may leave out an option."""
-        if self.reader_class.__module__.startswith(f"{__package__}.") and not self.open_root:
+        if _is_ours(self.reader_class) and not self.open_root:
             return Cache(folder, limit)
         opens = getattr(self.open_root, "__func__", self.open_root)
         return Cache(folder, limit).for_code(
             identity([self.reader_class, opens, dict(self.options)])
         )
+
+    def cache_after(self, readers: Sequence[Reader], cache: Cache) -> Cache:
+        """`open_root` may have given a user's reader settings that no option shows. So ask new ones."""
+        if not self.open_root or all(_is_ours(type(reader)) for reader in readers):
+            return cache
+        return cache.for_code(identity(list(map(_users_part, readers))))
 
     def readers(
         self, cache: Cache, option: str = "root", storage_options: Mapping[str, Any] | None = None
@@ -90,6 +97,17 @@ class Source:
             for name, value in self.options.items()
             if name in named_parameters(function)
         }
+
+
+def _is_ours(kind: type) -> bool:
+    return kind is Reader or kind.__module__.startswith(f"{__package__}.")
+
+
+def _users_part(reader: Reader) -> list[Any]:
+    """Its class, and the attributes that the user's code has given it."""
+    kinds = (k for k in type(reader).__mro__ if issubclass(k, Reader) and not _is_ours(k))
+    names = sorted(names_bound_by(kinds).intersection(vars(reader)))
+    return [type(reader), {name: vars(reader)[name] for name in names}]
 
 
 @cache

@@ -74,7 +74,7 @@ class OpenedData:
         among: Collection[str] | None = None,
         cache: Cache | None = None,
     ) -> None:
-        self._given_cache = cache
+        self._given_cache = self._stores_cache = cache
         self._column_names, self._among, self.chooser = column_names, among, Chooser(options)
         self._source, self._options, self._option = source, options, option
         self._embedded_by: tuple[list[Any], str] | None = None
@@ -86,7 +86,9 @@ class OpenedData:
     @property
     def recipe(self) -> Recipe:
         chosen = self._column_names, self._among
-        return Recipe(self._source, self._options, self._option, *chosen, self._cache)
+        if self._stores_cache is None:
+            self.readers()
+        return Recipe(self._source, self._options, self._option, *chosen, self._stores_cache)
 
     @property
     def is_open(self) -> bool:
@@ -95,6 +97,7 @@ class OpenedData:
     def readers(self) -> list[Reader]:
         """New ones, which have opened no episode."""
         readers = self._source.readers(self._cache, self._option, self._options.storage_options)
+        self._stores_cache = self._stores_cache or self._source.cache_after(readers, self._cache)
         cameras = model_shapes.cameras_to_read(self._options)
         wishes = Wishes(self._options.keys or {}, cameras, self._options.skip_broken)
         for reader in readers:
@@ -343,7 +346,10 @@ class OpenedData:
             self._options.keys,
             model_shapes.cameras_to_read(self._options) if has_cameras else [],
         )
-        return EpisodeStore(readers, selection, keys, cameras, self._cache, self._column_names)
+        assert self._stores_cache is not None
+        return EpisodeStore(
+            readers, selection, keys, cameras, self._stores_cache, self._column_names
+        )
 
     def _chain_on(self, data: EpisodeStore, augment: Sequence[Any] = ()) -> Chain:
         transforms = [*self.transforms, *self._resolved(augment)]

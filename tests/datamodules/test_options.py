@@ -18,6 +18,7 @@ from robofeed.episodes import ACTION, LATENT, STATE, DatasetError
 from robofeed.formats.aloha import AlohaReader
 from robofeed.formats.source import options_of
 from robofeed.pipeline.options import MixOptions, Options
+from robofeed.storage import Cache
 from robofeed.transforms import FeatureTransform, Normalizer, RelativeActions, Reorient
 
 LATE = {
@@ -272,6 +273,11 @@ def test_an_argument_that_is_kept_under_another_name_tells_caches_apart(root):
         action = (module := KeepsItsFactor(root, factor)).predict_dataloader().dataset[6][ACTION]
         assert action[0].tolist() == [-factor, 1.5 * factor]
         assert (module.action_dim, module.opened) == (2, 1)
+    (module := KeepsItsFactor(root, 2))._factor = 5
+    assert module.episode("episode_1.hdf5")[ACTION][1].tolist() == [-5, 7.5]
+    before = sorted(Cache().folder.rglob("*"))
+    assert KeepsItsFactor(root, 2).predict_dataloader().dataset[6][ACTION][0].tolist() == [-2, 3]
+    assert sorted(Cache().folder.rglob("*")) == before
 
 
 def test_a_subclass_needs_no_constructor_for_its_own_reader(root):
