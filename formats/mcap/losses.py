@@ -1,6 +1,7 @@
 """Lost video frames that only their messages' times give away."""
 
 from itertools import pairwise
+from statistics import mode
 
 import numpy as np
 
@@ -21,10 +22,14 @@ def after_hidden_losses(kinds: np.ndarray, times: np.ndarray, counter_period: in
     times, lag = times[rows], min(_LONGEST_BURST, len(rows) // 4)
     if not lag or (period := float(np.median(times[lag:] - times[:-lag])) / lag) <= 0:
         return []
-    skipped = skipped_periods(times, period, _CATCHES_UP_WITHIN)
-    keyframes = np.flatnonzero(kinds[rows] == KEYFRAME).tolist()
-    sizes = sorted(np.diff(keyframes).tolist())
-    interval, found = sizes[(len(sizes) - 1) // 2] if sizes else counter_period, []
+    keyframes, found = np.flatnonzero(kinds[rows] == KEYFRAME).tolist(), []
+    sizes = np.diff(keyframes).tolist()
+    if sizes.count(interval := mode(sizes or [0])) <= max(1, len(sizes) / 2):
+        return []
+    # A camera that has slowed down, as in the dark, has long gaps on end.
+    gaps = np.pad(np.diff(times), 1)
+    beyond_neighbours = gaps[1:-1] / np.maximum(gaps[:-2], gaps[2:]).clip(period) - 1
+    skipped = np.minimum(skipped_periods(times, period, _CATCHES_UP_WITHIN), beyond_neighbours)
     for start, stop in pairwise([*keyframes, len(rows)]):
         least = min(interval, counter_period)
         if stop < len(rows) and (stop - start - interval) % counter_period == 0:

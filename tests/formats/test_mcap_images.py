@@ -212,10 +212,10 @@ def test_a_loss_that_leaves_the_counter_in_step_shows_in_the_times(
 
 
 def test_a_lost_keyframe_shows_where_the_counter_wraps(tmp_path):
-    packets = packets_of((FRAMES * 4)[:68], "keyint=17:bframes=0:scenecut=0")
-    messages = timed("/top", video(packets)) + timed(COMMANDS, [numbers([0])] * 68)
+    packets = packets_of((FRAMES * 4)[:72], "keyint=17:bframes=0:scenecut=0")
+    messages = timed("/top", video(packets)) + timed(COMMANDS, [numbers([0])] * 72)
     path = write_file(tmp_path / "a.mcap", messages[:17] + messages[18:])
-    shown = [*range(17), *[16] * 17, *range(34, 68)]
+    shown = [*range(17), *[16] * 17, *range(34, 72)]
     assert (episode_of(path, max_age=1)[TOP] == decoded(packets)[shown]).all()
 
 
@@ -223,16 +223,17 @@ def test_a_lost_keyframe_shows_where_the_counter_wraps(tmp_path):
     ("interval", "logged"),
     [
         (17, lambda step: step + 0.9 * (step == 55)),
-        (99, lambda step: 40 + step / 1000 if 20 <= step <= 40 else step),
-        (30, lambda step: step // 5 * 5 + step / 1000),
+        (20, lambda step: 45 + step / 1000 if 23 <= step <= 45 else step),
+        (4, lambda step: step // 5 * 5 + step / 1000),
+        (2, lambda step: step + 2 * max(0, step - 44)),
     ],
-    ids=["one late", "a stall that is made up for", "bursts"],
+    ids=["one late", "a stall that is made up for", "bursts", "slower"],
 )
 def test_frames_that_are_only_logged_late_all_count(tmp_path, interval, logged):
     packets = packets_of((FRAMES * 3)[:64], f"keyint={interval}:bframes=0:scenecut=0")
     times = np.array([logged(step) for step in range(64)])
     frames = [("/top", time / 30, own) for time, own in zip(times, video(packets), strict=True)]
-    path = write_file(tmp_path / "a.mcap", frames + timed(COMMANDS, [numbers([0])] * 64))
+    path = write_file(tmp_path / "a.mcap", frames + timed(COMMANDS, [numbers([0])] * 120))
     found = episode_of(path, max_age=1, fps=30)[TOP]
     shown = times.searchsorted(np.arange(len(found)), "right") - 1
     assert len(found) > 60 and (found == decoded(packets)[shown]).all()
