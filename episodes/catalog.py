@@ -178,6 +178,12 @@ class Catalog:
         faults = (self.fault_in(key, name, entry) for key in self.keys[name])
         return next(filter(None, faults), None)
 
+    @cached
+    def _faults_of_all(self) -> set[tuple[str, str]]:
+        """The keys that are unreadable in each of several episodes, with their one reason."""
+        faults = [set(entry.episode.unreadable.items()) for _, entry, _ in self.entries.kinds]
+        return set.intersection(*faults) if len(faults) > 1 else set()
+
     def fault_in(self, key: str, name: str, entry: Entry) -> DatasetError | None:
         """The same for one of the feature's stored keys."""
         episode, is_joined = entry.episode, len(self.keys[name]) > 1
@@ -189,8 +195,7 @@ class Catalog:
             expected = f"a step of up to {MOST_STEP_BYTES:,} bytes"
             return mismatch(episode.path, repr(key), expected, feature, fix)
         if key in episode.unreadable:
-            why, others = episode.unreadable[key], self.entries.kinds
-            if len(others) > 1 and all(e.episode.unreadable.get(key) == why for _, e, _ in others):
+            if (key, why := episode.unreadable[key]) in self._faults_of_all:
                 return DatasetError(why)  # Excluding episodes would not help.
             return DatasetError(f"{why} {fix if is_joined else f'Or exclude {entry.id!r}.'}")
         if feature is None:
