@@ -165,9 +165,10 @@ class Rows:
                 self._meta.add_found(index, stop - first)
 
     def all_files(self) -> list[tuple[Path, int]]:
-        """The data files in order, each with one of its episodes, or 0 if it does not open."""
+        """The data files in order, each with one of its episodes, or 0 for a numbered one that is cut."""
         found = {path: index for index, own in self._by_search.items() for path in own}
-        return [(path, found.get(path, 0)) for path in files_in(self._meta.root, _DATA_FILES)]
+        paths = files_in(self._meta.root, _DATA_FILES)
+        return [(p, found.get(p, 0)) for p in paths if p in found or p.stem[-1].isdigit()]
 
     def unlisted(self) -> dict[str, str]:
         """Errors about episodes that info.json counts and the data holds, but the table lacks."""

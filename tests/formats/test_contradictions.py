@@ -179,6 +179,7 @@ def test_a_killed_v3_recording_keeps_the_frames_of_its_finished_files(tmp_path):
     fakes.write_lerobot(tmp_path, fakes.numbered([3, 2, 4]), video={}, per_file=2)
     for name in (TABLE, SECOND):
         os.truncate(tmp_path / name, 900)
+    (tmp_path / FIRST).with_stem("file-000 copy").write_bytes(b"cut")
     frames = samples(tmp_path, skip_broken=True)[CAMERA][:, 0]
     assert fakes.frame_numbers(pixels(frames)).tolist() == [0, 1, 2, 3, 4]
 
