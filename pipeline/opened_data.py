@@ -86,9 +86,8 @@ class OpenedData:
     @property
     def recipe(self) -> Recipe:
         chosen = self._column_names, self._among
-        if self._stores_cache is None:
-            self.readers()
-        return Recipe(self._source, self._options, self._option, *chosen, self._stores_cache)
+        cache = self._stores_cache or self._cache_after(self.readers())
+        return Recipe(self._source, self._options, self._option, *chosen, cache)
 
     @property
     def is_open(self) -> bool:
@@ -97,7 +96,7 @@ class OpenedData:
     def readers(self) -> list[Reader]:
         """New ones, which have opened no episode."""
         readers = self._source.readers(self._cache, self._option, self._options.storage_options)
-        self._stores_cache = self._stores_cache or self._source.cache_after(readers, self._cache)
+        self._cache_after(readers)
         cameras = model_shapes.cameras_to_read(self._options)
         wishes = Wishes(self._options.keys or {}, cameras, self._options.skip_broken)
         for reader in readers:
@@ -346,10 +345,13 @@ class OpenedData:
             self._options.keys,
             model_shapes.cameras_to_read(self._options) if has_cameras else [],
         )
-        assert self._stores_cache is not None
-        return EpisodeStore(
-            readers, selection, keys, cameras, self._stores_cache, self._column_names
-        )
+        cache = self._cache_after(readers)
+        return EpisodeStore(readers, selection, keys, cameras, cache, self._column_names)
+
+    def _cache_after(self, readers: Sequence[Reader]) -> Cache:
+        """The first readers decide, before any use has changed them."""
+        self._stores_cache = self._stores_cache or self._source.cache_after(readers, self._cache)
+        return self._stores_cache
 
     def _chain_on(self, data: EpisodeStore, augment: Sequence[Any] = ()) -> Chain:
         transforms = [*self.transforms, *self._resolved(augment)]
