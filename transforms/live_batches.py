@@ -59,7 +59,7 @@ class LiveBatches:
         self._features = {
             n: Feature(tuple(s), *rest) for n, (s, *rest) in layout["features"].items()
         }
-        self._data = self._stand_in(layout)
+        self._data, self._gives_dicts = self._stand_in(layout), True
         chunks = [w.offsets for w in self._windows.values() if w.feature == ACTION]
         inputs = [window for key, window in self._windows.items() if self._is_observed(key)]
         if not (chunks and inputs) or max(chunks[0]) < 0 or not self._collator.has_policy_batches:
@@ -94,6 +94,7 @@ class LiveBatches:
         anchors = Anchors(0 * own, own, own + 1, Draws(0, own, step))
         samples = Samples(self._data, anchors, values, steps, BufferPool())
         batch = self._processor.arrangement.laid_out(self._collator, self._windows, samples)
+        self._gives_dicts = isinstance(batch, dict)
         if isinstance(batch, dict):
             return self._widened(_without(batch, unknown)) | self._of_mixture()
         # Nothing in a tuple would show that its zeros stand for an input.
@@ -106,10 +107,14 @@ class LiveBatches:
 
     def check_ahead(self, now: Observation, calls: int, late: Mapping[str, int]) -> None:
         """Raise if the batch in so many calls will miss something. `late` features reach further."""
+
+        def is_needed(name: str) -> bool:
+            return self._is_needed(name) or (not self._gives_dicts and self._is_stored_input(name))
+
         missing = [
             source
             for key, window in self._windows.items()
-            if self._is_observed(key) and any(map(self._is_needed, window.features))
+            if self._is_observed(key) and any(map(is_needed, window.features))
             for name in window.features
             for source in self._sources(name)
             if source not in now and calls <= late.get(source, 0) - min(window.offsets)

@@ -172,6 +172,21 @@ def test_a_forgotten_input_is_not_zeros_in_a_tuple(tmp_path):
         Runner(data.processor(), print).step({STATE: np.zeros(3)})
 
 
+def test_an_input_forgotten_within_a_chunk_does_not_block_a_tuple(tmp_path):
+    class Own(c.WindowCollator):
+        def layout(self, samples):
+            return samples["force"], samples[ACTION]
+
+    fakes.write_stitched(tmp_path, fakes.episodes([4, 4], cameras=0), force=np.ones((8, 2)))
+    collate = Own(2, 2, features=["force"])
+    data = create("stitched", root=tmp_path, collate=collate, normalize={})
+    runner, state = Runner(data.processor(), lambda batch: batch[0]), {STATE: np.zeros(3)}
+    runner.step(state | {"force": [0, 0]})
+    with pytest.raises(DatasetError, match="expected 'force', found 'observation.state'"):
+        runner.step(state)
+    assert [runner.step(state | {"force": [n, n]})[0] for n in (1, 2, 3)] == [0, 1, 2]
+
+
 @pytest.mark.parametrize("action_width", [2, 4])
 def test_a_joined_field_of_a_mixture_is_padded_at_its_end(tmp_path, action_width):
     datasets = {}
