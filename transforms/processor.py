@@ -23,7 +23,7 @@ from .checkpoints import STATE_MARKER, STATE_VERSION, check_version, read_datase
 from .encoding import embed_step
 from .features import FeatureTransform
 from .flow import Flow
-from .frames import as_bytes, as_tensor
+from .frames import as_bytes, as_numpy, as_tensor
 from .images import ImagePipeline
 from .live_axes import Axes, LiveAxes
 from .normalizer import Normalizer
@@ -322,9 +322,7 @@ class Processor:
 
     def _as_frames(self, name: str, given: Any) -> np.ndarray:
         stored = self._features[name]
-        frames = (
-            given.numpy(force=True) if isinstance(given, torch.Tensor) else _as_array(name, given)
-        )
+        frames = as_numpy(given) if isinstance(given, torch.Tensor) else _as_array(name, given)
         height, width = ("height", "width") if self._sizing.of(name) else stored.shape[-3:-1]
         is_pixels = frames.dtype == np.uint8 or frames.dtype.kind == "f"
         has_size = self._sizing.of(name) or frames.shape[-3:-1] == (height, width)

@@ -15,6 +15,7 @@ from ..episodes import ACTION, STATE, TASK
 from ..episodes.errors import DatasetError, check_at_least, mismatch
 from ..episodes.features import TEXT
 from .encoding import device_of
+from .frames import as_numpy
 from .live_batches import LiveBatches
 from .poses import stored_rotations
 from .processor import Processor
@@ -159,15 +160,8 @@ class Runner:
         batch = self._batches.batch(past, self._step, self._goal)
         with torch.no_grad():
             result = self.policy(_on_device_of(self.policy, batch))
-        if not isinstance(result, torch.Tensor | list) and not hasattr(result, "__array__"):
-            raise mismatch(
-                "Runner", "prediction", "an array", type(result).__name__, "Return the chunk alone."
-            )
-        prediction = (
-            result if isinstance(result, torch.Tensor) else torch.tensor(np.array(result))
-        ).cpu()
+        prediction = _as_prediction(result)
         rows = self._checked_rows(prediction)
-        prediction = prediction.detach().to(torch.promote_types(prediction.dtype, torch.float32))
         actions = self.processor.action(prediction, past[-1])[0, self._first_row :].numpy()
         if not (prediction.isfinite().all() and np.isfinite(actions).all()):
             raise mismatch(
@@ -193,6 +187,15 @@ class Runner:
                 "Runner", "prediction", expected, found, "Return a chunk as training had it."
             )
         return prediction.shape[1] - self._first_row
+
+
+def _as_prediction(result: Any) -> torch.Tensor:
+    if isinstance(result, list) or hasattr(result, "__array__"):
+        with suppress(TypeError, ValueError):
+            values = torch.tensor(np.array(tree_map_only(torch.Tensor, as_numpy, result)))
+            return values.to(torch.promote_types(values.dtype, torch.float32))
+    found = type(result).__name__
+    raise mismatch("Runner", "prediction", "an array", found, "Return the chunk alone.")
 
 
 def _detached(features: dict[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,8 @@ def test_mistakes_are_named(root, tmp_path):
     for prediction, message in [
         (torch.zeros(3, 2), r"\(1, 3, width\)"),
         (torch.full((1, 3, 2), torch.nan), "finite"),
+        ([torch.zeros(1, 3, 2), torch.zeros(1)], "an array, found list"),
+        ([{"action": torch.zeros(3, 2)}], "an array, found list"),
     ]:
         with pytest.raises(DatasetError, match=message):
             Runner(runner.processor, lambda _, own=prediction: own).step({STATE: np.zeros(3)})
@@ -114,6 +116,16 @@ def test_a_state_and_a_prediction_may_require_grad(root):
     chunk = torch.ones(1, 3, 2, requires_grad=True)
     runner = Runner(counting_runner(root)[0].processor, lambda _: chunk)
     assert runner.step({STATE: torch.ones(3, requires_grad=True) * 2}).tolist() == [3, 3]
+
+
+def test_frames_and_a_list_of_chunks_may_be_bfloat16(root):
+    data, seen = create("lerobot", root=root, collate=c.WindowCollator(1, 2), normalize={}), []
+    chunk = torch.full((2, 2), 1.5, dtype=torch.bfloat16, requires_grad=True)
+    runner = Runner(from_file(data), lambda batch: seen.append(batch) or [chunk])
+    live = observations(data)[0]
+    white = torch.ones(live[CAMERAS[0]].shape, dtype=torch.bfloat16)
+    assert runner.step(live | {CAMERAS[0]: white}).tolist() == [1.5, 1.5]
+    assert seen[0][CAMERAS[0]].unique().tolist() == [1]
 
 
 def test_a_collator_that_cannot_be_stored_is_passed(root):
