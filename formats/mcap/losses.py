@@ -22,14 +22,13 @@ def after_hidden_losses(kinds: np.ndarray, times: np.ndarray, counter_period: in
     times, lag = times[rows], min(_LONGEST_BURST, len(rows) // 4)
     if not lag or (period := float(np.median(times[lag:] - times[:-lag])) / lag) <= 0:
         return []
-    keyframes, found = np.flatnonzero(kinds[rows] == KEYFRAME).tolist(), []
-    sizes = np.diff(keyframes).tolist()
-    if sizes.count(interval := mode(sizes or [0])) <= max(1, len(sizes) / 2):
-        return []
     # A camera that has slowed down, as in the dark, has long gaps on end.
     gaps = np.pad(np.diff(times), 1)
-    beyond_neighbours = gaps[1:-1] / np.maximum(gaps[:-2], gaps[2:]).clip(period) - 1
+    beyond_neighbours = (gaps[1:-1] - np.maximum(gaps[:-2], gaps[2:]).clip(period)) / period
     skipped = np.minimum(skipped_periods(times, period, _CATCHES_UP_WITHIN), beyond_neighbours)
+    keyframes, found = np.flatnonzero(kinds[rows] == KEYFRAME).tolist(), []
+    if not (interval := _regular_interval(keyframes, skipped)):
+        return []
     for start, stop in pairwise([*keyframes, len(rows)]):
         least = min(interval, counter_period)
         if stop < len(rows) and (stop - start - interval) % counter_period == 0:
@@ -37,3 +36,14 @@ def after_hidden_losses(kinds: np.ndarray, times: np.ndarray, counter_period: in
         if (is_telling := skipped[start : stop - 1] > least - 0.5).any():
             found += rows[start + 1 + is_telling.argmax() : stop].tolist()
     return found
+
+
+def _regular_interval(keyframes: list[int], skipped: np.ndarray) -> int | None:
+    """The frames from one keyframe to the next, if most of them fit it once the skipped ones count."""
+    if len(keyframes) < 3:
+        return None
+    sizes = np.diff(keyframes)
+    lost = np.diff(np.append(0, np.rint(skipped).clip(0).cumsum())[keyframes])
+    interval = mode(sizes[lost == lost.min()].tolist())
+    fits = (sizes == interval) | ((lost > 0) & ((sizes + lost) % interval == 0))
+    return interval if fits.sum() > len(sizes) / 2 else None

@@ -16,7 +16,7 @@ from ...storage.notes import Notes
 from .container import Container, Schema, read_places
 from .topics import COLUMNS, FILE, PLACE, TIME, Field, Topic
 
-_INDEX = "mcap index 11"
+_INDEX = "mcap index 12"
 
 
 class Summary(NamedTuple):

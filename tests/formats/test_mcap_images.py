@@ -211,11 +211,22 @@ def test_a_loss_that_leaves_the_counter_in_step_shows_in_the_times(
     assert (episode_of(path, max_age=1)[TOP] == decoded(packets, format)[shown]).all()
 
 
-def test_a_lost_keyframe_shows_where_the_counter_wraps(tmp_path):
-    packets = packets_of((FRAMES * 4)[:72], "keyint=17:bframes=0:scenecut=0")
-    messages = timed("/top", video(packets)) + timed(COMMANDS, [numbers([0])] * 72)
+def test_a_late_frame_beside_a_long_loss_does_not_hide_it(tmp_path):
+    packets = packets_of((FRAMES * 6)[:120], "keyint=20:bframes=0:scenecut=0")
+    times = (np.arange(120) - 0.1 * (np.arange(120) == 28)) / 30
+    frames = [("/top", time, own) for time, own in zip(times, video(packets), strict=True)]
+    messages = frames[:30] + frames[50:] + timed(COMMANDS, [numbers([0])] * 120)
+    shown = [*range(30), *[29] * 30, *range(60, 120)]
+    found = episode_of(write_file(tmp_path / "a.mcap", messages), max_age=2, fps=30)[TOP]
+    assert (found == decoded(packets)[shown]).all()
+
+
+@pytest.mark.parametrize("count", [68, 72])
+def test_a_lost_keyframe_shows_where_the_counter_wraps(tmp_path, count):
+    packets = packets_of((FRAMES * 4)[:count], "keyint=17:bframes=0:scenecut=0")
+    messages = timed("/top", video(packets)) + timed(COMMANDS, [numbers([0])] * count)
     path = write_file(tmp_path / "a.mcap", messages[:17] + messages[18:])
-    shown = [*range(17), *[16] * 17, *range(34, 72)]
+    shown = [*range(17), *[16] * 17, *range(34, count)]
     assert (episode_of(path, max_age=1)[TOP] == decoded(packets)[shown]).all()
 
 
