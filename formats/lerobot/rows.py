@@ -165,10 +165,13 @@ class Rows:
                 self._meta.add_found(index, stop - first)
 
     def all_files(self) -> list[tuple[Path, int]]:
-        """The data files in order, each with one of its episodes, or 0 for a numbered one that is cut."""
-        found = {path: index for index, own in self._by_search.items() for path in own}
-        paths = files_in(self._meta.root, _DATA_FILES)
-        return [(p, found.get(p, 0)) for p in paths if p in found or p.stem[-1].isdigit()]
+        """The data files that open, in order, each with one of its episodes."""
+        return sorted({path: n for n, own in self._by_search.items() for path in own}.items())
+
+    @cached
+    def first_absent(self) -> int:
+        """The lowest index of an episode that none of them holds."""
+        return next(n for n in range(len(self._by_search) + 1) if n not in self._by_search)
 
     def unlisted(self) -> dict[str, str]:
         """Errors about episodes that info.json counts and the data holds, but the table lacks."""

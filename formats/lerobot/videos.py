@@ -205,6 +205,8 @@ class VideoCamera:
             return whole(video, self._meta.fps)
         if rows != len(video):
             return f"{len(video)} frames for the {rows} rows of {episode.path.name}, and no spans"
+        if self._meta.unfinished and (absent := self._rows.first_absent) < int(episode.id):
+            return f"no spans, and no data file that opens for the earlier episode {absent}"
         if self._meta.unfinished and (odd := self._first_unequal) and odd < episode.path:
             return f"no spans, and no video of the same length beside the earlier {odd.name}"
         return Share(first, first + episode.length, ())

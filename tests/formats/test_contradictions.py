@@ -179,7 +179,7 @@ def test_a_killed_v3_recording_keeps_the_frames_of_its_finished_files(tmp_path):
     fakes.write_lerobot(tmp_path, fakes.numbered([3, 2, 4]), video={}, per_file=2)
     for name in (TABLE, SECOND):
         os.truncate(tmp_path / name, 900)
-    (tmp_path / FIRST).with_stem("file-000 copy").write_bytes(b"cut")
+    (tmp_path / FIRST).with_stem("file-000 2").write_bytes(b"cut")
     frames = samples(tmp_path, skip_broken=True)[CAMERA][:, 0]
     assert fakes.frame_numbers(pixels(frames)).tolist() == [0, 1, 2, 3, 4]
 
@@ -198,18 +198,17 @@ def test_a_killed_recordings_videos_that_are_cut_elsewhere_prove_nothing(tmp_pat
     assert len(samples(tmp_path, skip_broken=True, cameras=[])[ACTION]) == 10
 
 
-def test_after_a_data_file_that_does_not_open_equal_lengths_prove_nothing(tmp_path):
+@pytest.mark.parametrize("lose", [os.remove, lambda path: os.truncate(path, 900)])
+def test_after_a_data_file_that_does_not_open_equal_lengths_prove_nothing(tmp_path, lose):
     fakes.write_lerobot(tmp_path, fakes.numbered([2] * 3), video={}, per_file=1)
     for number, frames in enumerate([range(4), range(4, 6)]):
         fakes.write_numbered_video(
             tmp_path / f"videos/{CAMERA}/chunk-000/file-{number:03d}.mp4", frames
         )
-    for name in (TABLE, FIRST):
-        os.truncate(tmp_path / name, 900)
-    with pytest.raises(
-        DatasetError, match="no video of the same length beside the earlier file-000"
-    ):
-        samples(tmp_path, skip_broken=True)
+    os.truncate(tmp_path / TABLE, 900)
+    lose(tmp_path / FIRST)
+    with pytest.raises(DatasetError, match="no data file that opens for the earlier episode 0"):
+        samples(tmp_path, skip_broken=True, include=[1])
 
 
 def test_a_killed_v2_recording(tmp_path):
