@@ -105,9 +105,10 @@ def _is_ours(kind: type) -> bool:
 
 def _users_part(reader: Reader) -> list[Any]:
     """Its class, and the attributes that the user's code has given it."""
-    kinds = (k for k in type(reader).__mro__ if issubclass(k, Reader) and not _is_ours(k))
-    names = sorted(names_bound_by(kinds).intersection(vars(reader)))
-    return [type(reader), {name: vars(reader)[name] for name in names}]
+    kinds = type(reader).__mro__
+    only_ours = names_bound_by(filter(_is_ours, kinds))
+    only_ours -= names_bound_by(kind for kind in kinds if not _is_ours(kind))
+    return [type(reader), {n: vars(reader)[n] for n in sorted(vars(reader).keys() - only_ours)}]
 
 
 @cache

@@ -280,6 +280,25 @@ def test_an_argument_that_is_kept_under_another_name_tells_caches_apart(root):
     assert sorted(Cache().folder.rglob("*")) == before
 
 
+class TimesLater(AlohaReader):
+    def read(self, episode, key, steps, out):
+        super().read(episode, key, steps, out)
+        out *= self.factor
+
+
+class SetsItsFactor(KeepsItsFactor):
+    def open_reader(self, root):
+        reader = TimesLater(root)
+        reader.factor = self._factor
+        return reader
+
+
+def test_so_does_an_attribute_that_is_set_from_outside_the_reader(root):
+    for factor in (2, 3):
+        action = SetsItsFactor(root, factor).predict_dataloader().dataset[6][ACTION]
+        assert action[0].tolist() == [-factor, 1.5 * factor]
+
+
 def test_a_subclass_needs_no_constructor_for_its_own_reader(root):
     class Doubled(AlohaDataModule):
         def open_reader(self, root):
