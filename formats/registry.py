@@ -108,7 +108,9 @@ def other_format_hint(readers: Iterable[Reader]) -> str | None:
     """What to add to an error if a root holds another format than the one that failed on it."""
     for reader in readers:
         root = reader.root
-        if root.exists() and not reader.recognizes(root) and (name := _recognize(root, BUILT_IN)):
+        # Its own format may still answer, if only a failing disk hid it.
+        name = root.exists() and not reader.recognizes(root) and _recognize(root, BUILT_IN)
+        if name and not isinstance(reader, BUILT_IN[name]):
             used = type(reader).__name__.removesuffix("Reader")
             return f"{root} holds the format {name!r}: use that in place of {used}."
     return None

@@ -1,5 +1,6 @@
 """Finding, identifying, reading and safely writing plain files."""
 
+import errno
 import io
 import json
 import os
@@ -145,12 +146,20 @@ def unreadable(
     path: Path, expected: str, cause: object, fix: str = "Copy it again, or leave it out."
 ) -> DatasetError:
     """The error for a file that its library rejects."""
+    head = b""
     try:
         with path.open("rb") as file:
-            is_pointer = file.read(len(_LFS_HEADER)) == _LFS_HEADER
+            head = file.read(len(_LFS_HEADER))
     except OSError as error:
-        return mismatch(path, "file", expected, error.strerror, "Check the path and permissions.")
-    if is_pointer:
+        if error.errno != errno.EIO:
+            fix = "Check the path and permissions."
+            return mismatch(path, "file", expected, error.strerror, fix)
+        cause = error
+    # HDF5 gives the system's error only as text.
+    if (failure := os.strerror(errno.EIO)) in str(cause):
+        fix = "Try again. If it stays, check the disk or mount, and copy the file again."
+        return mismatch(path, "file", "a read that succeeds", f"the error {failure!r}", fix)
+    if head == _LFS_HEADER:
         return mismatch(path, "file", expected, "a Git LFS pointer", "Run `git lfs pull`.")
     found = f"one that cannot be read ({cause})"
     return mismatch(path, "file", expected, found, fix)

@@ -1,12 +1,18 @@
 """What is away or unreadable for a moment leaves nothing in the cache."""
 
+import json
+import os
+import shutil
+import subprocess
+import sys
+
 import cv2
 import fakes
 import h5py
 import hdf5plugin
 import numpy as np
 import pytest
-from helpers import CAMERA, all_samples, assert_same, everything, python
+from helpers import CAMERA, TESTS, all_samples, assert_same, everything, python
 
 from robofeed.datamodules import create
 from robofeed.episodes import DatasetError
@@ -116,3 +122,21 @@ def test_a_disks_error_in_an_npz_is_named_and_forgotten(tmp_path, monkeypatch):
         patch.setattr(np, "memmap", fail)
         all_samples("stitched", tmp_path)
     assert len(all_samples("stitched", tmp_path)["action"]) == 9
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
+def test_a_read_that_fails_is_named_as_such_and_leaves_no_trace(tmp_path):
+    library, source = tmp_path / "failing_reads.so", TESTS / "fixtures/failing_reads.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+    roots = [write(tmp_path / name, DATA) for name, write in fakes.WRITERS.items()]
+    videos = fakes.numbered([3, 2, 4])
+    roots.append(fakes.write_lerobot(tmp_path / "video/lerobot", videos, "v2.1", {}))
+    preloaded = os.environ | {"LD_PRELOAD": str(library)}
+    result = python(TESTS / "failing_disk_job.py", library, *roots, env=preloaded)
+    assert result.returncode == 0, result.stderr
+    for root in roots:
+        errors = json.loads(result.stdout)[str(root)]
+        assert errors, root
+        for error in errors:
+            assert "Input/output error" in error
+            assert "whole" not in error and "holds the format" not in error
