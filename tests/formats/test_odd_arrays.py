@@ -104,7 +104,7 @@ class TestEncodedImages:
         ("images", "expected"),
         [
             (SHAPES["alpha"][0](FRAMES[..., ::-1]), FRAMES),
-            (FRAMES[..., ::-1].astype("u2") * 257, FRAMES),
+            (FRAMES[..., ::-1].astype("u2") * 256 + 7, FRAMES),
             (FRAMES[..., 1], GREY),
         ],
         ids=["alpha", "16 bits", "grey"],
