@@ -34,7 +34,7 @@ from robofeed.datamodules import create
 from robofeed.pipeline.findings import Examiner
 from robofeed.storage import Cache
 
-STEPS, ROUNDS = 50, 3
+STEPS, ROUNDS, CPU_ROUNDS = 50, 3, 11
 
 
 def write_files(folder: Path, count: int) -> Path:
@@ -152,7 +152,7 @@ def episodes_growth(folder: Path, small: int = 1000) -> None:
                 work(root, Path(cache))
                 return 1 / (time.process_time() - start)
 
-        few, many = interleaved({r: partial(per_cpu_second, r) for r in roots}, ROUNDS).values()
+        few, many = interleaved({r: partial(per_cpu_second, r) for r in roots}, CPU_ROUNDS).values()
         seconds = f"{1 / np.median(few):.2f} to {1 / np.median(many):.2f} CPU s"
         print(
             f"lerobot, {name}: ten times the episodes cost {ratio(few, many):.1f} times, {seconds}"
