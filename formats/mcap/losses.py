@@ -39,11 +39,13 @@ def after_hidden_losses(kinds: np.ndarray, times: np.ndarray, counter_period: in
 
 
 def _regular_interval(keyframes: list[int], skipped: np.ndarray) -> int | None:
-    """The frames from one keyframe to the next, if most of them fit it once the skipped ones count."""
+    """The frames from one keyframe to the next: most often so, or once the skipped ones count."""
     if len(keyframes) < 3:
         return None
     sizes = np.diff(keyframes)
+    if (sizes == (usual := mode(sizes.tolist()))).mean() > 0.5:
+        return usual
     lost = np.diff(np.append(0, np.rint(skipped).clip(0).cumsum())[keyframes])
     interval = mode(sizes[lost == lost.min()].tolist())
     fits = (sizes == interval) | ((lost > 0) & ((sizes + lost) % interval == 0))
-    return interval if fits.sum() > len(sizes) / 2 else None
+    return interval if interval > 1 and fits.mean() > 0.5 else None

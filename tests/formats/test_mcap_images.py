@@ -221,6 +221,21 @@ def test_a_late_frame_beside_a_long_loss_does_not_hide_it(tmp_path):
     assert (found == decoded(packets)[shown]).all()
 
 
+@pytest.mark.parametrize(
+    ("first", "lost", "pauses"), [(8, range(10, 30), [35]), (1, range(0), [5, 25])]
+)
+def test_an_odd_first_interval_hides_no_loss_and_makes_none_up(tmp_path, first, lost, pauses):
+    packets = packets_of(FRAMES[:first], settings := "keyint=20:bframes=0:scenecut=0")
+    packets += packets_of((FRAMES * 4)[:80], settings)
+    times = np.arange(len(packets)) + np.searchsorted(pauses, np.arange(len(packets)))
+    frames = [("/top", time / 30, own) for time, own in zip(times, video(packets), strict=True)]
+    messages = frames[: lost.start] + frames[lost.stop :] + timed(COMMANDS, [numbers([0])] * 80)
+    whole = np.setdiff1d(range(len(packets)), range(lost.start, first + 40) if lost else [])
+    shown = whole[times[whole].searchsorted(np.arange(80), "right") - 1]
+    found = episode_of(write_file(tmp_path / "a.mcap", messages), max_age=5, fps=30)[TOP]
+    assert (found == decoded(packets)[shown]).all()
+
+
 @pytest.mark.parametrize("count", [68, 72])
 def test_a_lost_keyframe_shows_where_the_counter_wraps(tmp_path, count):
     packets = packets_of((FRAMES * 4)[:count], "keyint=17:bframes=0:scenecut=0")
