@@ -20,7 +20,14 @@ from .steps import (
     png,
     state,
 )
-from .videos import frame_numbers, numbered, numbered_frame, write_numbered_video, write_video
+from .videos import (
+    frame_numbers,
+    numbered,
+    numbered_frame,
+    write_grey_video,
+    write_numbered_video,
+    write_video,
+)
 from .writers import (
     padded,
     rlds_steps,

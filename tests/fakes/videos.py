@@ -54,5 +54,16 @@ def write_video(path, frames, codec="libx264", gop=2, rate=30, times=None, muxer
     return path
 
 
+def write_grey_video(path, pixel_format):
+    """Two frames of depth."""
+    with av.open(str(path), "w", format="matroska") as file:
+        stream = file.add_stream("ffv1", 30)
+        stream.height, stream.width, stream.pix_fmt = 32, 64, pixel_format
+        for depth in (700, 750):
+            frame = av.VideoFrame.from_ndarray(np.full((32, 64), depth, "u2"), format="gray16le")
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+
+
 def write_numbered_video(path, numbers, **options):
     return write_video(path, list(map(numbered_frame, numbers)), **options)

@@ -4,7 +4,6 @@ import os
 import shutil
 from functools import partial
 
-import av
 import fakes
 import h5py
 import numpy as np
@@ -378,13 +377,7 @@ def test_a_listed_task_that_the_rows_contradict_is_named(tmp_path, caplog, capsy
 def test_a_grey_video_of_16_bits_is_no_camera(tmp_path, caplog, declared, stored, is_camera):
     features = {CAMERA: {"dtype": "video"} | declared}
     fakes.write_lerobot(tmp_path, fakes.numbered([2]), video={}, info={"features": features})
-    with av.open(str(next(tmp_path.rglob("*.mp4"))), "w", format="matroska") as file:
-        stream = file.add_stream("ffv1", 30)
-        stream.height, stream.width, stream.pix_fmt = 32, 64, stored
-        for depth in (700, 750):
-            frame = av.VideoFrame.from_ndarray(np.full((32, 64), depth, "u2"), format="gray16le")
-            file.mux(stream.encode(frame))
-        file.mux(stream.encode())
+    fakes.write_grey_video(next(tmp_path.rglob("*.mp4")), stored)
     assert (CAMERA in samples(tmp_path)) == is_camera
     assert (f"left out '{CAMERA}': depth videos" in caplog.text) != is_camera
 
