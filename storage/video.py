@@ -1,5 +1,7 @@
 """Video frames by their number."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -8,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..episodes.cached import cached
-from ..episodes.errors import import_extra, mismatch
+from ..episodes.errors import DatasetError, import_extra, mismatch
 from ..episodes.garbage import collection_paused
 from ..episodes.reader import Span
 from .decoders import Track, borrowed, close_decoders
@@ -29,6 +31,7 @@ class Video:
 
     def __init__(self, path: Path, notes: Notes) -> None:
         self.path, self._notes = path, notes
+        self._fault = ""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_track"}
@@ -44,8 +47,19 @@ class Video:
             with video_errors(self.path), open_video(self.path) as container:
                 return frame_size(self.path, container)
 
-        _ = self._index
-        return tuple(self._notes.about(self.path, "frame size", find))
+        with self._fault_kept():
+            _ = self._index
+            return tuple(self._notes.about(self.path, "frame size", find))
+
+    @cached
+    def pixel_format(self) -> str:
+        def find() -> str:
+            with video_errors(self.path), open_video(self.path) as container:
+                codec = container.streams.video[0].codec_context
+                return str(codec and codec.pix_fmt)
+
+        with self._fault_kept():
+            return self._notes.about(self.path, "pixel format", find)
 
     def check_size(self, size: tuple[int, ...]) -> None:
         if tuple(self._index.size) != size and self.size != size:
@@ -109,6 +123,17 @@ class Video:
 
     def close(self) -> None:
         close_decoders(self.path)
+
+    @contextmanager
+    def _fault_kept(self) -> Iterator[None]:
+        """A camera's size and kind get settled without a file that fails, so they may not fit it."""
+        if self._fault:
+            raise DatasetError(self._fault)
+        try:
+            yield
+        except DatasetError as error:
+            self._fault = str(error)
+            raise
 
     @cached
     def _index(self) -> VideoIndex:

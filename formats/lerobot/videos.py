@@ -14,7 +14,6 @@ from ...episodes.reader import Episode
 from ...storage.notes import Notes
 from ...storage.runs import from_runs, to_runs
 from ...storage.video import Video
-from ...storage.video_index import open_video, video_errors
 from ..voters import votes_of
 from .hub import Snapshot
 from .locations import Files, Locations, Names
@@ -74,8 +73,7 @@ class VideoCamera:
         def pixel_format(episode_id: str) -> str:
             if snapshot and (names := self.names(int(episode_id))):
                 snapshot.fetch([names])
-            path = self._video_of(int(episode_id)).path
-            return self._notes.about(path, "pixel format", partial(_pixel_format, path))
+            return self._video_of(int(episode_id)).pixel_format
 
         formats = votes_of(ids if self._meta.may_be_depth(self._key) else (), pixel_format)
         return bool(DEEP_GREY.fullmatch(next(formats, "")))
@@ -259,9 +257,3 @@ class VideoCamera:
                 start, end = row[f"{prefix}/from_timestamp"], row.get(f"{prefix}/to_timestamp")
                 spans.setdefault(own, []).append(Span(start, end, row["length"], other))
         return spans
-
-
-def _pixel_format(path: Path) -> str:
-    with video_errors(path), open_video(path) as container:
-        codec = container.streams.video[0].codec_context
-        return str(codec and codec.pix_fmt)
