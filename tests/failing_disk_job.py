@@ -1,6 +1,7 @@
 """Starts on each dataset while one read fails, and then again on that cache. Prints the errors.
 
-Its arguments are the preloaded library, and the datasets' folders, named after their formats.
+Its arguments are the preloaded library, how many of a start's reads take a turn at failing, and the
+datasets' folders, named after their formats.
 """
 
 import ctypes
@@ -24,7 +25,7 @@ def errors_of(root):
     fail_read(bytes(root), -1)
     expected = start(tempfile.mkdtemp(dir=root.parent))
     reads = fail_read(b"", -1)
-    for number in np.unique(np.linspace(0, reads - 1, 8, dtype=int)).tolist():
+    for number in np.unique(np.linspace(0, reads - 1, int(sys.argv[2]), dtype=int)).tolist():
         for skip_broken in (False, True):
             cache = tempfile.mkdtemp(dir=root.parent)
             fail_read(bytes(root), number)
@@ -38,4 +39,4 @@ def errors_of(root):
             assert_same(start(cache, skip_broken=skip_broken), expected)
 
 
-print(json.dumps({root: list(errors_of(Path(root))) for root in sys.argv[2:]}))
+print(json.dumps({root: list(errors_of(Path(root))) for root in sys.argv[3:]}))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ...episodes.cached import cached
-from ...episodes.errors import mismatch
+from ...episodes.errors import DatasetError, mismatch
 from ...episodes.selection import natural_key
 from ...storage.files import as_spelled, files_in, is_there, warn_of_dangling
 from ...storage.tensor_files import TensorFiles
@@ -47,6 +47,7 @@ class Layout(ABC):
         self.folder, self.files, self.relative = folder, files, relative
         self.unread_frames: list[Path] = []
         self.chosen: list[str] = []
+        self._unopened: dict[Path, str] = {}
 
     @classmethod
     def fits(cls, folder: Path) -> bool:
@@ -92,7 +93,9 @@ class Layout(ABC):
             why = str(mismatch(sample.parent, "file numbers", expected, found, fix))
             return {f"{CAMERA}{v}": Refused(sample.parent, why=why) for v in range(views or 1)}
         if views is None:
-            return {f"{CAMERA}0": Part(path)}
+            # One that opens only now may hold several views, which would pass for one camera.
+            why = self._unopened.get(path)
+            return {f"{CAMERA}0": Refused(path, why=why) if why else Part(path)}
         return {f"{CAMERA}{view}": View(path, (slice(None), view), views) for view in range(views)}
 
     def _frame_files(self, subfolder: str) -> dict[int, Path]:
@@ -120,7 +123,13 @@ class Layout(ABC):
         """As most chosen frame files have. One that differs or does not open is its own episode's fault."""
 
         def views_in(path: Path) -> int | None:
-            shape = () if path.suffix.lower() in VIDEO_SUFFIXES else self.files.outline(path).shape
+            if path.suffix.lower() in VIDEO_SUFFIXES:
+                return None
+            try:
+                shape = self.files.outline(path).shape
+            except DatasetError as error:
+                self._unopened[path] = str(error)
+                raise
             return shape[1] if len(shape) == 5 else None
 
         # Others would have to be fetched, if they are in a store.

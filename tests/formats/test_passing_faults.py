@@ -124,15 +124,28 @@ def test_a_disks_error_in_an_npz_is_named_and_forgotten(tmp_path, monkeypatch):
     assert len(all_samples("stitched", tmp_path)["action"]) == 9
 
 
+def every_format(folder):
+    roots = [write(folder / name, DATA) for name, write in fakes.WRITERS.items()]
+    videos = fakes.numbered([3, 2, 4])
+    return [*roots, fakes.write_lerobot(folder / "video/lerobot", videos, "v2.1", {})]
+
+
+def with_one_file_of_frames(folder):
+    """No other file can then tell a camera's size, its kind, or the number of views."""
+    info = {"features": {CAMERA: {"dtype": "video", "shape": [32, 64, 1]}}}
+    depth = fakes.write_lerobot(folder / "depth/lerobot", fakes.numbered([2]), video={}, info=info)
+    fakes.write_grey_video(next(depth.rglob("*.mp4")), "gray16le")
+    shared = fakes.write_lerobot(folder / "lerobot", fakes.numbered([3, 2, 4]), video={})
+    return [depth, shared, fakes.write_trajectory(folder / "trajectory", fakes.episodes([5]))]
+
+
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
-def test_a_read_that_fails_is_named_as_such_and_leaves_no_trace(tmp_path):
+@pytest.mark.parametrize(("write", "tries"), [(every_format, 8), (with_one_file_of_frames, 50)])
+def test_a_read_that_fails_is_named_as_such_and_leaves_no_trace(tmp_path, write, tries):
     library, source = tmp_path / "failing_reads.so", TESTS / "fixtures/failing_reads.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
-    roots = [write(tmp_path / name, DATA) for name, write in fakes.WRITERS.items()]
-    videos = fakes.numbered([3, 2, 4])
-    roots.append(fakes.write_lerobot(tmp_path / "video/lerobot", videos, "v2.1", {}))
-    preloaded = os.environ | {"LD_PRELOAD": str(library)}
-    result = python(TESTS / "failing_disk_job.py", library, *roots, env=preloaded)
+    roots, preloaded = write(tmp_path), os.environ | {"LD_PRELOAD": str(library)}
+    result = python(TESTS / "failing_disk_job.py", library, str(tries), *roots, env=preloaded)
     assert result.returncode == 0, result.stderr
     for root in roots:
         errors = json.loads(result.stdout)[str(root)]
