@@ -245,9 +245,11 @@ class ZarrReader(Reader):
             return self._cache.json(facts, lambda: np.diff(self._seconds(start)).tolist())
 
         episodes = [e for e in map(self.describe, self.list_episodes()) if e.length > 1]
-        rate = rate_of([gap for gaps in votes_of(episodes, first_gaps) for gap in gaps])
+        votes = list(votes_of(episodes, first_gaps))
+        rate = rate_of([gap for gaps in votes for gap in gaps])
         if episodes and rate is None:
-            self.remark("rate", f"it has no rate, since {_TIMES_KEY!r} gives no rising times.")
+            why = "gives no rising times" if votes else "is absent or cannot be read"
+            self.remark("rate", f"it has no rate, since {_TIMES_KEY!r} {why}.")
         elif rate is not None and rate <= _IMPLAUSIBLE_RATE:
             self.remark("rate", f"it has no rate, since {_TIMES_KEY!r} seems not to be in seconds.")
             return None

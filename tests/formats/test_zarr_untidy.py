@@ -137,7 +137,7 @@ def test_without_timestamps_only_the_videos_are_refused(tmp_path, caplog):
     with pytest.raises(DatasetError, match="expected a time for each row, found none"):
         samples(root)
     assert len(samples(root, cameras=[])[ACTION]) == 3
-    assert "it has no rate" in caplog.text
+    assert "it has no rate, since 'data/timestamp' is absent or cannot be read" in caplog.text
 
 
 def test_roots_whose_timestamps_jitter_have_one_rate(tmp_path):
