@@ -16,7 +16,7 @@ from ..episodes.locks import process_lock
 from ..episodes.pins import Pins
 from ..episodes.progress import with_progress
 from .cache import Cache
-from .files import for_library, unreadable
+from .files import for_library, read_spans, unreadable
 from .remote import is_remote
 from .rows import mapped
 
@@ -70,10 +70,10 @@ def array_names(path: Path) -> list[str]:
 
 def member_start(path: Path, info: zipfile.ZipInfo) -> int:
     """Where a member's bytes begin. Its local header may differ from the directory's entry."""
-    with path.open("rb") as file:
-        file.seek(info.header_offset)
-        name_bytes, extra_bytes = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
-    return info.header_offset + _LOCAL_HEADER.size + name_bytes + extra_bytes
+    end = info.header_offset + _LOCAL_HEADER.size
+    (header,) = read_spans(path, [(info.header_offset, end)])
+    name_bytes, extra_bytes = _LOCAL_HEADER.unpack(header)
+    return end + name_bytes + extra_bytes
 
 
 class Npz:

@@ -136,7 +136,10 @@ def with_one_file_of_frames(folder):
     depth = fakes.write_lerobot(folder / "depth/lerobot", fakes.numbered([2]), video={}, info=info)
     fakes.write_grey_video(next(depth.rglob("*.mp4")), "gray16le")
     shared = fakes.write_lerobot(folder / "lerobot", fakes.numbered([3, 2, 4]), video={})
-    return [depth, shared, fakes.write_trajectory(folder / "trajectory", fakes.episodes([5]))]
+    views = fakes.write_trajectory(folder / "trajectory", fakes.episodes([5]))
+    npz = fakes.WRITERS["arrays"](folder / "arrays", fakes.episodes([1, 4]))
+    (npz / "run_0/steps.h5").unlink()
+    return [depth, shared, views, npz]
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
