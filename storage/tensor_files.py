@@ -15,6 +15,7 @@ from .notes import Notes
 from .npz import open_zip, parsing_header
 from .pickles import load_plain_pickle
 from .remote import is_remote, local_copy
+from .tensors import as_numpy
 
 # A mapped tensor holds no descriptor, but the kernel limits a process's mappings.
 _MOST_MAPPED = 8192
@@ -81,10 +82,7 @@ def _load(file: Path, path: Path) -> tuple[np.ndarray, bool]:
             content = load_plain_pickle(path)
         else:
             content, is_mapped = _load_torch(file, path)
-        if isinstance(content, torch.Tensor):
-            content = content.detach()
-            content = (content.float() if content.dtype == torch.bfloat16 else content).numpy()
-        array = np.asarray(content)
+        array = as_numpy(content) if isinstance(content, torch.Tensor) else np.asarray(content)
     except DatasetError:
         raise
     except Exception as error:  # A damaged file can raise nearly anything.

@@ -97,11 +97,6 @@ def as_tensor(frames: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(frames).movedim(-1, -3)
 
 
-def as_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """From any device, and from bfloat16, which NumPy lacks."""
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
-
-
 def as_frames(images: torch.Tensor) -> np.ndarray:
     """Contiguous (..., height, width, 3), of images that are channels first."""
     return np.ascontiguousarray(images.movedim(-3, -1).numpy())

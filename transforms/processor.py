@@ -16,6 +16,7 @@ from ..episodes.features import TEXT
 from ..storage.default_task import is_blank
 from ..storage.files import PathLike, atomic_write, existing, on_disk, read_json
 from ..storage.sizing import Sizing
+from ..storage.tensors import as_numpy
 from . import live_columns
 from .arrangement import Arrangement, for_real_cameras
 from .chain import Chain, compile_chain
@@ -23,7 +24,7 @@ from .checkpoints import STATE_MARKER, STATE_VERSION, check_version, read_datase
 from .encoding import embed_step
 from .features import FeatureTransform
 from .flow import Flow
-from .frames import as_bytes, as_numpy, as_tensor
+from .frames import as_bytes, as_tensor
 from .images import ImagePipeline
 from .live_axes import Axes, LiveAxes
 from .normalizer import Normalizer

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_map_only
 from ..episodes import ACTION, STATE, TASK
 from ..episodes.errors import DatasetError, check_at_least, mismatch
 from ..episodes.features import TEXT
+from ..storage.tensors import as_numpy
 from .encoding import device_of
-from .frames import as_numpy
 from .live_batches import LiveBatches
 from .poses import stored_rotations
 from .processor import Processor

@@ -14,6 +14,7 @@ from ..episodes import AnchorRanges, DatasetError
 from ..pipeline import Feed, MixedFeed
 from ..pipeline.batching.batches import BatchDataset, Batches
 from ..pipeline.order.samplers import Request
+from ..storage.tensors import as_numpy
 from ..storage.trimmed import steps_cut_from
 from .episodes import Episode, feeds_in
 from .pictures import image_address, pictures_in
@@ -157,6 +158,4 @@ def _leaf(value: Any) -> dict[str, Any]:
 
 
 def _array(values: Any) -> np.ndarray:
-    if not isinstance(values, torch.Tensor):
-        return values
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    return as_numpy(values) if isinstance(values, torch.Tensor) else values

@@ -15,6 +15,7 @@ from ...episodes.features import ACTION, EXTRA_PREFIX, GOAL, STATE, Feature, cam
 from ...episodes.locks import process_lock
 from ...episodes.progress import with_progress
 from ...episodes.reader import Episode, KeyMap, Reader, Split, Traits
+from ...storage.tensors import as_numpy
 
 PACKED_BYTES = 2**30
 """A field up to this size is copied into memory. A larger one is read through `get_frames`."""
@@ -195,7 +196,7 @@ class TrajectoryDatasetReader(Reader):
 
 def _as_array(field: Any) -> np.ndarray:
     if isinstance(field, torch.Tensor):
-        return (field.float() if field.dtype == torch.bfloat16 else field).numpy(force=True)
+        return as_numpy(field)
     if (array := np.asarray(field)).dtype.kind not in "fiub":
         raise DatasetError(f"dataset: expected fields of numbers, found {type(field).__name__}.")
     return array
