@@ -30,6 +30,7 @@ from robofeed.episodes import (
     Window,
 )
 from robofeed.storage.files import stamps
+from robofeed.storage.npz import parsing_header
 from robofeed.transforms import Reorient, Runner
 from robofeed.transforms.storing import collator_record, from_stored
 
@@ -59,7 +60,7 @@ class Unpacked(Reader):
         return {path.name: None for path in self.root.iterdir()}
 
     def describe(self, episode_id):
-        with np.load(self.root / episode_id) as file:
+        with parsing_header(), np.load(self.root / episode_id) as file:
             length = len(file[ACTION])
             arrays = {
                 key: Feature(v.shape[1:], v.dtype.name, v.ndim == 4, has_final=len(v) > length)
@@ -77,7 +78,7 @@ class Unpacked(Reader):
         return stamps(episode.path for episode in episodes)
 
     def whole(self, episode, key):
-        with np.load(episode.path) as file:
+        with parsing_header(), np.load(episode.path) as file:
             return file[key]
 
 
