@@ -91,6 +91,9 @@ class FittedStore(StoreView):
         self, name: str, stored: tuple[int, ...], episodes: np.ndarray, steps: np.ndarray, out: Any
     ) -> None:
         size, pads = out.shape[-3:-1], self._sizing.how == "pad"
+        if self._needs_stretching_only(stored, size):
+            self.source.gather(name, episodes, steps, out)
+            return
         if pads:
             rows, columns = centred(size, read := scaled_to_fit(stored, size))
         else:
@@ -104,6 +107,11 @@ class FittedStore(StoreView):
                 target[..., rows, columns, :] = frames[0]
             for frame in () if pads else np.ndindex(target.shape[:-3]):
                 target[frame] = resize(frames[0][frame][rows, columns], size)
+
+    def _needs_stretching_only(self, stored: tuple[int, ...], size: tuple[int, ...]) -> bool:
+        if self._sizing.how == "pad":
+            return scaled_to_fit(stored, size) == size
+        return cut_to_fit(stored, size) == centred(stored, stored)
 
     def _crop(self, name: str, stored: tuple[int, ...], size: tuple[int, ...]) -> tuple[Any, ...]:
         """The size to read frames at, and their middle there. A decoder can halve them for less."""

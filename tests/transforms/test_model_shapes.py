@@ -218,6 +218,17 @@ def test_frames_and_their_depth_are_padded_or_cropped_for_one_camera(tmp_path, h
     assert_same(stored_processor(data).observation({FIRST: frame})[FIRST], batch[FIRST][0, 0])
 
 
+@pytest.mark.parametrize("road", ROADS)
+@pytest.mark.parametrize("how", ["pad", "crop"])
+def test_frames_that_have_the_proportions_get_no_border_and_lose_none(tmp_path, how, road):
+    frames = np.random.default_rng(0).integers(1, 256, (3, 6, 8, 3), np.uint8)
+    (episode,) = fakes.episodes([3], cameras=0)
+    episode.frames = [frames.repeat(2, 1).repeat(2, 2)]
+    root = fakes.write_aloha(tmp_path, [episode])
+    batch = all_samples("aloha", root, image_size=(6, 8), resize=how, **road)
+    assert (pixels(batch[FIRST][:, 0]) == frames).all()
+
+
 @pytest.mark.parametrize("road", [{}, {"decode_on_device": True}])
 def test_each_episode_is_padded_by_its_own_shape(tmp_path, road):
     for number, size in enumerate([(16, 32), (32, 16)]):
@@ -242,7 +253,9 @@ def test_a_crop_of_jpeg_that_is_decoded_at_half_size_shows_what_the_robot_sees(t
     assert (next(iter(data.predict_dataloader()))[FIRST][0] - live[FIRST]).abs().mean() < 2 / 255
 
 
-@pytest.mark.parametrize("size", [(200, 300), (480, 640), (180, 320), (301, 97), (96, 96)])
+@pytest.mark.parametrize(
+    "size", [(200, 300), (480, 640), (180, 320), (301, 97), (96, 96), (144, 144)]
+)
 def test_padded_images_agree_with_openpis_client(tmp_path, size, reference):
     tools = pytest.importorskip("openpi_client.image_tools")
     real = create("rlds", root=reference / "samples/rlds-bridge-octo")
