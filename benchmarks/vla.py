@@ -11,8 +11,14 @@ import numpy as np
 from clocks import ONE_THREAD, cpu_rate, interleaved, ratio, use_cores
 
 from robofeed.collate import OpenPiCollator, WindowCollator
-from robofeed.datamodules import create
+from robofeed.collate.openpi import OPENPI_SLOTS
+from robofeed.datamodules import create, detect
 from robofeed.transforms import ConvertRotation, RelativePoses, StateNoise
+
+
+def spelt(text: str) -> list[int]:
+    return list(text.encode())[:40]
+
 
 SLOTS = dict(zip(["base", "left", "right"], aloha.CAMERAS, strict=True))
 PLAIN = {"collate": WindowCollator(1, 50), "image_size": (224, 224), "image_dtype": "uint8"}
@@ -29,10 +35,7 @@ EACH_ON_VALUES = {
 ON_VALUES = {name: value for own in EACH_ON_VALUES.values() for name, value in own.items()}
 ON_VALUES["transforms"] = POSES + IN_6D
 ON_IMAGES = {"resize": "pad", "camera_slots": SLOTS}
-OPENPI = {
-    "collate": OpenPiCollator(tokenizer=lambda text: list(text.encode())),
-    "default_task": "fold",
-}
+OPENPI = {"collate": OpenPiCollator(tokenizer=spelt), "default_task": "fold"}
 CACHED = {"cache_frames": True}
 BLIND = {"cameras": [], "image_size": None}
 SMALL = {"root": "small", "cameras": aloha.CAMERAS[:1], "image_size": None}
@@ -48,11 +51,42 @@ CASES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "the steps on values, without cameras": (BLIND, ON_VALUES),
 }
 
+POSE = "observation.state.cartesian_position"
+ARMS = {name: f"{name}[*_arm, *_hand]" for name in ("observation.state", "action")}
+SAMPLES: dict[str, dict[str, Any]] = {
+    "rlds-bridge-octo": {"cameras": ["image_0", "image_1", "image_2"]},
+    "lerobot-v30-cosmos-droid": {"keys": {"action": POSE}, "val_fraction": 0},
+    "lerobot-v20-gr00t-picknplace": {"keys": ARMS},
+}
+ON_ONE_ARM = ON_VALUES | {
+    "transforms": [RelativePoses(), IN_6D[-1]],
+    # Bridge's episodes are too short to have statistics for each step.
+    "normalize": {"action": QUANTILES | {"per_step": False}},
+}
+
+
+def report(
+    name: str, root: Path, shared: dict[str, Any], steps: dict[str, Any], rounds: int
+) -> None:
+    options = PLAIN | ONE_THREAD | shared
+    loaders = (create(detect(root), root=root, **options | own) for own in ({}, steps))
+    rates = {place: cpu_rate(data.train_dataloader()) for place, data in enumerate(loaders)}
+    plain, stepped = interleaved(rates, rounds).values()
+    print(f"{name}: {ratio(stepped, plain):.2f} ({np.median(stepped):,.1f} batches a CPU second)")
+
+
+def for_openpi(root: Path, options: dict[str, Any]) -> dict[str, Any]:
+    """Every camera gets a slot, so that both loaders decode the same frames."""
+    cameras = create(detect(root), root=root, **options).data.cameras
+    slots = dict(zip(OPENPI_SLOTS, cameras, strict=False))
+    return OPENPI | {"collate": OpenPiCollator(slots, tokenizer=spelt)}
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--steps", type=int, default=aloha.STEPS, help="in each of 4 episodes")
+    parser.add_argument("--samples", type=Path, help="holds a folder for each name in SAMPLES")
     arguments = parser.parse_args()
     use_cores(1)
     with tempfile.TemporaryDirectory() as scratch:
@@ -60,14 +94,11 @@ def main() -> None:
         for folder, size in (("large", (480, 640)), ("small", (256, 256))):
             aloha.write(Path(scratch, folder), True, size, arguments.steps)
         for name, (shared, steps) in CASES.items():
-            options = PLAIN | ONE_THREAD | shared
-            root = Path(scratch, options.pop("root", "large"))
-            loaders = (create("aloha", root=root, **options | own) for own in ({}, steps))
-            rates = {place: cpu_rate(data.train_dataloader()) for place, data in enumerate(loaders)}
-            plain, stepped = interleaved(rates, arguments.rounds).values()
-            print(
-                f"{name}: {ratio(stepped, plain):.2f} ({np.median(stepped):,.1f} batches a CPU second)"
-            )
+            root = Path(scratch, (shared := dict(shared)).pop("root", "large"))
+            report(name, root, shared, steps, arguments.rounds)
+        for name, shared in SAMPLES.items() if arguments.samples else ():
+            steps = ON_ONE_ARM | for_openpi(root := arguments.samples / name, shared)
+            report(f"all steps on one arm, from {name}", root, shared, steps, arguments.rounds)
 
 
 if __name__ == "__main__":
