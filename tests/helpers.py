@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -89,6 +90,11 @@ def trainer(kind=Trainer, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     quiet |= {"enable_checkpointing": False, "num_sanity_val_steps": 0, "accelerator": "cpu"}
     return kind(**quiet | options)
+
+
+def open_under(folder):
+    """A path for each descriptor. Threads may close some meanwhile, which psutil allows for."""
+    return [own.path for own in psutil.Process().open_files() if own.path.startswith(str(folder))]
 
 
 def python(*arguments, **options):

@@ -1,8 +1,6 @@
 import json
-import os
 import pickle
 from functools import partial
-from pathlib import Path
 
 import cv2
 import fakes
@@ -11,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from contract import FormatContract
-from helpers import CAMERA, all_samples, anchors, everything, pixels
+from helpers import CAMERA, all_samples, anchors, everything, open_under, pixels
 
 from robofeed.collate import ActCollator, WindowCollator
 from robofeed.datamodules import AlohaDataModule
@@ -227,19 +225,14 @@ def test_a_cut_file_is_named_and_can_be_excluded_unopened(tmp_path):
     assert AlohaDataModule(tmp_path, exclude=["*_1.hdf5"]).episodes == ["episode_0.hdf5"]
 
 
-@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs /proc")
 @pytest.mark.parametrize("storage", ["raw", "gzip"])
 def test_at_most_64_files_are_open_and_teardown_closes_them(tmp_path, storage):
-    def open_files():
-        links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
-        return sum(link.startswith(str(tmp_path)) for link in links)
-
     fakes.write_aloha(tmp_path, fakes.episodes([2] * 100, cameras=1), storage=storage)
     module = AlohaDataModule(tmp_path, num_threads=4)
-    counts = [open_files() for _ in module.predict_dataloader()]
+    counts = [len(open_under(tmp_path)) for _ in module.predict_dataloader()]
     assert len(counts) == 7 and max(counts) <= 64
     module.teardown("predict")
-    assert open_files() == 0
+    assert open_under(tmp_path) == []
 
 
 def act_batch(root, chunk=2, collate=(), **options):

@@ -1,8 +1,6 @@
 import json
 import logging
-import os
 from functools import partial
-from pathlib import Path
 
 import av
 import fakes
@@ -12,7 +10,7 @@ import pytest
 import torch
 from contract import FormatContract
 from fakes import numbered
-from helpers import CAMERA, all_samples, anchors, assert_same, everything, pixels
+from helpers import CAMERA, all_samples, anchors, assert_same, everything, open_under, pixels
 from huggingface_hub import constants
 
 from robofeed.collate import LeRobotCollator, WindowCollator
@@ -103,21 +101,17 @@ def test_a_window_takes_one_seek(tmp_path):
     assert (seeks, fakes.frame_numbers(out).tolist()) == (["seek"], [11, 11, 12, 13, 14])
 
 
-@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs /proc")
 def test_decoders_are_bounded_open_only_chosen_cameras_and_work_after_a_fork(tmp_path):
-    def open_videos():
-        links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
-        return [link for link in links if link.startswith(str(tmp_path))]
-
     decoders._idle.decoders.clear()  # Those of earlier tests would serve these files too.
     fakes.write_lerobot(tmp_path, numbered([1] * 70, cameras=2), "v2.1", video={})
     module = LeRobotDataModule(tmp_path, cameras=["0"], normalize={})
     expected = everything(module.predict_dataloader())
-    assert 0 < len(open_videos()) <= 64 and all(CAMERA in link for link in open_videos())
+    opened = open_under(tmp_path)
+    assert 0 < len(opened) <= 64 and all(CAMERA in path for path in opened)
     module.num_workers = 2
     assert_same(everything(module.predict_dataloader()), expected)
     module.teardown()
-    assert open_videos() == []
+    assert open_under(tmp_path) == []
 
 
 def test_files_that_break_the_spec_but_are_clear(tmp_path):
