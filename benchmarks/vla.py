@@ -86,6 +86,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--steps", type=int, default=aloha.STEPS, help="in each of 4 episodes")
+    parser.add_argument("--only", default="", help="the cases whose names hold this text")
     parser.add_argument("--samples", type=Path, help="holds a folder for each name in SAMPLES")
     arguments = parser.parse_args()
     use_cores(1)
@@ -94,11 +95,13 @@ def main() -> None:
         for folder, size in (("large", (480, 640)), ("small", (256, 256))):
             aloha.write(Path(scratch, folder), True, size, arguments.steps)
         for name, (shared, steps) in CASES.items():
-            root = Path(scratch, (shared := dict(shared)).pop("root", "large"))
-            report(name, root, shared, steps, arguments.rounds)
-        for name, shared in SAMPLES.items() if arguments.samples else ():
-            steps = ON_ONE_ARM | for_openpi(root := arguments.samples / name, shared)
-            report(f"all steps on one arm, from {name}", root, shared, steps, arguments.rounds)
+            if arguments.only in name:
+                root = Path(scratch, (shared := dict(shared)).pop("root", "large"))
+                report(name, root, shared, steps, arguments.rounds)
+        for name, shared in SAMPLES.items():
+            if arguments.samples and arguments.only in name:
+                steps = ON_ONE_ARM | for_openpi(root := arguments.samples / name, shared)
+                report(f"all steps on one arm, from {name}", root, shared, steps, arguments.rounds)
 
 
 if __name__ == "__main__":
