@@ -1,12 +1,15 @@
+import gc
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import fakes
 import pytest
 import stores
 import torch
+from helpers import TESTS, show_to_children
 from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -16,13 +19,27 @@ pytest.register_assert_rewrite(
 )
 
 
+@pytest.fixture(autouse=True, scope="session")
+def libraries_frozen():
+    """A full collection would go through all their objects, which takes half a second each time."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def scratch(tmp_path_factory):
+    """pytest lists all of its numbered folders to make another, so the many go into this one."""
+    return tmp_path_factory.mktemp("scratch")
+
+
 @pytest.fixture(autouse=True)
-def isolated(tmp_path_factory, monkeypatch):
+def isolated(scratch, monkeypatch):
     """Each test has its own cache and working folder, and leaves the environment as it was."""
     environment = dict(os.environ)
-    os.environ["ROBOFEED_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["ROBOFEED_CACHE"] = tempfile.mkdtemp(prefix="cache", dir=scratch)
     os.environ["OMP_NUM_THREADS"] = "1"
-    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+    show_to_children(TESTS / "children")
+    monkeypatch.chdir(tempfile.mkdtemp(prefix="cwd", dir=scratch))
     torch.set_num_threads(1)
     yield
     os.environ.clear()

@@ -1,5 +1,6 @@
 """What many tests do with loaders and Trainers."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -95,6 +96,12 @@ def trainer(kind=Trainer, **options):
 def open_under(folder):
     """A path for each descriptor. Threads may close some meanwhile, which psutil allows for."""
     return [own.path for own in psutil.Process().open_files() if own.path.startswith(str(folder))]
+
+
+def show_to_children(folder):
+    """Lets the processes that this test starts import from it."""
+    earlier = filter(None, [os.environ.get("PYTHONPATH")])
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), *earlier])
 
 
 def python(*arguments, **options):

@@ -19,7 +19,7 @@ import torch
 import yaml
 from distributed import Client, LocalCluster
 from encoders import Logged, calls
-from helpers import TESTS, assert_same, everything
+from helpers import TESTS, assert_same, everything, show_to_children
 from opened_files import OpenedFiles
 
 from robofeed.cli import main
@@ -311,7 +311,7 @@ def test_a_killed_command_goes_on_where_it_stopped(tmp_path, client, where, caps
     Path("config.yaml").write_text(yaml.safe_dump(config))
     command = ["prepare", "config.yaml", where]
     command.append(client.scheduler.address if where == "--dask" else "2")
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS), os.environ.get("PYTHONPATH", "")])
+    show_to_children(TESTS)
     run = subprocess.Popen([sys.executable, "-m", "robofeed.cli", *command], stdout=subprocess.PIPE)
     (tmp_path / "victim").write_text(str(run.pid))
     run.communicate(timeout=120)  # It returns once the local workers have ended too.

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import TESTS, all_samples, assert_same, python
+from helpers import TESTS, all_samples, assert_same, python, show_to_children
 from torch import nn
 
 from robofeed.datamodules import AlohaDataModule
@@ -86,8 +86,8 @@ def test_comments_names_of_variables_and_the_mode_do_not():
 
 def test_another_process_finds_the_same():
     code = "from test_identity import *; print(identity_of(SOURCE).digest)"
-    paths = os.pathsep.join([str(TESTS), str(Path(__file__).parent), *sys.path])
-    result = python("-c", code, env=os.environ | {"PYTHONPATH": paths})
+    show_to_children(TESTS)
+    result = python("-c", code, cwd=Path(__file__).parent)
     assert result.stdout.strip() == identity_of(SOURCE).digest, result.stderr
 
 
