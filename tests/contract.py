@@ -15,6 +15,7 @@ from fakes import ALL_ANCHORS
 from helpers import Recorder, anchors, assert_same, everything, pixels, trainer
 from remote_contract import RemoteContract
 from torch.utils.data import DataLoader
+from warm_starts import WARM
 
 from robofeed.collate import WindowCollator
 from robofeed.datamodules import create, detect
@@ -255,13 +256,11 @@ class FormatContract(ChoosingContract, ExportContract, RemoteContract):
         copy = pickle.loads(pickle.dumps(loader.dataset))
         assert_same([copy[request] for request in loader.sampler], expected)
 
-    def test_a_spawned_worker_gives_the_same_batches(self, root):
+    def test_a_worker_that_is_no_fork_of_ours_gives_the_same_batches(self, root):
         loader = self.module(root).predict_dataloader()
         expected = list(loader)
         options = {"sampler": loader.sampler, "batch_size": None, "collate_fn": loader.collate_fn}
-        spawned = DataLoader(
-            loader.dataset, num_workers=1, multiprocessing_context="spawn", **options
-        )
+        spawned = DataLoader(loader.dataset, num_workers=1, multiprocessing_context=WARM, **options)
         assert_same(list(spawned), expected)
 
     def test_a_feed_gives_the_same_split_statistics_and_batches(self, root):

@@ -8,8 +8,9 @@ import fakes
 import pytest
 import pytorch_lightning
 import torch
-from helpers import Recorder, assert_same, everything, python, trainer
+from helpers import Recorder, assert_same, everything, trainer
 from lightning.pytorch.tuner import Tuner
+from warm_starts import warm_python
 
 from robofeed.datamodules import AlohaDataModule
 from robofeed.demo import Policy
@@ -53,7 +54,7 @@ def root(tmp_path):
 
 def test_a_stock_cli_needs_one_import_and_can_link_the_dimensions(root):
     Path("train.py").write_text(SCRIPT)
-    result = python(
+    result = warm_python(
         "train.py",
         "fit",
         "--data",

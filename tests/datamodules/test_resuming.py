@@ -2,8 +2,6 @@ import json
 import multiprocessing
 import os
 import shutil
-import subprocess
-import sys
 from itertools import islice
 from pathlib import Path
 
@@ -11,9 +9,10 @@ import fakes
 import pytest
 import runs
 import torch
-from helpers import TESTS, Recorder, assert_same, everything, trainer
+from helpers import Recorder, assert_same, everything, trainer
 from lightning import Callback, Fabric
 from runs import SaveEverywhere, data, fit
+from warm_starts import warm_python
 
 from robofeed.cli import main
 from robofeed.collate import WindowCollator
@@ -248,14 +247,10 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_weights(folder)
     unbroken = torch.load("run/checkpoints/last.ckpt")
     shutil.rmtree("run")
     for preempt, status in (("7 SIGKILL", -9), ("11 SIGTERM", 143), ("18 SIGKILL", -9)):
-        environment = os.environ | {"PREEMPT": preempt, "PYTHONPATH": str(TESTS)}
+        os.environ["PREEMPT"] = preempt
         extra = "--trainer.callbacks+=" + json.dumps({"class_path": "runs.Preempt"})
-        result = subprocess.run(
-            [sys.executable, "-m", "robofeed.cli", *command, extra],
-            env=environment,
-            capture_output=True,
-        )
-        assert result.returncode == status, result.stderr.decode()[-2000:]
+        result = warm_python("-m", "robofeed.cli", *command, extra)
+        assert result.returncode == status, result.stderr[-2000:]
     assert torch.load("run/checkpoints/last.ckpt")["global_step"] == 15
     assert main(command) == 0
     resumed = torch.load(Path("run/checkpoints/last.ckpt"))

@@ -1,13 +1,13 @@
 """Another package, really installed, adds two formats: a bare reader, and a DataModule."""
 
-import os
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
-from helpers import python
+from helpers import python, show_to_children
+from warm_starts import warm_python
 
 from robofeed.datamodules import AlohaDataModule, detect, registry
 
@@ -79,10 +79,10 @@ def run(site):
     Path("data").mkdir()
     for episode in range(3):
         np.savetxt(f"data/{episode}.walk", [[episode, step] for step in range(4)])
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])
+    show_to_children(site)
 
     def run(*arguments):
-        result = python(*arguments)
+        result = (warm_python if arguments[0] == "-m" else python)(*arguments)
         assert result.returncode == 0, result.stderr
         return result.stdout
 

@@ -4,7 +4,8 @@ from pathlib import Path
 import fakes
 import pytest
 from fakes import numbered
-from helpers import CAMERA, all_samples, assert_same, pixels, python
+from helpers import CAMERA, all_samples, assert_same, pixels
+from warm_starts import warm_python
 
 from robofeed.collate import ActCollator
 from robofeed.datamodules import create
@@ -60,7 +61,7 @@ options = dict(cache_dir={str(cache)!r}, cache_frames=True, image_size=(5, 5))
 cv2.resize = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
 create("aloha", root={str(root)!r}, **options).prepare_data()
 """
-    assert python("-c", code).returncode == -signal.SIGKILL
+    assert warm_python("-c", code).returncode == -signal.SIGKILL
     assert len(list(cache.rglob("*.partial"))) == 1
     assert_same(
         all_samples("aloha", root, cache_dir=cache, cache_frames=True, image_size=(5, 5)),

@@ -12,7 +12,8 @@ import h5py
 import numpy as np
 import psutil
 import pytest
-from helpers import TESTS, all_samples, assert_same, python
+from helpers import all_samples, assert_same, python
+from warm_starts import warm_python
 
 from robofeed.datamodules import AlohaDataModule
 from robofeed.episodes import DatasetError
@@ -136,7 +137,7 @@ from robofeed.pipeline import Feed
 loader = Feed("aloha", sys.argv[1], num_threads=16).predict_dataloader()
 print([episode for batch in loader for episode in batch["episode_index"].tolist()])
 """
-    run = python("-c", script, tmp_path)
+    run = warm_python("-c", script, tmp_path)
     assert run.stdout.strip() == str(list(range(1000))), run.stderr
 
 
@@ -181,5 +182,5 @@ for name in ("aloha", "memmap"):
     (run := trainer(max_steps=100)).fit(Forgetful(), module)
     print(run.global_step)
 """
-    run = python("-c", script, tmp_path, cwd=TESTS)
+    run = warm_python("-c", script, tmp_path)
     assert run.stdout.split() == ["100", "100"], run.stderr
