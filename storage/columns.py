@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from ..episodes.entries import Entries, Entry
 from ..episodes.pins import Pins
 from ..episodes.reader import Encoded, Span
-from .images import decode_steps
+from .images import JPEG_START, decode_steps
 from .packing import packed, unpacked
 
 # From this row size on, a Python loop of plain copies beats an indexing pass and a second copy.
@@ -34,6 +34,11 @@ class Column(ABC):
     def encoded(self, episodes: np.ndarray, steps: np.ndarray) -> Encoded | None:
         """The same steps, row after row, as image files. None unless all are stored alike so."""
         return None
+
+    def holds_jpeg(self) -> bool:
+        """By the first frame."""
+        first = self.encoded(np.zeros(1, np.int64), np.zeros((1, 1), np.int64))
+        return first is not None and first.files[0].startswith(JPEG_START)
 
     def spans(self, episode: int) -> Sequence[Span]:
         """The bytes that it would ask a reader for, as a batch needs them."""

@@ -15,7 +15,7 @@ from ...transforms.chain import Chain
 from ...transforms.image_steps import OnFrames, OnHost, Resize, knows_devices
 from ..loading.threads import Later
 from .batches import Batches
-from .jpeg_batches import JpegBatcher, is_jpeg
+from .jpeg_batches import JpegBatcher
 from .lane import Lane
 from .sample_plan import SamplePlan
 
@@ -113,7 +113,7 @@ def _travels_at_full_size(plan: SamplePlan, sizing: Sizing) -> bool:
     """Not JPEG, which decodes faster at a smaller size, nor frames of several sizes."""
     cameras = cameras_of(plan)
     sizes = {size for name in cameras for size in plan.data.frame_sizes(name)}
-    if len(sizes) != 1 or any(is_jpeg(plan.data, name) for name in cameras):
+    if len(sizes) != 1 or any(plan.data.column(name).holds_jpeg() for name in cameras):
         return False
     (stored,) = sizes
     pixels = sum(math.prod(sizing.of(name) or stored) for name in cameras)

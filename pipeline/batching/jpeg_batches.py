@@ -10,7 +10,6 @@ import torch
 from ...episodes import Anchors, DatasetError
 from ...episodes.devices import sent
 from ...episodes.reader import Encoded
-from ...storage import EpisodeStore
 from ...storage.images import JPEG_END, JPEG_START
 from ...storage.sizing import Sizing
 from ...transforms.frames import as_tensor
@@ -20,12 +19,6 @@ from .lane import Lane
 from .sample_plan import SamplePlan
 
 
-def is_jpeg(data: EpisodeStore, name: str) -> bool:
-    """By the first frame."""
-    first = data.column(name).encoded(np.zeros(1, np.int64), np.zeros((1, 1), np.int64))
-    return first is not None and first.files[0].startswith(JPEG_START)
-
-
 class JpegBatcher:
     """Gives what an `ImageBatcher` without transforms does. Other cameras are decoded as usual."""
 
@@ -33,7 +26,7 @@ class JpegBatcher:
         self._plan, self._sizing, self._lane, self._threads = plan, sizing, lane, threads
         cameras = [name for w in plan.windows.values() if w.is_image for name in w.features]
         self._stored_sizes = {name: list(plan.data.frame_sizes(name)) for name in cameras}
-        self._jpeg = {name for name in cameras if is_jpeg(plan.data, name)}
+        self._jpeg = {name for name in cameras if plan.data.column(name).holds_jpeg()}
         if cameras and not self._jpeg:
             raise DatasetError(
                 f"decode_on_device: expected a camera that is stored as JPEG, found none in "
