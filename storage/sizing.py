@@ -66,6 +66,7 @@ class FittedStore(StoreView):
     def __init__(self, source: EpisodeStore, sizing: Sizing) -> None:
         super().__init__(source)
         self._sizing = sizing
+        self._are_jpeg: dict[str, bool] = {}
 
     def facts(self, name: str) -> list[object]:
         return [*super().facts(name), *[self._sizing.how] * self.features[name].is_image]
@@ -115,11 +116,22 @@ class FittedStore(StoreView):
 
     def _crop(self, name: str, stored: tuple[int, ...], size: tuple[int, ...]) -> tuple[Any, ...]:
         """The size to read frames at, and their middle there. A decoder can halve them for less."""
-        cuts, (_, _, reader, episode) = cut_to_fit(stored, size), self.entries[0]
+        cuts = cut_to_fit(stored, size)
         edges = math.gcd(*stored, *(edge for cut in cuts for edge in (cut.start, cut.stop)))
         room = min((cut.stop - cut.start) // side for cut, side in zip(cuts, size, strict=True))
-        shrinks = self.recorded.is_as_stored(name) and reader.resizes(episode, self.keys[name][0])
+        shrinks = room > 1 and self._shrinks_in_decoder(name)
         by = max(n for n in (1, 2, 4, 8) if n == 1 or (shrinks and n <= room and not edges % n))
         return tuple(side // by for side in stored), *(
             slice(c.start // by, c.stop // by) for c in cuts
         )
+
+    def _shrinks_in_decoder(self, name: str) -> bool:
+        """Only JPEG can. Other frames would be resampled twice, and differ from the robot's."""
+        if name not in self._are_jpeg:
+            _, _, reader, episode = self.entries[0]
+            self._are_jpeg[name] = (
+                self.recorded.is_as_stored(name)
+                and reader.resizes(episode, self.keys[name][0])
+                and self.column(name).holds_jpeg()
+            )
+        return self._are_jpeg[name]

@@ -244,6 +244,19 @@ def test_each_episode_is_padded_by_its_own_shape(tmp_path, road):
     assert (is_lit.numpy() == [expected, expected.T]).all()
 
 
+@pytest.mark.parametrize("name", ["lerobot", "rlds"])
+def test_a_crop_of_png_is_exactly_what_the_robot_sees(tmp_path, name):
+    frame = np.random.default_rng(0).integers(256, size=(48, 64, 3), dtype=np.uint8)
+    (episode,) = fakes.episodes([1], cameras=0)
+    episode.frames = [frame[None]]
+    root = fakes.WRITERS[name](tmp_path, [episode])
+    data = create(name, root=root, image_size=(10, 10), resize="crop", val_fraction=0)
+    (camera,) = data.data.cameras
+    assert (data.data.read(camera, 0)[0] == frame).all()
+    live = data.processor().observation({camera: frame})
+    assert_same(next(iter(data.predict_dataloader()))[camera][0, 0], live[camera])
+
+
 def test_a_crop_of_jpeg_that_is_decoded_at_half_size_shows_what_the_robot_sees(tmp_path):
     (episode,) = fakes.episodes([1], cameras=0)
     episode.frames = [fakes.SCENE[None]]
