@@ -3,6 +3,8 @@
 import json
 import re
 import warnings
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import fakes
@@ -78,7 +80,9 @@ def test_columns_that_the_owner_would_scale_otherwise_are_named(tmp_path, owner,
 
 def test_lerobots_own_loader_reads_our_file(root):
     module(root).save_stats("meta/stats.json", style="lerobot")
-    loaded = pytest.importorskip("lerobot.datasets.utils").load_stats(Path())
+    pytest.importorskip("lerobot.datasets.utils")
+    home = "io_utils" if find_spec("lerobot.datasets.io_utils") else "utils"
+    loaded = import_module(f"lerobot.datasets.{home}").load_stats(Path())
     np.testing.assert_allclose(loaded[ACTION]["std"], SIX["std"], rtol=1e-6)
 
 
