@@ -9,6 +9,13 @@ import pyarrow.parquet as pq
 from .steps import episodes, png
 from .videos import write_video
 
+# In v3.0: the table of episodes, and the first two files of rows.
+TABLE, FIRST, SECOND = (
+    "meta/episodes/chunk-000/file-000.parquet",
+    "data/chunk-000/file-000.parquet",
+    "data/chunk-000/file-001.parquet",
+)
+
 
 def write_lerobot(root, data=None, version="v3.0", video=None, per_file=5, info=(), drop=()):
     """`video` holds `write_video`'s options. Without it, images go into the parquet files."""

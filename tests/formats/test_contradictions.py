@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 from fakes import edit_json, edit_table
+from fakes.lerobot import FIRST, SECOND, TABLE
 from helpers import CAMERA, all_samples, assert_same, sound_ones
 
 from robofeed.cli import main
@@ -19,11 +20,6 @@ from robofeed.demo.rlds_writer import write_shards
 from robofeed.episodes import ACTION, DatasetError
 
 DATA = fakes.episodes([3, 2, 4, 3], cameras=0)
-TABLE, FIRST, SECOND = (
-    "meta/episodes/chunk-000/file-000.parquet",
-    "data/chunk-000/file-000.parquet",
-    "data/chunk-000/file-001.parquet",
-)
 samples = partial(all_samples, "lerobot")
 
 

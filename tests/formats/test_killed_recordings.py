@@ -6,17 +6,13 @@ from functools import partial
 import fakes
 import numpy as np
 import pytest
+from fakes.lerobot import FIRST, SECOND, TABLE
 from helpers import CAMERA, all_samples, pixels, sound_ones
 
 from robofeed.datamodules import create
 from robofeed.episodes import ACTION, DatasetError
 
 DATA = fakes.episodes([3, 2, 4, 3], cameras=0)
-TABLE, FIRST, SECOND = (
-    "meta/episodes/chunk-000/file-000.parquet",
-    "data/chunk-000/file-000.parquet",
-    "data/chunk-000/file-001.parquet",
-)
 samples = partial(all_samples, "lerobot")
 
 
