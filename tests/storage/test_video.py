@@ -3,8 +3,8 @@
 import av
 import fakes
 import numpy as np
-import psutil
 import pytest
+from helpers import open_under
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -168,7 +168,7 @@ def test_files_that_are_encoded_alike_share_a_few_decoders(tmp_path, name):
     for n, *numbers in np.random.default_rng(0).integers(0, (30, 14, 14), (300, 3)):
         videos[n].read_into(np.array(numbers), out)
         assert fakes.frame_numbers(out).tolist() == [8 * n + number for number in numbers]
-    assert sum(file.path.startswith(str(tmp_path)) for file in psutil.Process().open_files()) <= 12
+    assert len(open_under(tmp_path)) <= 12
 
 
 def test_two_readers_of_one_file_each_go_on_with_their_own_decoder(tmp_path, monkeypatch):
@@ -208,7 +208,7 @@ def test_av1_gives_the_containers_pixels_without_a_file_held_open(tmp_path):
     numbers, out = np.array([7, 0, 3, 8]), np.empty((4, 32, 64, 3), np.uint8)
     Video(path, Notes(tmp_path)).read_into(numbers, out)
     assert (out == expected[numbers]).all()
-    assert str(path) not in [file.path for file in psutil.Process().open_files()]
+    assert open_under(path) == []
 
 
 def test_a_frame_that_the_end_of_an_avi_cuts_does_not_count(tmp_path):
