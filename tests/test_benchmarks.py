@@ -48,9 +48,9 @@ def test_the_cost_of_the_table_is_measured():
 
 
 def test_the_cost_of_the_steps_for_a_vla_is_measured():
-    run = warm_python(BENCHMARKS / "vla.py", "--rounds=1", "--steps=50", "--only=OpenPiCollator")
+    run = warm_python(BENCHMARKS / "vla.py", "--rounds=1", "--steps=50")
     assert run.returncode == 0, run.stderr
-    assert run.stdout.count("batches a CPU second") == 1
+    assert run.stdout.count("batches a CPU second") == 13
 
 
 def test_contenders_that_give_other_data_are_caught(tmp_path, monkeypatch):

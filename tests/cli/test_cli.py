@@ -8,7 +8,6 @@ import torch
 import yaml
 from helpers import TESTS, python
 from PIL import Image
-from warm_starts import warm_python
 
 from robofeed.cli import main
 from robofeed.datamodules import FormatDataModule, create
@@ -184,7 +183,7 @@ def test_an_error_in_a_worker_reaches_the_terminal_without_a_traceback(tmp_path)
     path = fakes.write_aloha(tmp_path, data, storage="bytes") / "episode_1.hdf5"
     content = path.read_bytes()
     path.write_bytes(content.replace(fakes.jpeg(data[1].frames[0][20]).tobytes()[-30:], bytes(30)))
-    result = warm_python(
+    result = python(
         "-m",
         "robofeed.cli",
         "fit",
